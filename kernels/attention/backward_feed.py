@@ -48,7 +48,7 @@ class Scratch(NamedTuple):
     queries: Ring
     cotangents: Ring
     statistics: Any  # These travel with the queries.
-    d_products: Any
+    exchange: Any
     staging: Any
 
 
@@ -76,7 +76,7 @@ class Plan:
             queries=engine.ring(buffer(policy.stages, policy.queries, inputs.q), copies=2),
             cotangents=engine.ring(buffer(policy.cotangent_stages, policy.queries, inputs.d_out)),
             statistics=plgpu.SMEM((policy.stages, 3, policy.queries), jnp.float32),
-            d_products=panels.buffer(2, 64 * policy.warpgroups, policy.queries, dtype),
+            exchange=None if policy.exchanges_in_values else panels.buffer(*policy.exchange_shape, dtype),
             staging=engine.staging(64, 64, jnp.float32),
         )
 

@@ -14,6 +14,12 @@ from tilemax.kernels.attention.schedule import Pair
 Array = jax.Array
 
 
+def transposed(matrices: Array) -> Array:
+    """By way of a copy with longer rows: those that lie a power of two apart compete for the same sets of a cache."""
+    spread = jnp.pad(matrices, [(0, 0)] * (matrices.ndim - 1) + [(0, 16)])
+    return lax.optimization_barrier(spread)[..., : matrices.shape[-1]].mT
+
+
 @dataclasses.dataclass(frozen=True)
 class Block:
     """One block of the logits, for every batch entry and head.

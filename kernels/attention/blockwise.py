@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from tilemax.kernels.attention import schedule
-from tilemax.kernels.attention.blocks import Block
+from tilemax.kernels.attention import parts, policy, schedule
+from tilemax.kernels.attention.blocks import Block, transposed
 from tilemax.kernels.attention.problem import Problem, Rows, log_sum_exp, log_total, output_gain
 from tilemax.kernels.attention.schedule import Pair, in_use_if_padded
 from tilemax.kernels.tile.online import OnlineSoftmax, origin
@@ -41,8 +41,46 @@ def _visit(lists: schedule.Lists, row: Any, step: Callable[..., Any], carry: Any
     return carry
 
 
-def forward(problem: Problem, tile: Pair) -> tuple[Array, Array, Array]:
+def _divisions(problem: Problem) -> tuple[int, ...]:
+    return parts.divisions(problem, policy.heads_at_once(problem))
+
+
+def _zeroed_results(problem: Problem) -> tuple[Array, Array, Array]:
+    statistic = jnp.zeros((*problem.batch_shape, problem.heads, problem.lengths[0]), problem.dtype)
+    return jnp.zeros((*problem.q.shape[:-1], problem.v.shape[-1]), problem.q.dtype), statistic, statistic
+
+
+def _zeroed_operands(problem: Problem, wanted: Sequence[int]) -> list[Array]:
+    trained = [problem.score.operands[i] for i in wanted] if problem.score else []
+    return [jnp.zeros(x.shape, jnp.promote_types(x.dtype, jnp.float32)) for x in trained]
+
+
+def forward(problem: Problem) -> tuple[Array, Array, Array]:
     """The output, and each row's maximum and total."""
+
+    def attend(part: parts.Part, wholes: Any) -> Any:
+        results = _forward(part.of(problem), policy.blocks(problem))
+        return part.put(wholes[0], results[0], by_token=True), *part.put(wholes[1:], results[1:])
+
+    return parts.fold(_divisions(problem), attend, _zeroed_results(problem))
+
+
+def backward(
+    problem: Problem, rows: Rows, d_out: Array, wanted: Sequence[int]
+) -> tuple[Array, Array, Array, list[Array]]:
+    """The cotangents of q, k and v, and of the score's `wanted` operands."""
+
+    def pull(part: parts.Part, wholes: Any) -> Any:
+        own = _backward(
+            part.of(problem), policy.blocks(problem), part.cut(rows), part.cut(d_out, by_token=True), wanted
+        )
+        return *part.put(wholes[:3], own[:3], by_token=True), part.add(wholes[3], own[3])
+
+    dk, dv = (jnp.zeros_like(x, problem.dtype) for x in (problem.k, problem.v))
+    return parts.fold(_divisions(problem), pull, (jnp.zeros_like(problem.q), dk, dv, _zeroed_operands(problem, wanted)))
+
+
+def _forward(problem: Problem, tile: Pair) -> tuple[Array, Array, Array]:
     lists, keys_in_use = schedule.Lists.of(kinds_of_blocks(problem, tile)), in_use_if_padded(problem, 1)
     rows = (*problem.batch_shape, problem.heads, tile[0])
 
@@ -63,23 +101,19 @@ def forward(problem: Problem, tile: Pair) -> tuple[Array, Array, Array]:
         online, weighted = _visit(lists, row, step, (online, jnp.zeros((*rows, problem.v.shape[-1]), problem.dtype)))
         online = jax.tree.map(lambda x: x.reshape(rows), online)
         gain = output_gain(problem.rules, online, None if problem.sinks is None else problem.sinks[..., None])
-        parts = jnp.swapaxes(weighted * gain[..., None], -2, -3), online.maximum, online.total
+        own = jnp.swapaxes(weighted * gain[..., None], -2, -3), online.maximum, online.total
         return tuple(
-            strip.put(whole, part, axis, 0) for whole, part, axis in zip(results, parts, (-3, -1, -1), strict=True)
+            strip.put(whole, part, axis, 0) for whole, part, axis in zip(results, own, (-3, -1, -1), strict=True)
         )
 
-    out = jnp.zeros((*problem.q.shape[:-1], problem.v.shape[-1]), problem.q.dtype)
-    statistic = jnp.zeros((*rows[:-1], problem.lengths[0]), problem.dtype)
-    return _from_last(len(lists.total), attend, (out, statistic, statistic))
+    return _from_last(len(lists.total), attend, _zeroed_results(problem))
 
 
-def backward(
+def _backward(
     problem: Problem, tile: Pair, rows: Rows, d_out: Array, wanted: Sequence[int]
 ) -> tuple[Array, Array, Array, list[Array]]:
-    """The cotangents of q, k and v, and of the score's `wanted` operands."""
     rules, lists = problem.rules, schedule.Lists.of(kinds_of_blocks(problem, tile))
     queries_in_use, keys_in_use = in_use_if_padded(problem, 0), in_use_if_padded(problem, 1)
-    trained = [problem.score.operands[i] for i in wanted] if problem.score else []
     axes = [(-2 - rules.score.tables[i], -1 - rules.score.tables[i]) for i in wanted] if rules.score else []
 
     def for_queries(row: Any, gradients: Any) -> Any:
@@ -109,13 +143,10 @@ def backward(
         part, *sums = _visit(lists, row, step, (part, *sums))
         return strip.put(dq, jnp.swapaxes(part, -2, -3) * rules.slope, -3, 0), *sums
 
-    start = (
-        jnp.zeros_like(problem.q),
-        *(jnp.zeros_like(jnp.moveaxis(x, -3, -1), problem.dtype) for x in (problem.k, problem.v)),
-        [jnp.zeros(x.shape, jnp.promote_types(x.dtype, jnp.float32)) for x in trained],
-    )
+    sums = (jnp.zeros_like(jnp.moveaxis(x, -3, -1), problem.dtype) for x in (problem.k, problem.v))
+    start = jnp.zeros_like(problem.q), *sums, _zeroed_operands(problem, wanted)
     dq, dk, dv, d_operands = _from_last(len(lists.total), for_queries, start)
-    dk, dv = (jnp.moveaxis(x, -1, -3) for x in (dk * rules.slope, dv * rules.dropout_gain))
+    dk, dv = (jnp.swapaxes(transposed(x), -2, -3) for x in (dk * rules.slope, dv * rules.dropout_gain))
     return dq, dk, dv, [x * rules.slope for x in d_operands]
 
 
@@ -143,9 +174,9 @@ def differentiable(problem: Problem, queries: int) -> tuple[Array, Array]:
 
     if queries == length:
         return attend(0)
-    parts = lax.map(attend, jnp.arange(-(-length // queries)))
+    strips = lax.map(attend, jnp.arange(-(-length // queries)))
     axis = len(problem.batch_shape)
-    out, lse = (lax.collapse(jnp.moveaxis(x, 0, axis), axis, axis + 2) for x in parts)
+    out, lse = (lax.collapse(jnp.moveaxis(x, 0, axis), axis, axis + 2) for x in strips)
     if repeated := -length % queries:
         kept = np.delete(np.arange(length + repeated), np.arange(repeated) + length // queries * queries)
         out, lse = (jnp.take(x, kept, axis) for x in (out, lse))

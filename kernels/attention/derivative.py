@@ -28,7 +28,7 @@ class Derivative:
     masked: bool  # Whether the tile is partial.
     statistics: Any  # In shared memory, (slots, 3, queries).
     slot: Array
-    first: int  # The tile's first query among those of the slot.
+    first: Any  # The tile's first query among those of the slot.
 
     def _statistic(self, which: int) -> Array:
         index = self.slot, which, registers.count_along(1, self.frame.shape[1], self.first)

@@ -27,13 +27,14 @@ def for_kernel(callback: Callback | None) -> Callback | None:
 
 
 def clear_unused(matrix: Matrix, in_use: Any, batch: Any, start: Any) -> None:
-    """Zeroes those of 64 rows for which `in_use[batch, start:]` is False: a weight of 0 does not hide a NaN."""
-    rows = count_along(0, 64, start)
+    """Zeroes those of up to 64 rows for which `in_use[batch, start:]` is False: a weight of 0 does not hide a NaN."""
+    axis = int(matrix.shape[0] < 64)  # A tile in registers has 64 rows, so fewer are taken transposed.
+    rows = count_along(axis, matrix.shape[0], start)
     keep = memory.gather(in_use, address(in_use, (batch, rows)), where=rows < in_use.shape[1])
     for column in range(0, matrix.shape[1], 64):
-        piece = matrix.columns(column, 64)
+        piece = matrix.columns(column, 64).T if axis else matrix.columns(column, 64)
         values = panels.read(piece)
-        panels.write(piece, jnp.where(registers.expand(keep, values, 0), values, jnp.zeros((), values.dtype)))
+        panels.write(piece, jnp.where(registers.expand(keep, values, axis), values, jnp.zeros((), values.dtype)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,9 +129,9 @@ class Frame:
         conditions += [] if mask is None else [self.test(mask)]
         return jnp.where(functools.reduce(jnp.logical_and, conditions), scores, -jnp.inf)
 
-    def add(self, sums: Any, copy: Any, values: jax.Array, *, place: Any = None, where: Any = True) -> None:
+    def add(self, sums: Any, copy: Any, values: jax.Array, *, place: Any = None) -> None:
         """Adds a tile to `sums[copy]`, which has an operand's axes. `place` is each element's index in a table."""
         index, inside = self._in_tiles(sums.shape[1:])
         constant = [side for side in (0, 1) if place is None and side not in self._sides(sums.shape[1:])]
         terms = address(sums, [copy, *index, *([] if place is None else [place])])
-        memory.scatter_add(sums, terms, values, where=inside & where, uniform=tuple(map(self.axis, constant)))
+        memory.scatter_add(sums, terms, values, where=inside, uniform=tuple(map(self.axis, constant)))

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tilemax.kernels.attention import backward, backward_feed, forward, forward_feed, frames, schedule, work
+from tilemax.kernels.attention import backward_feed, backward_steps, forward, forward_feed, frames, schedule, work
 from tilemax.kernels.attention.policy import BackwardPolicy, ForwardPolicy, forward_pass, padded
 from tilemax.kernels.attention.problem import Problem, Rows, output_gain
 from tilemax.kernels.attention.work import Work
@@ -186,12 +186,14 @@ def run_backward(
     def sums_for(operand: Array) -> jax.ShapeDtypeStruct:
         if not deterministic:
             return jax.ShapeDtypeStruct((1, *operand.shape), jnp.float32)
-        one_thread_per_element = operand.ndim == len(sizes) and operand.shape[-1] > 1
+        owned = operand.shape[-2:] if policy.split_columns else operand.shape[-1:]  # What tells threads apart.
+        one_thread_per_element = operand.ndim == len(sizes) and min(owned) > 1
         warps = 1 if one_thread_per_element else replicas * policy.warpgroups * 4
         return jax.ShapeDtypeStruct((warps, *sizes[:-2], *operand.shape[len(sizes) - 2 :]), jnp.float32)
 
+    kernel = backward_steps.OwnColumns if policy.split_columns else backward_steps.OwnKeys
     (dk, dv), sums = launch(
-        lambda *refs: backward.Kernel(plan, *refs).run(),
+        lambda *refs: kernel(plan, *refs).run(),
         choice,
         name="attention_backward",
         inputs=inputs,

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 
 from tilemax.kernels.attention import blockwise, launches, policy
 from tilemax.kernels.attention.problem import Problem, Rows, Rules, log_sum_exp, log_total
-from tilemax.kernels.runtime import backends
 from tilemax.kernels.runtime.operation import Arrays, Operation, Signature, Split
 from tilemax.kernels.tile.online import origin
 
@@ -85,24 +84,16 @@ class Attention(Operation):
     def attend(self, problem: Problem) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The output, and each row's maximum and total."""
         if not self.choice.uses_kernel:
-            return blockwise.forward(problem, policy.blocks(problem))
+            return blockwise.forward(problem)
         tiles = policy.choose(policy.forward_pass(problem), problem, self.choice.gpu, self.forced)
         return launches.run_forward(problem, tiles, self.choice)
 
     def pull(self, problem: Problem, rows: Rows, d_out: jax.Array, operands: Sequence[int]) -> Any:
         """The cotangents of q, k and v, and a list of those of the score's `operands`."""
-        if not self._has_backward_kernel(problem):
-            return blockwise.backward(problem, policy.blocks(problem), rows, d_out, operands)
+        if not self.choice.uses_kernel:
+            return blockwise.backward(problem, rows, d_out, operands)
         tiles = policy.choose("backward", problem, self.choice.gpu, self.forced)
         return launches.run_backward(problem, tiles, self.choice, rows, d_out, operands, self.deterministic)
-
-    def _has_backward_kernel(self, problem: Problem) -> bool:
-        cause = policy.backward_obstacle(problem, self.choice.gpu) if self.choice.uses_kernel else None
-        if cause and not self.choice.automatic:
-            raise ValueError(f'attention cannot run on backend="{self.choice.backend}": {cause}, or use backend="xla"')
-        if cause:
-            backends.warn_once(f"attention's backward pass runs on XLA, not on a kernel: {cause}")
-        return self.choice.uses_kernel and not cause
 
     def plain(self, inputs: Arrays) -> Arrays:
         return blockwise.differentiable(Problem.of(self.rules, inputs), _PLAIN_QUERIES)

@@ -5,11 +5,14 @@ import dataclasses
 import functools
 import itertools
 import json
+import math
+import os
 import pathlib
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+from jax.experimental import pallas as pl
 
 from tilemax.kernels.attention.problem import Problem
 from tilemax.kernels.runtime import engines
@@ -24,6 +27,8 @@ LOADS = ("heavy", "capped", "padded", "masked", "plain")
 DECODE_QUERIES = 64
 # For barriers, and for aligning the buffers.
 _OVERHEAD_BYTES = 1024
+# On a CPU, enough to pay for waking a thread, and few enough to stay in its cache.
+_LOGITS_PER_CORE = 2**18
 
 
 def padded(width: int, multiple: int = 64) -> int:
@@ -43,6 +48,10 @@ class _Policy:
     @property
     def registers(self) -> int:
         return engines.REGISTERS.get(self.warpgroups, (255,))[0] if self.wgmma else 255
+
+    @property
+    def is_valid(self) -> bool:
+        return True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,7 +87,7 @@ class BackwardPolicy(_Policy):
     queries_at_once: int = 64
     cotangent_stages: int = 2
     # The warpgroups share 64 keys, and each sums half the columns of dK and dV, as the whole would spill.
-    # Both then compute the logits and their cotangents: seven products a tile.
+    # Each computes the logits of half the queries, and they exchange the weights and their cotangents.
     split_columns: bool = False
 
     @property
@@ -88,6 +97,22 @@ class BackwardPolicy(_Policy):
     def width(self, width: int) -> int:
         return padded(width, 64 * self.warpgroups if self.split_columns else 64)
 
+    @property
+    def exchanges_in_values(self) -> bool:
+        """Whether the exchange, then as large as 64 columns of V, takes their place, while they move to registers."""
+        return self.queries == 32
+
+    @property
+    def exchange_shape(self) -> tuple[int, int, int]:
+        """Of the buffer through which the cotangents of the logits, and with split columns the weights, pass."""
+        return (1, 2 * self.queries, self.keys) if self.split_columns else (2, self.keys, self.queries)
+
+    @property
+    def is_valid(self) -> bool:
+        if not self.split_columns:
+            return self.queries >= 64
+        return self.warpgroups == 2 and 2 * self.queries_at_once <= self.queries <= 64
+
     def shares_d_products(self, width: int) -> bool:
         """Whether the warpgroups split dQ's pieces between them, or else each adds what its own keys give."""
         pieces = self.queries // 64 * padded(width) // 64
@@ -96,8 +121,9 @@ class BackwardPolicy(_Policy):
     def shared_bytes(self, width: int, value_width: int) -> int:
         rings = (self.keys + self.stages * self.queries) * self.width(width)
         rings += (self.keys + self.cotangent_stages * self.queries) * self.width(value_width)
-        d_products, staging = 2 * 64 * self.warpgroups * self.queries, self.wgmma * self.warpgroups * 64 * 64
-        return 2 * (rings + d_products) + 4 * (staging + self.stages * 3 * self.queries) + _OVERHEAD_BYTES
+        exchange = 0 if self.exchanges_in_values else math.prod(self.exchange_shape)
+        staging = self.wgmma * self.warpgroups * 64 * 64
+        return 2 * (rings + exchange) + 4 * (staging + self.stages * 3 * self.queries) + _OVERHEAD_BYTES
 
     def tile_registers(self, width: int, value_width: int) -> int:
         sums = (self.width(width) + self.width(value_width)) // (self.warpgroups if self.split_columns else 1)
@@ -156,7 +182,7 @@ def candidates(which: Pass, width: int, gpu: Gpu, load: str) -> list[Policy]:
     choices: dict[str, Any] = {"wgmma": (wgmma,), "stages": (2, 3, 4) if wgmma else (1, 2, 3, 4), "keys": (64, 128)}
     if which == "backward":
         choices = {"wgmma": (wgmma,), "warpgroups": (1, 2), "stages": (1, 2), "cotangent_stages": (1, 2)}
-        choices |= {"queries": (64, 128), "queries_at_once": (32, 64) if wgmma else (16, 32, 64)}
+        choices |= {"queries": (32,) * (not wgmma) + (64, 128), "queries_at_once": (16,) * (not wgmma) + (32, 64)}
         choices |= {"split_columns": (False,) * (width <= 128) + (True,) * (width >= 128)}
     elif which == "decode":
         choices |= {"warpgroups": (1,), "query_stages": (1, 2) if wgmma else (1,)}
@@ -166,8 +192,8 @@ def candidates(which: Pass, width: int, gpu: Gpu, load: str) -> list[Policy]:
         choices |= {"warpgroups": (1, 2), "rows": (64, 128), "keys": (32,) * (load in ("masked", "plain")) + (64, 128)}
     if which != "backward" and not wgmma and width > 128:
         choices |= {"keys": (64,), "parts": (1, 2)}
-    every = (dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values()))
-    return [policy for fields in every if fits(policy := from_entry(which, fields), width, width, gpu)]
+    every = (from_entry(which, dict(zip(choices, row, strict=True))) for row in itertools.product(*choices.values()))
+    return [policy for policy in every if policy.is_valid and fits(policy, width, width, gpu)]
 
 
 def obstacle(problem: Problem, gpu: Gpu) -> str | None:
@@ -184,15 +210,22 @@ def obstacle(problem: Problem, gpu: Gpu) -> str | None:
     return next((program.obstacle for program in problem.rules.programs if program and program.obstacle), None)
 
 
-def backward_obstacle(problem: Problem, gpu: Gpu) -> str | None:
-    if key("backward", problem) in table()[gpu.name]:
-        return None
-    return f"the gradient for heads wider than 128 does not fit {gpu.name}'s shared memory; use narrower heads"
-
-
 def blocks(problem: Problem) -> tuple[int, int]:
     """The XLA backend's block of logits. Larger ones multiply faster, and smaller ones skip more of a mask."""
-    queries, keys = (256, 256) if problem.mask else (1024, 256)
-    if jax.default_backend() != "cpu":  # Each step has launches to pay for.
+    # A block of keys is copied, which is most of the work when decoding.
+    queries, keys = (256, 256) if problem.mask or forward_pass(problem) == "decode" else (1024, 1024)
+    if jax.default_backend() != "cpu":  # Each step has launches to pay for, and takes all heads.
         queries, keys = max(queries, 512), 512
-    return min(problem.lengths[0], queries), min(problem.lengths[1], keys)
+
+    def fitted(size: int, length: int) -> int:
+        """The last block repeats what it overlaps, so without a mask to line up with, blocks divide a length evenly."""
+        return min(length, size if problem.mask else padded(pl.cdiv(length, pl.cdiv(length, size)), 16))
+
+    return fitted(queries, problem.lengths[0]), fitted(keys, problem.lengths[1])
+
+
+def heads_at_once(problem: Problem) -> int:
+    """How many of the batch's heads the XLA backend takes together. Fewer than all need a copy of their keys."""
+    if jax.default_backend() != "cpu" or forward_pass(problem) == "decode" or problem.rules.paged:
+        return problem.batch * problem.heads
+    return pl.cdiv(_LOGITS_PER_CORE * (os.cpu_count() or 1), math.prod(blocks(problem)))

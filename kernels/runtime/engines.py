@@ -21,6 +21,7 @@ class Hopper:
     """wgmma and TMA. Both are asynchronous, and one more warpgroup does nothing but start the copies."""
 
     has_loader = True
+    adds_transposed = False
     copy_in = staticmethod(panels.copy_in)
     copy_slot_in = staticmethod(memory.copy_slot_in)
     write = staticmethod(panels.write)
@@ -80,6 +81,8 @@ class Portable:
     """`mma.sync` and `cp.async`, which every GPU from Ampere on has. The computing threads start the copies."""
 
     has_loader = False
+    # A product's rows are spread over more lanes than its columns, so only then do a warp's adds fill whole sectors.
+    adds_transposed = True
     write = staticmethod(portable.write)
     matmul = staticmethod(portable.matmul)
 
@@ -109,11 +112,11 @@ class Portable:
     def store(
         self, values: jax.Array, staging: Any, array: Any, corner: Sequence[Any], *, whole: bool, add: bool = False
     ) -> None:
-        """Straight from registers."""
+        """Straight from registers. A tile to `add` comes transposed."""
         batch, row, head, column = corner
         rows, columns = (
             registers.expand(registers.count_along(axis, values.shape[axis], start), values, axis)
-            for axis, start in enumerate((row, column))
+            for axis, start in zip((1, 0) if add else (0, 1), (row, column), strict=True)
         )
         address = memory.address(array, (batch, rows, head, columns))
         inside = whole or (rows < array.shape[1]) & (columns < array.shape[3])

@@ -47,7 +47,7 @@ class Matrix:
 
     @property
     def T(self) -> "Matrix":
-        """The transpose, as an operand of `matmul`."""
+        """The transpose, to multiply, read or write. `shape`, `rows` and `columns` still go by what is stored."""
         return dataclasses.replace(self, transposed=not self.transposed)
 
     @property
@@ -72,12 +72,13 @@ def copy_out(matrix: Matrix, array: Any, corner: Sequence[Any], *, add: bool = F
 
 def write(matrix: Matrix, values: jax.Array) -> None:
     """Stores a tile in the WGMMA layout. TMA and wgmma see it only after `plgpu.commit_smem`."""
-    assert values.shape == matrix.shape and values.dtype == matrix.ref.dtype
-    write_p.bind(*matrix.operands, values)
+    assert (values.shape[::-1] if matrix.transposed else values.shape) == matrix.shape
+    assert values.dtype == matrix.ref.dtype
+    write_p.bind(*matrix.operands, values, shape=matrix.shape, transposed=matrix.transposed)
 
 
 def read(matrix: Matrix) -> jax.Array:
-    return read_p.bind(*matrix.operands, shape=matrix.shape)[0]
+    return read_p.bind(*matrix.operands, shape=matrix.shape, transposed=matrix.transposed)[0]
 
 
 def matmul(a: Matrix | jax.Array, b: Matrix, onto: jax.Array | None = None, *, steady: bool = False) -> jax.Array:
@@ -189,15 +190,19 @@ def _transfer_layout(ref: Any) -> Any:
     return mgpu.MMALayouts(element_type).lhs if mgpu.bytewidth(element_type) == 2 else mgpu.WGMMA_LAYOUT
 
 
-def lower_write(ctx: Any, *args: Any) -> Any:
-    values = relabelled(args[4].to_layout(mgpu.WGMMA_LAYOUT), _transfer_layout(args[0]))
-    values.store_tiled(tiled(args[:4], values.shape), swizzle=PANEL_BYTES)
+def lower_write(ctx: Any, *args: Any, shape: tuple[int, int], transposed: bool) -> Any:
+    values = args[4].to_layout(mgpu.WGMMA_LAYOUT)
+    if transposed and mgpu.utils.get_arch().major < 9:  # There is no `stmatrix` to transpose on the way.
+        values = values.to_layout(mgpu.WGMMA_TRANSPOSED_LAYOUT)
+    else:
+        values = relabelled(values, _transfer_layout(args[0]))
+    values.store_tiled(tiled(args[:4], shape, transposed), swizzle=PANEL_BYTES)
     return []
 
 
-def _lower_read(ctx: Any, *window: Any, shape: tuple[int, int]) -> Any:
+def _lower_read(ctx: Any, *window: Any, shape: tuple[int, int], transposed: bool) -> Any:
     layout = _transfer_layout(window[0])
-    values = mgpu.FragmentedArray.load_tiled(tiled(window, shape), swizzle=PANEL_BYTES, layout=layout)
+    values = mgpu.FragmentedArray.load_tiled(tiled(window, shape, transposed), swizzle=PANEL_BYTES, layout=layout)
     return [relabelled(values, mgpu.WGMMA_LAYOUT)]
 
 
@@ -240,8 +245,8 @@ def product_type(*avals: Any, a: Any, b: Any, accumulate: bool, **params: Any) -
     return [jax.ShapeDtypeStruct((rows, columns), jnp.float32)]
 
 
-def _window(ref: Any, *indices: Any, shape: tuple[int, int]) -> list[jax.ShapeDtypeStruct]:
-    return [jax.ShapeDtypeStruct(shape, ref.dtype)]
+def _window(ref: Any, *indices: Any, shape: tuple[int, int], transposed: bool) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(shape[::-1] if transposed else shape, ref.dtype)]
 
 
 copy_in_p = intrinsics.effectful("tma_load", intrinsics.no_results, _lower_copy_in, reads=[4], writes=[0])

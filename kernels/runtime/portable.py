@@ -28,7 +28,7 @@ def matmul(a: Matrix | jax.Array, b: Matrix, onto: jax.Array | None = None) -> j
 
 def write(matrix: Matrix, values: jax.Array) -> None:
     """As `panels.write`, with no register kept for its offsets."""
-    _write_p.bind(*matrix.operands, values)
+    _write_p.bind(*matrix.operands, values, shape=matrix.shape, transposed=matrix.transposed)
 
 
 def copy_in(array: Any, corner: Sequence[Any], matrix: Matrix, filled: Any, index: Any, *, warpgroups: int) -> None:
@@ -60,7 +60,7 @@ def _lower_matmul(ctx: Any, *args: Any, a: Any, b: Any, accumulate: bool) -> Any
     zero = mgpu.FragmentedArray.splat(mgpu.c(0.0, ir.F32Type.get()), shape, layouts.acc)
     product = args[-1].to_layout(layouts.acc).copy() if accumulate else zero
     # For each 64 of the depth, the left operand. Pieces are loaded as they are needed, which spares registers.
-    loads = iter(()) if a is None else _pieces(args[4:8], a, 64 if a[1] else shape[0], layouts.lhs)
+    loads = iter(()) if a is None else _pieces(args[4:8], a, min(a[0][0], 64) if a[1] else shape[0], layouts.lhs)
     left = {0: panels.relabelled(args[4], layouts.lhs)} if a is None else {}
     for depth, column, right in _pieces(args[:4], b, 16, layouts.rhs):
         start = 0 if a is None else depth - depth % _WIDTH

@@ -1,5 +1,6 @@
 """The kernels' own machinery: blocks that take many items, other GPUs' policies, skipping, and the barriers."""
 
+import collections
 import dataclasses
 import itertools
 
@@ -12,8 +13,9 @@ import tilemax
 from tests.attention import test_decoding, test_edge_cases, test_features
 from tests.attention.checks import bf16, check, normal, qkv, value_and_cotangents
 from tilemax import masks
-from tilemax.kernels.attention import frames, policy
+from tilemax.kernels.attention import backward_steps, frames, policy
 from tilemax.kernels.runtime import backends, barriers, engines, gpus, pipelines
+from tilemax.kernels.runtime.interpreter import accesses, evaluator
 from tilemax.kernels.runtime.interpreter.machine import KernelFault
 
 
@@ -48,8 +50,7 @@ def test_heads_are_taken_in_sections_that_do_not_divide_them(kernel_backend, mon
 def test_every_entry_of_the_table_fits(gpu):
     passes, widths = ("forward", "decode", "backward"), (64, 128, 256)
     keys = {" ".join(map(str, key)) for key in itertools.product(passes, widths, policy.LOADS)}
-    too_wide = {key for key in keys if key.startswith("backward 256") and gpus.named(gpu).shared_bytes < 2**17}
-    assert set(policy.table()[gpu]) == keys - too_wide
+    assert set(policy.table()[gpu]) == keys
     for key, fields in policy.table()[gpu].items():
         which, width, load = key.split()
         entry = policy.from_entry(which, fields)
@@ -76,7 +77,7 @@ def test_features_on_other_gpus(kernel_backend, gpu, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("gpu", "size"), [("sm_80", 128), ("sm_80", 256), ("sm_120", 128)])
+@pytest.mark.parametrize(("gpu", "size"), [("sm_80", 128), ("sm_80", 256), ("sm_120", 128), ("sm_120", 256)])
 def test_wide_heads_on_other_gpus(kernel_backend, gpu, size):
     with with_multiprocessors(1, gpus.named(gpu)), tilemax.deterministic():
         check(kernel_backend, lambda attention, *x: attention(*x, mask=masks.causal()), *qkv(bf16, 200, 200, size=size))
@@ -89,19 +90,42 @@ def test_garbage_and_pages_on_other_gpus(kernel_backend):
         test_decoding.test_pages_with_every_feature(kernel_backend)
 
 
-def test_a_gradient_that_does_not_fit_the_gpu(monkeypatch):
-    def trace(backend):
-        def loss(*arrays):
-            return tilemax.attention(*arrays, backend=backend).sum()
+def sharing_keys(gpu):
+    """Has heads of any size take the backward kernel that a GPU has for the widest."""
+    return policy.force("backward", policy.from_entry("backward", policy.table()[gpu]["backward 256 heavy"]))
 
-        return str(jax.make_jaxpr(jax.grad(loss))(*qkv(bf16, 128, 128, size=256)))
 
-    monkeypatch.setattr(gpus, "present", lambda: gpus.named("sm_89"))
-    monkeypatch.setattr(backends, "_warned", set())
-    with pytest.raises(ValueError, match="wider than 128 does not fit sm_89"):
-        trace("pallas")
-    with pytest.warns(tilemax.FallbackWarning, match="backward pass runs on XLA"):
-        assert trace(None).count("mpmd_map") == 1
+@pytest.mark.slow
+@pytest.mark.parametrize("gpu", ["sm_90", "sm_120"])
+def test_features_where_warpgroups_share_keys(kernel_backend, gpu):
+    with backends.assumed_gpu(gpus.named(gpu)), sharing_keys(gpu):
+        test_features.CASES["dropout_with_sinks_and_bias"]().check(kernel_backend)
+        test_edge_cases.test_garbage_in_scattered_slots_and_padded_queries(kernel_backend)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [64, 256])
+def test_in_deterministic_mode_one_warpgroup_adds_to_each_sum(monkeypatch, size):
+    adders, add = collections.defaultdict(set), evaluator._EFFECTS["tilemax_scatter_add"]
+
+    def recording(warpgroup, buffer, where, values, *indices, strides, uniform):
+        places, chosen, _ = accesses.addresses(indices, strides, where, values)
+        for place in np.unique(places[chosen]):
+            adders[buffer.array.shape, place].add(warpgroup)
+        add(warpgroup, buffer, where, values, *indices, strides=strides, uniform=uniform)
+
+    def call(q, k, v, by_key, by_query, by_both):
+        def score(s, ix):
+            return s * by_key[ix.kv] + by_query[ix.q] * s * s
+
+        return tilemax.attention(q, k, v, score=score, bias=by_both, backend="interpret")
+
+    monkeypatch.setitem(evaluator._EFFECTS, "tilemax_scatter_add", recording)
+    trained = [normal(np.float32, *shape) for shape in [(140,), (70,), (1, 1, 70, 140)]]
+    with backends.assumed_gpu(gpus.named("sm_120")), tilemax.deterministic():
+        value_and_cotangents(call, *qkv(bf16, 70, 140, heads=1, size=size), *trained)
+    assert len({shape for shape, _ in adders}) == 4
+    assert {len(warpgroups) for warpgroups in adders.values()} == {1}
 
 
 def test_empty_tiles_are_not_read_and_full_ones_not_masked(kernel_backend, monkeypatch):
@@ -138,6 +162,7 @@ FAULTS = {
     "never freeing a slot": ("sm_90", (pipelines.Ring, "release"), nothing),
     "never handing on the turn": ("sm_90", (pipelines.Turns, "hand_on"), nothing),
     "sharing dS without a barrier": ("sm_90", (barriers, "meet"), skipping_meetings),
+    "exchanging halves without a barrier": ("sm_90", (backward_steps.OwnColumns, "meet"), nothing),
     "sharing dS without a proxy fence": ("sm_90", (engines.Hopper, "commit"), nothing),
     "staging over a store in flight": ("sm_90", (engines.plgpu, "wait_smem_to_gmem"), nothing),
     "refilling without a barrier": ("sm_80", (pipelines.SelfServedRing, "claim"), without_waiting),
@@ -156,7 +181,8 @@ def test_the_interpreter_catches(monkeypatch, fault):
     gpu, target, replacement = FAULTS[fault]
     monkeypatch.setattr(*target, replacement)
     scale = 0.1 + list(FAULTS).index(fault) / 1000  # So that no other test shares the faulty trace.
-    q, k = normal(bf16, 1, 192, 1, 128), normal(bf16, 1, 384, 1, 128)
+    size = 256 if "halves" in fault else 128
+    q, k = normal(bf16, 1, 192, 1, size), normal(bf16, 1, 384, 1, size)
     expected = pytest.raises((KernelFault, jax.errors.JaxRuntimeError), match=FINDINGS.get(fault, "RACE DETECTED"))
     with backends.assumed_gpu(gpus.named(gpu)), expected:
         jax.block_until_ready(

@@ -81,11 +81,15 @@ def test_the_forward_loop_is_no_longer_than_that_of_jax_s_kernel():
     assert [code.count("MUFU.EX2") >= 64 for code in waits] == [True]
 
 
-def test_the_backward_loop_has_five_products():
-    (kernel,) = compile_case("sm_90", HEADLINE, "backward")[1]
+@pytest.mark.parametrize("size", [64, 128, 256])
+def test_the_backward_loop_has_five_products(size):
+    (kernel,) = compile_case("sm_90", catalogue.cases("gpu")[f"attention: D {size}, length 16384"], "backward")[1]
     loop = compiled.hot_code(kernel)[1]
     columns = sum(n * int(shape[1]) for opcode, n in loop.items() if (shape := re.match(r"HGMMA\.64x(\d+)x16", opcode)))
-    assert 64 * columns * 16 == 5 * sass.count(loop, "MUFU.EX2") * 128 * 128
+    tiles = policy.from_entry("backward", policy.table()["sm_90"][f"backward {size} plain"])
+    logits = tiles.queries * tiles.keys // tiles.warpgroups
+    assert 64 * columns * 16 == 5 * logits * size
+    assert sass.count(loop, "MUFU.EX2") * 128 == logits
 
 
 @pytest.mark.parametrize(

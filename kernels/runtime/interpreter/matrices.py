@@ -79,16 +79,16 @@ def _copy_out(warpgroup: Warpgroup, *args: Any, shape: Shape, add: bool) -> None
     warpgroup.state.add_copy_smem_to_gmem_clocks(warpgroup.thread, clock, clock)
 
 
-def _write(warpgroup: Warpgroup, *args: Any) -> None:
-    buffer, window = _window(args, args[4].shape)
+def _write(warpgroup: Warpgroup, *args: Any, shape: Shape, transposed: bool) -> None:
+    buffer, window = _window(args, shape)
     warpgroup.touch(buffer, window, write=True)
-    buffer.array[window] = args[4]
+    buffer.array[window] = args[4].T if transposed else args[4]
 
 
-def _read(warpgroup: Warpgroup, *args: Any, shape: Shape) -> list[np.ndarray]:
+def _read(warpgroup: Warpgroup, *args: Any, shape: Shape, transposed: bool) -> list[np.ndarray]:
     buffer, window = _window(args, shape)
     warpgroup.touch(buffer, window, write=False)
-    return [buffer.array[window].copy()]
+    return [(buffer.array[window].T if transposed else buffer.array[window]).copy()]
 
 
 def _product(
