@@ -41,16 +41,20 @@ class Kernel:
     def loops(self) -> list[collections.Counter[str]]:
         """The opcodes between each backward branch and its target, shortest first."""
         opcodes: list[str] = []
-        labels, spans = {}, {}
+        labels, spans, last_exit = {}, {}, -1
         for line in self.sass.splitlines():
             if label := _LABEL.match(line):
                 labels[label[1]] = len(opcodes)
             elif instruction := _INSTRUCTION.search(line):
                 opcodes.append(instruction[2])
                 target = re.search(r"\.L_\w+", instruction[3])
-                # ptxas moves each barrier's retry loop to the end, from where it jumps back without a condition.
-                if instruction[2].startswith("BRA") and target and target[0] in labels and "@" in line:
-                    spans[target[0]] = opcodes[labels[target[0]] :]
+                if instruction[2] == "EXIT" and "@" not in line:
+                    last_exit = len(opcodes) - 1
+                # ptxas moves rare paths, such as retries, behind the exit. They jump back with no condition.
+                elif instruction[2].startswith("BRA") and target and target[0] in labels:
+                    start = labels[target[0]]
+                    if "@" in line or last_exit < start < len(opcodes) - 1:
+                        spans[target[0]] = opcodes[start:]
         return sorted(map(collections.Counter, spans.values()), key=lambda loop: loop.total())
 
     def blocks_per_multiprocessor(self, gpu: gpus.Gpu) -> int:

@@ -83,8 +83,7 @@ class Kernel(Feed, abc.ABC):
         if self.inputs.keys_in_use is not None:
             for matrix in own:
                 frames.clear_unused(matrix, self.inputs.keys_in_use, item.batch, first_key)
-            engine.commit()
-            self.meet()
+            engine.share()
         values = self.hold(v.columns(0, padded(self.inputs.v.shape[-1])))
 
         def for_head(first: Step, sums: Any) -> Any:
@@ -127,8 +126,7 @@ class Kernel(Feed, abc.ABC):
                     rows, start = matrix.rows(row, min(policy.queries, 64)), step.column * policy.queries + row
                     clear = functools.partial(frames.clear_unused, rows, in_use, step.item.batch, start)
                     pl.when(self.warpgroup == row // 64 % policy.warpgroups)(clear)
-                self.engine.commit()
-                self.meet()
+                self.engine.share()
             return matrix
 
         return [wait(self.scratch.queries), wait(self.scratch.cotangents)]
@@ -151,10 +149,10 @@ class Kernel(Feed, abc.ABC):
         """A strip's weights after dropout, and the cotangent of its k . q, both in 16 bits."""
         plan, kept, cotangents = self.plan, [], []
         for first in range(0, strip.q.shape[0], plan.policy.queries_at_once):
-            tile, *started = self.start_logits(strip, first, products)
-            qk, d_weights = map(products.finish, started)
+            tile, qk, d_weights = self.start_logits(strip, first, products)
+            qk = products.finish(qk)
             weights = tile.weights(qk)
-            cotangent = tile.d_scores(weights, d_weights)
+            cotangent = tile.d_scores(weights, products.finish(d_weights))
             if self.inputs.score is not None:
                 add = functools.partial(self.add_to_operand, tile.frame)
                 cotangent = tile.pull(qk, weights, cotangent * (plan.rules.factor / plan.scale), plan.wanted, add)

@@ -7,7 +7,7 @@ import jax
 
 from tilemax.kernels.attention.backward import Kernel, Runs, Strip
 from tilemax.kernels.attention.backward_feed import Step
-from tilemax.kernels.runtime import panels
+from tilemax.kernels.runtime import panels, registers
 from tilemax.kernels.runtime.engines import Products
 from tilemax.kernels.runtime.panels import Matrix
 from tilemax.kernels.runtime.pipelines import divide
@@ -37,9 +37,10 @@ class OwnKeys(Kernel):
             engine.write(shared.rows(self.first_key, 64).columns(first, 64), d_products)
             if first + 64 < policy.queries:
                 dk = products.start(d_products, strip.q, dk)
-        engine.commit()
         if self.shares_d_products:
-            self.meet()
+            engine.share()
+        else:
+            engine.commit()
         self.without_loader(self.load_cotangents, step.later(policy.cotangent_stages))
         (factors, place), *more_pieces = self.pieces_of_dq(shared, k)
         dq = self.start_dq(products, *factors)
@@ -116,6 +117,8 @@ class OwnColumns(Kernel):
         scratch.cotangents.release(step.use)
         for piece, product in zip(pieces, dq, strict=True):
             self.add_to_dq(step, products.finish(product), self.replica, 0, piece.column)
+            if not policy.wgmma and piece is not pieces[-1]:
+                registers.settle(step.use)  # There are registers for one piece at a time.
         dk = products.finish(dk)
         scratch.queries.release(step.use)
         return dk, dv
@@ -128,6 +131,5 @@ class OwnColumns(Kernel):
         self.meet()  # Whatever was there has been read.
         for matrix, tile in zip(joined, tiles, strict=True):
             self.engine.write(matrix.rows(first, tile.shape[1]).T, tile)
-        self.engine.commit()
-        self.meet()
+        self.engine.share()
         return joined

@@ -16,7 +16,7 @@ from tilemax.kernels.attention import frames
 from tilemax.kernels.attention.forward_feed import Feed, Item
 from tilemax.kernels.attention.frames import Frame
 from tilemax.kernels.attention.problem import output_gain
-from tilemax.kernels.runtime import memory, pipelines, registers
+from tilemax.kernels.runtime import memory, registers
 from tilemax.kernels.runtime.engines import Hopper
 from tilemax.kernels.runtime.panels import Matrix
 from tilemax.kernels.runtime.pipelines import Turns
@@ -168,8 +168,7 @@ class Kernel(Feed):
 
         def clear_together() -> None:
             lax.fori_loop(0, pl.cdiv(policy.keys, 64 * policy.warpgroups), clear, None)
-            self.engine.commit()
-            pipelines.meet(policy.warpgroups)
+            self.engine.share()
 
         if in_use is not None:
             assert policy.keys % 64 == 0

@@ -166,7 +166,10 @@ def from_entry(which: Pass, fields: dict[str, Any]) -> Policy:
 
 
 def choose(which: Pass, problem: Problem, gpu: Gpu, forced: Forced = ()) -> Any:
-    return dict(forced).get(which) or from_entry(which, table()[gpu.name][key(which, problem)])
+    policy = dict(forced).get(which) or from_entry(which, table()[gpu.name][key(which, problem)])
+    if not policy.is_valid:
+        raise ValueError(f"the {which} kernel cannot divide its tiles as {policy} asks; use one of `candidates`")
+    return policy
 
 
 def fits(policy: Policy, width: int, value_width: int, gpu: Gpu) -> bool:

@@ -37,6 +37,11 @@ class Hopper:
         """The scratch for slots that this many copies fill."""
         return Ring.of(buffer, arrivals=copies, readers=self.warpgroups)
 
+    def share(self) -> None:
+        """Commits, and waits until the other computing warpgroups have."""
+        self.commit()
+        pipelines.meet(self.warpgroups)
+
     def divide_roles(self, compute: Callable[[jax.Array], None], load: Callable[[], None]) -> None:
         def with_registers(role: Callable[[], None], number: int, action: Any) -> Callable[[], None]:
             def run() -> None:
@@ -100,8 +105,10 @@ class Portable:
     def finish(self, product: jax.Array, *, later: int = 0) -> jax.Array:
         return product
 
-    def commit(self) -> None:
+    def share(self) -> None:
         pipelines.meet(self.warpgroups)
+
+    commit = share
 
     def staging(self, rows: int, columns: int, dtype: Any) -> None:
         return None

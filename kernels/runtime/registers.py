@@ -60,7 +60,8 @@ def narrow(tile: jax.Array, dtype: Any) -> jax.Array:
 def settle(*values: jax.Array) -> None:
     """Has these floats computed before anything that follows. ptxas orders a run of code as it likes, so this ends one.
 
-    It branches on a NaN that no arithmetic yields, to a pause.
+    It branches, to a pause, on all bits being set: a NaN that no arithmetic yields. To end a run and wait for nothing,
+    give it a counter.
     """
     _settle_p.bind(*values)
 

@@ -59,6 +59,14 @@ def test_every_entry_of_the_table_fits(gpu):
         assert entry.wgmma == (gpu == "sm_90")
 
 
+def test_a_policy_whose_halves_would_overlap_is_refused(kernel_backend):
+    overlapping = policy.BackwardPolicy(2, 1, wgmma=False, queries=64, queries_at_once=64, split_columns=True)
+    with policy.force("backward", overlapping), pytest.raises(ValueError, match="backward kernel cannot divide"):
+        jax.eval_shape(
+            jax.grad(lambda q: tilemax.attention(q, q, q, backend=kernel_backend).sum()), normal(bf16, 1, 128, 1, 64)
+        )
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("gpu", "name"),

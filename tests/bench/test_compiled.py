@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from bench import catalogue, compiled
+from bench import catalogue, compiled, sass
 
 PROGRAM = """HloModule m
 
@@ -24,6 +24,15 @@ ENTRY %main (x: bf16[8,16]) -> f32[8] {
 
 def test_traffic_counts_each_launch_s_operands_and_results():
     assert compiled.traffic(PROGRAM) == [("kernel.1", 256 + 32 + 6), ("scaled", 64)]
+
+
+@pytest.mark.parametrize("back", ["@P0 BRA", "BRA.U UP0,", "BRA"])
+def test_a_loop_is_found_however_it_branches_back_and_rare_paths_are_not_loops(back):
+    lines = [".L_top:", "FADD", ".L_after:", "FMUL", f"{back} `(.L_top)", "EXIT", "NOP", "BRA `(.L_after)"]
+    lines += [".L_end:", "BRA `(.L_end)"]
+    code = "\n".join(line if line[0] == "." else f"/*{16 * n:04x}*/ {line}" for n, line in enumerate(lines))
+    (loop,) = sass.Kernel("k", 32, 0, False, 128, 0, "", code).loops()
+    assert (loop["FADD"], loop["FMUL"], loop.total()) == (1, 1, 3)
 
 
 def test_every_headline_names_a_case():
