@@ -76,9 +76,8 @@ class Lists(NamedTuple):
 
     @classmethod
     def of(cls, kinds: Any) -> "Lists":
-        xp, count = _library(kinds), kinds.shape[-1]
-        turn = (kinds.astype(np.int32) + 2) % 3
-        columns = xp.sort(turn * count + np.arange(count, dtype=np.int32), axis=-1) % count
+        xp = _library(kinds)
+        columns = xp.argsort(xp.where(kinds == EMPTY, np.int8(FULL + 1), kinds), axis=-1, stable=True).astype(np.int32)
         return cls(columns, *(xp.sum(flags, axis=-1, dtype=np.int32) for flags in (kinds == PARTIAL, kinds != EMPTY)))
 
     def longest_first(self) -> Any:
@@ -120,17 +119,24 @@ def _bounds(program: Program, operands: Sequence[jax.Array], lengths: Pair, tile
     shapes = [x.shape[: x.ndim - table] for x, table in zip(operands, program.tables, strict=True)]
     leading = jnp.broadcast_shapes((1,) * (program.rank - 2), *(shape[:-2] for shape in shapes))
     rank = len(leading) + 2
-    index = {
-        program.rank - 2 + side: lax.broadcasted_iota(jnp.int32, (1,) * (rank - 2) + shape, rank - 2 + side)
-        for side, shape in enumerate([(lengths[0], 1), (1, lengths[1])])
-    }
+
+    def along(side: int, step: int) -> jax.Array:
+        shape = [1] * rank
+        shape[side - 2] = -(-lengths[side] // step)
+        return lax.broadcasted_iota(jnp.int32, shape, rank - 2 + side) * step
+
+    def span(side: int) -> Interval:
+        first = along(side, tile[side])
+        return Interval(first, jnp.minimum(first + tile[side], lengths[side]) - 1)
+
     if _is_small(lengths):
+        index = {program.rank - 2 + side: along(side, 1) for side in (0, 1)}
         visible = _over_tiles(program.on_arrays([], index, operands)[0], tile)
     else:
         # XLA would fold the reductions of a constant mask while compiling, which takes many seconds per megabyte.
         operands = [lax.optimization_barrier(x) for x in operands]
         ranges = [None if table else _over_tiles(x, tile) for x, table in zip(operands, program.tables, strict=True)]
-        visible = intervals.bound(program, {axis: _over_tiles(x, tile) for axis, x in index.items()}, ranges, rank)
+        visible = intervals.bound(program, {program.rank - 2 + side: span(side) for side in (0, 1)}, ranges, rank)
     return Interval(*(jnp.broadcast_to(x, leading + _counts(lengths, tile)) for x in visible))
 
 

@@ -51,17 +51,17 @@ class Work:
     @classmethod
     def of(cls, kinds: Any, section: int) -> "Work":
         """For `kinds` of shape (batch, heads, rows, columns)."""
-        lists, known = schedule.Lists.of(kinds), isinstance(kinds, np.ndarray)
-        all_full = known and (kinds == schedule.FULL).all()
+        known = isinstance(kinds, np.ndarray)
+        lists = None if known and (kinds == schedule.FULL).all() else schedule.Lists.of(kinds)
         return cls(
-            lists=None if all_full else jax.tree.map(jnp.asarray, lists),
-            order=None if all_full else jnp.asarray(lists.longest_first()),
+            lists=jax.tree.map(jnp.asarray, lists),
+            order=None if lists is None or kinds.shape[2] == 1 else jnp.asarray(lists.longest_first()),
             rows=kinds.shape[2],
             columns=kinds.shape[3],
             section=section,
             has_partial=not known or bool((kinds == schedule.PARTIAL).any()),
             has_full=not known or bool((kinds == schedule.FULL).any()),
-            has_empty_rows=not known or not lists.total.all(),
+            has_empty_rows=not known or bool((kinds == schedule.EMPTY).all(-1).any()),
         )
 
     def place(self, item: jax.Array, batch: int, heads: int, ranks: int) -> tuple[jax.Array, jax.Array, jax.Array]:

@@ -11,6 +11,7 @@ import pathlib
 from typing import Literal
 
 import jax
+from jax.experimental import pallas as pl
 
 from tilemax.kernels.rows.problem import Problem
 from tilemax.kernels.runtime.gpus import HOPPER, Gpu
@@ -87,7 +88,7 @@ class Tiling:
 
     def groups(self, problem: Problem) -> int:
         """How many clusters it takes to give every row a team."""
-        return _ceil(problem.rows // problem.rows_per_vector, self.threads // self.team)
+        return pl.cdiv(problem.rows // problem.rows_per_vector, self.threads // self.team)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,9 +119,9 @@ class Request:
         tiling = self._smallest_team(policy, cluster=1)
         steps = 1
         if self.kind == "reduce":
-            wanted = _ceil(_BLOCKS_PER_MULTIPROCESSOR * self.gpu.multiprocessors, tiling.groups(self.problem))
-            steps = _ceil(tiling.steps, max(1, min(wanted, tiling.steps // _FEWEST_STEPS)))
-        return dataclasses.replace(tiling, steps=steps, splits=_ceil(tiling.steps, steps))
+            wanted = pl.cdiv(_BLOCKS_PER_MULTIPROCESSOR * self.gpu.multiprocessors, tiling.groups(self.problem))
+            steps = pl.cdiv(tiling.steps, max(1, min(wanted, tiling.steps // _FEWEST_STEPS)))
+        return dataclasses.replace(tiling, steps=steps, splits=pl.cdiv(tiling.steps, steps))
 
     @property
     def largest_cluster(self) -> int:
@@ -150,15 +151,11 @@ class Request:
         most = max(1, policy.values // max(1, self.held) // max(problem.vector, 4))
         smallest = min(max(1, _SMALLEST_TEAM // width), _power_of_two(problem.vectors))
         largest = WARPGROUP * policy.warpgroups * cluster // width
-        team = min(max(_power_of_two(_ceil(problem.vectors, most)), smallest), largest)
-        steps = _ceil(problem.vectors, team * most)
-        warpgroups = min(policy.warpgroups, _ceil(team * width, WARPGROUP))
-        blocks = _ceil(team * width, WARPGROUP * warpgroups)
-        return Tiling(team, _ceil(problem.vectors, team * steps), width, warpgroups, blocks, steps=steps)
-
-
-def _ceil(a: int, b: int) -> int:
-    return -(-a // b)
+        team = min(max(_power_of_two(pl.cdiv(problem.vectors, most)), smallest), largest)
+        steps = pl.cdiv(problem.vectors, team * most)
+        warpgroups = min(policy.warpgroups, pl.cdiv(team * width, WARPGROUP))
+        blocks = pl.cdiv(team * width, WARPGROUP * warpgroups)
+        return Tiling(team, pl.cdiv(problem.vectors, team * steps), width, warpgroups, blocks, steps=steps)
 
 
 def _power_of_two(n: int) -> int:

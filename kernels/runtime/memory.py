@@ -20,7 +20,7 @@ from jax._src.lib.mlir.dialects import arith, llvm
 from jax._src.lib.mlir.dialects import vector as vector_dialect
 from jax.experimental.mosaic import gpu as mgpu
 
-from tilemax.kernels.runtime import intrinsics
+from tilemax.kernels.runtime import barriers, intrinsics
 from tilemax.kernels.runtime.intrinsics import constant, element, integer, ptx
 
 Address = Sequence[tuple[Any, int]]
@@ -66,10 +66,10 @@ def scatter_add(
     scatter_add_p.bind(ref, jnp.asarray(where), values, *indices, strides=strides, uniform=uniform)
 
 
-def copy_slot_in(array: Any, address: Address, buffer: Any, barriers: Any, slot: jax.Array) -> None:
-    """Starts a bulk copy to `buffer[slot]` from `address` on. It counts as one arrival on `barriers[slot]`."""
+def copy_slot_in(array: Any, address: Address, buffer: Any, filled: Any, slot: jax.Array) -> None:
+    """Starts a bulk copy to `buffer[slot]` from `address` on. It counts as one arrival on `filled[slot]`."""
     indices, strides = terms(address)
-    copy_slot_in_p.bind(array, buffer, barriers, slot, *indices, strides=strides)
+    copy_slot_in_p.bind(array, buffer, filled, slot, *indices, strides=strides)
 
 
 def take_ticket(counter: Any, slots: Any, slot: jax.Array) -> None:
@@ -254,18 +254,16 @@ def _lower_scatter_add(
     return []
 
 
-def _lower_copy_slot_in(
-    ctx: Any, array: Any, buffer: Any, barriers: Any, slot: Any, *indices: Any, strides: Any
-) -> Any:
+def _lower_copy_slot_in(ctx: Any, array: Any, buffer: Any, filled: Any, slot: Any, *indices: Any, strides: Any) -> Any:
     length = math.prod(ctx.avals_in[1].shape[1:])
-    size, barrier = length * ctx.avals_in[1].dtype.itemsize, barriers[slot.registers.item()]
+    size = length * ctx.avals_in[1].dtype.itemsize
     source = _Access(ctx, array, None, indices, strides).address((), 0)
     target = _Access(ctx, buffer, None, [slot], [length]).address((), 0)
-    barrier.arrive_expect_tx(size // 128)  # See `panels.copy_in`.
+    filled[slot.registers.item()].arrive_expect_tx(size // 128)  # See `panels.copy_in`.
     ptx(
         f"@$3 cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], {size}, [$2];",
         "r,l,r,b",
-        [target, source, llvm.ptrtoint(integer(32), barrier.get_ptr()), ctx.module_ctx.single_lane_predicate],
+        [target, source, barriers.address(filled, slot), ctx.module_ctx.single_lane_predicate],
     )
     return []
 
