@@ -54,10 +54,13 @@ def compile_entries(gpu, keys):
 @pytest.mark.other_gpus
 @pytest.mark.parametrize("gpu", ["sm_80", "sm_100", "sm_120"])
 def test_every_policy_for_other_gpus(gpu):
-    """Each distinct policy, for the most demanding call that gets it. A process compiles for one architecture only."""
+    """Every entry for the widest heads, which have no register to spare, and each other policy's most demanding one.
+
+    A process compiles for one architecture only.
+    """
     table = policy.table()[gpu]
     by_demand = sorted(table, key=lambda key: -policy.LOADS.index(key.split()[2]))
-    keys = {(*key.split()[:2], str(table[key])): key for key in by_demand}.values()
+    keys = {key if " 256 " in key else (*key.split()[:2], str(table[key])): key for key in by_demand}.values()
     with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
         kernels = child.submit(compile_entries, gpu, list(keys)).result()
     for key, kernel in kernels.items():
