@@ -12,8 +12,10 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental import pallas as pl
 
+from tilemax.kernels.attention import schedule
 from tilemax.kernels.attention.problem import Problem
 from tilemax.kernels.runtime import engines
 from tilemax.kernels.runtime.gpus import Gpu
@@ -28,7 +30,7 @@ DECODE_QUERIES = 64
 # For barriers, and for aligning the buffers.
 _OVERHEAD_BYTES = 1024
 # On a CPU, enough to pay for waking a thread, and few enough to stay in its cache.
-_LOGITS_PER_CORE = 2**18
+_LOGITS_PER_CORE = 2**17
 
 
 def padded(width: int, multiple: int = 64) -> int:
@@ -219,12 +221,24 @@ def blocks(problem: Problem) -> tuple[int, int]:
     queries, keys = (256, 256) if problem.mask or forward_pass(problem) == "decode" else (1024, 1024)
     if jax.default_backend() != "cpu":  # Each step has launches to pay for, and takes all heads.
         queries, keys = max(queries, 512), 512
+    elif queries == 256 and _hardly_more_is_visited(problem, 256, 512):
+        queries = keys = 512
 
     def fitted(size: int, length: int) -> int:
         """The last block repeats what it overlaps, so without a mask to line up with, blocks divide a length evenly."""
         return min(length, size if problem.mask else padded(pl.cdiv(length, pl.cdiv(length, size)), 16))
 
     return fitted(queries, problem.lengths[0]), fitted(keys, problem.lengths[1])
+
+
+def _hardly_more_is_visited(problem: Problem, small: int, large: int) -> bool:
+    """With large square blocks than with small ones, as under a long causal mask."""
+    tile = small, small
+    if min(problem.lengths) < 4 * large or not schedule.is_known(problem.mask, problem.lengths, tile):
+        return False
+    rows, columns = np.nonzero(schedule.classify(problem.mask, problem.lengths, tile) != schedule.EMPTY)
+    ratio = large // small
+    return np.unique([rows // ratio, columns // ratio], axis=1).shape[1] * ratio**2 <= 1.1 * len(rows)
 
 
 def heads_at_once(problem: Problem) -> int:

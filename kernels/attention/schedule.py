@@ -32,12 +32,16 @@ def classify(mask: Callback | None, lengths: Pair, tile: Pair) -> Any:
 
     If it is known now, it is a NumPy matrix. Elements past the ends do not count: see `with_ragged_edges`.
     """
-    counts = _counts(lengths, tile)
     if mask is None:
-        return np.full(counts, FULL, np.int8)
-    if mask.operands or math.prod(counts) > _CONSTANT_TILES:
-        return _classify(mask.program, mask.operands, lengths, tile)
-    return _classify_now(mask.program, lengths, tile)
+        return np.full(_counts(lengths, tile), FULL, np.int8)
+    if is_known(mask, lengths, tile):
+        return _classify_now(mask.program, lengths, tile)
+    return _classify(mask.program, mask.operands, lengths, tile)
+
+
+def is_known(mask: Callback | None, lengths: Pair, tile: Pair) -> bool:
+    """Whether the tiles are classified while tracing."""
+    return mask is None or (not mask.operands and math.prod(_counts(lengths, tile)) <= _CONSTANT_TILES)
 
 
 def with_ragged_edges(kinds: Any, lengths: Pair, tile: Pair) -> Any:
