@@ -34,7 +34,8 @@ lint: $(NEWEST)/ready-$(PLATFORM)
 
 # To keep within 40 minutes on 2 cores, the two suites divide the longest tests between them.
 suite-$(firstword $(JAX_VERSIONS)): SHARE := -m "not other_gpus"
-suite-$(lastword $(JAX_VERSIONS)): SHARE := -m "not model" --ignore=tests/bench
+suite-$(lastword $(JAX_VERSIONS)): SHARE := -m "not model" --ignore=tests/bench \
+	--deselect=tests/attention/test_gallery.py::test_compiles_both_ways_for_hopper
 
 # The suites run side by side, so each line says whose it is.
 $(SUITES): suite-%: .venvs/jax-%/ready-$(PLATFORM)

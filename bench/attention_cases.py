@@ -10,7 +10,6 @@ import numpy as np
 from bench import attention_peers as peers
 from bench.cases import Case, Scale, Work, size_in_bytes
 from tilemax import masks, scores
-from tilemax.kernels.attention import policy
 
 
 def _qkv(scale: Scale, length: int, head_size: int) -> tuple[jax.ShapeDtypeStruct, ...]:
@@ -45,9 +44,6 @@ def _dense(scale: Scale, length: int, head_size: int, causal: bool) -> Case:
         _work(inputs[0], 0.5 if causal else 1),
         peers.with_jax_nn_signature(lambda: {"is_causal": causal}, _logits(inputs[0]))
         | (peers.jax_pallas(head_size, causal) if length % 128 == 0 else {}),
-        no_backward_on=frozenset(
-            gpu for gpu, table in policy.table().items() if f"backward {head_size} plain" not in table
-        ),
     )
 
 

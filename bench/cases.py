@@ -121,10 +121,6 @@ class Case:
     work: Mapping[str, Work]
     peers: Mapping[str, Peer] = dataclasses.field(default_factory=dict)
     autotunes: bool = False
-    no_backward_on: frozenset[str] = frozenset()  # GPUs that are known to lack the kernel.
-
-    def directions(self, gpu: str | None) -> list[str]:
-        return ["forward"] if gpu in self.no_backward_on else list(self.work)
 
     @property
     def name(self) -> str:

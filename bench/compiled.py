@@ -71,7 +71,7 @@ def inspect(scale: str, name: str, gpu: str) -> Iterator[Row]:
     if gpu != "sm_90":
         entrants.pop("JAX Pallas", None)
     for who, peer in entrants.items():
-        for direction in peer.among(case.directions(gpu)):
+        for direction in peer.among(list(case.work)):
             work = case.work[direction]
             row = {"kind": "compiled", "case": name, "who": who, "direction": direction, "least": work.bytes}
             before, timed = programs.stages(case, peer, direction)

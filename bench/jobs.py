@@ -30,17 +30,14 @@ _CHECK_RUNS = 3
 def check(scale: str, name: str, backend: str, gpu_names: Sequence[str]) -> Iterator[Row]:
     """Values and gradients against the reference, under each GPU's policies. A race may show only in a later run."""
     case = catalogue.cases(scale)[name]
-
-    def direction(gpu: str | None) -> str:
-        return "forward" if case.directions(gpu) == ["forward"] else "both"
-
+    direction = "forward" if list(case.work) == ["forward"] else "both"
     with jax.default_matmul_precision("highest"):
-        oracle = Program.compile(case, Peer(functools.partial(_in_float32, case)), direction(None))
+        oracle = Program.compile(case, Peer(functools.partial(_in_float32, case)), direction)
     make_inputs, compiled = programs.input_maker(case), {}
     for gpu in gpu_names:
         try:
             with tilemax.use_backend(backend), backends.assumed_gpu(gpus.named(gpu)):
-                compiled[gpu] = Program.compile(case, programs.ours(case), direction(gpu))
+                compiled[gpu] = Program.compile(case, programs.ours(case), direction)
         except Exception as error:
             yield {"kind": "check", "case": name, "gpu": gpu, "failure": describe(error)}
     yield MY_TURN
@@ -48,8 +45,7 @@ def check(scale: str, name: str, backend: str, gpu_names: Sequence[str]) -> Iter
     expected = oracle.bind(inputs)()
     for gpu, program in compiled.items():
         call = program.bind(inputs)
-        wanted = expected if direction(gpu) == "both" else expected[:1]
-        worst = max(float(programs.difference(call(), wanted)) for _ in range(_CHECK_RUNS))
+        worst = max(float(programs.difference(call(), expected)) for _ in range(_CHECK_RUNS))
         failure = None if worst <= TOLERANCE else f"error {worst:.2g} is above {TOLERANCE}"
         yield {"kind": "check", "case": name, "gpu": gpu, "error": worst, "failure": failure}
 
@@ -63,9 +59,8 @@ def time_case(scale: str, name: str, backend: str) -> Iterator[Row]:
     case = catalogue.cases(scale)[name]
     entrants = {} if case.call is None else {OURS: programs.ours(case)}
     entrants |= {who: peer for who, peer in case.peers.items() if backend != "xla" or not peer.gpu_only}
-    gpu = gpus.present()
     with tilemax.use_backend(backend):
-        yield from race(case, entrants, case.directions(gpu and gpu.name))
+        yield from race(case, entrants, list(case.work))
 
 
 def race(

@@ -3,7 +3,6 @@
 import json
 import pickle
 import sys
-from dataclasses import replace
 from unittest import mock
 
 import jax
@@ -64,13 +63,10 @@ def test_the_check_can_fail(monkeypatch, wrong):
     assert "is above" in row["failure"]
 
 
-def test_a_gpu_without_the_backward_kernel_is_checked_forward(monkeypatch):
-    assert catalogue.cases("check")["attention: D 256, length 1100"].no_backward_on >= {"sm_120"}
-    name = "softmax: 256 columns"
-    monkeypatch.setattr(catalogue, "cases", lambda scale: {name: replace(TINY[name], no_backward_on={"sm_120"})})
+def test_the_check_covers_the_gradient_for_every_gpu(monkeypatch):
     monkeypatch.setattr(tilemax, "softmax", lambda x: jax.lax.stop_gradient(jax.nn.softmax(x)))
-    rows = rows_of(jobs.check("tiny", name, "xla", ["sm_90", "sm_120"]), "check")
-    assert [row["failure"] is None for row in rows] == [False, True]
+    rows = rows_of(jobs.check("tiny", "softmax: 256 columns", "xla", ["sm_90", "sm_120"]), "check")
+    assert ["is above" in row["failure"] for row in rows] == [True, True]
 
 
 def test_a_race_reports_peers_that_fail_or_differ():

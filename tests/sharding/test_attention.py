@@ -10,6 +10,7 @@ import tilemax
 from tests.attention.checks import normal, qkv, quick_jit
 from tests.sharding.meshes import agree, kinds, mesh, with_gradients
 from tilemax import masks, scores
+from tilemax.kernels.attention import policy
 
 pytestmark = pytest.mark.filterwarnings("error::tilemax.FallbackWarning")
 B, T, H = 2, 24, 4
@@ -172,7 +173,9 @@ def traced(kind, shape, backend):
     return quick_jit(with_gradients(functools.partial(tilemax.attention, backend=backend))).trace(x, x, x)
 
 
-def test_each_device_holds_a_quarter():
+def test_each_device_holds_a_quarter(monkeypatch):
+    """With all its heads taken together, as on a GPU. A CPU takes the same few at a time, however many it has."""
+    monkeypatch.setattr(policy, "heads_at_once", lambda problem: problem.batch * problem.heads)
     whole, *quarters = (
         traced(kind, shape, "xla").lower().compile().memory_analysis().temp_size_in_bytes
         for kind, shape in [("auto", (1, 1)), ("auto", (2, 2)), ("explicit", (2, 2))]
