@@ -72,6 +72,7 @@ class Softmax(RowOperation):
     name = "softmax"
     resident = True
     reuses_exponentials = True
+    hidden_result = 0.0
 
     @property
     def signature(self) -> Signature:
@@ -92,10 +93,10 @@ class Softmax(RowOperation):
 
     def finish(self, elements: Elements, shift: jax.Array, scale: jax.Array) -> Arrays:
         result = registers.exp(self.read_or(elements, -jnp.inf) - shift) * scale
-        return (self.hide(elements, result, 0.0),)
+        return (self.hide(elements, result),)
 
-    def hide(self, elements: Elements, result: jax.Array, fill: float) -> jax.Array:
-        return jnp.where(elements.values[self.own_inputs], result, fill) if self.masked else result
+    def hide(self, elements: Elements, result: jax.Array) -> jax.Array:
+        return jnp.where(elements.values[self.own_inputs], result, self.hidden_result) if self.masked else result
 
     def forward(self, inputs: Arrays, split: Split, *, extras: bool) -> Arrays:
         rows = self.rows(inputs[0].shape, split)
@@ -117,12 +118,14 @@ class Softmax(RowOperation):
         """With no parts to merge, this is the usual formula, which XLA knows how to fuse."""
         x = jnp.broadcast_to(self.read_or(elements, -jnp.inf), elements.shape)
         maximum = x.max(self.axes, keepdims=True, initial=-jnp.inf)
-        total = jnp.exp(x - maximum).sum(self.axes, keepdims=True)
-        (result,) = self.finish(elements, maximum, self.scale(total))
+        shifted = x - maximum
+        total = jnp.exp(shifted).sum(self.axes, keepdims=True)
+        result = self.hide(elements, self.normalized(shifted, total))
         return result.astype(elements.values[0].dtype), maximum, total
 
-    def scale(self, total: jax.Array) -> jax.Array:
-        return 1 / total
+    def normalized(self, shifted: jax.Array, total: jax.Array) -> jax.Array:
+        """A product with the reciprocal would split XLA's one loop on a CPU into several."""
+        return jnp.exp(shifted) / total
 
     def pulled(self, probability: jax.Array, cotangent: jax.Array) -> jax.Array:
         """The gradient is this, less the probability times its sum over the row."""
@@ -132,12 +135,14 @@ class Softmax(RowOperation):
         self, inputs: Arrays, outputs: Arrays, cotangents: Sequence[Any], wanted: tuple[int, ...], split: Split
     ) -> Arrays:
         _, maximum, total = outputs
-        operands = (*inputs, cotangents[0], maximum, 1 / total)
         rows = self.rows(inputs[0].shape, split)
+        # A kernel multiplies, which is cheaper. XLA gets the forward pass's quotient, so that it can share it.
+        scale, scaled = (1 / total, jnp.multiply) if rows.uses_kernel else (total, jnp.divide)
+        operands = (*inputs, cotangents[0], maximum, scale)
 
         def parts(elements: Elements) -> tuple[jax.Array, jax.Array]:
             cotangent, maximum, scale = elements.values[len(inputs) : len(operands)]
-            probability = registers.exp(self.read(elements) - maximum) * scale
+            probability = scaled(registers.exp(self.read(elements) - maximum), scale)
             return probability, self.pulled(probability, widen(cotangent))
 
         def terms(elements: Elements) -> Arrays:
@@ -187,6 +192,7 @@ class Softmax(RowOperation):
 class LogSoftmax(Softmax):
     name = "log_softmax"
     reuses_exponentials = False
+    hidden_result = -jnp.inf
 
     def coefficients(self, row: Statistics, part: Statistics) -> Arrays:
         """The maxima cancel first, as the logarithm would vanish beside a huge one."""
@@ -194,10 +200,10 @@ class LogSoftmax(Softmax):
         return shift, maximum - shift + jnp.log(total) + _nan_unless_finite(maximum)
 
     def finish(self, elements: Elements, shift: jax.Array, scale: jax.Array) -> Arrays:
-        return (self.hide(elements, self.read_or(elements, -jnp.inf) - shift - scale, -jnp.inf),)
+        return (self.hide(elements, self.read_or(elements, -jnp.inf) - shift - scale),)
 
-    def scale(self, total: jax.Array) -> jax.Array:
-        return jnp.log(total)
+    def normalized(self, shifted: jax.Array, total: jax.Array) -> jax.Array:
+        return shifted - jnp.log(total)
 
     def pulled(self, probability: jax.Array, cotangent: jax.Array) -> jax.Array:
         return cotangent
