@@ -83,3 +83,13 @@ def test_ordinary_inputs(backend):
     np.testing.assert_allclose(softmax(np.array([-128, 127], np.int8)), [0, 1])
     assert softmax(3.0, None) == 1
     assert softmax(np.zeros((0, 4))).shape == (0, 4) and softmax(np.zeros((4, 0))).shape == (4, 0)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU's compiler fuses differently")
+@pytest.mark.parametrize("op", SOFTMAXES)
+def test_a_cpu_makes_no_more_loops_than_for_jax(op):
+    def loops(function):
+        compiled = jax.jit(function).lower(jax.ShapeDtypeStruct((64, 50257), jnp.float32)).compile()
+        return compiled.as_text().split("ENTRY")[1].count(" fusion(")
+
+    assert 0 < loops(lambda x: getattr(tilemax, op)(x, backend="xla")) <= loops(getattr(jax.nn, op))
