@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tilemax
+from bench import compiled
 from tests.rows.checks import SOFTMAXES, agree, assert_close, coins, normal, with_gradients
 
 
@@ -89,7 +90,7 @@ def test_ordinary_inputs(backend):
 @pytest.mark.parametrize("op", SOFTMAXES)
 def test_a_cpu_makes_no_more_loops_than_for_jax(op):
     def loops(function):
-        compiled = jax.jit(function).lower(jax.ShapeDtypeStruct((64, 50257), jnp.float32)).compile()
-        return compiled.as_text().split("ENTRY")[1].count(" fusion(")
+        program = jax.jit(function).lower(jax.ShapeDtypeStruct((64, 50257), jnp.float32)).compile()
+        return len(compiled.traffic(program.as_text()))
 
     assert 0 < loops(lambda x: getattr(tilemax, op)(x, backend="xla")) <= loops(getattr(jax.nn, op))
