@@ -22,8 +22,9 @@ from tilemax.kernels.attention.frames import Frame
 from tilemax.kernels.attention.policy import padded
 from tilemax.kernels.runtime import launch, pipelines, registers
 from tilemax.kernels.runtime.engines import Products
+from tilemax.kernels.runtime.indices import divide
 from tilemax.kernels.runtime.panels import Matrix
-from tilemax.kernels.runtime.pipelines import Ring, divide
+from tilemax.kernels.runtime.pipelines import Ring
 
 Array = jax.Array
 # The columns of a product's left factor, side by side, each run in shared memory or in registers.

@@ -9,8 +9,8 @@ from tilemax.kernels.attention.backward import Kernel, Runs, Strip
 from tilemax.kernels.attention.backward_feed import Step
 from tilemax.kernels.runtime import panels, registers
 from tilemax.kernels.runtime.engines import Products
+from tilemax.kernels.runtime.indices import divide
 from tilemax.kernels.runtime.panels import Matrix
-from tilemax.kernels.runtime.pipelines import divide
 
 Array = jax.Array
 

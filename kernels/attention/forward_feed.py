@@ -14,7 +14,8 @@ from tilemax.kernels.attention.problem import Callback, Rules
 from tilemax.kernels.attention.work import Visits, Work
 from tilemax.kernels.runtime import panels, pipelines
 from tilemax.kernels.runtime.engines import Engine
-from tilemax.kernels.runtime.pipelines import Ring, Tickets, divide
+from tilemax.kernels.runtime.indices import divide
+from tilemax.kernels.runtime.pipelines import Ring, Tickets
 
 
 class Inputs(NamedTuple):

@@ -12,9 +12,9 @@ from tilemax.kernels.attention.problem import Callback
 from tilemax.kernels.attention.schedule import Pair
 from tilemax.kernels.callbacks import elementwise
 from tilemax.kernels.runtime import memory, panels, registers
+from tilemax.kernels.runtime.indices import divide
 from tilemax.kernels.runtime.memory import address
 from tilemax.kernels.runtime.panels import Matrix
-from tilemax.kernels.runtime.pipelines import divide
 from tilemax.kernels.runtime.registers import count_along
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from tilemax.kernels.attention import frames, schedule
 from tilemax.kernels.attention.problem import Problem
-from tilemax.kernels.runtime.pipelines import divide
+from tilemax.kernels.runtime.indices import divide
 
 # The share of an L2 cache that heads in progress may fill with what all their items read.
 _CACHED_BYTES = 32 * 2**20

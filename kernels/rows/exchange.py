@@ -10,8 +10,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from tilemax.kernels.rows.policy import WARP, WARPGROUP, Tiling
 from tilemax.kernels.rows.problem import Problem
-from tilemax.kernels.rows.threads import Threads, divide
+from tilemax.kernels.rows.threads import Threads
 from tilemax.kernels.runtime import clusters, memory, registers
+from tilemax.kernels.runtime.indices import divide
 from tilemax.kernels.tile.reducers import AcrossLanes
 from tilemax.kernels.tile.summaries import Statistics, Summary
 

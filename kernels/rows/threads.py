@@ -18,6 +18,7 @@ from tilemax.kernels.rows.elements import Elements
 from tilemax.kernels.rows.policy import WARP, WARPGROUP, Tiling
 from tilemax.kernels.rows.problem import Dimension, Problem
 from tilemax.kernels.runtime import launch, memory, registers
+from tilemax.kernels.runtime.indices import divide
 from tilemax.kernels.tile.reducers import AlongTile
 from tilemax.kernels.tile.summaries import indicator
 
@@ -175,14 +176,6 @@ class Tile(Elements):
             tiling.team - 1
         ) * problem.positions_per_vector
         return (offset < problem.length - last_first) | (offset < problem.length - self.first)
-
-
-def divide(number: jax.Array, divisor: int) -> tuple[jax.Array, jax.Array]:
-    """The quotient and remainder of a number that is not negative."""
-    if divisor & (divisor - 1) == 0:
-        return number >> (divisor.bit_length() - 1), number & (divisor - 1)
-    quotient = lax.div(number.astype(jnp.uint32), jnp.uint32(divisor)).astype(jnp.int32)
-    return quotient, number - quotient * divisor
 
 
 def _unravel(number: jax.Array, dimensions: Sequence[Dimension]) -> dict[Dimension, jax.Array]:

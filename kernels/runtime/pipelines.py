@@ -15,13 +15,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from tilemax.kernels.runtime import barriers, launch, memory
+from tilemax.kernels.runtime.indices import divide
 from tilemax.kernels.runtime.panels import Matrix
-
-
-def divide(n: Any, divisor: Any) -> tuple[jax.Array, jax.Array]:
-    """Quotient and remainder of a non-negative int32, without the instructions that signs would cost."""
-    n, divisor = (jnp.asarray(x, jnp.int32).astype(jnp.uint32) for x in (n, divisor))
-    return lax.div(n, divisor).astype(jnp.int32), lax.rem(n, divisor).astype(jnp.int32)
 
 
 @jax.tree_util.register_dataclass
