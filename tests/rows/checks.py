@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import tilemax
+from tests.attention.checks import quick_jit
 from tilemax import reference
 
 SOFTMAXES = ["softmax", "log_softmax"]
@@ -76,7 +77,7 @@ class On:
 
 def agree(call, backend, *args, tolerance=None):
     """`call(library, *args)` gives the reference's values and gradients."""
-    actual, expected = jax.jit(
+    actual, expected = quick_jit(
         lambda *args: [with_gradients(functools.partial(call, library))(*args) for library in (On(backend), reference)]
     )(*args)
     assert_close(actual, expected, tolerance)
