@@ -236,7 +236,7 @@ _fma_p = intrinsics.pure(
 )
 
 # exp2, log2, divide and sqrt are good to 2 units in the last place (log2 near 1: to 2**-22), tanh to 2**-11.
-# The exact `/` and `jnp.sqrt` call a subroutine, which makes ptxas serialize any wgmma in flight.
+# Naming the instruction rules out the correctly rounded forms, whose subroutine would serialize any wgmma in flight.
 exp2 = _instruction("exp2", "ex2.approx.ftz.f32", jnp.exp2)
 exp = _instruction("exp", "ex2.approx.ftz.f32", jnp.exp, factor=float(np.log2(np.e)))
 log2 = _instruction("log2", "lg2.approx.f32", jnp.log2)
