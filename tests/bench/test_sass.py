@@ -1,5 +1,7 @@
 """The reader of compiled kernels must see the faults that the budgets forbid."""
 
+import os
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -32,6 +34,13 @@ def test_each_kernel_of_a_program_has_its_own_figures():
     _, kernels = sass.compile_for("sm_90", lambda x, y: (small(x), large(y)), x, y)
     figures = sorted((kernel.shared_bytes // 1024, kernel.spill_bytes > 0) for kernel in kernels)
     assert figures == [(4, False), (160, True)]
+
+
+def test_the_user_s_dump_directory_hides_no_kernel(monkeypatch, tmp_path):
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
+    (kernel,) = sass.compile_for("sm_90", *holding_kernel(16))[1]
+    assert kernel.shared_bytes // 1024 == 8
+    assert os.environ["MOSAIC_GPU_DUMP_TO"] == str(tmp_path)
 
 
 @pytest.mark.parametrize("calls", [False, True])
