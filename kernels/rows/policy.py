@@ -125,8 +125,10 @@ class Request:
 
     @property
     def largest_cluster(self) -> int:
-        # Only 8 is promised. Chips with fewer multiprocessors than an H100 SXM may lack 16 together, and abort.
-        limit = 16 if self.gpu.multiprocessors >= HOPPER.multiprocessors else 8
+        # A cluster must fit one group of multiprocessors, or its launch aborts. An H100 SXM has 132 in at most 8
+        # groups, so some group has 16. Below that only 8 is promised, and only if the chip or its slice has as many.
+        count = self.gpu.multiprocessors
+        limit = 16 if count >= HOPPER.multiprocessors else min(8, _power_of_two(count + 1) // 2)
         return 1 if self.problem.sideways else min(LARGEST_CLUSTER.get(self.gpu.name, 1), limit)
 
     @property
