@@ -62,7 +62,10 @@ def launch(
     flat_body.__name__ = f"tilemax_{name}"
 
     def run(*arrays: jax.Array, interpret: Any = None) -> list[jax.Array]:
-        refs = [jax.new_ref(jnp.zeros(x.shape, x.dtype)) for x in sums]
+        zeros = [jnp.zeros((), x.dtype) for x in sums]
+        if sums:  # Otherwise XLA may clear every layer's sums at the start of a program, and hold them all at once.
+            arrays, zeros = lax.optimization_barrier((arrays, zeros))
+        refs = [jax.new_ref(jnp.broadcast_to(zero, x.shape)) for zero, x in zip(zeros, sums, strict=True)]
         kernel = plgpu.kernel(
             flat_body,
             out_type=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in output_types],
