@@ -1,5 +1,6 @@
 """Checks the kernels and times them beside their peers. Without a GPU, it times the XLA backend beside plain JAX."""
 
+import dataclasses
 import functools
 import importlib.util
 import sys
@@ -7,38 +8,53 @@ from collections.abc import Sequence
 
 from bench import catalogue, jobs, options, report
 from bench.processes import Job, Log
+from tilemax.kernels.attention import policy
 from tilemax.kernels.runtime import gpus
 
 # Their kernels use nothing that an H100 lacks, and between them they cover the other policies' extremes.
 ALSO_ON_HOPPER = ("sm_80", "sm_120")
+# It leaves time to start and to write the report within 10 minutes.
+SECONDS = 540
 
 
 def plan(gpu: gpus.Gpu | None, rehearse: bool) -> list[Job]:
+    """Checks of this GPU's kernels, then the timings with the headlines first, then what matters less."""
     if rehearse:
         backend, check_scale, scale, gpu = "interpret", "tiny", "tiny", gpus.HOPPER
     else:
         backend, check_scale, scale = ("pallas", "check", "gpu") if gpu else ("xla", "", "cpu")
-    planned = []
-    if gpu is not None:
-        policies = [gpu.name, *(ALSO_ON_HOPPER if gpu.name == "sm_90" else ())]
-        planned += [
-            Job(f"check {name}", functools.partial(jobs.check, check_scale, name, backend, policies))
-            for name, case in catalogue.cases(check_scale).items()
-            if case.call is not None
-        ]
-    planned += [
-        Job(f"time {name}", functools.partial(jobs.time_case, scale, name, backend)) for name in catalogue.cases(scale)
+    cases = functools.partial(catalogue.cases, with_attention=has_attention(gpu))
+
+    def checks(title: str, policies: list[gpus.Gpu]) -> list[Job]:
+        names = [name for name, case in cases(check_scale).items() if case.call] if policies else []
+        return [Job(f"{title} {x}", functools.partial(jobs.check, check_scale, x, backend, policies)) for x in names]
+
+    timings = [
+        Job(f"time {name}", functools.partial(jobs.time_entrant, scale, name, backend, who), who)
+        for name, case in cases(scale).items()
+        for who in jobs.entrants_of(case, backend)
     ]
-    return planned + [
+    tracings = [
         Job(f"trace {layers} layers for {traced}", functools.partial(jobs.time_tracing, layers, traced))
         for traced in ("pallas", "xla")
         for layers in (1, 32)
     ]
+    # Grids and clusters must fit the chip that runs them, whichever chip's tiles they have.
+    guests = [gpus.named(name) for name in ALSO_ON_HOPPER if gpu and gpu.name == "sm_90"]
+    guests = [dataclasses.replace(guest, multiprocessors=gpu.multiprocessors) for guest in guests]
+    return checks("check", [gpu] if gpu else []) + timings + checks("check other GPUs'", guests) + tracings
+
+
+def has_attention(gpu: gpus.Gpu | None) -> bool:
+    return gpu is None or gpu.name in policy.table()
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = options.parser(__doc__, seconds=450).parse_args(argv)
-    planned = plan(options.present_gpu(), args.rehearse)
+    args = options.parser(__doc__, seconds=SECONDS).parse_args(argv)
+    gpu = options.present_gpu()
+    if not has_attention(gpu):
+        print(f"There are no attention kernels for {gpu.name}, so only the row kernels are run.")
+    planned = plan(gpu, args.rehearse)
     log = Log(args.out / "benchmark.jsonl", resume=args.resume)
     left = options.run(args, planned, log)
     machine = options.machine()

@@ -99,6 +99,8 @@ class Peer:
     adapt: Callable[..., tuple[Any, ...]] | None = None
     # XLA times its own candidates while compiling, which is fair only on an idle GPU.
     autotunes: bool = False
+    # Its first call may have to load cuDNN or cuBLAS, which says nothing of whether it hangs.
+    loads_libraries: bool = True
     gpu_only: bool = False
     forward_only: bool = False
 

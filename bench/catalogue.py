@@ -5,22 +5,35 @@ import dataclasses
 from bench import attention_cases, row_cases
 from bench.cases import SCALES, Case, Work
 
+# The beginnings of names, in order of importance.
+HEADLINES = (
+    *(f"attention: D {size}, length 16384" for size in (128, 64, 256)),
+    "copy",
+    "decoding: batch 64, 4096",
+    "masked attention: causal documents",
+    "masked attention: window",
+    "attention: D 128, length 4092",
+    *(f"softmax: {columns} " for columns in (50257, 1024, 16384, 262144)),
+    "log_softmax: 50257 ",
+    "losses: cross_entropy",
+    "reductions: sum",
+)
 
-def cases(scale_name: str) -> dict[str, Case]:
+
+def cases(scale_name: str, *, with_attention: bool = True) -> dict[str, Case]:
     scale = SCALES[scale_name]
-    every = [
-        row_cases.copy(scale),
-        *attention_cases.dense(scale),
-        *row_cases.softmaxes(scale),
-        *attention_cases.masked(scale),
-        *attention_cases.decoding(scale),
-        *row_cases.losses(scale),
-        *row_cases.reductions(scale),
-        *row_cases.callbacks(scale),
-    ]
+    attention = [*attention_cases.dense(scale), *attention_cases.masked(scale), *attention_cases.decoding(scale)]
+    rows = [row_cases.copy(scale), *row_cases.softmaxes(scale), *row_cases.losses(scale)]
+    rows += [*row_cases.reductions(scale), *row_cases.callbacks(scale)]
     if scale_name == "check":
-        every += [attention_cases.beyond_a_grid_axis(), row_cases.beyond_32_bit_indices()]
+        attention.append(attention_cases.beyond_a_grid_axis())
+        rows.append(row_cases.beyond_32_bit_indices())
+    every = sorted(attention + rows if with_attention else rows, key=_importance)
     return {case.name: _for_peak_memory(case) if scale_name == "cpu" else case for case in every}
+
+
+def _importance(case: Case) -> int:
+    return next((i for i, start in enumerate(HEADLINES) if case.name.startswith(start)), len(HEADLINES))
 
 
 def _for_peak_memory(case: Case) -> Case:

@@ -15,23 +15,11 @@ from unittest import mock
 import jax
 
 import tilemax
-from bench import catalogue, options, processes, programs, report, sass
+from bench import catalogue, compiler, options, processes, programs, report, sass
 from bench.cases import OURS
 from bench.processes import Job, Log, Row
 from tilemax.kernels.runtime import backends, gpus
 
-# The beginnings of cases' names.
-HEADLINES = (
-    *(f"attention: D {size}, length 16384" for size in (64, 128, 256)),
-    "attention: D 128, length 4092",
-    "masked attention: causal documents",
-    "masked attention: window",
-    "decoding: batch 64, 4096",
-    *(f"softmax: {columns} " for columns in (1024, 16384, 50257, 262144)),
-    "log_softmax: 50257 ",
-    "losses: cross_entropy",
-    "reductions: sum",
-)
 # Those whose compiled code can be had without their hardware.
 _PEERS = ("JAX Pallas", "XLA")
 MIX = {
@@ -77,15 +65,15 @@ def inspect(scale: str, name: str, gpu: str) -> Iterator[Row]:
             before, timed = programs.stages(case, peer, direction)
             try:
                 with tilemax.use_backend("pallas"), backends.assumed_gpu(gpus.named(gpu)), a_recent_cuda_runtime():
-                    program, kernels = sass.compile_for(gpu, timed, *jax.eval_shape(before, *case.inputs))
+                    program = sass.compile_for(gpu, timed, *jax.eval_shape(before, *case.inputs))
             except Exception as error:
                 yield row | {"failure": processes.describe(error)}
                 continue
-            faulty = [kernel.name for kernel in kernels if kernel.spill_bytes or kernel.serialized_wgmma]
+            faulty = [kernel.name for kernel in program.kernels if kernel.spill_bytes or kernel.serialized_wgmma]
             yield row | {
                 "failure": f"spills or serialized wgmma in {', '.join(faulty)}" if faulty else None,
-                "launches": traffic(program.as_text()),
-                "kernels": [_figures(kernel, gpus.named(gpu)) for kernel in kernels],
+                "launches": traffic(program.whole.hlo),
+                "kernels": [_figures(kernel, gpus.named(gpu)) for kernel in program.kernels],
             }
 
 
@@ -138,13 +126,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--gpu", default="sm_90", choices=gpus.KNOWN)
     parser.add_argument(
         "--only",
-        default=f"^({'|'.join(HEADLINES)})",
+        default=f"^({'|'.join(catalogue.HEADLINES)})",
         help="a regular expression for the cases (default: the headlines)",
     )
     parser.add_argument("--out", type=pathlib.Path, default=options.RESULTS)
     parser.add_argument("--at-once", type=int, default=os.cpu_count() or 1, help="cases to compile side by side")
     args = parser.parse_args(argv)
-    if reason := sass.missing_compiler():
+    if reason := compiler.missing():
         parser.error(reason)
     os.environ["JAX_PLATFORMS"] = "cpu"  # For the children, which need no device.
     jax.config.update("jax_platforms", "cpu")

@@ -5,7 +5,7 @@ import functools
 import math
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -27,27 +27,29 @@ SAMPLES, SAMPLE_SECONDS = 7, 0.02
 _CHECK_RUNS = 3
 
 
-def check(scale: str, name: str, backend: str, gpu_names: Sequence[str]) -> Iterator[Row]:
+def check(scale: str, name: str, backend: str, policies: Sequence[gpus.Gpu]) -> Iterator[Row]:
     """Values and gradients against the reference, under each GPU's policies. A race may show only in a later run."""
     case = catalogue.cases(scale)[name]
     direction = "forward" if list(case.work) == ["forward"] else "both"
     with jax.default_matmul_precision("highest"):
         oracle = Program.compile(case, Peer(functools.partial(_in_float32, case)), direction)
     make_inputs, compiled = programs.input_maker(case), {}
-    for gpu in gpu_names:
+    for gpu in policies:
         try:
-            with tilemax.use_backend(backend), backends.assumed_gpu(gpus.named(gpu)):
-                compiled[gpu] = Program.compile(case, programs.ours(case), direction)
+            with tilemax.use_backend(backend), backends.assumed_gpu(gpu):
+                compiled[gpu.name] = Program.compile(case, programs.ours(case), direction)
         except Exception as error:
-            yield {"kind": "check", "case": name, "gpu": gpu, "failure": describe(error)}
+            yield {"kind": "check", "case": name, "gpu": gpu.name, "failure": describe(error)}
     yield MY_TURN
+    yield COMPILING
     inputs = make_inputs()
-    expected = oracle.bind(inputs)()
-    for gpu, program in compiled.items():
+    expected = jax.block_until_ready(oracle.bind(inputs)())
+    yield RUNNING
+    for gpu_name, program in compiled.items():
         call = program.bind(inputs)
         worst = max(float(programs.difference(call(), expected)) for _ in range(_CHECK_RUNS))
         failure = None if worst <= TOLERANCE else f"error {worst:.2g} is above {TOLERANCE}"
-        yield {"kind": "check", "case": name, "gpu": gpu, "error": worst, "failure": failure}
+        yield {"kind": "check", "case": name, "gpu": gpu_name, "error": worst, "failure": failure}
 
 
 def _in_float32(case: Case, *inputs: jax.Array) -> jax.Array:
@@ -55,12 +57,15 @@ def _in_float32(case: Case, *inputs: jax.Array) -> jax.Array:
     return case.call(reference, *(x.astype(jnp.float32) if i in case.random else x for i, x in enumerate(inputs)))
 
 
-def time_case(scale: str, name: str, backend: str) -> Iterator[Row]:
+def entrants_of(case: Case, backend: str) -> dict[str, Peer]:
+    ours = {} if case.call is None else {OURS: programs.ours(case)}
+    return ours | {who: peer for who, peer in case.peers.items() if backend != "xla" or not peer.gpu_only}
+
+
+def time_entrant(scale: str, name: str, backend: str, who: str) -> Iterator[Row]:
     case = catalogue.cases(scale)[name]
-    entrants = {} if case.call is None else {OURS: programs.ours(case)}
-    entrants |= {who: peer for who, peer in case.peers.items() if backend != "xla" or not peer.gpu_only}
     with tilemax.use_backend(backend):
-        yield from race(case, entrants, list(case.work))
+        yield from race(case, {who: entrants_of(case, backend)[who]}, list(case.work))
 
 
 def race(
@@ -91,11 +96,11 @@ def race(
     yield MY_TURN
     yield COMPILING
     yield from compile_those(autotunes=True)
-    yield RUNNING
     inputs = make_inputs()
     for direction in directions:
-        calls, differences, first = {}, {}, None
+        calls, findings, first = {}, {}, None
         for who in (who for who in entrants if (who, direction) in compiled):
+            yield COMPILING if entrants[who].loads_libraries else RUNNING
             try:
                 call = compiled[who, direction].bind(inputs)
                 results = jax.block_until_ready(call())
@@ -103,26 +108,27 @@ def race(
                 yield row(who, direction, failure=describe(error))
                 continue
             calls[who], first = call, first or results
+            findings[who] = {"temporary_bytes": compiled[who, direction].temporary_bytes}
+            if results is not first:
+                findings[who]["difference"] = float(programs.difference(results, first))
             # Gradients with respect to adapted inputs are not the same quantity.
-            if results is not first and (direction == "forward" or entrants[who].adapt is None):
-                differences[who] = float(programs.difference(results, first))
-        for who, samples in measure(calls).items():
-            yield row(
-                who,
-                direction,
-                seconds=statistics.median(samples),
-                spread=(max(samples) - min(samples)) / statistics.median(samples),
-                temporary_bytes=compiled[who, direction].temporary_bytes,
-                difference=differences.get(who),
-            )
+            if direction == "forward" or entrants[who].adapt is None:
+                findings[who]["excerpt"] = [x.tolist() for x in programs.excerpt(results)]
+        yield RUNNING
+        for who, samples in (yield from measure(calls)).items():
+            seconds = statistics.median(samples)
+            yield row(who, direction, seconds=seconds, spread=(max(samples) - min(samples)) / seconds, **findings[who])
 
 
-def measure(calls: Mapping[str, Callable[[], Any]]) -> dict[str, list[float]]:
-    """Seconds per call. The entrants alternate, so that a drifting clock rate falls on all alike."""
+def measure(calls: Mapping[str, Callable[[], Any]]) -> Generator[Row, None, dict[str, list[float]]]:
+    """Seconds per call. Entrants alternate, in this process and others, so a drifting clock rate falls on all alike."""
     lengths = {who: math.ceil(SAMPLE_SECONDS / _burst(call, 1)) for who, call in calls.items()}
     samples: dict[str, list[float]] = {who: [] for who in calls}
     for _ in range(SAMPLES):
+        yield MY_TURN
         for who, call in calls.items():
+            if lengths[who] > 1:
+                _burst(call, 1)  # The device comes back from another process.
             samples[who].append(_burst(call, lengths[who]))
     return samples
 

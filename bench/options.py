@@ -38,7 +38,7 @@ def present_gpu() -> gpus.Gpu | None:
 
 def run(args: argparse.Namespace, jobs: Sequence[processes.Job], log: processes.Log) -> list[str]:
     """Runs the jobs that were asked for, and names those that there was no time for."""
-    chosen = [job for job in jobs if args.only.search(job.name)]
+    chosen = [job for job in jobs if args.only.search(job.name) or args.only.search(job.subject)]
     if not chosen:
         raise SystemExit(f"--only {args.only.pattern!r} matches none of:\n" + "\n".join(job.name for job in jobs))
     if present_gpu() is None:

@@ -1,11 +1,13 @@
-"""Runs jobs in child processes, so that a kernel that hangs or crashes costs only its own job.
+"""Runs jobs in child processes, so that a kernel or a peer that hangs or crashes costs only its own job.
 
 A job is a generator. It compiles, yields `MY_TURN`, then uses the device and yields rows of results. Several jobs
 compile at once. When all of them have, they take their turns one by one, so nothing else runs while one is timed.
+A job that yields `MY_TURN` again lets the others of its group have a turn first.
 """
 
 import contextlib
 import dataclasses
+import itertools
 import json
 import multiprocessing
 import pathlib
@@ -17,15 +19,21 @@ from typing import Any
 
 Row = dict[str, Any]
 MY_TURN: Row = {"kind": "turn"}
-# A job that must compile during its turn yields these two around that, to be given the compiler's longer limit.
+# A job that compiles or loads a library during its turn yields these around that, to be given the longer limit.
 COMPILING: Row = {"kind": "compiling"}
 RUNNING: Row = {"kind": "running"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    name: str
+    subject: str
     steps: Callable[[], Iterator[Row]]  # It is pickled.
+    # Neighbours with the same subject form a group. Each is then the job of one implementation.
+    who: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.subject if self.who is None else f"{self.subject} [{self.who}]"
 
 
 class Log:
@@ -41,7 +49,7 @@ class Log:
         path.write_text("".join(json.dumps(row) + "\n" for row in self.rows))
 
     def add(self, job: Job, row: Row) -> None:
-        self.rows.append({"job": job.name} | row)
+        self.rows.append({"job": job.name} | ({"who": job.who} if job.who else {}) | row)
         with self.path.open("a") as file:
             file.write(json.dumps(self.rows[-1]) + "\n")
         if row["kind"] == "end":
@@ -58,10 +66,14 @@ def run(
     """
     deadline = time.monotonic() + seconds
     while (left := [job for job in jobs if job.name not in log.ended]) and time.monotonic() < deadline:
-        children = [_Child(job, log, deadline, compile_limit, run_limit) for job in left[:at_once]]
+        subjects = {job.subject for job in left[:at_once]}
+        children = [_Child(job, log, deadline, compile_limit, run_limit) for job in left if job.subject in subjects]
         try:
-            for child in [child for child in children if child.listen()]:
-                child.take_turn()
+            ready = [child for child in children if child.listen()]
+            for _, group in itertools.groupby(ready, lambda child: child.job.subject):
+                waiting = list(group)
+                while waiting:
+                    waiting = [child for child in waiting if child.take_turn()]
         finally:
             for child in children:
                 child.stop()
@@ -85,11 +97,12 @@ class _Child:
         self.process.start()
         theirs.close()
 
-    def take_turn(self) -> None:
+    def take_turn(self) -> bool:
+        """Says whether it wants another."""
         with contextlib.suppress(BrokenPipeError):  # It died while waiting, which `listen` reports.
             self.connection.send("go")
         self.limit, self.last_heard = self.limits[RUNNING["kind"]], time.monotonic()
-        self.listen()
+        return self.listen()
 
     def listen(self) -> bool:
         """Logs the child's rows until it asks for its turn, which gives True, or is over."""

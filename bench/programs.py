@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import tilemax
 from bench.cases import Case, Peer
@@ -14,7 +15,7 @@ from bench.cases import Case, Peer
 
 def ours(case: Case) -> Peer:
     assert case.call is not None
-    return Peer(functools.partial(case.call, tilemax), autotunes=case.autotunes)
+    return Peer(functools.partial(case.call, tilemax), autotunes=case.autotunes, loads_libraries=case.autotunes)
 
 
 def shapes(arrays: Any) -> Any:
@@ -83,9 +84,19 @@ class Program:
 
 @jax.jit
 def difference(results: Sequence[jax.Array], expected: Sequence[jax.Array]) -> jax.Array:
-    """The largest of `|result - expected| / |expected|` over the arrays. NaN counts as infinite."""
-    pairs = [
-        (x.astype(jnp.float32).ravel(), y.astype(jnp.float32).ravel()) for x, y in zip(results, expected, strict=True)
-    ]
-    errors = jnp.stack([jnp.linalg.norm(x - y) / jnp.linalg.norm(y) for x, y in pairs])
-    return jnp.where(jnp.isnan(errors), jnp.inf, errors).max()
+    """The largest of `|result - expected| / |expected|` over the arrays. NaN counts as infinite.
+
+    One wrong row would be lost in the norm of a large array, so a tenth of the worst row's error counts too.
+    """
+    errors = []
+    for pair in zip(results, expected, strict=True):
+        x, y = (jnp.atleast_1d(z).astype(jnp.float32) for z in pair)
+        off, size = (jnp.square(z).sum(-1) for z in (x - y, y))
+        errors += [jnp.sqrt(off.sum() / size.sum()), jnp.sqrt((off / jnp.maximum(size, size.mean())).max()) / 10]
+    return jnp.nan_to_num(jnp.stack(errors), nan=jnp.inf, posinf=jnp.inf).max()
+
+
+@jax.jit
+def excerpt(results: Sequence[jax.Array]) -> list[jax.Array]:
+    """The same few elements in each process: enough to tell whether two implementations compute the same thing."""
+    return [x.ravel()[np.random.default_rng(0).integers(x.size, size=128)].astype(jnp.float32) for x in results]

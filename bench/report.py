@@ -5,6 +5,8 @@ import pathlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
 from bench import jobs
 from bench.cases import OURS
 from bench.processes import Row
@@ -27,8 +29,12 @@ def problems(rows: Sequence[Row]) -> list[str]:
     return [
         " ".join(filter(None, (row["job"], row.get("gpu"), row.get("direction")))) + f": {row['failure']}"
         for row in rows
-        if row.get("failure") and row.get("who", OURS) == OURS
+        if row.get("failure") and _is_ours(row)
     ]
+
+
+def _is_ours(row: Row) -> bool:
+    return row.get("who", OURS) == OURS
 
 
 def markdown(machine: dict[str, str], rows: Sequence[Row], left: Sequence[str]) -> str:
@@ -48,7 +54,7 @@ def markdown(machine: dict[str, str], rows: Sequence[Row], left: Sequence[str]) 
     if tracing := [row for row in rows if row["kind"] == "tracing"]:
         lines = ([r["backend"], r["layers"], f"{r['tracing']:.2f}", f"{r['lowering']:.2f}"] for r in tracing)
         parts += ["## The gradient of equal layers", table(["backend", "layers", "tracing, s", "lowering, s"], lines)]
-    if refusals := _grouped((row for row in times if row["failure"] and row["who"] != OURS), "who", "failure"):
+    if refusals := _grouped((row for row in rows if row.get("failure") and not _is_ours(row)), "who", "failure"):
         lines = ([who, len(group), failure] for (who, failure), group in refusals.items())
         parts += ["## What peers could not run", table(["peer", "cases", "reason"], lines)]
     return "\n\n".join(parts) + "\n"
@@ -96,8 +102,10 @@ def _cell(row: Row | None, ours: Row) -> str:
     text = f"{row['seconds'] * 1e3:.4g} ms ({row['spread']:.0%}), {row['temporary_bytes'] / 1e6:.0f} MB"
     if row is not ours and "seconds" in ours:
         text += f", **{row['seconds'] / ours['seconds']:.2f}x**"
-    if (row["difference"] or 0) > jobs.PEER_TOLERANCE:
-        text += f", RESULTS DIFFER by {row['difference']:.2g}"
+    if "excerpt" in row and "excerpt" in ours:
+        pairs = zip(row["excerpt"], ours["excerpt"], strict=True)
+        if any(not np.linalg.norm(np.subtract(x, y)) <= jobs.PEER_TOLERANCE * np.linalg.norm(y) for x, y in pairs):
+            text += ", RESULTS DIFFER"
     return text
 
 

@@ -17,7 +17,7 @@ from unittest import mock
 import jax
 
 import tilemax
-from bench import attention_cases, catalogue, jobs, options, processes, programs, report, row_cases, sass
+from bench import attention_cases, catalogue, compiler, jobs, options, processes, programs, report, row_cases, sass
 from bench.cases import SCALES, Case
 from bench.processes import Job, Log, Row
 from tilemax.kernels.attention import policy as attention_policy
@@ -112,14 +112,14 @@ def first_without_spills(entry: Entry, ranking: Sequence[str]) -> Iterator[Row]:
     for who in ranking:
         before, timed = programs.stages(case, programs.ours(case), entry.direction)
         with entry.under(who):
-            _, kernels = sass.compile_for(entry.gpu.name, timed, *jax.eval_shape(before, *case.inputs))
+            kernels = sass.compile_for(entry.gpu, timed, *jax.eval_shape(before, *case.inputs)).kernels
         if kernels and not any(kernel.spill_bytes or kernel.serialized_wgmma for kernel in kernels):
             yield {"kind": "winner", "who": who}
             return
 
 
 def winners(rankings: dict[Entry, dict[str, float]], out: pathlib.Path) -> dict[Entry, str]:
-    if reason := sass.missing_compiler():
+    if reason := compiler.missing():
         print(f"The winners are not checked for spills: {reason}.")
         return {entry: next(iter(ranking)) for entry, ranking in rankings.items()}
     log = Log(out / "tuning-spills.jsonl", resume=False)

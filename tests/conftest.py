@@ -1,45 +1,89 @@
+"""The backends that the shared suites run on.
+
+Without a GPU they are XLA, the interpreter and `ptx`: `backend="pallas"`, compiled for Hopper and executed on the CPU.
+With one, pytest runs the cases that take a backend, on that GPU. `JAX_PLATFORMS=cpu` then runs all the rest.
+"""
+
+import contextlib
+import gc
+import importlib.metadata
 import os
 
 import hypothesis
 import jax
 import pytest
 
-from bench import sass
-from tilemax.kernels.runtime import backends, gpus
+from bench import compiler, sass
+from tests import chips
+from tests.ptx import backend as ptx
+from tests.ptx.dumps import DumpsOnDisk
+from tilemax.kernels.runtime import gpus
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 # Otherwise a GPU would round the float32 references' products.
 jax.config.update("jax_default_matmul_precision", "highest")
+# A kernel's hash covers its source locations, and equal kernels should be compiled once.
+jax.config.update("jax_traceback_in_locations_limit", 0)
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
 )
 hypothesis.settings.load_profile("seeded")
 
-KERNEL_BACKENDS = ["interpret", *(["pallas"] if jax.default_backend() == "gpu" else [])]
+PRESENT = gpus.present()
+COMPILED = ["pallas"] if PRESENT else [pytest.param("ptx", marks=[pytest.mark.ptx, pytest.mark.compiles])]
+KERNELS = COMPILED if PRESENT else ["interpret", *COMPILED]
+BACKEND_FIXTURES = {"backend": ["xla", *KERNELS], "kernel_backend": KERNELS, "compiled_backend": COMPILED}
 
 
-@pytest.fixture(params=["xla", *KERNEL_BACKENDS])
-def backend(request):
-    return request.param
+def _backend_fixture(name):
+    @pytest.fixture(name=name, params=BACKEND_FIXTURES[name])
+    def fixture(request, running_device):
+        with (
+            ptx.executing(fusing=not request.config.option.unfused)
+            if request.param == "ptx"
+            else contextlib.nullcontext()
+        ):
+            yield "pallas" if request.param == "ptx" else request.param
+
+    return fixture
 
 
-@pytest.fixture(params=KERNEL_BACKENDS)
-def kernel_backend(request):
-    return request.param
+backend, kernel_backend, compiled_backend = map(_backend_fixture, BACKEND_FIXTURES)
+
+
+@pytest.fixture
+def running_device(request):
+    """The tests that use it are those that a GPU runs."""
+    name = request.config.option.policies
+    with chips.as_on(name) if name else contextlib.nullcontext():
+        yield
 
 
 def pytest_addoption(parser):
     parser.addoption("--policies", choices=gpus.KNOWN, help="run the kernels that this GPU would get")
+    parser.addoption("--unfused", action="store_true", help="execute PTX without fusing products into sums")
 
 
-@pytest.fixture(autouse=True)
-def chosen_policies(request):
-    name = request.config.getoption("--policies")
-    runs_kernels = name and {"backend", "kernel_backend"} & set(request.fixturenames)
-    with backends.assumed_gpu(gpus.named(name) if runs_kernels else None):
-        yield
+def pytest_report_header():
+    if PRESENT:
+        return f"On {PRESENT.name}: only the cases that take a backend. JAX_PLATFORMS=cpu runs the rest."
+
+
+def pytest_collection_modifyitems(config, items):
+    if PRESENT:
+        config.hook.pytest_deselected(items=[x for x in items if "running_device" not in x.fixturenames])
+        items[:] = [x for x in items if "running_device" in x.fixturenames]
+
+
+def pytest_collection_finish(session):
+    if not compiler.missing() and hasattr(session.config, "cache"):
+        versions = "-".join(map(importlib.metadata.version, ("jaxlib", "nvidia-cuda-nvcc")))
+        sass.dumps = DumpsOnDisk(session.config.cache.mkdir(f"kernels-{versions}"))
+    # Tracing makes many objects, and each full collection would go through all of JAX's modules again.
+    gc.freeze()
+    gc.set_threshold(100_000)
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -50,7 +94,7 @@ def forget_compiled_programs():
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("compiles") and (reason := sass.missing_compiler()):
+    if item.get_closest_marker("compiles") and (reason := compiler.missing()):
         if os.environ.get("CI"):
             pytest.fail(reason)
         pytest.skip(reason)

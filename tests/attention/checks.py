@@ -37,15 +37,23 @@ def value_and_cotangents(fn, *arrays):
     return jax.block_until_ready(quick_jit(functools.partial(pull_back, fn))(*arrays))
 
 
+def typical_size(x, spread):
+    """The largest element, or `spread` times the median if a few dwarf the rest. Zeros and sentinels do not count."""
+    sizes = np.abs(x[(x != 0) & (np.abs(x) < 1e30)])
+    return min(sizes.max(), spread * np.median(sizes)) if sizes.size else 0
+
+
 def assert_close(ours, expected, tolerance=2e-5):
-    """For float32: no element is further off than `tolerance` times the largest."""
+    """For float32: relative to each element, and to the size of the terms that a typical one sums."""
     for (path, x), y in zip(jax.tree.leaves_with_path(ours), jax.tree.leaves(expected), strict=True):
         assert (x.shape, x.dtype) == (y.shape, y.dtype), jax.tree_util.keystr(path)
         x, y = np.asarray(x, float), np.asarray(y, float)
-        largest = np.abs(y).max(initial=0, where=np.abs(y) < 1e30)
-        np.testing.assert_allclose(
-            x, y, rtol=tolerance, atol=tolerance * largest, equal_nan=False, err_msg=jax.tree_util.keystr(path)
-        )
+        floor = tolerance * typical_size(y, spread=32)
+        np.testing.assert_allclose(x, y, tolerance, floor, equal_nan=False, err_msg=jax.tree_util.keystr(path))
+
+
+# A few large elements decide the first two. The last sees the many small ones.
+_NORMS = np.linalg.norm, lambda z: np.abs(z).max(initial=0), lambda z: np.abs(z).sum()
 
 
 def assert_as_accurate(ours, plain, exact, dtype):
@@ -61,7 +69,7 @@ def assert_as_accurate(ours, plain, exact, dtype):
         x, y, truth = x[~special], y[~special], truth[~special]
         # Among a handful of numbers, the plain error may be near zero by luck.
         luck = float(jnp.finfo(dtype).eps) * (4 if truth.size < 64 else 0.25)
-        for norm in (np.linalg.norm, lambda z: np.abs(z).max(initial=0)):
+        for norm in _NORMS:
             # However poor the plain result is, a missing term must not pass. Exact zeros allow for float32's sums.
             allowed = min(3 * norm(y - truth) + luck * norm(truth), 0.1 * norm(truth)) + 1e-5 * norm(np.ones_like(x))
             assert norm(x - truth) <= allowed, (

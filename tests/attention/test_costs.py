@@ -109,7 +109,7 @@ def test_a_bias_has_no_gradient_unless_asked():
 def test_more_batches_than_a_second_grid_axis_holds():
     """It has over 2**32 elements too. `python -m bench` runs such a batch on a GPU."""
     call = functools.partial(tilemax.attention, backend="pallas")
-    _, kernels = sass.compile_for("sm_90", gradient_of(call, 3), *[shaped(70000, 256, 4, 64)] * 3)
+    kernels = sass.compile_for("sm_90", gradient_of(call, 3), *[shaped(70000, 256, 4, 64)] * 3).kernels
     assert len(kernels) >= 2
     assert [kernel.name for kernel in kernels if re.search(r"%ctaid\.[yz]", kernel.ptx)] == []
 

@@ -1,7 +1,5 @@
 """Budgets on the compiled attention kernels. They need NVIDIA's compiler, but no GPU."""
 
-import concurrent.futures
-import multiprocessing
 import re
 
 import jax
@@ -19,13 +17,12 @@ pytestmark = [pytest.mark.compiles, pytest.mark.slow]
 def compile_case(gpu, case, direction, peer=None):
     before, timed = programs.stages(case, peer or programs.ours(case), direction)
     with tilemax.use_backend("pallas"), backends.assumed_gpu(gpus.named(gpu)):
-        program, kernels = sass.compile_for(gpu, timed, *jax.eval_shape(before, *case.inputs))
-    return program.as_text(), kernels
+        return sass.compile_for(gpu, timed, *jax.eval_shape(before, *case.inputs))
 
 
 def compile_entry(gpu, key):
     direction = "backward" if key.startswith("backward") else "forward"
-    (kernel,) = compile_case(gpu, attention_cases.for_table_entry(SCALES["gpu"], key), direction)[1]
+    (kernel,) = compile_case(gpu, attention_cases.for_table_entry(SCALES["gpu"], key), direction).kernels
     return kernel
 
 
@@ -47,34 +44,30 @@ def test_every_entry_for_hopper(key):
         assert sass.count(kernel.opcodes, "USETMAXREG") == 2
 
 
-def compile_entries(gpu, keys):
-    return {key: compile_entry(gpu, key) for key in keys}
+def demanding_keys(gpu):
+    """Every entry for the widest heads, which have no register to spare, and each other policy's most demanding one."""
+    table = policy.table()[gpu]
+    by_demand = sorted(table, key=lambda key: -policy.LOADS.index(key.split()[2]))
+    return {key if " 256 " in key else (*key.split()[:2], str(table[key])): key for key in by_demand}.values()
 
 
 @pytest.mark.other_gpus
-@pytest.mark.parametrize("gpu", ["sm_80", "sm_100", "sm_120"])
-def test_every_policy_for_other_gpus(gpu):
-    """Every entry for the widest heads, which have no register to spare, and each other policy's most demanding one.
-
-    A process compiles for one architecture only.
-    """
-    table = policy.table()[gpu]
-    by_demand = sorted(table, key=lambda key: -policy.LOADS.index(key.split()[2]))
-    keys = {key if " 256 " in key else (*key.split()[:2], str(table[key])): key for key in by_demand}.values()
-    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
-        kernels = child.submit(compile_entries, gpu, list(keys)).result()
-    for key, kernel in kernels.items():
-        assert_fits(kernel, gpu, key)
-        assert sass.count(kernel.opcodes, "HMMA") and sass.count(kernel.opcodes, "LDGSTS")
+@pytest.mark.parametrize(
+    ("gpu", "key"), [(gpu, key) for gpu in ("sm_80", "sm_100", "sm_120") for key in demanding_keys(gpu)]
+)
+def test_every_policy_for_other_gpus(gpu, key):
+    kernel = compile_entry(gpu, key)
+    assert_fits(kernel, gpu, key)
+    assert sass.count(kernel.opcodes, "HMMA") and sass.count(kernel.opcodes, "LDGSTS")
 
 
 HEADLINE = catalogue.cases("gpu")["attention: D 128, length 16384"]
 
 
 def test_the_forward_loop_is_no_longer_than_that_of_jax_s_kernel():
-    (ours,) = compile_case("sm_90", HEADLINE, "forward")[1]
+    (ours,) = compile_case("sm_90", HEADLINE, "forward").kernels
     with compiled.a_recent_cuda_runtime():
-        (theirs,) = compile_case("sm_90", HEADLINE, "forward", HEADLINE.peers["JAX Pallas"])[1]
+        (theirs,) = compile_case("sm_90", HEADLINE, "forward", HEADLINE.peers["JAX Pallas"]).kernels
     our_loop, their_loop = (compiled.hot_code(kernel)[1] for kernel in (ours, theirs))
     # Both take 64 x 128 logits a step.
     assert our_loop["HGMMA.64x128x16.F32.BF16"] == their_loop["HGMMA.64x128x16.F32"] == 16
@@ -86,7 +79,7 @@ def test_the_forward_loop_is_no_longer_than_that_of_jax_s_kernel():
 
 @pytest.mark.parametrize("size", [64, 128, 256])
 def test_the_backward_loop_has_five_products(size):
-    (kernel,) = compile_case("sm_90", catalogue.cases("gpu")[f"attention: D {size}, length 16384"], "backward")[1]
+    (kernel,) = compile_case("sm_90", catalogue.cases("gpu")[f"attention: D {size}, length 16384"], "backward").kernels
     loop = compiled.hot_code(kernel)[1]
     columns = sum(n * int(shape[1]) for opcode, n in loop.items() if (shape := re.match(r"HGMMA\.64x(\d+)x16", opcode)))
     tiles = policy.from_entry("backward", policy.table()["sm_90"][f"backward {size} plain"])
@@ -109,7 +102,8 @@ def test_xla_moves_nothing_else_of_the_full_size(name):
     case = catalogue.cases("gpu")[name]
     full_size = 2 * case.inputs[1].size
     for direction in case.work:
-        hlo, (kernel,) = compile_case("sm_90", case, direction)
+        program = compile_case("sm_90", case, direction)
+        (kernel,), hlo = program.kernels, program.whole.hlo
         assert_fits(kernel, "sm_90", name)
         others = [round(size / full_size) for launch, size in compiled.traffic(hlo) if "mpmd_map" not in launch]
         assert sorted(filter(None, others)) == ([] if direction == "forward" else [2, 2, 3])

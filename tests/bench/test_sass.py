@@ -31,14 +31,14 @@ def holding_kernel(rows):
 
 def test_each_kernel_of_a_program_has_its_own_figures():
     (small, x), (large, y) = holding_kernel(8), holding_kernel(320)
-    _, kernels = sass.compile_for("sm_90", lambda x, y: (small(x), large(y)), x, y)
+    kernels = sass.compile_for("sm_90", lambda x, y: (small(x), large(y)), x, y).kernels
     figures = sorted((kernel.shared_bytes // 1024, kernel.spill_bytes > 0) for kernel in kernels)
     assert figures == [(4, False), (160, True)]
 
 
 def test_the_user_s_dump_directory_hides_no_kernel(monkeypatch, tmp_path):
     monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
-    (kernel,) = sass.compile_for("sm_90", *holding_kernel(16))[1]
+    (kernel,) = sass.compile_for("sm_90", *holding_kernel(16)).kernels
     assert kernel.shared_bytes // 1024 == 8
     assert os.environ["MOSAIC_GPU_DUMP_TO"] == str(tmp_path)
 
@@ -60,5 +60,5 @@ def test_a_subroutine_under_a_product_in_flight_is_reported(calls):
     tiled = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)
     scratch = [plgpu.SMEM(shape.shape, jnp.bfloat16, transforms=tiled)]
     call = plgpu.kernel(body, out_type=shape, scratch_types=scratch, compiler_params=LANES)
-    (kernel,) = sass.compile_for("sm_90", call, shape)[1]
+    (kernel,) = sass.compile_for("sm_90", call, shape).kernels
     assert kernel.serialized_wgmma == calls

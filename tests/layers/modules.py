@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import linen, nnx
 
-from tests.attention.checks import normal
+from tests.attention.checks import normal, typical_size
 from tilemax import layers
 
 FEATURES, HEADS, SIZE = 24, 4, 16
@@ -99,11 +99,11 @@ def decode(step, params, x, cache, pieces):
 
 
 def assert_same_gradients(ours, expected, tolerance=2e-5):
-    """One scale for all leaves: the key's bias has no effect, so its gradient is only noise."""
+    """The key's bias has no effect, so its gradient is only noise, on the scale of the other leaves."""
     largest = max(np.abs(np.asarray(x, float)).max() for x in jax.tree.leaves(expected))
     assert jax.tree.structure(ours) == jax.tree.structure(expected)
     for (path, x), y in zip(jax.tree.leaves_with_path(ours), jax.tree.leaves(expected), strict=True):
         x, y = np.asarray(x, float), np.asarray(y, float)
         name = jax.tree_util.keystr(path)
-        scale = largest if name.endswith("['key']['bias']") else np.abs(y).max()
+        scale = largest if name.endswith("['key']['bias']") else typical_size(y, spread=32)
         np.testing.assert_allclose(x, y, rtol=0, atol=tolerance * scale, equal_nan=False, err_msg=name)

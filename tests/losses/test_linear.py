@@ -84,9 +84,9 @@ def training_step(backend):
 @pytest.mark.slow
 @pytest.mark.compiles
 def test_temporaries_on_a_gpu_are_under_a_sixth_of_the_logits():
-    program, kernels = sass.compile_for("sm_90", *training_step("pallas"))
-    assert program.memory_analysis().temp_size_in_bytes < 16384 * 131072 * 4 / 6
-    assert len(kernels) == 2 and not any(kernel.spill_bytes for kernel in kernels)
+    program = sass.compile_for("sm_90", *training_step("pallas"))
+    assert program.whole.temporary_bytes < 16384 * 131072 * 4 / 6
+    assert len(program.kernels) == 2 and not any(kernel.spill_bytes for kernel in program.kernels)
 
 
 def test_temporaries_on_xla_are_under_a_sixth_of_the_logits():

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import tilemax
-from tests.attention.checks import quick_jit
+from tests.attention.checks import quick_jit, typical_size
 from tilemax import reference
 
 SOFTMAXES = ["softmax", "log_softmax"]
@@ -51,7 +51,7 @@ def with_gradients(fn):
 
 
 def assert_close(actual, expected, tolerance=None):
-    """Relative to each element, plus a quarter of that relative to the largest: an array of zeros cannot pass."""
+    """Relative to each element, and as much again relative to a typical one, for sums that cancel."""
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
     for got, want in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         assert (got.shape, got.dtype) == (want.shape, want.dtype)
@@ -61,8 +61,7 @@ def assert_close(actual, expected, tolerance=None):
         relative = max(tolerance or 0, TOLERANCES[want.dtype.name])
         least = float(jnp.finfo(want.dtype).smallest_subnormal)
         got, want = np.asarray(got, np.float64), np.asarray(want, np.float64)
-        largest = np.abs(want[np.isfinite(want)]).max(initial=0)
-        np.testing.assert_allclose(got, want, rtol=relative, atol=relative * largest / 4 + least)
+        np.testing.assert_allclose(got, want, rtol=relative, atol=relative * typical_size(want, spread=4) / 4 + least)
 
 
 class On:

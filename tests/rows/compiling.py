@@ -1,12 +1,9 @@
-"""Compiles row kernels in a child process, as a process can compile for one architecture only."""
+"""The calls of the row kernels whose machine code has budgets."""
 
 import contextlib
 import dataclasses
-import math
-import multiprocessing
-import re
+import functools
 from collections.abc import Callable
-from concurrent import futures
 
 import jax
 import jax.numpy as jnp
@@ -50,22 +47,7 @@ class Case:
         return next(x for x in requests if x.name.endswith("backward") == backward).tiling().team
 
 
-@dataclasses.dataclass(frozen=True)
-class Compiled:
-    kernels: list[sass.Kernel]
-    temporaries: int
-    full_size_opcodes: set[str]  # Of XLA's instructions whose result is as large as the input.
-
-
-def _compile(gpu, case):
-    x = jax.ShapeDtypeStruct(case.shape, case.dtype)
+@functools.cache
+def compiled(case, gpu="sm_90"):
     with tilemax.use_backend("pallas"), policy.force(*case.forced) if case.forced else contextlib.nullcontext():
-        program, kernels = sass.compile_for(gpu, case, x)
-    results = re.findall(r"= \w+\[([\d,]+)\]\S* ([\w-]+)\(", program.as_text())
-    large = {opcode for shape, opcode in results if math.prod(map(int, shape.split(","))) >= x.size}
-    return Compiled(kernels, program.memory_analysis().temp_size_in_bytes, large)
-
-
-def compile_all(gpu, cases):
-    with futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
-        return dict(zip(cases, child.map(_compile, [gpu] * len(cases), cases), strict=True))
+        return sass.compile_for(gpu, case, jax.ShapeDtypeStruct(case.shape, case.dtype))

@@ -1,11 +1,12 @@
 """Budgets on the machine code of the row kernels and losses."""
 
+import math
 import re
 
 import pytest
 
 from bench import sass
-from tests.rows.compiling import Case, compile_all
+from tests.rows.compiling import Case, compiled
 from tilemax.kernels.rows import policy
 from tilemax.kernels.runtime import gpus
 
@@ -58,31 +59,25 @@ def tuned(gpu):
     return cases
 
 
-@pytest.fixture(scope="module")
-def hopper():
-    return compile_all("sm_90", RESIDENT + STREAMING + OTHERS + tuned("sm_90"))
+def assert_fit(kernels, gpu):
+    assert kernels
+    for kernel in kernels:
+        assert kernel.spill_bytes == 0 and f".target {gpu.name}" in kernel.ptx, kernel
+        assert kernel.shared_bytes <= gpu.shared_bytes and kernel.blocks_per_multiprocessor(gpu), kernel
 
 
-def assert_fit(compiled, gpu):
-    for case, program in compiled.items():
-        assert program.kernels or case.forced, case  # A tuned entry's kernels may equal ones compiled already.
-        for kernel in program.kernels:
-            assert kernel.spill_bytes == 0, (case, kernel)
-            assert kernel.shared_bytes <= gpu.shared_bytes and kernel.blocks_per_multiprocessor(gpu), (case, kernel)
-
-
-def test_no_spills_on_hopper(hopper):
-    assert_fit(hopper, gpus.HOPPER)
+@pytest.mark.parametrize("case", RESIDENT + STREAMING + OTHERS + tuned("sm_90"), ids=str)
+def test_no_spills_on_hopper(case):
+    assert_fit(compiled(case).kernels, gpus.HOPPER)
 
 
 @pytest.mark.other_gpus
 @pytest.mark.parametrize("gpu", ["sm_80", "sm_100", "sm_120"])
 def test_no_spills_on_other_gpus(gpu):
-    compiled = compile_all(gpu, ELSEWHERE + tuned(gpu))
-    assert_fit(compiled, gpus.named(gpu))
-    code = [kernel.ptx for program in compiled.values() for kernel in program.kernels]
-    assert all(f".target {gpu}" in ptx for ptx in code)
-    assert any("barrier.cluster" in ptx for ptx in code) == (gpu != "sm_80")
+    kernels = [kernel for case in ELSEWHERE + tuned(gpu) for kernel in compiled(case, gpu).kernels]
+    assert len(kernels) > len(ELSEWHERE)
+    assert_fit(kernels, gpus.named(gpu))
+    assert any("barrier.cluster" in kernel.ptx for kernel in kernels) == (gpu != "sm_80")
 
 
 def wide(kernel, opcode):
@@ -90,11 +85,11 @@ def wide(kernel, opcode):
 
 
 @pytest.mark.parametrize("case", RESIDENT, ids=str)
-def test_a_softmax_touches_each_element_once(case, hopper):
+def test_a_softmax_touches_each_element_once(case):
     """There is no loop, so the instructions say how much the grid moves. Only a row's last access is predicated off."""
     row_bytes = case.shape[1] * (4 if case.dtype == "float32" else 2)
-    assert len(hopper[case].kernels) == 1 + case.backward
-    for kernel in hopper[case].kernels:
+    assert len(compiled(case).kernels) == 1 + case.backward
+    for kernel in compiled(case).kernels:
         team = case.team(backward="backward" in kernel.name)
         loads, stores = wide(kernel, "LDG"), wide(kernel, "STG")
         assert not kernel.loops() and loads == stores * (2 if "backward" in kernel.name else 1)
@@ -102,9 +97,9 @@ def test_a_softmax_touches_each_element_once(case, hopper):
 
 
 @pytest.mark.parametrize("case", RESIDENT + STREAMING, ids=str)
-def test_accesses_are_128_bits_wide(case, hopper):
+def test_accesses_are_128_bits_wide(case):
     """Narrower loads are of a row's few coefficients. Narrower stores are of those, or of an odd row's ends."""
-    for kernel in hopper[case].kernels:
+    for kernel in compiled(case).kernels:
         assert wide(kernel, "LDG") and sass.count(kernel.opcodes, "LDG") - wide(kernel, "LDG") <= 8, kernel
         assert not sass.count(kernel.opcodes, "LDG.E.U16"), kernel
         assert wide(kernel, "STG") or "reduce" in kernel.name, kernel
@@ -112,20 +107,21 @@ def test_accesses_are_128_bits_wide(case, hopper):
 
 
 @pytest.mark.parametrize("case", RESIDENT + STREAMING, ids=str)
-def test_xla_adds_nothing_of_the_full_size(case, hopper):
-    program = hopper[case]
+def test_xla_adds_nothing_of_the_full_size(case):
+    program = compiled(case)
     assert len(program.kernels) == 1 + case.backward
-    assert "parameter" in program.full_size_opcodes
-    assert program.full_size_opcodes <= {"parameter", "custom-call", "get-tuple-element", "bitcast"}
-    assert program.temporaries < case.shape[0] * case.shape[1] / 16
+    results = re.findall(r"= \w+\[([\d,]+)\]\S* ([\w-]+)\(", program.whole.hlo)
+    large = {opcode for shape, opcode in results if math.prod(map(int, shape.split(","))) >= math.prod(case.shape)}
+    assert "parameter" in large and large <= {"parameter", "custom-call", "get-tuple-element", "bitcast"}
+    assert program.whole.temporary_bytes < math.prod(case.shape) / 16
 
 
 @pytest.mark.parametrize("case", [x for x in RESIDENT if x.dtype != "float32"], ids=str)
-def test_blocks_share_a_multiprocessor_so_that_one_loads_while_another_computes(case, hopper):
-    assert all(kernel.blocks_per_multiprocessor(gpus.HOPPER) >= 2 for kernel in hopper[case].kernels)
+def test_blocks_share_a_multiprocessor_so_that_one_loads_while_another_computes(case):
+    assert all(kernel.blocks_per_multiprocessor(gpus.HOPPER) >= 2 for kernel in compiled(case).kernels)
 
 
-def test_rows_past_2_to_the_31_elements_have_64_bit_offsets(hopper):
+def test_rows_past_2_to_the_31_elements_have_64_bit_offsets():
     """The row's number is widened before it is multiplied by the row's 2**18 bytes."""
-    for kernel in hopper[HUGE].kernels:
+    for kernel in compiled(HUGE).kernels:
         assert re.search(r"(mul|mad)\.wide\.[su]32\s.*, 262144\b|shl\.b64\s.*, 18;", kernel.ptx), kernel

@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import tilemax
-from bench import sass
+from bench import compiler
 from tests.sharding.meshes import with_gradients
 from tilemax import masks
 from tilemax.kernels.runtime import gpus
@@ -28,8 +28,8 @@ def _schedules(fn, shape, sharding):
 
 
 def schedules():
-    os.environ["PATH"] = f"{sass._compiler_directory()}{os.pathsep}{os.environ['PATH']}"
-    devices = np.array(sass.absent_devices(gpus.HOPPER, 4))
+    os.environ["PATH"] = f"{compiler.tools()}{os.pathsep}{os.environ['PATH']}"
+    devices = np.array(compiler.absent_devices(gpus.HOPPER, 4))
     options = dict(mask=masks.causal(), backend="pallas")
     heads = NamedSharding(Mesh(devices.reshape(2, 2), ("data", "model")), P("data", None, "model"))
     sequence = NamedSharding(Mesh(devices, ("seq",)), P(None, "seq"))

@@ -1,8 +1,9 @@
 """Runs a function of tiles on ordinary arrays, and inside a kernel written as a user would write it."""
 
 import jax
-import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from tests.rows.checks import assert_close
 
 SHAPE = (64, 64)
 SEMANTICS = [plgpu.LoweringSemantics.Warpgroup, plgpu.LoweringSemantics.Lane]
@@ -30,17 +31,14 @@ def store(ref, value):
         ref[...] = value
 
 
-def in_a_kernel(fn):
-    """Interpreted unless there is a GPU. Either way it must lower for CUDA, under both of Pallas's semantics."""
+def interpreted(fn):
+    return jax.jit(as_kernel(fn, interpret=plgpu.InterpretGPUParams(detect_races=True)))
 
+
+def compiled(fn):
     def run(*tiles):
-        for semantics in SEMANTICS:
-            lowered = jax.jit(as_kernel(fn, semantics)).trace(*tiles).lower(lowering_platforms=("cuda",))
-            assert "mosaic_gpu" in lowered.as_text()
-        interpret = None if jax.default_backend() == "gpu" else plgpu.InterpretGPUParams(detect_races=True)
-        return jax.jit(as_kernel(fn, interpret=interpret))(*tiles)
+        by_warpgroup, by_lane = (jax.jit(as_kernel(fn, semantics))(*tiles) for semantics in SEMANTICS)
+        assert_close(by_lane, by_warpgroup)
+        return by_warpgroup
 
     return run
-
-
-everywhere = pytest.mark.parametrize("place", [jax.jit, in_a_kernel], ids=["array", "kernel"])

@@ -4,7 +4,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.tile.places import everywhere
 from tilemax import tile
 
 MODES = ["rint", "round", "floor", "ceil", "trunc", "odd"]
@@ -51,7 +50,6 @@ def samples(special, most_bits, exponents):
     return x
 
 
-@everywhere
 @pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16.dtype.type])
 def test_float_to_narrower_float(dtype, place):
     x = samples([0, np.inf, np.nan, 65519, 65520, 3.4e38, 2.0**-25, 2049, 2051, 257, 259], 23, (-40, 2)).astype(
@@ -61,7 +59,6 @@ def test_float_to_narrower_float(dtype, place):
         check(place, x, dtype, expected_floats(x.astype(np.float64), dtype))
 
 
-@everywhere
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16.dtype.type])
 def test_integer_to_float(dtype, place):
     x = samples([0, 2**31 - 1, 2**24 + 1, 2**24 + 3, 2**30 + 2**22 + 1, 2**30 + 2**22], 31, (0, 1)).astype(np.int32)
@@ -70,7 +67,6 @@ def test_integer_to_float(dtype, place):
     check(place, x, dtype, expected)
 
 
-@everywhere
 @pytest.mark.parametrize("dtype", [np.int32, np.uint8])
 def test_float_to_integer(dtype, place):
     x = samples([0, 0.5, 1.5, 2.5, 0.49999997, 255.5, 2.0**31, np.inf, np.nan], 23, (-12, 2)).astype(np.float32)

@@ -4,13 +4,12 @@ import numpy as np
 import pytest
 
 from tests.rows.checks import assert_close, input_for, normal, with_gradients
-from tests.tile.places import SHAPE, everywhere
+from tests.tile.places import SHAPE
 from tilemax import tile
 
 KINDS = ["max", "min", "sum", "prod", "argmax", "argmin"]
 
 
-@everywhere
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 @pytest.mark.parametrize(("line", "axis"), [("row", 1), ("col", 0)])
 def test_reductions(line, axis, dtype, place):
@@ -27,7 +26,6 @@ def test_the_first_nan_is_the_extremum():
     np.testing.assert_array_equal([tile.row_argmax(x), tile.row_argmin(x)], [[1, 1], [1, 0]])
 
 
-@everywhere
 def test_softmax(place):
     def both(library):
         return lambda x: [getattr(library, op)(x, axis) for op in ("softmax", "log_softmax") for axis in (0, 1)]
@@ -36,14 +34,14 @@ def test_softmax(place):
     x[3], x[:, 5] = -1e9, -1e9
     x[3, 7] = -np.inf
     actual, expected = place(both(tile))(x), jax.jit(both(jax.nn))(x)
-    np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-6)
+    np.testing.assert_allclose(actual[:2], expected[:2], rtol=1e-5)
+    np.testing.assert_allclose(actual[2:], expected[2:], rtol=1e-5, atol=1e-6)  # The logarithms of numbers near 1.
 
 
 def test_softmax_of_an_ordinary_array_is_differentiable():
     assert_close(*(jax.jit(with_gradients(f))(normal((3, 5))) for f in (tile.softmax, jax.nn.softmax)))
 
 
-@everywhere
 def test_expansions(place):
     def expand(x):
         rows, columns = tile.row_max(x), tile.col_max(x)
@@ -56,7 +54,6 @@ def test_expansions(place):
     assert_close(place(expand)(x), (*maxima, *(np.exp(x - np.where(v == -np.inf, 0, v)) for v in maxima)))
 
 
-@everywhere
 def test_partial_tiles(place):
     parts = {"add": (np.add, 0), "mul": (np.multiply, 1), "max": (np.maximum, -np.inf), "min": (np.minimum, np.inf)}
 
@@ -73,7 +70,6 @@ def test_partial_tiles(place):
         np.testing.assert_array_equal(results[name], np.where(np.isnan(expected), neither, expected))
 
 
-@everywhere
 def test_online_softmax(place):
     def stream(a, b, c):
         first, old_weights, _ = tile.OnlineSoftmax.init(a, scale=0.5).update(a)
@@ -104,7 +100,6 @@ KNOWN_ANSWERS = {
 }
 
 
-@everywhere
 @pytest.mark.parametrize("rounds", KNOWN_ANSWERS)
 def test_philox(rounds, place):
     words = np.uint32([[int(word, 16) for word in line.split()] for line in KNOWN_ANSWERS[rounds]])

@@ -1,4 +1,4 @@
-"""Loads, stores and atomics at computed addresses: what they do, and what the race detector must see of them.
+"""Loads, stores and atomics at computed addresses.
 
 Each rule also checks what the hardware would punish silently or with a fault: bounds, alignment and broken promises.
 """
@@ -29,13 +29,6 @@ def _check_vectors(address: np.ndarray, where: np.ndarray, vector: Shape, itemsi
     require(used[:, 0] % length == 0, "misaligned vector access")
 
 
-def _touch_span(warpgroup: Warpgroup, buffer: Buffer, address: np.ndarray, *, write: bool) -> None:
-    """The race detector knows only boxes, so it is shown the smallest one around the addresses."""
-    if buffer.peers and address.size:
-        box = [slice(int(x.min()), int(x.max()) + 1) for x in np.unravel_index(address, buffer.array.shape)]
-        warpgroup.touch(buffer, box, write=write)
-
-
 def _gather(
     warpgroup: Warpgroup,
     buffer: Buffer,
@@ -56,7 +49,6 @@ def _gather(
     result = np.zeros(address.shape, array.dtype)
     for peer in np.unique(block[where]) if params["remote"] else [0]:
         source, chosen = buffer.peers[peer] if params["remote"] else buffer, where & (block == peer)
-        _touch_span(warpgroup, source, address[chosen], write=False)
         result[chosen] = source.array.reshape(-1).take(address[chosen], mode="clip")
     if limit > array.size and array.dtype.kind not in "biu":
         result[where & (address >= array.size)] = np.nan
@@ -79,7 +71,6 @@ def _scatter(
         _check_vectors(address, where, vector, flat.itemsize, params["ragged"])
     address, values = address[where], values[where]
     require((address >= 0) & (address < flat.size), f"out-of-bounds store to an array of {flat.size}")
-    _touch_span(warpgroup, buffer, address, write=True)
     flat[address] = values
 
 
@@ -97,7 +88,6 @@ def _scatter_add(
 
 
 def _take_ticket(warpgroup: Warpgroup, counter: Buffer, slots: Buffer, slot: Any) -> None:
-    warpgroup.touch(slots, (int(slot),), write=True)
     slots.array[slot] = counter.array[0]
     counter.array[0] += 1
 

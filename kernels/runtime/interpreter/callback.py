@@ -19,9 +19,7 @@ def call(kernel: Callable[..., Sequence[jax.Array]], arrays: Sequence[jax.Array]
     """`kernel(*arrays, interpret=...)`, run on the host."""
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        jaxpr = jax.make_jaxpr(functools.partial(kernel, interpret=plgpu.InterpretGPUParams(detect_races=True)))(
-            *shapes
-        )
+        jaxpr = jax.make_jaxpr(functools.partial(kernel, interpret=plgpu.InterpretGPUParams()))(*shapes)
     return _interpret_p.bind(*arrays, kernel=jaxpr)
 
 

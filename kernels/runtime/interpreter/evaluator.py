@@ -64,38 +64,22 @@ def _launch(_: None, *args: Any, meshes: Any, jaxprs: Any, out_avals: Any, **par
         for block, index in np.ndindex(cluster.blocks, cluster.warpgroups):
             axes: Any = dict(zip(mesh.grid_names, position, strict=True)) | dict.fromkeys(mesh.cluster_names, block)
             warpgroups.append(Warpgroup(cluster, block, index, axes | {mesh.thread_name: index}))
-        _take_turns({warpgroup: _evaluate(warpgroup, jaxpr, refs) for warpgroup in warpgroups})
-        _release_shared_memory(cluster, warpgroups)
+        _take_turns(cluster, {warpgroup: _evaluate(warpgroup, jaxpr, refs) for warpgroup in warpgroups})
     return [output.array for output in outputs]
 
 
-def _take_turns(running: dict[Warpgroup, Coroutine]) -> None:
+def _take_turns(cluster: Cluster, running: dict[Warpgroup, Coroutine]) -> None:
     """Runs each warpgroup until it blocks, which takes every one as far ahead of the others as it can get."""
-
-    def progress() -> list[int]:
-        return [int(warpgroup.state.clocks[warpgroup.thread].generic_clock.clock.sum()) for warpgroup in running]
-
     while running:
-        before = progress()
+        before = cluster.arrivals, len(running)
         for warpgroup, coroutine in list(running.items()):
             try:
                 next(coroutine)
             except StopIteration:
-                warpgroup.exit()
                 del running[warpgroup]
-        if progress() == before:
-            places = (f"{x.thread} at {source_info_util.summarize(x.source, num_frames=2)}" for x in running)
+        if (cluster.arrivals, len(running)) == before:
+            places = (f"{x} at {source_info_util.summarize(x.source, num_frames=2)}" for x in running)
             raise KernelFault("DEADLOCK: every warpgroup waits:\n  " + "\n  ".join(places))
-
-
-def _release_shared_memory(cluster: Cluster, warpgroups: Sequence[Warpgroup]) -> None:
-    """A block's memory goes when its last warpgroup exits, which races with whatever that exit does not follow."""
-    for block in range(cluster.blocks):
-        first, *others = (warpgroup for warpgroup in warpgroups if warpgroup.block == block)
-        for other in others:
-            first.learn(other.tick())
-        for buffer in cluster.buffers(block):
-            first.touch(buffer, [slice(0, size) for size in buffer.array.shape], write=True)
 
 
 def _run_scoped(warpgroup: Warpgroup, *args: Any, jaxpr: Any, **params: Any) -> Coroutine:

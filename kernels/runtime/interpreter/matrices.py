@@ -1,4 +1,4 @@
-"""Copies and products of matrices in shared memory, each asynchronous one on a clock of its own."""
+"""Copies and products of matrices in shared memory."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -33,13 +33,10 @@ def _deliver(
     """A copy by TMA or, in equal shares of the last axis, by the threads of that many `warpgroups`."""
     if warpgroups is not None:
         share = values.shape[-1] // warpgroups
-        first, start = warpgroup.thread_index * share, window[-1].start
+        first, start = warpgroup.index * share, window[-1].start
         values, window = values[..., first : first + share], (*window[:-1], slice(start + first, start + first + share))
-        warpgroup.state.commit_smem(warpgroup.thread)  # `cp.async` follows the thread's accesses without a fence.
-    clock = warpgroup.start_async()
-    warpgroup.touch(buffer, window, write=True, started=clock)
     buffer.array[window] = values
-    warpgroup.arrive(barrier, clock)
+    warpgroup.arrive(barrier)
 
 
 def _copy_in(warpgroup: Warpgroup, *args: Any, shape: Shape, warpgroups: int | None = None) -> None:
@@ -71,32 +68,24 @@ def _copy_slot_in(
 def _copy_out(warpgroup: Warpgroup, *args: Any, shape: Shape, add: bool) -> None:
     buffer, window = _window(args, shape)
     target, *corner = args[4:]
-    clock = warpgroup.start_async()
-    warpgroup.touch(buffer, window, write=False, started=clock)
     box = _box(target.array, corner, shape)
     values = buffer.array[window][: box.shape[0], : box.shape[1]]
     box[...] = box + values if add else values
-    warpgroup.state.add_copy_smem_to_gmem_clocks(warpgroup.thread, clock, clock)
 
 
 def _write(warpgroup: Warpgroup, *args: Any, shape: Shape, transposed: bool) -> None:
     buffer, window = _window(args, shape)
-    warpgroup.touch(buffer, window, write=True)
     buffer.array[window] = args[4].T if transposed else args[4]
 
 
 def _read(warpgroup: Warpgroup, *args: Any, shape: Shape, transposed: bool) -> list[np.ndarray]:
     buffer, window = _window(args, shape)
-    warpgroup.touch(buffer, window, write=False)
     return [(buffer.array[window].T if transposed else buffer.array[window]).copy()]
 
 
-def _product(
-    warpgroup: Warpgroup, args: Sequence[Any], clock: Any, a: Any, b: Any, accumulate: bool, **params: Any
-) -> np.ndarray:
+def _product(warpgroup: Warpgroup, *args: Any, a: Any, b: Any, accumulate: bool, **params: Any) -> list[np.ndarray]:
     def operand(operands: Sequence[Any], shape: Shape, transposed: bool) -> np.ndarray:
         buffer, window = _window(operands, shape)
-        warpgroup.touch(buffer, window, write=False, started=clock)
         values = buffer.array[window].astype(np.float64)
         return values.T if transposed else values
 
@@ -104,25 +93,7 @@ def _product(
     lhs = args[4].astype(np.float64) if a is None else operand(args[4:], *a)
     # Strips of 8 rows stay below the size at which BLAS wakes threads, which would fight XLA's for the cores.
     product = (lhs.reshape(-1, 8, lhs.shape[1]) @ operand(args, *b)).reshape(len(lhs), -1)
-    return (product + (args[-1] if accumulate else 0)).astype(np.float32)
-
-
-def _matmul(warpgroup: Warpgroup, *args: Any, **params: Any) -> list[np.ndarray]:
-    """Multiplies at once, but reads the operands on a clock of its own, which the thread learns only in `_finish`."""
-    clock = warpgroup.start_async()
-    warpgroup.products.append((clock, _product(warpgroup, args, clock, **params)))
-    return [warpgroup.products[-1][1]]
-
-
-def _matmul_now(warpgroup: Warpgroup, *args: Any, **params: Any) -> list[np.ndarray]:
-    return [_product(warpgroup, args, None, **params)]
-
-
-def _finish(warpgroup: Warpgroup, product: np.ndarray, *, later: int) -> list[np.ndarray]:
-    while len(warpgroup.products) > later:
-        warpgroup.learn(warpgroup.products.popleft()[0])
-    require(all(product is not other for _, other in warpgroup.products), "RACE DETECTED: a product is still in flight")
-    return [product]
+    return [(product + (args[-1] if accumulate else 0)).astype(np.float32)]
 
 
 RULES: dict[str, Callable[..., Any]] = {
@@ -134,7 +105,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "tilemax_write_panels": _write,
     "tilemax_write_afresh": _write,
     "tilemax_read_panels": _read,
-    "tilemax_wgmma": _matmul,
-    "tilemax_wgmma_wait": _finish,
-    "tilemax_mma": _matmul_now,
+    "tilemax_wgmma": _product,
+    "tilemax_wgmma_wait": lambda warpgroup, product, later: [product],
+    "tilemax_mma": _product,
 }

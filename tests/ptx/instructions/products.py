@@ -1,0 +1,122 @@
+"""The tensor cores: `mma.sync` and wgmma on 16-bit operands. Each instruction sums exactly and rounds once."""
+
+import dataclasses
+import functools
+
+import numpy as np
+
+from tests.ptx.clocks import Stream
+from tests.ptx.instructions.copies import CHUNK, swizzled
+from tests.ptx.instructions.decoding import Step, meaning
+from tests.ptx.registers import TYPES, WARP, WARPGROUP, Deferred, Reader, as_type, reader, writer
+from tests.ptx.state import WARPS, Warpgroup
+from tests.ptx.text import Instruction, require
+
+_DEPTH = 16
+
+
+def _pieces(group: Warpgroup, readers: list[Reader], kind: str) -> np.ndarray:
+    """Across a warp, a register is a matrix of 8 x 8. The axes are register, warp, row and column."""
+    words = np.array([read(group.registers) for read in readers])
+    return words.view(TYPES[kind]).astype(np.float64).reshape(len(readers), len(WARPS), 8, 8)
+
+
+def _left(group: Warpgroup, readers: list[Reader], kind: str) -> np.ndarray:
+    """Each warp's 16 rows. The registers go down, and then across."""
+    return _pieces(group, readers, kind).reshape(-1, 2, len(WARPS), 8, 8).transpose(2, 1, 3, 0, 4).reshape(4, 16, -1)
+
+
+def _as_registers(product: np.ndarray) -> np.ndarray:
+    """From each warp's 16 rows. A thread has two neighbours in a row, those 8 rows down, and so on every 8 columns."""
+    return product.reshape(len(WARPS), 2, 8, -1, 4, 2).transpose(3, 1, 5, 0, 2, 4).reshape(-1, WARPGROUP)
+
+
+@meaning(r"mma\.sync\.aligned\.m16n8k(?:8|16)\.row\.col\.f32\.(bf16|f16)\.\1\.f32", together=WARP)
+def _multiply(instruction: Instruction, kind: str) -> Step:
+    d, a, b, c = instruction.operands
+    writers, read_sums = [writer(instruction, x) for x in d], [reader(x, "f32") for x in c]
+    read_left, read_right = ([reader(x, "b32") for x in operand] for operand in (a, b))
+
+    def step(group: Warpgroup) -> None:
+        right = _pieces(group, read_right, kind).transpose(1, 0, 3, 2).reshape(len(WARPS), -1, 8)
+        sums = _as_registers(_left(group, read_left, kind) @ right) + [read(group.registers) for read in read_sums]
+        for write, values in zip(writers, sums.astype(np.float32, order="C"), strict=True):
+            write(group.registers, values)
+
+    return step
+
+
+@dataclasses.dataclass(slots=True)
+class _InFlight(Deferred):
+    """A register of a wgmma's accumulator. Only another wgmma may use it before the wait."""
+
+    values: np.ndarray
+    clock: np.ndarray  # A view of how far its warp has waited.
+    epoch: int
+
+    def bits(self) -> np.ndarray:
+        require(self.clock[0] >= self.epoch, "race: an accumulator is used while its product is in flight")
+        return self.values
+
+
+@functools.lru_cache(maxsize=1024)
+def _described(descriptor: int, rows: int, transposed: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The number in shared memory of each element of `rows` x 16, and the address of each chunk."""
+    start, leading, stride = ((descriptor >> shift & 0x3FFF) << 4 for shift in (0, 16, 32))
+    width = (None, 128, 64, 32)[descriptor >> 62]
+    require(width and not descriptor >> 49 & 7, "unknown descriptor, with no swizzle or with a base offset")
+    row, k = np.arange(rows)[:, None], np.arange(_DEPTH)
+    if transposed:
+        offsets = 2 * row // width * leading + 2 * row % width + k // 8 * stride + k % 8 * width
+    else:
+        offsets = row // 8 * stride + row % 8 * width + 2 * k
+    addresses = swizzled(start + offsets, width)
+    return addresses // 2, addresses[addresses % CHUNK == 0]
+
+
+def _from_memory(
+    group: Warpgroup, descriptors: np.ndarray, rows: int, transposed: bool, kind: str, own: bool
+) -> np.ndarray:
+    """Each warp reads all of an operand, or its `own` quarter."""
+    require((descriptors == descriptors[0]).all(), "the threads of a wgmma differ in a descriptor")
+    (elements, chunks), memory = _described(int(descriptors[0]), rows, transposed), group.block.memory
+    words = memory.words(chunks, CHUNK).reshape(len(WARPS) if own else 1, -1)
+    memory.read(words, group.access(WARPS, Stream.PRODUCTS))
+    return memory.bytes.view(TYPES[kind])[elements].astype(np.float64)
+
+
+@meaning(r"wgmma\.fence\.sync\.aligned", together=WARPGROUP)
+def _fence(instruction: Instruction) -> Step:
+    def step(group: Warpgroup) -> None:
+        group.products_may_start = True
+
+    return step
+
+
+@meaning(r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)k16\.f32\.(bf16|f16)\.\2", together=WARPGROUP)
+def _start_product(instruction: Instruction, columns: str, kind: str) -> Step:
+    d, a, b, accumulates, scale_a, scale_b, *transposes = instruction.operands
+    require(scale_a == scale_b == "1" and int(columns) == 2 * len(d), "unknown form of a wgmma")
+    from_registers = isinstance(a, list)
+    read_left = [reader(x, "b32") for x in a] if from_registers else reader(a, "u64")
+    read_right, read_accumulates = reader(b, "u64"), reader(accumulates, "pred")
+
+    def step(group: Warpgroup) -> None:
+        registers = group.registers
+        held = [registers[name] for name in d] if read_accumulates(registers)[0] else []
+        fresh = from_registers or any(type(x) is not _InFlight for x in held)
+        require(group.products_may_start or not fresh, "race: a wgmma reads registers with no wgmma.fence before it")
+        if from_registers:
+            left = _left(group, read_left, kind)
+        else:
+            left = _from_memory(group, read_left(registers), 64, transposes[0] == "1", kind, own=True)
+        right = _from_memory(group, read_right(registers), int(columns), transposes[-1] == "1", kind, own=False)
+        sums = _as_registers(left.reshape(len(WARPS), 16, _DEPTH) @ right.T)
+        if held:
+            sums += np.array([x.values if type(x) is _InFlight else as_type(x, TYPES["f32"]) for x in held])
+        clock = group.clocks[0, group.agents.of(Stream.PRODUCTS, group.warps[0]) :]
+        epoch = group.epochs[Stream.PRODUCTS, 0]
+        for name, values in zip(d, sums.astype(np.float32, order="C"), strict=True):
+            registers[name] = _InFlight(values, clock, epoch)
+
+    return step

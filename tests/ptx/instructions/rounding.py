@@ -1,0 +1,39 @@
+"""IEEE's rounding modes, which NumPy lacks."""
+
+import numpy as np
+
+_TINY = np.finfo(np.float32).tiny
+
+
+def rounded(x: np.ndarray, dtype: np.dtype, mode: str | None) -> np.ndarray:
+    """From float64. The mode is "rn", "rz", "rm" or "rp", and None is the first."""
+    near = x.astype(dtype)
+    if mode in (None, "rn") and dtype.itemsize >= 4:
+        return near
+    # For bfloat16, `near` was rounded twice. It is still one of the two neighbours.
+    wide, infinity = near.astype(np.float64), np.full(1, np.inf, dtype)
+    low = np.where(wide > x, np.nextafter(near, -infinity), near)
+    high = np.where(wide < x, np.nextafter(near, infinity), near)
+    if mode in ("rz", "rm", "rp"):
+        return np.where(x < 0, high, low) if mode == "rz" else low if mode == "rm" else high
+    below, above = x - low.astype(np.float64), high.astype(np.float64) - x
+    return np.where((below == above) | np.isinf(wide), near, np.where(below < above, low, high))
+
+
+def sticky_sum(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """In float64, with an odd last bit if it is inexact, so that a second rounding gives what a single one would."""
+    total = a + b
+    part = total - a
+    lost = (a - (total - part)) + (b - part)
+    moves = (abs(lost) > 0) & (total.view(np.uint64) & 1 == 0)
+    return np.where(moves, np.nextafter(total, np.copysign(np.inf, lost)), total)
+
+
+def flushed(x: np.ndarray) -> np.ndarray:
+    """`.ftz`, for float32."""
+    return np.where(abs(x) < _TINY, x * 0, x)
+
+
+def saturated(x: np.ndarray) -> np.ndarray:
+    """`.sat`: to between 0 and 1, with 0 for NaN."""
+    return np.fmin(np.fmax(x, 0), 1).astype(x.dtype)
