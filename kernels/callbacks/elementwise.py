@@ -200,7 +200,7 @@ _PARAMETERS = {
     "round": ["rounding_method"],
 }
 _AS_THEY_ARE = (
-    "abs add atan2 bitcast_convert_type clamp cos erf ge gt le log lt mul neg round shift_left "
+    "abs add atan2 clamp cos erf ge gt le log lt mul neg round shift_left "
     "shift_right_arithmetic shift_right_logical sign sin square sub tanh"
 )
 RULES: dict[str, Callable[..., Array]] = {
@@ -208,6 +208,7 @@ RULES: dict[str, Callable[..., Array]] = {
     **dict.fromkeys(("reshape", "squeeze", "broadcast_in_dim", "stop_gradient", "copy", "pvary"), _identity),
     "add_any": lax.add,
     "and": lax.bitwise_and,
+    "bitcast_convert_type": registers.bitcast,
     "ceil": lambda x: -_floor(-x),
     "convert_element_type": _convert,
     "cosh": lambda x: 0.5 * (_exp(x) + _exp(-x)),

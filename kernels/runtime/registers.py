@@ -57,6 +57,12 @@ def narrow(tile: jax.Array, dtype: Any) -> jax.Array:
     return _narrow_p.bind(tile, dtype=np.dtype(dtype))
 
 
+def bitcast(x: jax.Array, new_dtype: jax.typing.DTypeLike) -> jax.Array:
+    """To a type of the same width. Between integers, Mosaic's own bitcast would leave the old signedness in place."""
+    between_integers = x.dtype.kind in "iu" and np.dtype(new_dtype).kind in "iu"
+    return x.astype(new_dtype) if between_integers else lax.bitcast_convert_type(x, new_dtype)
+
+
 def settle(*values: jax.Array) -> None:
     """Has these floats computed before anything that follows. ptxas orders a run of code as it likes, so this ends one.
 

@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
+from tilemax.kernels.runtime import registers
 from tilemax.kernels.tile.reducers import widen
 
 Mode = Literal["rint", "round", "floor", "ceil", "trunc", "odd"]
@@ -47,7 +48,7 @@ def cast(x: ArrayLike, dtype: DTypeLike, mode: Mode = "rint") -> jax.Array:
     if target == jnp.float64:
         return x.astype(target)
     x = x.astype(jnp.int32) if x.dtype.itemsize < 4 else x
-    size = lax.bitcast_convert_type(jnp.where(x < 0, 0 - x, x), jnp.uint32)
+    size = registers.bitcast(jnp.where(x < 0, 0 - x, x), jnp.uint32)
     low = jnp.where(size >= 2**24, size & np.uint32(255), np.uint32(0))  # What float32 cannot hold beside the rest.
     return _to_float((size - low).astype(jnp.float32), low.astype(jnp.float32), x < 0, target, mode).astype(target)
 

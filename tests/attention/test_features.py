@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tilemax
-from tests.attention.checks import Case, assert_as_accurate, bf16, check, normal, qkv
+from tests.attention.checks import Case, assert_as_accurate, assert_close, bf16, check, normal, qkv
 from tilemax import Variant, masks, scores
 
 KEY = jax.random.key(7)
@@ -277,6 +277,13 @@ def test_merged_parts_are_the_whole(backend):
     arrays = qkv(bf16, 140, 140, heads=1)
     exact, plain = with_options(*arrays, mask=masks.causal(), return_lse=True).oracle
     assert_as_accurate(Case(in_parts, *arrays).run(backend), plain, exact, bf16)
+
+
+def test_the_comparison_sees_small_elements_beside_a_huge_one():
+    right = normal(np.float32, 64, 64)
+    right[0, 0] = 1e6
+    with pytest.raises(AssertionError, match="Not equal"):
+        assert_close(np.where(abs(right) < 1, 0, right), right)
 
 
 def test_the_comparison_notices_a_small_fault():

@@ -1,7 +1,6 @@
-"""The kernels' own machinery: blocks that take many items, other GPUs' policies, skipping, and the barriers."""
+"""The kernels' own machinery: blocks that take many items, other GPUs' policies, and skipping."""
 
 import collections
-import dataclasses
 import itertools
 
 import jax
@@ -12,16 +11,12 @@ import pytest
 import tilemax
 from tests.attention import test_decoding, test_edge_cases, test_features
 from tests.attention.checks import bf16, check, normal, qkv, value_and_cotangents
+from tests.chips import as_on
 from tilemax import masks
-from tilemax.kernels.attention import backward_steps, frames, policy
-from tilemax.kernels.runtime import backends, barriers, engines, gpus, pipelines
+from tilemax.kernels.attention import frames, policy
+from tilemax.kernels.runtime import gpus, pipelines
 from tilemax.kernels.runtime.interpreter import accesses, evaluator
 from tilemax.kernels.runtime.interpreter.machine import KernelFault
-
-
-def with_multiprocessors(count, gpu=gpus.HOPPER):
-    return backends.assumed_gpu(dataclasses.replace(gpu, multiprocessors=count))
-
 
 GAPS = np.arange(390) // 128 % 2 == 0  # Every other row of tiles is empty.
 CROWDED = {
@@ -35,7 +30,7 @@ CROWDED = {
 @pytest.mark.slow
 @pytest.mark.parametrize(("options", "size"), CROWDED.values(), ids=CROWDED)
 def test_a_block_takes_many_items(kernel_backend, options, size):
-    with with_multiprocessors(2), tilemax.deterministic():
+    with as_on("sm_90", multiprocessors=2), tilemax.deterministic():
         check(kernel_backend, lambda attention, *x: attention(*x, **options), *qkv(bf16, 390, 390, size=size))
 
 
@@ -80,20 +75,13 @@ def test_a_policy_whose_halves_would_overlap_is_refused(kernel_backend):
 )
 def test_features_on_other_gpus(kernel_backend, gpu, name):
     """`pytest --policies sm_80` runs the whole suite so."""
-    with backends.assumed_gpu(gpus.named(gpu)):
+    with as_on(gpu):
         test_features.CASES[name]().check(kernel_backend)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("gpu", "size"), [("sm_80", 128), ("sm_80", 256), ("sm_120", 128), ("sm_120", 256)])
-def test_wide_heads_on_other_gpus(kernel_backend, gpu, size):
-    with with_multiprocessors(1, gpus.named(gpu)), tilemax.deterministic():
-        check(kernel_backend, lambda attention, *x: attention(*x, mask=masks.causal()), *qkv(bf16, 200, 200, size=size))
-
-
-@pytest.mark.slow
 def test_garbage_and_pages_on_other_gpus(kernel_backend):
-    with backends.assumed_gpu(gpus.named("sm_120")):
+    with as_on("sm_120"):
         test_edge_cases.test_garbage_in_scattered_slots_and_padded_queries(kernel_backend)
         test_decoding.test_pages_with_every_feature(kernel_backend)
 
@@ -106,7 +94,7 @@ def sharing_keys(gpu):
 @pytest.mark.slow
 @pytest.mark.parametrize("gpu", ["sm_90", "sm_120"])
 def test_features_where_warpgroups_share_keys(kernel_backend, gpu):
-    with backends.assumed_gpu(gpus.named(gpu)), sharing_keys(gpu):
+    with as_on(gpu), sharing_keys(gpu):
         test_features.CASES["dropout_with_sinks_and_bias"]().check(kernel_backend)
         test_edge_cases.test_garbage_in_scattered_slots_and_padded_queries(kernel_backend)
 
@@ -130,7 +118,7 @@ def test_in_deterministic_mode_one_warpgroup_adds_to_each_sum(monkeypatch, size)
 
     monkeypatch.setitem(evaluator._EFFECTS, "tilemax_scatter_add", recording)
     trained = [normal(np.float32, *shape) for shape in [(140,), (70,), (1, 1, 70, 140)]]
-    with backends.assumed_gpu(gpus.named("sm_120")), tilemax.deterministic():
+    with as_on("sm_120"), tilemax.deterministic():
         value_and_cotangents(call, *qkv(bf16, 70, 140, heads=1, size=size), *trained)
     assert len({shape for shape, _ in adders}) == 4
     assert {len(warpgroups) for warpgroups in adders.values()} == {1}
@@ -151,48 +139,8 @@ def test_empty_tiles_are_not_read_and_full_ones_not_masked(kernel_backend, monke
     assert not dk[:, 128:256].any()
 
 
-def nothing(*args, **options):
-    return None
-
-
-def without_waiting(ring, n):
-    return pipelines.Matrix.of(ring.buffer, ring.slot(n))
-
-
-def skipping_meetings(name, *args, meet=barriers.meet, **options):
-    return None if isinstance(name, int) and name == 0 else meet(name, *args, **options)
-
-
-# name -> (GPU, what is replaced, by what)
-FAULTS = {
-    "reading a slot before it is filled": ("sm_90", (pipelines.Ring, "wait"), without_waiting),
-    "filling a slot that is being read": ("sm_90", (pipelines.Ring, "claim"), without_waiting),
-    "never freeing a slot": ("sm_90", (pipelines.Ring, "release"), nothing),
-    "never handing on the turn": ("sm_90", (pipelines.Turns, "hand_on"), nothing),
-    "sharing dS without a barrier": ("sm_90", (barriers, "meet"), skipping_meetings),
-    "exchanging halves without a barrier": ("sm_90", (backward_steps.OwnColumns, "meet"), nothing),
-    "sharing dS without a proxy fence": ("sm_90", (engines.Hopper, "commit"), nothing),
-    "staging over a store in flight": ("sm_90", (engines.plgpu, "wait_smem_to_gmem"), nothing),
-    "refilling without a barrier": ("sm_80", (pipelines.SelfServedRing, "claim"), without_waiting),
-}
-FINDINGS = {
-    "reading a slot before it is filled": "RACE DETECTED|no threads observed phase",
-    "never freeing a slot": "DEADLOCK",
-    "never handing on the turn": "DEADLOCK",
-    "staging over a store in flight": "RACE DETECTED|Not all copy_smem_to_gmem",
-}
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("fault", FAULTS)
-def test_the_interpreter_catches(monkeypatch, fault):
-    gpu, target, replacement = FAULTS[fault]
-    monkeypatch.setattr(*target, replacement)
-    scale = 0.1 + list(FAULTS).index(fault) / 1000  # So that no other test shares the faulty trace.
-    size = 256 if "halves" in fault else 128
-    q, k = normal(bf16, 1, 192, 1, size), normal(bf16, 1, 384, 1, size)
-    expected = pytest.raises((KernelFault, jax.errors.JaxRuntimeError), match=FINDINGS.get(fault, "RACE DETECTED"))
-    with backends.assumed_gpu(gpus.named(gpu)), expected:
-        jax.block_until_ready(
-            value_and_cotangents(lambda *x: tilemax.attention(*x, scale=scale, backend="interpret"), q, k, k)
-        )
+def test_a_deadlock_in_the_interpreter_is_an_error(monkeypatch):
+    monkeypatch.setattr(pipelines.Turns, "hand_on", lambda *args, **options: None)
+    q, scale = normal(bf16, 1, 256, 1, 128), 0.124  # So that no other test shares the faulty trace.
+    with pytest.raises((KernelFault, jax.errors.JaxRuntimeError), match="DEADLOCK"):
+        jax.block_until_ready(tilemax.attention(q, q, q, scale=scale, backend="interpret"))

@@ -3,6 +3,7 @@
 import re
 
 import jax
+import jax.numpy as jnp
 import pytest
 
 import tilemax
@@ -86,6 +87,17 @@ def test_the_backward_loop_has_five_products(size):
     logits = tiles.queries * tiles.keys // tiles.warpgroups
     assert 64 * columns * 16 == 5 * logits * size
     assert sass.count(loop, "MUFU.EX2") * 128 == logits
+
+
+def test_one_layer_at_a_time_holds_the_sums_of_its_query_gradient():
+    def loss(x):
+        for _ in range(4):
+            x = tilemax.attention(x, x, x, mask=tilemax.masks.causal())
+        return x.sum(dtype=jnp.float32)
+
+    x = jax.ShapeDtypeStruct((4, 4096, 16, 128), jnp.bfloat16)
+    # Each layer's sums take 128 MiB. With all four alive from the start, it is 1,289 MiB.
+    assert sass.compile_for("sm_90", jax.grad(loss), x).whole.temporary_bytes < 1000 * 2**20
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """Rehearses the GPU's path on tiny interpreted shapes."""
 
+import dataclasses
+import itertools
 import json
 import pickle
 import sys
@@ -59,13 +61,13 @@ def test_a_kernel_takes_every_case_at_its_real_size(scale):
 @pytest.mark.parametrize("wrong", [lambda y: y * 1.03, lambda y: y.at[0, 0].set(float("nan"))])
 def test_the_check_can_fail(monkeypatch, wrong):
     monkeypatch.setattr(tilemax, "softmax", lambda x: wrong(jax.nn.softmax(x)))
-    (row,) = rows_of(jobs.check("tiny", "softmax: 256 columns", "xla", ["sm_90"]), "check")
+    (row,) = rows_of(jobs.check("tiny", "softmax: 256 columns", "xla", [gpus.HOPPER]), "check")
     assert "is above" in row["failure"]
 
 
 def test_the_check_covers_the_gradient_for_every_gpu(monkeypatch):
     monkeypatch.setattr(tilemax, "softmax", lambda x: jax.lax.stop_gradient(jax.nn.softmax(x)))
-    rows = rows_of(jobs.check("tiny", "softmax: 256 columns", "xla", ["sm_90", "sm_120"]), "check")
+    rows = rows_of(jobs.check("tiny", "softmax: 256 columns", "xla", [gpus.HOPPER, gpus.named("sm_120")]), "check")
     assert ["is above" in row["failure"] for row in rows] == [True, True]
 
 
@@ -84,18 +86,42 @@ def test_rates_and_ratios():
     def row(family, who, seconds):
         figures = {"seconds": seconds, "spread": 0.02, "bytes": 3e9, "flops": 0, "temporary_bytes": 5e6}
         names = {"job": "", "kind": "time", "family": family, "label": "L", "direction": "forward", "who": who}
-        return names | figures | {"failure": None, "difference": None}
+        return names | figures | {"failure": None}
 
     text = report.markdown({}, [row("copy", "XLA", 1e-3), row("f", "XLA", 3e-3), row("f", OURS, 2e-3)], [])
     assert "| L | forward | 1500 GB/s, 50% of a copy | 2 ms (2%), 5 MB | 3 ms (2%), 5 MB, **1.50x** |" in text
 
 
-def test_on_a_gpu_checks_come_first_and_cover_other_gpus_policies():
+def test_on_a_gpu_checks_come_first_and_then_the_headline_beside_cudnn():
     planned = command.plan(gpus.HOPPER, rehearse=False)
-    kinds = [job.name.split()[0] for job in planned]
-    assert kinds == sorted(kinds) and set(kinds) == {"check", "time", "trace"}
-    assert planned[0].steps.args[2:] == ("pallas", ["sm_90", "sm_80", "sm_120"])
+    kinds = [kind for kind, _ in itertools.groupby(job.name.split()[0] for job in planned)]
+    assert kinds == ["check", "time", "check", "trace"]
+    first = next(job for job in planned if job.who)
+    assert first.name == f"time attention: D 128, length 16384 [{OURS}]"
+    assert any(job.subject == first.subject and "cuDNN" in job.who for job in planned)
     assert len({pickle.dumps(job) for job in planned}) == len({job.name for job in planned}) == len(planned)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "policies"),
+    [
+        (dataclasses.replace(gpus.HOPPER, multiprocessors=114), {"sm_90", "sm_80", "sm_120"}),
+        (gpus.named("sm_89"), {"sm_89"}),
+        (dataclasses.replace(gpus.named("sm_120"), name="sm_121"), {"sm_121"}),
+    ],
+    ids=["H100 PCIe", "known", "unknown"],
+)
+def test_checks_are_for_the_gpu_that_is_present(gpu, policies):
+    checks = [job.steps for job in command.plan(gpu, rehearse=False) if job.name.startswith("check")]
+    assert checks[0].args[3] == [gpu]
+    checked = {(each.name, each.multiprocessors) for check in checks for each in check.args[3]}
+    assert checked == {(name, gpu.multiprocessors) for name in policies}
+
+
+def test_a_peer_s_crash_is_not_our_failure():
+    rows = [{"job": who, "who": who, "kind": "end", "failure": "crashed"} for who in ("cuDNN", OURS)]
+    assert report.problems(rows) == [f"{OURS}: crashed"]
+    assert "| cuDNN | 1 | crashed |" in report.markdown({}, rows, [])
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="JAX has CUDA on Linux only")

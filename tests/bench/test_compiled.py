@@ -36,7 +36,7 @@ def test_a_loop_is_found_however_it_branches_back_and_rare_paths_are_not_loops(b
 
 
 def test_every_headline_names_a_case():
-    for pattern in compiled.HEADLINES:
+    for pattern in catalogue.HEADLINES:
         assert any(name.startswith(pattern) for name in catalogue.cases("gpu")), pattern
 
 

@@ -57,6 +57,22 @@ def test_a_bad_job_costs_only_itself(tmp_path):
     assert Log(log.path, resume=True).rows == log.rows
 
 
+def take_samples(count, crashes):
+    for _ in range(count):
+        yield MY_TURN
+        yield {"kind": "sample"}
+    if crashes:
+        os._exit(7)
+
+
+def test_a_group_takes_turns_and_outlives_a_member(tmp_path):
+    log = Log(tmp_path / "log", resume=False)
+    jobs = [Job("race", functools.partial(take_samples, n, who == "peer"), who) for who, n in [("we", 3), ("peer", 2)]]
+    processes.run(jobs, log, at_once=1, seconds=math.inf, compile_limit=300, run_limit=300)
+    assert [row["who"] for row in log.rows if row["kind"] == "sample"] == ["we", "peer", "we", "peer", "we"]
+    assert failures(log) == {"race [we]": None, "race [peer]": "crashed with exit code 7"}
+
+
 def test_a_compiler_that_hangs(tmp_path):
     log = Log(tmp_path / "log", resume=False)
     run(log, "hang while compiling", compile_limit=0.5)

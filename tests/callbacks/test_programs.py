@@ -65,6 +65,7 @@ ARITHMETIC = {
     "logic": lambda x, i: jnp.where(~((i[1] > i[2]) == (x > 0)) & jnp.isfinite(x), x, jnp.sign(x)),
     "integers": lambda x, i: x * ((i[1] - i[2]) // 3 % 5 + (i[1] >> 2 ^ ~i[2])).astype(jnp.float32),
     "narrow": lambda x, i: x + lax.stop_gradient(x).astype(jnp.bfloat16).astype(x.dtype) + (i[1] * 9).astype(jnp.int8),
+    "signedness": lambda x, i: x + (lax.bitcast_convert_type(i[1] - i[2], jnp.uint32) > 9),
     "branches": lambda x, i: lax.cond(x > 0, jnp.sqrt, jnp.exp, x) + lax.switch(i[2], [jnp.sin, jnp.cos, jnp.abs], x),
     "constant": lambda x, i: jnp.float32(3),
 }
@@ -92,18 +93,6 @@ def test_values_and_derivatives(name, kernel_backend):
     np.testing.assert_allclose(in_kernel(program, operands, [X], kernel_backend)[0], expected, **close)
     (gradient,) = in_kernel(program.pullback((0,)), operands, [X, X], kernel_backend)
     np.testing.assert_allclose(gradient, pull(X)[0], **close)
-
-
-@pytest.mark.parametrize("name", CALLBACKS)
-def test_lowers_for_cuda(name):
-    program, operands = split(CALLBACKS[name])
-
-    def both_ways(x):
-        return in_kernel(program, operands, [x], "pallas"), in_kernel(
-            program.pullback((0,)), operands, [x, x], "pallas"
-        )
-
-    assert jax.jit(both_ways).trace(X).lower(lowering_platforms=("cuda",)).as_text().count("mosaic_gpu") >= 2
 
 
 @pytest.mark.parametrize("name", ["gate", "buckets", "blocks", "chained", "take", "by value"])

@@ -1,6 +1,5 @@
 """Prologues and `for_each`."""
 
-import functools
 import math
 
 import jax
@@ -118,14 +117,3 @@ def test_a_prologue_on_huge_equal_logits(value, backend):
 
     run = jax.jit(with_gradients(call))
     assert_close(run(np.full((2, 128), value, np.float32)), run(np.zeros((2, 128), np.float32)))
-
-
-@pytest.mark.slow
-def test_callbacks_of_every_kind_lower_for_cuda():
-    def call(x, table):
-        results = [tilemax.max(x, (0, 2), prologue=functools.partial(fn, table=table)) for fn in PROLOGUES.values()]
-        return results, tilemax.for_each(lambda x, keep, ix: keep & (x > ix[2]), x, coins(x.shape))
-
-    with tilemax.use_backend("pallas"):
-        traced = jax.jit(with_gradients(call)).trace(normal((2, 6, 16)), normal((6, 16)))
-    assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()

@@ -1,15 +1,18 @@
 """Every GPU's policies and every tuning candidate give the same results."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import tilemax
+from tests.chips import as_on
 from tests.rows.checks import agree, coins, normal
 from tilemax.kernels.rows import policy, tuning
 from tilemax.kernels.rows.policy import Policy
-from tilemax.kernels.runtime import backends, clusters, gpus
+from tilemax.kernels.runtime import backends, gpus
 
 
 def tiling(gpu, length):
@@ -21,17 +24,48 @@ def test_clusters_only_where_the_chip_has_them():
     assert sizes == {"sm_80": 1, "sm_86": 1, "sm_89": 1, "sm_90": 16, "sm_100": 16, "sm_120": 8}
 
 
+@pytest.mark.parametrize(("multiprocessors", "largest"), [(132, 16), (114, 8), (78, 8), (16, 8), (7, 4)])
+def test_clusters_fit_the_device(multiprocessors, largest):
+    """An H100 SXM, an H100 PCIe, an H20, and two slices of one."""
+    gpu = dataclasses.replace(gpus.HOPPER, multiprocessors=multiprocessors)
+    assert max(filter(None, (regime(gpu, 2**n) for n in range(21))))[0] == largest
+
+
+def regime(gpu, length):
+    """The blocks to a cluster and the warpgroups to a block of a softmax whose rows stay in registers, or None."""
+    with backends.assumed_gpu(gpu):
+        (record,) = tilemax.explain(tilemax.softmax, jax.ShapeDtypeStruct((1, length), jnp.float32))
+    tiles = record.tiles
+    return (tiles.cluster, tiles.warpgroups) if tiles.steps == tiles.splits == 1 else None
+
+
+def regimes():
+    """For each way of tiling a row, a short one that takes it. GPUs of a kind share their code."""
+    found = {}
+    for gpu in gpus.KNOWN.values():
+        kind = "sm_80" if gpu.capability < 90 else gpu.name
+        for length in (2**n + 3 for n in range(11, 21)):
+            found.setdefault((kind, regime(gpu, length)), (gpu.name, length))
+    return [pytest.param(*case, marks=[] if case[0] == "sm_90" else pytest.mark.other_gpus) for case in found.values()]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("gpu", [name for name in gpus.KNOWN if name != "sm_90"])
-def test_interpreted_on_each_gpus_policies(gpu):
-    """Rows of up to 8,192 are tiled alike everywhere. These take one large block, a cluster, or two passes."""
+@pytest.mark.parametrize(("gpu", "length"), regimes())
+def test_every_regime(compiled_backend, gpu, length):
+    with as_on(gpu):
+        agree(lambda library, x: library.softmax(x), compiled_backend, normal((1, length)))
 
-    def call(library, x, y):
-        losses = library.cross_entropy(y, np.array([70000]), aux=["argmax"])
-        return library.softmax(x), library.log_softmax(y), library.logsumexp(y), losses
 
-    with backends.assumed_gpu(gpus.named(gpu)):
-        agree(call, "interpret", normal((2, 20001)), normal((1, 70001)))
+@pytest.mark.slow
+@pytest.mark.parametrize("gpu", ["sm_80", "sm_120"])
+def test_long_rows_on_other_gpus(kernel_backend, gpu):
+    """Rows of up to 8,192 are tiled alike everywhere. These take a cluster, or two passes."""
+
+    def call(library, x):
+        return library.log_softmax(x), library.logsumexp(x), library.cross_entropy(x, np.array([70000]), aux=["argmax"])
+
+    with as_on(gpu):
+        agree(call, kernel_backend, normal((1, 70001)))
 
 
 @pytest.mark.slow
@@ -60,11 +94,3 @@ def test_a_sweep_lists_forces_and_saves_policies(tmp_path, monkeypatch, request)
         assert tiling("sm_90", 16384) == tilings[0] and backward.tiling() != backward.tiling_for(candidates[0])
     tuning.save(gpus.HOPPER, {forward.key: candidates[0]})
     assert tiling("sm_90", 16384) == tilings[0] and tiling("sm_100", 16384) == default
-
-
-@pytest.mark.parametrize(("removed", "length"), [(["synchronize_block"], 4096), (["arrive", "wait"], 16384)])
-def test_the_race_detector_needs_the_exchanges_barriers(removed, length, monkeypatch):
-    for name in removed:
-        monkeypatch.setattr(clusters, name, lambda: None)
-    with policy.force(Policy(31, 2, 16)), pytest.raises(Exception, match="RACE"):  # A policy of its own, to trace anew.
-        jax.block_until_ready(tilemax.softmax(normal((1, length)), backend="interpret"))

@@ -94,3 +94,10 @@ def test_a_cpu_makes_no_more_loops_than_for_jax(op):
         return len(compiled.traffic(program.as_text()))
 
     assert 0 < loops(lambda x: getattr(tilemax, op)(x, backend="xla")) <= loops(getattr(jax.nn, op))
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_the_comparison_sees_the_small_probabilities(dtype):
+    right = np.asarray(jax.nn.softmax(normal((2, 8192), scale=4))).astype(dtype)
+    with pytest.raises(AssertionError, match="Not equal"):
+        assert_close(np.where(right < np.quantile(np.float32(right), 0.25), 0, right).astype(dtype), right)

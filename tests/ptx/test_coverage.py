@@ -1,0 +1,115 @@
+"""Each piece of inline PTX and each lowering rule of ours is executed, in a program whose results are checked.
+
+Both get a `// site:` comment in the PTX, which the executor notes when a thread passes it.
+"""
+
+import ast
+import inspect
+import pathlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax._src.lib.mlir import ir
+from jax._src.lib.mlir.dialects import llvm
+from jax._src.pallas.mosaic_gpu import lowering
+from jax.experimental.mosaic.gpu import dialect_lowering
+
+from tests.attention.checks import bf16, check, qkv
+from tests.chips import as_on
+from tests.ptx import backend
+from tests.rows.checks import agree, assert_close, coins, input_for, normal
+from tests.tile import places
+from tilemax import kernels, masks, tile
+from tilemax.kernels.runtime import intrinsics, registers
+
+pytestmark = [pytest.mark.ptx, pytest.mark.compiles, pytest.mark.slow]
+SOURCE = pathlib.Path(kernels.__file__).parent
+inline_asm = llvm.inline_asm
+
+
+def inline_sites():
+    for path in SOURCE.rglob("*.py"):
+        for statement in ast.parse(path.read_text()).body:
+            for node in () if getattr(statement, "name", "") == "ptx" else ast.walk(statement):
+                if isinstance(node, ast.Call) and ast.unparse(node.func).split(".")[-1] in ("ptx", "inline_asm"):
+                    yield f"{path.relative_to(SOURCE)}:{node.lineno}"
+
+
+def marked_inline_asm(result, operands, code, *args, **options):
+    caller = inspect.currentframe().f_back
+    caller = caller.f_back if caller.f_code is intrinsics.ptx.__code__ else caller
+    if (path := pathlib.Path(caller.f_code.co_filename)).is_relative_to(SOURCE):
+        code = f"// site: {path.relative_to(SOURCE)}:{caller.f_lineno}\n{code}"
+    return inline_asm(result, operands, code, *args, **options)
+
+
+def our_rules():
+    """Each one's name, the table that holds it, and its key there."""
+
+    def is_ours(rule):
+        return getattr(rule, "func", rule).__module__.startswith("tilemax")
+
+    for (semantics, scope), rules in lowering.mosaic_lowering_rules.items():
+        for primitive, rule in rules.items():
+            is_patch = primitive.name == "reduce_prod" and jax.__version_info__ < (0, 12) and semantics.name == "Lane"
+            if scope.name == "Warpgroup" and (is_patch or primitive.name.startswith("tilemax") or is_ours(rule)):
+                yield f"{primitive.name}/{semantics.name}", rules, primitive
+    for name, rule in dialect_lowering._lowerings.items():
+        if rule and is_ours(rule):
+            yield name, dialect_lowering._lowerings, name
+
+
+def marked_rule(name, rule):
+    def marked(*args, **params):
+        inline_asm(ir.Type.parse("!llvm.void"), [], f"// site: {name}\nnanosleep.u32 0;", "", has_side_effects=True)
+        return rule(*args, **params)
+
+    return marked
+
+
+def attention_with_everything():
+    def call(attention, q, k, v, gate):
+        return attention(q, k, v, mask=masks.causal(), score=lambda s, ix: s + gate[ix.kv])
+
+    for gpu in ("sm_90", "sm_80"):
+        with as_on(gpu, multiprocessors=1):
+            check("pallas", call, *qkv(bf16, 130, 130, heads=1), normal(130))
+
+
+def rows_in_a_cluster():
+    x = normal((1, 20000))
+    agree(lambda library, x: library.softmax(x, where=coins(x.shape)), "pallas", x)
+
+
+def primitives_that_any_kernel_may_use():
+    def compute(x, words):
+        results = [f(x) for f in (registers.exp2, registers.exp, registers.log2, registers.sqrt)]
+        results += [registers.divide(x, x + 1), registers.fma(x, x, x), registers.narrow(x, bf16), tile.row_prod(x)]
+        results += [registers.multiply_high(words, words), registers.expand(tile.row_max(x), x, 0)]
+        return [*results, registers.iota(x, 1)], registers.tanh(x)
+
+    x, words = abs(input_for("prod", (64, 16))) * 2, np.random.default_rng(0).integers(2**32, size=(64, 16))
+    (exact, rough), (wanted, wanted_rough) = (
+        place(compute)(x, words.astype(jnp.uint32)) for place in (places.compiled, jax.jit)
+    )
+    assert_close(exact, wanted)
+    assert_close(rough, wanted_rough, tolerance=2**-11)
+
+
+# When the test names something, add a program that uses it.
+PROGRAMS = [primitives_that_any_kernel_may_use, rows_in_a_cluster, attention_with_everything]
+
+
+def test_all_of_our_lowering_is_executed(monkeypatch):
+    sites, executed = set(inline_sites()), set()
+    monkeypatch.setattr(llvm, "inline_asm", marked_inline_asm)
+    for name, table, key in list(our_rules()):
+        sites.add(name)
+        monkeypatch.setitem(table, key, marked_rule(name, table[key]))
+    monkeypatch.setattr(backend, "listeners", [lambda program, launch: executed.update(program.sites)])
+    with backend.executing(edit=lambda ptx: ptx):  # Settings of its own, so that it shares no program with others.
+        for program in PROGRAMS:
+            program()
+    assert executed == sites

@@ -1,0 +1,83 @@
+"""The executor sees faults that are planted in a right kernel's PTX, and does not guess."""
+
+import functools
+import re
+
+import jax
+import numpy as np
+import pytest
+
+from tests.attention.checks import Case, bf16, qkv
+from tests.chips import as_on
+from tests.ptx.backend import executing
+from tests.rows.checks import agree, normal
+from tests.tile import places
+
+pytestmark = [pytest.mark.ptx, pytest.mark.compiles, pytest.mark.slow]
+
+
+@functools.cache
+def attention_case(size, gradients):
+    return Case(lambda attention, *x: attention(*x), *qkv(bf16, 192, 384, heads=1, size=size), gradients=gradients)
+
+
+def attention(gpu, size=128, gradients=False):
+    with as_on(gpu, multiprocessors=1):
+        attention_case(size, gradients).check("pallas")
+
+
+def softmax(length):
+    agree(lambda library, x: library.softmax(x), "pallas", normal((1, length)))
+
+
+PROGRAMS = {
+    "forward": lambda: attention("sm_90"),
+    "backward": lambda: attention("sm_90", gradients=True),
+    "portable": lambda: attention("sm_80", 64),
+    "block": lambda: softmax(4096),
+    "cluster": lambda: softmax(32768),
+}
+RACE, DEADLOCK, WRONG = "race: ", "deadlock", "is off by|Not equal"
+# name -> (program, what is replaced in its last kernel, by what, the finding)
+FAULTS = {
+    "no wait for a product": ("forward", r"wgmma\.wait_group[^;]*;", "", RACE),
+    "a wait for too few products": ("forward", r"(wgmma\.wait_group\S*) 1;", r"\1 2;", RACE),
+    "no fence before a product": ("forward", r"wgmma\.fence[^;]*;", "", RACE),
+    "no wait for a slot": ("forward", r"mbarrier\.try_wait[^;]*; @!open bra AGAIN;", "", RACE),
+    "no proxy fence": ("forward", r"fence\.proxy\.async[^;]*;", "", RACE),
+    "no wait for a store": ("forward", r"cp\.async\.bulk\.wait_group[^;]*;", "", RACE),
+    "the turn is never handed on": ("forward", r"barrier\.arrive [^;]*;", "", DEADLOCK),
+    "swapped halves of a pair": ("forward", r"(cvt\.rn\.bf16x2\.f32 [^,]+), ([^,]+), ([^;]+);", r"\1, \3, \2;", WRONG),
+    "a wrong lane": ("forward", r"(shfl\.sync\.bfly\.b32\s+[^,]+, [^,]+), 2,", r"\1, 4,", WRONG),
+    "dS is shared without a barrier": ("backward", r"barrier\.sync [^;]*, 256;", "", RACE),
+    "no wait for a copy": ("portable", r"mbarrier\.test_wait[^;]*; @!open bra AGAIN;", "", RACE),
+    "refilling without a barrier": ("portable", r"bar(rier)?\.sync\s[^;]*;", "", RACE),
+    "no barrier in a block": ("block", r"bar\.sync 0;", "", RACE),
+    "no barrier in a cluster": ("cluster", r"barrier\.cluster\.\w+\.(relaxed|acquire);", "", RACE),
+    "no fence in a cluster": ("cluster", r"fence\.release\.sync_restrict[^;]*;", "", RACE),
+    "an unknown instruction": ("block", r"ex2\.approx", "ex3.approx", "unknown instruction ex3"),
+    "an unknown modifier": ("block", r"ex2\.approx", "ex2.approx.relu", "unknown instruction ex2"),
+}
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_without_a_fault_all_is_well(program):
+    with executing():
+        PROGRAMS[program]()
+
+
+@pytest.mark.parametrize(("program", "pattern", "replacement", "finding"), FAULTS.values(), ids=FAULTS)
+def test_a_planted_fault_is_seen(program, pattern, replacement, finding):
+    def edit(ptx):
+        return ptx if program == "backward" and "backward" not in ptx else re.sub(pattern, replacement, ptx)
+
+    with executing(edit=edit), pytest.raises((AssertionError, jax.errors.JaxRuntimeError), match=finding):
+        PROGRAMS[program]()
+
+
+@pytest.mark.parametrize(("fusing", "expected"), [(True, 2.0**-24), (False, 0)])
+def test_a_product_may_be_fused_into_a_sum(fusing, expected):
+    """The square needs 25 bits."""
+    x, y = (np.full((64, 8), value, np.float32) for value in (1 + 2**-12, 1 + 2**-11))
+    with executing(fusing=fusing):
+        np.testing.assert_array_equal(jax.jit(places.as_kernel(lambda x, y: x * x - y))(x, y), expected)
