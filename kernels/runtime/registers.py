@@ -230,6 +230,7 @@ _count_from_p = intrinsics.pure(
     "count_from",
     lambda start, like: start + _iota(like, axis=0),
     lambda ctx, start, like: _lower_iota(ctx, like, axis=0, start=start),
+    portable=False,
 )
 _narrow_p = intrinsics.pure("narrow", lambda tile, dtype: tile.astype(dtype), _lower_narrow)
 _settle_p = intrinsics.effectful("settle", intrinsics.no_results, _lower_settle)

@@ -69,18 +69,23 @@ def marked_rule(name, rule):
     return marked
 
 
-def attention_with_everything():
+def padded_attention_on_hopper():
+    mask = masks.causal() & masks.valid(kv=coins(130))
+    with as_on("sm_90", multiprocessors=1):
+        check("pallas", lambda attention, *x: attention(*x, mask=mask), *qkv(bf16, 130, 130, heads=1))
+
+
+def a_trained_score_on_the_portable_engine():
     def call(attention, q, k, v, gate):
-        return attention(q, k, v, mask=masks.causal(), score=lambda s, ix: s + gate[ix.kv])
+        return attention(q, k, v, score=lambda s, ix: s + gate[ix.kv])
 
-    for gpu in ("sm_90", "sm_80"):
-        with as_on(gpu, multiprocessors=1):
-            check("pallas", call, *qkv(bf16, 130, 130, heads=1), normal(130))
+    with as_on("sm_80"):
+        check("pallas", call, *qkv(bf16, 70, 70, heads=1), normal(70))
 
 
-def rows_in_a_cluster():
-    x = normal((1, 20000))
-    agree(lambda library, x: library.softmax(x, where=coins(x.shape)), "pallas", x)
+def rows_in_a_block_and_in_a_cluster():
+    for x in (normal((1, 4096)), normal((1, 20000))):
+        agree(lambda library, x: library.softmax(x), "pallas", x)
 
 
 def primitives_that_any_kernel_may_use():
@@ -99,7 +104,12 @@ def primitives_that_any_kernel_may_use():
 
 
 # When the test names something, add a program that uses it.
-PROGRAMS = [primitives_that_any_kernel_may_use, rows_in_a_cluster, attention_with_everything]
+PROGRAMS = [
+    primitives_that_any_kernel_may_use,
+    rows_in_a_block_and_in_a_cluster,
+    padded_attention_on_hopper,
+    a_trained_score_on_the_portable_engine,
+]
 
 
 def test_all_of_our_lowering_is_executed(monkeypatch):

@@ -77,7 +77,10 @@ def test_a_planted_fault_is_seen(program, pattern, replacement, finding):
 
 @pytest.mark.parametrize(("fusing", "expected"), [(True, 2.0**-24), (False, 0)])
 def test_a_product_may_be_fused_into_a_sum(fusing, expected):
-    """The square needs 25 bits."""
+    """The square needs 25 bits. LLVM has fused this one itself, so it is taken apart again."""
+    apart = functools.partial(
+        re.sub, r"fma\.rn\.f32\s+(\S+), (\S+), (\S+), (\S+);", r"mul.f32 \1, \2, \3; add.f32 \1, \1, \4;"
+    )
     x, y = (np.full((64, 8), value, np.float32) for value in (1 + 2**-12, 1 + 2**-11))
-    with executing(fusing=fusing):
+    with executing(fusing=fusing, edit=apart):
         np.testing.assert_array_equal(jax.jit(places.as_kernel(lambda x, y: x * x - y))(x, y), expected)

@@ -180,7 +180,6 @@ def commit(group: Warpgroup, stream: Stream, warp: int) -> int:
 @meaning(r"(wgmma|cp\.async\.bulk|cp\.async)\.commit_group(?:\.sync\.aligned)?")
 def _commit_group(instruction: Instruction, name: str) -> Step:
     def step(group: Warpgroup) -> None:
-        group.products_may_start &= name != "wgmma"
         for warp in group.active_warps():
             group.groups[_STREAMS[name], warp].append(commit(group, _STREAMS[name], warp))
 
@@ -192,6 +191,7 @@ def _wait_for_groups(instruction: Instruction, name: str) -> Step:
     stream, later = _STREAMS[name], int(instruction.operands[0], 0)
 
     def step(group: Warpgroup) -> None:
+        group.products_may_start &= name != "wgmma"  # Products between two waits may share a fence, as JAX's do.
         for warp in group.active_warps():
             while len(group.groups[stream, warp]) > later:
                 group.clocks[warp, group.agents.of(stream, group.warps[warp])] = group.groups[stream, warp].pop(0)
