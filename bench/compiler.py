@@ -25,14 +25,14 @@ from jax.experimental import topologies
 
 from tilemax.kernels.runtime import gpus
 
-_children: dict[gpus.Gpu, subprocess.Popen[bytes]] = {}
+_children: dict[tuple[gpus.Gpu, bool], subprocess.Popen[bytes]] = {}
 
 
 @dataclasses.dataclass(frozen=True)
 class Output:
     hlo: str
     temporary_bytes: int
-    dumps: str  # The PTX, ptxas's log, the SASS and the launch code of each kernel that the child had not seen.
+    dumps: str  # The PTX, ptxas's log, any SASS and the launch code of each kernel that the child had not seen.
 
 
 def missing() -> str | None:
@@ -48,25 +48,26 @@ def tools() -> pathlib.Path | None:
     return next((tool.parent for root in roots for tool in pathlib.Path(root).glob("*/bin/nvdisasm")), None)
 
 
-def run(gpu: gpus.Gpu, module: bytes) -> Output:
-    """Compiles a module of StableHLO."""
-    child = _children.pop(gpu, None) or _start(gpu)
+def run(gpu: gpus.Gpu, module: bytes, *, disassemble: bool = False) -> Output:
+    """Compiles a module of StableHLO. The disassembler takes half a second a kernel, which is most of a small one's."""
+    child = _children.pop((gpu, disassemble), None) or _start(gpu, disassemble)
     try:
         pickle.dump(module, child.stdin)
         child.stdin.flush()
         answer = pickle.load(child.stdout)
     except (EOFError, BrokenPipeError):
         raise RuntimeError(f"the compiler for {gpu.name} crashed with exit code {child.wait()}") from None
-    _children[gpu] = child
+    _children[gpu, disassemble] = child
     if isinstance(answer, str):
         raise RuntimeError(f"the compiler for {gpu.name} failed: {answer}")
     return Output(*answer)
 
 
-def _start(gpu: gpus.Gpu) -> subprocess.Popen[bytes]:
+def _start(gpu: gpus.Gpu, disassemble: bool) -> subprocess.Popen[bytes]:
     # Dumps are read from standard output: MOSAIC_GPU_DUMP_TO would add a log of every pass, and double the time.
     environment = {name: x for name, x in os.environ.items() if not name.startswith("MOSAIC_GPU_DUMP")}
-    environment |= {f"MOSAIC_GPU_DUMP_{kind}": "1" for kind in ("PTX", "PTXAS", "SASS_CTRL", "HOST_LLVM")}
+    kinds = ["PTX", "PTXAS", "HOST_LLVM"] + ["SASS_CTRL"] * disassemble
+    environment |= {f"MOSAIC_GPU_DUMP_{kind}": "1" for kind in kinds}
     # The first ptxas on the path wins, and figures should not depend on the machine's own.
     environment |= {"PATH": f"{tools()}{os.pathsep}{os.environ['PATH']}", "JAX_PLATFORMS": "cpu"}
     command, root = [sys.executable, "-m", __name__], pathlib.Path(__file__).parents[1]

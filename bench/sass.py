@@ -18,7 +18,7 @@ from tilemax.kernels.runtime import backends, gpus
 
 _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)(.*)")
 _LABEL = re.compile(r"^(\.L_\w+):")
-_DUMP = re.compile(r"\A(.*?)^(ptxas .*?)^(\t\.target\t.*?)^(; ModuleID.*)", re.DOTALL | re.MULTILINE)
+_DUMP = re.compile(r"\A(.*?)^(ptxas .*?)^(\t\.target\t.*?)?^(; ModuleID.*)", re.DOTALL | re.MULTILINE)
 # The size of shared memory follows those of the grid, the cluster and the block.
 _LAUNCH = re.compile(r"call \w+ @mosaic_gpu_(?:launch_kernel|build_kernel_spec)\([^,]+(?:, i32 [^,]+){9}, i32 (\d+)")
 
@@ -81,7 +81,7 @@ class Program:
 
     @functools.cached_property
     def whole(self) -> compiler.Output:
-        return compiler.run(self.gpu, self.module)
+        return compiler.run(self.gpu, self.module, disassemble=True)  # That child has the kernels already.
 
 
 def compile_for(gpu: str | gpus.Gpu, fn: Callable[..., Any], *args: Any) -> Program:
@@ -91,7 +91,7 @@ def compile_for(gpu: str | gpus.Gpu, fn: Callable[..., Any], *args: Any) -> Prog
         sharding = jax.sharding.make_single_device_sharding(device)
         placed = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
         module = jax.jit(fn).lower(*placed).compiler_ir()
-    kernels = {compile_call(gpu, call) for call in _kernel_calls(module.operation)}
+    kernels = {compile_call(gpu, call, disassemble=True) for call in _kernel_calls(module.operation)}
     return Program(gpu, mlir.module_to_bytecode(module), sorted(kernels, key=lambda kernel: kernel.name))
 
 
@@ -110,11 +110,11 @@ def _kernel_calls(op: ir.Operation) -> Iterator[ir.Operation]:
         yield from _kernel_calls(inner.operation)
 
 
-def compile_call(gpu: gpus.Gpu, call: ir.Operation) -> Kernel:
+def compile_call(gpu: gpus.Gpu, call: ir.Operation, *, disassemble: bool) -> Kernel:
     """The kernel of one of Mosaic's custom calls."""
-    key = f"{gpu.name}-{call.attributes['mhlo.backend_config']['kernel_hash'].value_bytes.hex()}"
+    key = f"{gpu.name}-{'sass' if disassemble else 'ptx'}-{call.attributes['mhlo.backend_config']['kernel_hash'].value_bytes.hex()}"
     if key not in dumps:
-        dumps[key] = compiler.run(gpus.KNOWN.get(gpu.name, gpu), _alone(call)).dumps
+        dumps[key] = compiler.run(gpus.KNOWN.get(gpu.name, gpu), _alone(call), disassemble=disassemble).dumps
     return _read_kernel(dumps[key])
 
 

@@ -55,7 +55,7 @@ def _lower_kernel(ctx: Any, *args: Any, **params: Any) -> Any:
         return mpmd._mpmd_map_fallback_lowering(ctx, *args, **params)
     with sass.as_if_on(gpu):
         call = mpmd._mpmd_map_mgpu_lowering(ctx, *args, **params)[0].owner.operation
-    compiled = sass.compile_call(gpu, call)
+    compiled = sass.compile_call(gpu, call, disassemble=False)
     call.erase()
     program = Program(text.parse(settings.edit(compiled.ptx)), fusing=settings.fusing)
     aliases = {result: operand for operand, result in params["input_output_aliases"].items()}
