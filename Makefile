@@ -1,8 +1,8 @@
 # Every target builds the environment it needs under .venvs/. Pass pytest arguments with ARGS="tests/rows -x".
-SHELL := bash
-JAX_VERSIONS := 0.11.2 0.12.1
-NEWEST := .venvs/jax-$(lastword $(JAX_VERSIONS))
-SUITES := $(addprefix suite-,$(JAX_VERSIONS))
+# The newest JAX that has a compiler plugin, and the ends of the range that pyproject.toml allows.
+MAIN := .venvs/jax-0.12.1
+OLDEST := .venvs/jax-0.11.2
+NEWEST := .venvs/no-compiler-0.12.2
 UV := .venvs/uv/bin/uv
 INSTALL := $(UV) pip install --quiet --compile-bytecode
 
@@ -10,39 +10,45 @@ INSTALL := $(UV) pip install --quiet --compile-bytecode
 PLATFORM := $(if $(shell command -v nvidia-smi),cuda,cpu)
 ifeq ($(PLATFORM),cuda)
 CUDA := "jax[cuda13]"
-# The two suites share the GPU.
+# The workers share the GPU.
 export XLA_PYTHON_CLIENT_PREALLOCATE := false
 else
 export JAX_PLATFORMS := cpu
 endif
 
-.PHONY: demo test quick lint clean $(SUITES)
+PYTEST := -m pytest --quiet -ra --tb=short --durations=5 --numprocesses=auto --maxprocesses=4 --dist=worksteal
+ON_CPU := JAX_PLATFORMS=cpu
+
+.PHONY: demo test test-rest test-extras test-oldest test-newest quick lint clean
 
 demo: .venvs/demo/ready-$(PLATFORM)
 	.venvs/demo/bin/python -m tilemax
 
-test: $(JAX_VERSIONS:%=.venvs/jax-%/ready-$(PLATFORM)) lint
-	@$(MAKE) --no-print-directory --keep-going --jobs=$(words $(SUITES)) $(SUITES)
+# tests/shares.py says which run takes which cases. Exit status 5 means that ARGS left none for the GPU.
+test: $(MAIN)/ready-$(PLATFORM) lint
+ifeq ($(PLATFORM),cuda)
+	$(MAIN)/bin/python $(PYTEST) $(ARGS) || [ $$? = 5 ]
+endif
+	$(ON_CPU) $(MAIN)/bin/python $(PYTEST) --share=main $(ARGS)
 
-quick: $(NEWEST)/ready-$(PLATFORM)
-	$(NEWEST)/bin/python -m pytest --quiet -m "not slow and not compiles and not model" $(ARGS)
+test-rest: test-extras test-oldest test-newest
 
-lint: $(NEWEST)/ready-$(PLATFORM)
-	$(NEWEST)/bin/ruff check .
-	$(NEWEST)/bin/ruff format --check .
-	$(NEWEST)/bin/mypy
+test-extras: $(MAIN)/ready-$(PLATFORM)
+	$(ON_CPU) $(MAIN)/bin/python $(PYTEST) --share=extras $(ARGS)
 
-# To keep within 40 minutes on 2 cores, the two suites divide the longest tests between them.
-suite-$(firstword $(JAX_VERSIONS)): SHARE := -m "not other_gpus"
-suite-$(lastword $(JAX_VERSIONS)): SHARE := -m "not model" --ignore=tests/bench \
-	--deselect=tests/attention/test_gallery.py::test_compiles_both_ways_for_hopper
+test-oldest: $(OLDEST)/ready-$(PLATFORM)
+	$(ON_CPU) $(OLDEST)/bin/python $(PYTEST) --share=oldest --unfused $(ARGS)
 
-# The suites run side by side, so each line says whose it is.
-$(SUITES): suite-%: .venvs/jax-%/ready-$(PLATFORM)
-	@set -o pipefail; \
-	.venvs/jax-$*/bin/python -u -m pytest -ra --tb=short --durations=10 -o cache_dir=.pytest_cache/$* \
-		$(SHARE) $(ARGS) 2>&1 \
-		| while IFS= read -r line || [ -n "$$line" ]; do printf '[jax %s] %s\n' $* "$$line"; done
+test-newest: $(NEWEST)/ready
+	$(ON_CPU) $(NEWEST)/bin/python $(PYTEST) --share=newest -m "not compiles" $(ARGS)
+
+quick: $(MAIN)/ready-$(PLATFORM)
+	$(ON_CPU) $(MAIN)/bin/python $(PYTEST) --share=main -m "not slow and not compiles and not model" $(ARGS)
+
+lint: $(MAIN)/ready-$(PLATFORM)
+	$(MAIN)/bin/ruff check .
+	$(MAIN)/bin/ruff format --check .
+	$(MAIN)/bin/mypy
 
 clean:
 	rm -rf .venvs build dist *.egg-info .hypothesis .mypy_cache .pytest_cache .ruff_cache
@@ -59,4 +65,9 @@ $(UV):
 .venvs/jax-%/ready-$(PLATFORM): pyproject.toml | $(UV)
 	$(UV) venv --quiet --clear $(@D)
 	$(INSTALL) --python $(@D) --editable ".[dev]" $(CUDA) jax==$* jaxlib==$* "jax-cuda13-plugin==$*; sys_platform == 'linux'"
+	@touch $@
+
+.venvs/no-compiler-%/ready: pyproject.toml | $(UV)
+	$(UV) venv --quiet --clear $(@D)
+	$(INSTALL) --python $(@D) --editable ".[test]" jax==$* jaxlib==$*
 	@touch $@

@@ -40,6 +40,7 @@ class Kernel:
 
     @property
     def opcodes(self) -> collections.Counter[str]:
+        assert self.sass, "the kernel was not disassembled"
         return collections.Counter(opcode for _, opcode, _ in _INSTRUCTION.findall(self.sass))
 
     def loops(self) -> list[collections.Counter[str]]:
@@ -78,21 +79,22 @@ class Program:
     gpu: gpus.Gpu
     module: bytes = dataclasses.field(repr=False)
     kernels: list[Kernel]
+    disassembled: bool
 
     @functools.cached_property
     def whole(self) -> compiler.Output:
-        return compiler.run(self.gpu, self.module, disassemble=True)  # That child has the kernels already.
+        return compiler.run(self.gpu, self.module, disassemble=self.disassembled)  # That child has the kernels already.
 
 
-def compile_for(gpu: str | gpus.Gpu, fn: Callable[..., Any], *args: Any) -> Program:
-    """A name stands for the flagship of that architecture."""
+def compile_for(gpu: str | gpus.Gpu, fn: Callable[..., Any], *args: Any, disassemble: bool = True) -> Program:
+    """A name stands for the flagship of that architecture. Without `disassemble`, it is faster and has no SASS."""
     gpu = gpus.named(gpu) if isinstance(gpu, str) else gpu
     with as_if_on(gpu) as device, backends.assumed_gpu(gpu):
         sharding = jax.sharding.make_single_device_sharding(device)
         placed = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
         module = jax.jit(fn).lower(*placed).compiler_ir()
-    kernels = {compile_call(gpu, call, disassemble=True) for call in _kernel_calls(module.operation)}
-    return Program(gpu, mlir.module_to_bytecode(module), sorted(kernels, key=lambda kernel: kernel.name))
+    kernels = {compile_call(gpu, call, disassemble=disassemble) for call in _kernel_calls(module.operation)}
+    return Program(gpu, mlir.module_to_bytecode(module), sorted(kernels, key=lambda kernel: kernel.name), disassemble)
 
 
 @contextlib.contextmanager
@@ -112,7 +114,8 @@ def _kernel_calls(op: ir.Operation) -> Iterator[ir.Operation]:
 
 def compile_call(gpu: gpus.Gpu, call: ir.Operation, *, disassemble: bool) -> Kernel:
     """The kernel of one of Mosaic's custom calls."""
-    key = f"{gpu.name}-{'sass' if disassemble else 'ptx'}-{call.attributes['mhlo.backend_config']['kernel_hash'].value_bytes.hex()}"
+    kernel_hash = call.attributes["mhlo.backend_config"]["kernel_hash"].value_bytes.hex()
+    key = f"{gpu.name}-{'sass' if disassemble else 'ptx'}-{kernel_hash}"
     if key not in dumps:
         dumps[key] = compiler.run(gpus.KNOWN.get(gpu.name, gpu), _alone(call), disassemble=disassemble).dumps
     return _read_kernel(dumps[key])

@@ -7,6 +7,7 @@ With one, pytest runs the cases that take a backend, on that GPU. `JAX_PLATFORMS
 import contextlib
 import gc
 import importlib.metadata
+import itertools
 import os
 
 import hypothesis
@@ -14,7 +15,7 @@ import jax
 import pytest
 
 from bench import compiler, sass
-from tests import chips
+from tests import chips, shares
 from tests.ptx import backend as ptx
 from tests.ptx.dumps import DumpsOnDisk
 from tilemax.kernels.runtime import gpus
@@ -63,6 +64,7 @@ def running_device(request):
 
 def pytest_addoption(parser):
     parser.addoption("--policies", choices=gpus.KNOWN, help="run the kernels that this GPU would get")
+    parser.addoption("--share", choices=shares.SHARES, help="one run's part of the suite, unless tests are named")
     parser.addoption("--unfused", action="store_true", help="execute PTX without fusing products into sums")
 
 
@@ -71,10 +73,16 @@ def pytest_report_header():
         return f"On {PRESENT.name}: only the cases that take a backend. JAX_PLATFORMS=cpu runs the rest."
 
 
+@pytest.hookimpl(tryfirst=True)  # Cases are numbered before `-m` removes any.
 def pytest_collection_modifyitems(config, items):
     if PRESENT:
-        config.hook.pytest_deselected(items=[x for x in items if "running_device" not in x.fixturenames])
-        items[:] = [x for x in items if "running_device" in x.fixturenames]
+        wanted = ["running_device" in item.fixturenames for item in items]
+    elif config.option.share and config.args_source != config.ArgsSource.ARGS and not config.option.keyword:
+        wanted = [config.option.share in runs for runs in shares.deal(items)]
+    else:
+        return
+    config.hook.pytest_deselected(items=[item for item, keep in zip(items, wanted, strict=True) if not keep])
+    items[:] = itertools.compress(items, wanted)
 
 
 def pytest_collection_finish(session):

@@ -42,7 +42,6 @@ def test_unmasked_blocks_repeat_little():
     assert record.tiles_visited * queries * keys < 1.1 * 1100**2
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="other devices always take large blocks")
 @pytest.mark.parametrize(("length", "window", "size"), [(4096, None, 512), (4096, 512, 256), (2048, None, 256)])
 def test_masked_blocks_are_large_where_that_adds_little_work(length, window, size):
     q = jax.ShapeDtypeStruct((1, length, 1, 8), np.float32)

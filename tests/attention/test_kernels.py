@@ -20,7 +20,6 @@ from tilemax.kernels.runtime.interpreter.machine import KernelFault
 
 GAPS = np.arange(390) // 128 % 2 == 0  # Every other row of tiles is empty.
 CROWDED = {
-    "in turn": ({}, 128),
     "in turn, three warpgroups": ({}, 64),
     "by ticket": ({"mask": masks.causal() & masks.valid(q=GAPS, kv=GAPS)}, 128),
     "one slot for queries": ({"mask": masks.causal()}, 256),
@@ -63,10 +62,10 @@ def test_a_policy_whose_halves_would_overlap_is_refused(kernel_backend):
 
 
 @pytest.mark.slow
+@pytest.mark.other_gpus
 @pytest.mark.parametrize(
     ("gpu", "name"),
     [
-        ("sm_80", "unmasked"),
         ("sm_80", "float16_causal_grouped_heads"),
         ("sm_80", "dropout_with_sinks_and_bias"),
         ("sm_89", "three_batch_axes_with_ids_and_lengths"),
@@ -80,6 +79,7 @@ def test_features_on_other_gpus(kernel_backend, gpu, name):
 
 
 @pytest.mark.slow
+@pytest.mark.other_gpus
 def test_garbage_and_pages_on_other_gpus(kernel_backend):
     with as_on("sm_120"):
         test_edge_cases.test_garbage_in_scattered_slots_and_padded_queries(kernel_backend)

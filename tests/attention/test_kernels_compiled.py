@@ -15,15 +15,16 @@ from tilemax.kernels.runtime import backends, engines, gpus
 pytestmark = [pytest.mark.compiles, pytest.mark.slow]
 
 
-def compile_case(gpu, case, direction, peer=None):
+def compile_case(gpu, case, direction, peer=None, disassemble=True):
     before, timed = programs.stages(case, peer or programs.ours(case), direction)
     with tilemax.use_backend("pallas"), backends.assumed_gpu(gpus.named(gpu)):
-        return sass.compile_for(gpu, timed, *jax.eval_shape(before, *case.inputs))
+        return sass.compile_for(gpu, timed, *jax.eval_shape(before, *case.inputs), disassemble=disassemble)
 
 
-def compile_entry(gpu, key):
+def compile_entry(gpu, key, disassemble=False):
     direction = "backward" if key.startswith("backward") else "forward"
-    (kernel,) = compile_case(gpu, attention_cases.for_table_entry(SCALES["gpu"], key), direction).kernels
+    case = attention_cases.for_table_entry(SCALES["gpu"], key)
+    (kernel,) = compile_case(gpu, case, direction, disassemble=disassemble).kernels
     return kernel
 
 
@@ -33,9 +34,10 @@ def assert_fits(kernel, gpu, key):
     assert f".target {gpu}" in kernel.ptx
 
 
+@pytest.mark.every_jax
 @pytest.mark.parametrize("key", policy.table()["sm_90"])
 def test_every_entry_for_hopper(key):
-    kernel = compile_entry("sm_90", key)
+    kernel = compile_entry("sm_90", key, disassemble=not key.startswith("decode"))
     assert_fits(kernel, "sm_90", key)
     # A warpgroup that asks for registers which the block does not have waits for ever.
     warpgroups = kernel.threads // 128 - 1
@@ -59,7 +61,7 @@ def demanding_keys(gpu):
 def test_every_policy_for_other_gpus(gpu, key):
     kernel = compile_entry(gpu, key)
     assert_fits(kernel, gpu, key)
-    assert sass.count(kernel.opcodes, "HMMA") and sass.count(kernel.opcodes, "LDGSTS")
+    assert "mma.sync" in kernel.ptx and "cp.async.cg" in kernel.ptx
 
 
 HEADLINE = catalogue.cases("gpu")["attention: D 128, length 16384"]
@@ -89,6 +91,7 @@ def test_the_backward_loop_has_five_products(size):
     assert sass.count(loop, "MUFU.EX2") * 128 == logits
 
 
+@pytest.mark.every_jax
 def test_one_layer_at_a_time_holds_the_sums_of_its_query_gradient():
     def loss(x):
         for _ in range(4):
@@ -97,7 +100,7 @@ def test_one_layer_at_a_time_holds_the_sums_of_its_query_gradient():
 
     x = jax.ShapeDtypeStruct((4, 4096, 16, 128), jnp.bfloat16)
     # Each layer's sums take 128 MiB. With all four alive from the start, it is 1,289 MiB.
-    assert sass.compile_for("sm_90", jax.grad(loss), x).whole.temporary_bytes < 1000 * 2**20
+    assert sass.compile_for("sm_90", jax.grad(loss), x, disassemble=False).whole.temporary_bytes < 1000 * 2**20
 
 
 @pytest.mark.parametrize(
@@ -114,7 +117,7 @@ def test_xla_moves_nothing_else_of_the_full_size(name):
     case = catalogue.cases("gpu")[name]
     full_size = 2 * case.inputs[1].size
     for direction in case.work:
-        program = compile_case("sm_90", case, direction)
+        program = compile_case("sm_90", case, direction, disassemble=False)
         (kernel,), hlo = program.kernels, program.whole.hlo
         assert_fits(kernel, "sm_90", name)
         others = [round(size / full_size) for launch, size in compiled.traffic(hlo) if "mpmd_map" not in launch]

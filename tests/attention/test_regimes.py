@@ -52,7 +52,7 @@ def check_regime(backend, monkeypatch, passes, gpu, width, load, q_len, kv_len):
 @pytest.mark.slow
 @pytest.mark.parametrize(("gpu", "width", "load"), [*regimes(TRAINING)])
 def test_training(compiled_backend, monkeypatch, gpu, width, load):
-    check_regime(compiled_backend, monkeypatch, TRAINING, gpu, width, load, 260, 270)
+    check_regime(compiled_backend, monkeypatch, TRAINING, gpu, width, load, 200, 270)
 
 
 @pytest.mark.slow

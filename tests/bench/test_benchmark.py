@@ -17,6 +17,8 @@ from bench.cases import OURS, Peer
 from tests.attention.checks import normal, quick_jit
 from tilemax.kernels.runtime import gpus
 
+pytestmark = pytest.mark.tooling
+
 TINY = catalogue.cases("tiny")
 
 

@@ -6,6 +6,8 @@ import pytest
 
 from bench import catalogue, compiled, sass
 
+pytestmark = pytest.mark.tooling
+
 PROGRAM = """HloModule m
 
 %fused (p: f32[4]) -> f32[4] {

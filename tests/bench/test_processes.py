@@ -5,8 +5,12 @@ import math
 import os
 import time
 
+import pytest
+
 from bench import processes
 from bench.processes import COMPILING, MY_TURN, RUNNING, Job, Log
+
+pytestmark = pytest.mark.tooling
 
 RUN_LIMIT = 3
 

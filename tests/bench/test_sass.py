@@ -10,7 +10,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from bench import sass
 
-pytestmark = pytest.mark.compiles
+pytestmark = [pytest.mark.compiles, pytest.mark.tooling]
 
 LANES = plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane)
 

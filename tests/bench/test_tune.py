@@ -10,6 +10,8 @@ from tilemax.kernels.attention import policy as attention_policy
 from tilemax.kernels.rows import policy as row_policy
 from tilemax.kernels.runtime import gpus
 
+pytestmark = pytest.mark.tooling
+
 
 @functools.cache
 def entries():
@@ -92,7 +94,6 @@ def test_the_whole_sweep(tmp_path, monkeypatch):
     ]
 
 
-@pytest.mark.skipif(jax.default_backend() == "gpu", reason="it would run the sweep")
 def test_without_a_gpu_it_says_so(capsys):
     with pytest.raises(SystemExit):
         tune.main([])

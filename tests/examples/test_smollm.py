@@ -21,7 +21,7 @@ def on_jax_nn(dtype):
     return smollm.load_model(dtype, attention_fn=nnx.dot_product_attention)
 
 
-def test_loss_and_gradients_through_the_kernels(tokenizer, kernel_backend):
+def test_loss_and_gradients_through_the_kernels(tokenizer, compiled_backend):
     tokens = jnp.asarray([tokenizer.encode(score_text.TEXT).ids[:13]])
 
     def evaluate(surprisals, model):
@@ -43,12 +43,12 @@ def test_loss_and_gradients_through_the_kernels(tokenizer, kernel_backend):
 
     plain = errors(evaluate(score_text.with_jax_nn, on_jax_nn(jnp.bfloat16)))
     model = smollm.load_model(jnp.bfloat16)
-    with tilemax.use_backend(kernel_backend):
+    with tilemax.use_backend(compiled_backend):
         records = tilemax.explain(score_text.with_tilemax, model, jax.eval_shape(lambda: tokens))
         ours = errors(evaluate(score_text.with_tilemax, model))
     assert {(record.op, record.backend) for record in records} == {
-        ("attention", kernel_backend),
-        ("log_softmax", kernel_backend),
+        ("attention", compiled_backend),
+        ("log_softmax", compiled_backend),
     }
     assert len(ours) == 12
     for name, error in ours.items():

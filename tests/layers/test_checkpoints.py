@@ -13,6 +13,8 @@ from tests.attention.checks import assert_close
 from tests.layers.modules import APIS, CLASSES, build, decode, empty_cache, inputs, layer, parameters
 from tilemax import scores
 
+pytestmark = pytest.mark.every_jax
+
 FLAXS = {
     "query/kernel": "float32[24,4,16]",
     "query/bias": "float32[4,16]",

@@ -38,7 +38,9 @@ def test_values_and_gradients(tokens, classes, dtype, vocab_axis, options, backe
     def call(library, hidden, weight, bias):
         return library.linear_cross_entropy(hidden, weight, labels, bias=bias, vocab_axis=vocab_axis, **options)
 
-    agree(call, backend, normal((*tokens, 16), dtype), weight, normal(classes, seed=2))
+    # The logits' gradient is rounded before its products, whose terms may be far larger than a typical sum.
+    spread = 32 if dtype == jnp.bfloat16 else 4
+    agree(call, backend, normal((*tokens, 16), dtype), weight, normal(classes, seed=2), spread=spread)
 
 
 def test_garbage_in_padding_classes_and_ignored_rows(backend, small_blocks):

@@ -10,7 +10,7 @@ from bench import attention_peers, compiled
 from tests.attention.checks import Case, assert_as_accurate, normal, qkv, value_and_cotangents
 from tests.ptx.backend import executing
 
-pytestmark = [pytest.mark.ptx, pytest.mark.compiles, pytest.mark.slow]
+pytestmark = [pytest.mark.ptx, pytest.mark.compiles, pytest.mark.every_jax]
 
 
 def test_attention_and_its_gradients():

@@ -24,7 +24,7 @@ from tests.tile import places
 from tilemax import kernels, masks, tile
 from tilemax.kernels.runtime import intrinsics, registers
 
-pytestmark = [pytest.mark.ptx, pytest.mark.compiles, pytest.mark.slow]
+pytestmark = [pytest.mark.ptx, pytest.mark.compiles, pytest.mark.every_jax]
 SOURCE = pathlib.Path(kernels.__file__).parent
 inline_asm = llvm.inline_asm
 

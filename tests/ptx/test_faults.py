@@ -13,7 +13,7 @@ from tests.ptx.backend import executing
 from tests.rows.checks import agree, normal
 from tests.tile import places
 
-pytestmark = [pytest.mark.ptx, pytest.mark.compiles, pytest.mark.slow]
+pytestmark = [pytest.mark.ptx, pytest.mark.compiles, pytest.mark.every_jax]
 
 
 @functools.cache

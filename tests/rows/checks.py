@@ -50,7 +50,7 @@ def with_gradients(fn):
     return run
 
 
-def assert_close(actual, expected, tolerance=None):
+def assert_close(actual, expected, tolerance=None, spread=4):
     """Relative to each element, and as much again relative to a typical one, for sums that cancel."""
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
     for got, want in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
@@ -61,7 +61,7 @@ def assert_close(actual, expected, tolerance=None):
         relative = max(tolerance or 0, TOLERANCES[want.dtype.name])
         least = float(jnp.finfo(want.dtype).smallest_subnormal)
         got, want = np.asarray(got, np.float64), np.asarray(want, np.float64)
-        np.testing.assert_allclose(got, want, rtol=relative, atol=relative * typical_size(want, spread=4) / 4 + least)
+        np.testing.assert_allclose(got, want, rtol=relative, atol=relative * typical_size(want, spread) / 4 + least)
 
 
 class On:
@@ -74,9 +74,9 @@ class On:
         return functools.partial(getattr(tilemax, name), backend=self.backend)
 
 
-def agree(call, backend, *args, tolerance=None):
+def agree(call, backend, *args, **limits):
     """`call(library, *args)` gives the reference's values and gradients."""
     actual, expected = quick_jit(
         lambda *args: [with_gradients(functools.partial(call, library))(*args) for library in (On(backend), reference)]
     )(*args)
-    assert_close(actual, expected, tolerance)
+    assert_close(actual, expected, **limits)

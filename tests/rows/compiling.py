@@ -50,4 +50,4 @@ class Case:
 @functools.cache
 def compiled(case, gpu="sm_90"):
     with tilemax.use_backend("pallas"), policy.force(*case.forced) if case.forced else contextlib.nullcontext():
-        return sass.compile_for(gpu, case, jax.ShapeDtypeStruct(case.shape, case.dtype))
+        return sass.compile_for(gpu, case, jax.ShapeDtypeStruct(case.shape, case.dtype), disassemble=gpu == "sm_90")

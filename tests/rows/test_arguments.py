@@ -37,7 +37,6 @@ def test_bad_arguments_are_named(call, error, message):
         call()
 
 
-@pytest.mark.skipif(jax.default_backend() == "gpu", reason="there is a GPU")
 def test_the_compiled_kernel_never_falls_back():
     with pytest.raises(ValueError, match="needs an NVIDIA GPU"):
         tilemax.softmax(X, backend="pallas")

@@ -58,6 +58,7 @@ def test_every_regime(compiled_backend, gpu, length):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("gpu", ["sm_80", "sm_120"])
+@pytest.mark.other_gpus
 def test_long_rows_on_other_gpus(kernel_backend, gpu):
     """Rows of up to 8,192 are tiled alike everywhere. These take a cluster, or two passes."""
 

@@ -86,7 +86,6 @@ def test_ordinary_inputs(backend):
     assert softmax(np.zeros((0, 4))).shape == (0, 4) and softmax(np.zeros((4, 0))).shape == (4, 0)
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU's compiler fuses differently")
 @pytest.mark.parametrize("op", SOFTMAXES)
 def test_a_cpu_makes_no_more_loops_than_for_jax(op):
     def loops(function):

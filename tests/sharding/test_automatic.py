@@ -17,7 +17,7 @@ from tilemax import layers, masks, reference
 from tilemax.kernels.runtime import backends, tilings
 from tilemax.layers import linen as linen_layers
 
-pytestmark = pytest.mark.filterwarnings("error::tilemax.FallbackWarning")
+pytestmark = [pytest.mark.filterwarnings("error::tilemax.FallbackWarning"), pytest.mark.every_jax]
 ROWS, COLUMNS = 8, 200
 BOTH, HEADS = P("data", "model"), P("data", None, "model")
 

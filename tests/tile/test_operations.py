@@ -7,6 +7,8 @@ from tests.rows.checks import assert_close, input_for, normal, with_gradients
 from tests.tile.places import SHAPE
 from tilemax import tile
 
+pytestmark = pytest.mark.every_jax
+
 KINDS = ["max", "min", "sum", "prod", "argmax", "argmin"]
 
 
