@@ -72,7 +72,8 @@ def _start(gpu: gpus.Gpu, disassemble: bool) -> subprocess.Popen[bytes]:
     environment |= {"PATH": f"{tools()}{os.pathsep}{os.environ['PATH']}", "JAX_PLATFORMS": "cpu"}
     command, root = [sys.executable, "-m", __name__], pathlib.Path(__file__).parents[1]
     child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, cwd=root)
-    atexit.register(child.kill)
+    atexit.register(child.communicate)
+    atexit.register(child.kill)  # Handlers run last first.
     pickle.dump(gpu, child.stdin)
     return child
 

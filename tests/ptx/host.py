@@ -61,18 +61,22 @@ def launch(llvm: str, pointers: Sequence[int], parameters: dict[str, int]) -> La
     def read(at, count):
         return tuple(cells[at + 8 * i] for i in range(count))
 
-    def parameter(at, size):
-        return [cells[at + i] for i in range(0, size, DESCRIPTOR_BYTES)] if size else cells[at]
+    def load(at, size):
+        """An array is one of descriptors. JAX 0.11 copies it whole, and so into one cell."""
+        if not size or isinstance(cells[at], list):
+            return cells[at]
+        return [cells[at + i] for i in range(0, size, DESCRIPTOR_BYTES)]
 
     for number, line in enumerate(body.splitlines(), 1):
         name, op, rest = _STATEMENT.fullmatch(line).groups()
+        array = re.match(r"\[(\d+) x i8\]", rest)
         rest = re.sub(r"\{.*?\}|\[\d+ x \w+\]", "aggregate", rest)
         xs = [*map(value, _VALUE.findall(rest))]
         match op:
             case "alloca":
                 values[name] = number << 24
             case "load":
-                values[name] = cells[xs[0]]
+                values[name] = load(xs[0], array and int(array[1]))
             case "store":
                 cells[xs[1]] = xs[0]
             case "getelementptr":
@@ -91,7 +95,7 @@ def launch(llvm: str, pointers: Sequence[int], parameters: dict[str, int]) -> La
             case "call" if re.search("@mosaic_gpu_(launch_kernel|build_kernel_spec)", rest):
                 require(max(xs[5:7] + xs[8:10]) == 1, "unknown launch: clusters and blocks must have one axis")
                 places = zip(parameters.items(), read(xs[13], len(parameters)), strict=True)
-                given = {name: parameter(at, size) for (name, size), at in places}
+                given = {name: load(at, size) for (name, size), at in places}
                 return Launch(tuple(xs[1:4]), max(xs[4], 1), xs[7], xs[10], given)
             case _:
                 raise KernelFault(f"unknown launch code: {line}")
