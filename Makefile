@@ -40,7 +40,7 @@ test-oldest: $(OLDEST)/ready-$(PLATFORM)
 	$(ON_CPU) $(OLDEST)/bin/python $(PYTEST) --share=oldest --unfused $(ARGS)
 
 test-newest: $(NEWEST)/ready
-	$(ON_CPU) $(NEWEST)/bin/python $(PYTEST) --share=newest -m "not compiles" $(ARGS)
+	$(ON_CPU) $(NEWEST)/bin/python $(PYTEST) --share=newest --ignore=tests/layers --ignore=tests/examples $(ARGS)
 
 quick: $(MAIN)/ready-$(PLATFORM)
 	$(ON_CPU) $(MAIN)/bin/python $(PYTEST) --share=main -m "not slow and not compiles and not model" $(ARGS)

@@ -22,8 +22,13 @@ def run_page(page):
         exec(compile(source, str(page), "exec"), namespace)
 
 
+def with_its_needs(page):
+    uses_flax = any(re.search(r"flax|tilemax\.layers|examples", code) for code in BLOCK.findall(page.read_text()))
+    return pytest.param(page, id=page.name, marks=[pytest.mark.flax] * uses_flax)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*map(with_its_needs, PAGES)])
 def test_code_blocks_run(page):
     # A reader has JAX's default, not the suite's strict setting.
     with jax.numpy_rank_promotion("allow"):

@@ -43,7 +43,7 @@ def python(*args, **options):
     return result.stdout
 
 
-@pytest.mark.parametrize("name", PUBLIC)
+@pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.flax] * ("layers" in x)) for x in PUBLIC])
 def test_public_names(name):
     module = importlib.import_module(name)
     submodules = {each for each in module.__all__ if f"{name}.{each}" in PUBLIC}
@@ -55,6 +55,7 @@ def test_masks_and_scores_need_no_import_of_their_own():
     assert {"masks", "scores"} <= set(tilemax.__all__)
 
 
+@pytest.mark.flax
 def test_flax_is_imported_only_for_the_layers():
     code = "import sys, tilemax; print('flax' in sys.modules); import tilemax.layers; print('flax' in sys.modules)"
     assert python("-c", code, cwd=ROOT).split() == ["False", "True"]

@@ -242,6 +242,7 @@ def test_agrees_with_the_reference(backend, name):
 
 
 @pytest.mark.parametrize("name", ["unmasked", "dropout_with_sinks_and_bias", "a_forgetting_gate"])
+@pytest.mark.compile_once
 def test_deterministic_gradients(kernel_backend, name):
     with tilemax.deterministic():
         CASES[name]().check(kernel_backend)
@@ -257,6 +258,7 @@ def test_float32_is_not_rounded():
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", jax.lax.DotAlgorithmPreset.F16_F16_F32])
+@pytest.mark.compile_once
 def test_precision_lets_float32_reach_the_kernels(kernel_backend, precision):
     float32 = with_options(*qkv(np.float32, 70, 70), precision=precision)
     ours, (exact, _) = float32.run(kernel_backend), float32.oracle

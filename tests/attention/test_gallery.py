@@ -99,6 +99,6 @@ def test_compiles_both_ways_for_hopper(name):
         return out, vjp(out)
 
     size = {"gpt_oss": 64, "t5_bias": 64, "pair_bias": 32}.get(name, 128)
-    kernels = sass.compile_for("sm_90", both_ways, arrays_of(name, 2048, size), traced).kernels
-    assert sum(sass.count(kernel.opcodes, "HGMMA") > 0 for kernel in kernels) >= 2, kernels
+    kernels = sass.compile_for("sm_90", both_ways, arrays_of(name, 2048, size), traced, disassemble=False).kernels
+    assert sum("wgmma.mma_async" in kernel.ptx for kernel in kernels) >= 2, kernels
     assert [kernel for kernel in kernels if kernel.spill_bytes or kernel.serialized_wgmma] == []

@@ -20,14 +20,15 @@ from tilemax.kernels.runtime.interpreter.machine import KernelFault
 
 GAPS = np.arange(390) // 128 % 2 == 0  # Every other row of tiles is empty.
 CROWDED = {
-    "in turn, three warpgroups": ({}, 64),
     "by ticket": ({"mask": masks.causal() & masks.valid(q=GAPS, kv=GAPS)}, 128),
+    "in turn, three warpgroups": ({}, 64),
     "one slot for queries": ({"mask": masks.causal()}, 256),
 }
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("options", "size"), CROWDED.values(), ids=CROWDED)
+@pytest.mark.compile_once
 def test_a_block_takes_many_items(kernel_backend, options, size):
     with as_on("sm_90", multiprocessors=2), tilemax.deterministic():
         check(kernel_backend, lambda attention, *x: attention(*x, **options), *qkv(bf16, 390, 390, size=size))

@@ -11,6 +11,8 @@ import tilemax
 from tests.attention.checks import Case, assert_close, bf16, check, normal, qkv
 from tilemax import Variant, masks, reference, scores
 
+pytestmark = pytest.mark.compile_once
+
 
 @pytest.mark.slow
 @pytest.mark.parametrize("mapped", ["q", "k v", "bias sinks", "ids key scale"])

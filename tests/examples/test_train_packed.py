@@ -8,7 +8,7 @@ from examples import train_packed
 from examples.llama import Llama
 from tests.attention.checks import assert_close
 
-pytestmark = pytest.mark.tooling
+pytestmark = [pytest.mark.tooling, pytest.mark.flax]
 
 
 def test_packing():

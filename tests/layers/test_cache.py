@@ -11,6 +11,8 @@ from tests.attention.checks import assert_close, bf16
 from tests.layers.modules import APIS, assert_same_gradients, build, decode, empty_cache, inputs, layer, parameters
 from tilemax import masks, scores
 
+pytestmark = pytest.mark.flax
+
 VARIANT = tilemax.Variant(
     logits_mask=masks.causal(window_size=5), logits_transform=scores.alibi(np.float32([0.5, 0.25, 0.1, 0]))
 )

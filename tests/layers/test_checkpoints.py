@@ -13,7 +13,7 @@ from tests.attention.checks import assert_close
 from tests.layers.modules import APIS, CLASSES, build, decode, empty_cache, inputs, layer, parameters
 from tilemax import scores
 
-pytestmark = pytest.mark.every_jax
+pytestmark = [pytest.mark.every_jax, pytest.mark.flax]
 
 FLAXS = {
     "query/kernel": "float32[24,4,16]",

@@ -24,6 +24,8 @@ from tests.layers.modules import (
 from tilemax import layers, masks, reference, scores
 from tilemax.kernels.runtime import backends, gpus
 
+pytestmark = pytest.mark.flax
+
 LIVE = np.arange(9)[None] < np.int32([[9], [5]])
 PADDED = np.float32(LIVE[:, None, :, None] & LIVE[:, None, None, :])  # Flax's kind: floats, and rows of zeros.
 

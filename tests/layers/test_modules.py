@@ -13,7 +13,7 @@ from tests.attention.checks import assert_close, bf16, normal, value_and_cotange
 from tests.layers.modules import APIS, HEADS, assert_same_gradients, inputs, layer, parameters
 from tilemax import layers, masks, reference, scores
 
-pytestmark = pytest.mark.parametrize("api", APIS)
+pytestmark = [pytest.mark.parametrize("api", APIS), pytest.mark.flax]
 
 SPARSE = np.float32(normal(float, 2, 1, 7, 9) > 1)  # Some of its rows are empty.
 SLOPES = np.float32([0.5, 0.25, 0.1, 0])

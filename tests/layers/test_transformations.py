@@ -14,6 +14,8 @@ from tests.attention.checks import assert_close, bf16, value_and_cotangents
 from tests.layers.modules import APIS, assert_same_gradients, build, empty_cache, inputs, layer, parameters
 from tilemax import masks
 
+pytestmark = pytest.mark.flax
+
 OPTIONS = dict(num_kv_heads=2, rope=100.0, use_sinks=True, variant=tilemax.Variant(logits_mask=masks.causal()))
 PARAMS = parameters(**OPTIONS)
 DOCUMENTS = np.int32([[1, 1, 2, 2, 2], [1, 2, 2, 2, 0]])

@@ -13,6 +13,8 @@ from tests.rows.checks import REDUCTIONS, SOFTMAXES, On, agree, assert_close, co
 from tilemax import reference
 from tilemax.kernels.runtime import launch
 
+pytestmark = pytest.mark.compile_once
+
 WHERE, LABELS = coins((4, 6)), np.int32([0, 5, 2, 3])
 
 
