@@ -1,7 +1,8 @@
-"""Deals the suite among the runs of `.ci/run`, which has no time for every case on every JAX.
+"""Deals the suite among the runs of `.ci/run`, which has no time for every case on every backend and JAX.
 
-A case is one set of a test's parameters, on all its backends. `make test` takes a test's first case and every sixth
-after it. The others alternate between the oldest JAX and the newest, where each can run.
+A case is one set of a test's parameters. `make test` takes a test's first case and every sixth after it. The others
+alternate between the oldest JAX and the newest. They run on XLA and on one kernel backend: `ptx` for the case after a
+sampled one, and otherwise the interpreter, which costs a quarter as much.
 """
 
 import collections
@@ -12,29 +13,47 @@ import pytest
 # `make test`; other GPUs and the real model, on the same JAX; the oldest JAX; the newest.
 SHARES = MAIN, EXTRAS, OLDEST, NEWEST = "main", "extras", "oldest", "newest"
 # The newest JAX has no compiler plugin yet, and Flax cannot be imported with it.
-NOT_ON_THE_NEWEST = {"compiles", "flax"}
-_BACKENDS = ("xla", "interpret", "ptx", "pallas")
+_NOT_ON_THE_NEWEST = {"compiles", "flax"}
+_KERNELS = {"interpret", "ptx"}
+_SAMPLE = 6
 
 
 def deal(items: Sequence[pytest.Item]) -> Iterator[set[str]]:
     """The runs that take each item."""
-    numbers: dict[str, dict[str, int]] = collections.defaultdict(dict)
+    cases: dict[str, dict[str, set[str]]] = collections.defaultdict(dict)
+    for test, case, backend in map(_identify, items):
+        cases[test].setdefault(case, set()).add(backend)
     for item in items:
-        parameters = item.callspec.id.split("-") if hasattr(item, "callspec") else []
-        known, case = numbers[item.nodeid.partition("[")[0]], "-".join(x for x in parameters if x not in _BACKENDS)
-        marks = {mark.name for mark in item.iter_markers()}
-        yield runs_for(marks, known.setdefault(case, len(known)), is_only_case=not case)
+        (test, case, backend), marks = _identify(item), {mark.name for mark in item.iter_markers()}
+        number = list(cases[test]).index(case)
+        is_spare = backend in _KERNELS <= cases[test][case] and backend not in _kernels_for(marks, number)
+        yield set() if is_spare else _runs_for(marks, number, is_only_case=not case)
 
 
-def runs_for(marks: set[str], number: int, *, is_only_case: bool) -> set[str]:
-    if marks >= {"ptx", "compile_once"} and number:
-        return set()
+def _identify(item: pytest.Item) -> tuple[str, str, str]:
+    """Its test, its case and its backend. The last two may be empty."""
+    parameters = item.callspec.id.split("-") if hasattr(item, "callspec") else []
+    backend = next((x for x in parameters if x in ("xla", *_KERNELS)), "")
+    return item.nodeid.partition("[")[0], "-".join(x for x in parameters if x != backend), backend
+
+
+def _kernels_for(marks: set[str], number: int) -> set[str]:
+    if "compile_once" in marks and number:
+        return {"interpret"}
+    if number % _SAMPLE == 0 or marks & {"compile_each", "every_jax"}:
+        return _KERNELS
+    return {"ptx"} if number % _SAMPLE == 1 or "other_gpus" in marks else {"interpret"}
+
+
+def _runs_for(marks: set[str], number: int, *, is_only_case: bool) -> set[str]:
     if marks & {"other_gpus", "model"}:
         return {EXTRAS}
     # Sampling cannot thin out the tests that have one case, so the costly ones among them wait.
     can_wait = "tooling" in marks or marks >= {"ptx", "slow"} or (is_only_case and marks & {"ptx", "slow"})
-    is_sampled = number % 6 == 0 and not can_wait
-    others = [OLDEST] if marks & NOT_ON_THE_NEWEST else [NEWEST, OLDEST]
+    is_sampled = number % _SAMPLE == 0 and not can_wait
+    others = [OLDEST] if marks & _NOT_ON_THE_NEWEST else [NEWEST, OLDEST]
+    if "budget" in marks:
+        return {MAIN if is_sampled else EXTRAS} | ({OLDEST} if number % 3 == 0 else set())
     if "every_jax" in marks:
-        return {MAIN if is_sampled or "slow" not in marks else EXTRAS, *others}
+        return {MAIN, *others}
     return {MAIN if is_sampled else others[number % len(others)]}

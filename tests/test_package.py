@@ -84,7 +84,6 @@ def test_the_demo_fails_on_a_mismatch(fault, status, monkeypatch, capsys):
 
 @pytest.mark.slow
 @pytest.mark.tooling
-@pytest.mark.every_jax
 def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(

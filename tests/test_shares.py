@@ -1,11 +1,26 @@
+import collections
 import itertools
+import types
 
 from tests import shares
 
 
-def test_each_kind_of_case_has_a_run_that_can_take_it():
-    names = ("other_gpus", "every_jax", "compiles", "flax", "ptx", "slow", "tooling")
-    for *chosen, number, is_only_case in itertools.product(*[(False, True)] * len(names), range(6), (False, True)):
-        marks = set(itertools.compress(names, chosen))
-        runs = shares.runs_for(marks, number, is_only_case=is_only_case)
-        assert runs and not (marks & shares.NOT_ON_THE_NEWEST and shares.NEWEST in runs), (marks, number)
+def item(marks, backend, number):
+    names = [*marks, *["ptx", "compiles"] * (backend == "ptx")]
+    return types.SimpleNamespace(
+        nodeid="test",
+        callspec=types.SimpleNamespace(id=f"{backend}-{number}"),
+        iter_markers=lambda: [types.SimpleNamespace(name=name) for name in names],
+    )
+
+
+def test_each_case_runs_on_xla_and_on_a_kernel_in_a_run_that_can_take_it():
+    names = ("other_gpus", "every_jax", "compile_once", "compile_each", "flax", "slow", "tooling")
+    for marks, backends in itertools.product(
+        itertools.combinations(("", "", *names), 2), [("xla", "interpret", "ptx"), ("xla", "interpret"), ("xla", "ptx")]
+    ):
+        cells, taken = list(itertools.product(backends, range(7))), collections.defaultdict(set)
+        for (backend, number), runs in zip(cells, shares.deal([item(marks, *cell) for cell in cells]), strict=True):
+            assert shares.NEWEST not in runs or (backend != "ptx" and "flax" not in marks)
+            taken[number] |= {backend} if runs else set()
+        assert all(kinds > {"xla"} for kinds in taken.values()), (marks, taken)

@@ -34,7 +34,7 @@ def assert_fits(kernel, gpu, key):
     assert f".target {gpu}" in kernel.ptx
 
 
-@pytest.mark.every_jax
+@pytest.mark.budget
 @pytest.mark.parametrize("key", policy.table()["sm_90"])
 def test_every_entry_for_hopper(key):
     kernel = compile_entry("sm_90", key, disassemble=not key.startswith("decode"))

@@ -11,6 +11,8 @@ from tilemax.kernels import callbacks
 from tilemax.kernels.runtime import launch, memory, registers
 from tilemax.kernels.runtime.backends import Choice
 
+pytestmark = pytest.mark.compile_each
+
 SIZES = (2, 64, 16)
 RNG = np.random.default_rng(0)
 X = jnp.asarray(RNG.normal(size=SIZES) * 2, jnp.float32)

@@ -66,7 +66,7 @@ def assert_fit(kernels, gpu):
         assert kernel.shared_bytes <= gpu.shared_bytes and kernel.blocks_per_multiprocessor(gpu), kernel
 
 
-@pytest.mark.every_jax
+@pytest.mark.budget
 @pytest.mark.parametrize("case", RESIDENT + STREAMING + OTHERS + tuned("sm_90"), ids=str)
 def test_no_spills_on_hopper(case):
     assert_fit(compiled(case).kernels, gpus.HOPPER)
