@@ -58,11 +58,12 @@ def _as_tiles(values: Sequence[Array], like: Array) -> list[Array]:
 
 def _evaluate(jaxpr: Any, args: Sequence[Any], like: Array) -> list[Array]:
     known = dict(zip(jaxpr.invars, args, strict=True))
+    constants = dict(zip(jaxpr.constvars, jaxpr.consts, strict=True))
 
     def read(atom: Any) -> Any:
-        aval = atom.aval
-        if isinstance(atom, core.Literal):
-            return jnp.asarray(np.asarray(atom.val).astype(register_dtype(aval.dtype)).reshape(()))
+        if isinstance(atom, core.Literal) or atom in constants:
+            value = atom.val if isinstance(atom, core.Literal) else constants[atom]
+            return jnp.asarray(np.asarray(value).astype(register_dtype(atom.aval.dtype)).reshape(()))
         return known[atom]
 
     def aligned(values: Sequence[Array]) -> Sequence[Array]:

@@ -2,11 +2,13 @@
 
 import dataclasses
 import functools
+import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend import core
 from jax.interpreters import partial_eval
 
@@ -37,7 +39,7 @@ class Program:
             jaxpr = jax.make_jaxpr(fn)(list(values), index, list(operands))
             keep = [True] * (len(values) + rank) + [not prune] * len(operands)
             jaxpr, used = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=keep)
-            program = cls(jaxpr, str(jaxpr), len(values), rank)
+            program = cls(jaxpr, " ".join([str(jaxpr), *_constants(jaxpr)]), len(values), rank)
             differentiable = jnp.issubdtype(program.dtypes[0], jnp.inexact)
             if prune and differentiable and "custom_" in program.text:  # A custom derivative is not in the text.
                 everything = [i for i, x in enumerate(program.arguments) if jnp.issubdtype(x.dtype, jnp.inexact)]
@@ -173,6 +175,17 @@ def over_axes(fn: Callable[..., Any], rank: int, arrays: Sequence[jax.Array]) ->
     squeezed = [jnp.squeeze(x, [axis for axis in range(rank) if x.shape[axis] == 1]) for x in arrays]
     constant_axes = [axis for axis in range(rank) if not any(mapped[axis])]
     return jax.tree.map(lambda result: jnp.expand_dims(result, constant_axes), fn(*squeezed))
+
+
+def _constants(jaxpr: Any) -> Iterator[str]:
+    """A digest of each array that a jaxpr or one inside it holds. Its text shows their types alone."""
+    literals = [x.val for eqn in jaxpr.eqns for x in eqn.invars if isinstance(x, core.Literal) and x.aval.ndim]
+    for constant in (*jaxpr.consts, *literals):
+        is_key = jnp.issubdtype(jax.typeof(constant).dtype, jax.dtypes.prng_key)
+        yield hashlib.sha256(np.asarray(jax.random.key_data(constant) if is_key else constant).tobytes()).hexdigest()
+    for eqn in jaxpr.eqns:
+        for inner in core.jaxprs_in_params(eqn.params):
+            yield from _constants(inner)
 
 
 def _refused(jaxpr: Any) -> Iterator[str]:

@@ -126,6 +126,17 @@ def test_programs_compare_by_meaning():
     assert with_slope(2.0) == with_slope(2.0) != with_slope(3.0)
 
 
+def test_constants_in_nested_functions_tell_programs_apart(kernel_backend):
+    def with_gain(gain):
+        helper = jax.jit(lambda x: x * gain)
+        return lambda x, i: lax.cond(i[1] >= 0, helper, jnp.sin, x)
+
+    gains = jnp.float32(2), jnp.float32(3)
+    assert split(with_gain(gains[0]))[0] == split(with_gain(jnp.float32(2)))[0] != split(with_gain(gains[1]))[0]
+    for gain in gains:
+        np.testing.assert_array_equal(in_kernel(*split(with_gain(gain)), [X], kernel_backend)[0], X * gain)
+
+
 def test_a_result_that_is_not_a_scalar_is_refused():
     with pytest.raises(ValueError, match=r"score must be elementwise.*\(2,\)"):
         split(lambda x, i: x + SMALL[0], name="score")
