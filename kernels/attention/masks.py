@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tilemax.kernels.attention.formulas import Along, Formula, Parameter, integers, typed_array
+from tilemax.kernels.runtime import flags
 
 _INT32_MAX = 2**31 - 1
 
@@ -105,11 +106,14 @@ def from_function(fn: Callable[[Any], Any]) -> Mask:
     """`fn(ix) -> bool`, in elementwise `jnp` code that may index the arrays it closes over."""
     if not callable(fn):
         raise TypeError(f"fn must be a function of ix, got {type(fn).__name__}")
+    if fn in (causal, window, chunked, prefix, segments, valid, dense, from_function):
+        raise TypeError(f"mask must be the result of calling masks.{fn.__name__}(...), got the function itself")
     return Mask.of(_from_function, fn)
 
 
 def _booleans(value: Any, name: str, along: Along) -> Parameter:
-    return Parameter(typed_array(value, name, jnp.bool_), name, along)
+    array = flags.from_zeros_and_ones(typed_array(value, name, jnp.generic), value, name)
+    return Parameter(typed_array(array, name, jnp.bool_), name, along)
 
 
 def _count(value: Any, name: str, *, least: int, along: Along = "nothing", optional: bool = True) -> Any:

@@ -46,9 +46,8 @@ class Targets:
         if labels.shape != shape:
             raise ValueError(f"labels must have shape {shape}, one for each row, got shape {labels.shape}")
         if where is not None:
-            where = arguments.array(where, "where")
-            if where.shape != shape:
-                raise ValueError(f"where must have the shape of labels, {shape}, got shape {where.shape}")
+            if (given := arguments.array(where, "where").shape) != shape:
+                raise ValueError(f"where must have the shape of labels, {shape}, got shape {given}")
             where = arguments.mask(where, shape)
         labels = labels.astype(jnp.int32) if labels.dtype.itemsize < 4 else labels
         return cls(jnp.where((labels >= 0) & (labels < classes), labels.astype(jnp.int32), -1), where)

@@ -70,7 +70,8 @@ def test_bad_arguments(backend, options, message):
         (lambda: masks.chunked(2.5), "size must have an integer dtype"),
         (lambda: masks.prefix(-1), "length must be at least 0"),
         (lambda: masks.segments([0.5]), "q_ids must have an integer dtype"),
-        (lambda: masks.valid(q=[1, 0]), "q must have the bool dtype"),
+        (lambda: masks.valid(q=[1, 2]), "q must hold booleans, or integers that are 0 or 1, got 2"),
+        (lambda: trace("xla", mask=masks.causal), r"calling masks.causal\(...\), got the function itself"),
         (lambda: masks.from_function(None), "fn must be a function"),
         (lambda: masks.causal() and masks.chunked(2), "combine masks with &"),
         (lambda: Variant(soft_cap=1.0) & Variant(soft_cap=2.0), "only one soft_cap"),
@@ -98,6 +99,23 @@ def test_a_named_kernel_refuses_what_it_cannot_run(kernel_backend, options, mess
     with pytest.raises(ValueError, match=f'({message}).*backend="xla"'):
         trace(kernel_backend, **options)
     trace("xla", **options)
+
+
+def test_zeros_and_ones_are_booleans():
+    keep, x = np.int32([[1, 1, 0, 1, 0, 0, 1, 0]] * 2), Q[:, :, 0].astype(np.float32)
+
+    def results(library, keep):
+        return (
+            library.attention(*[x[:, :, None]] * 3, mask=masks.valid(kv=keep)),
+            library.attention(*[x[:, :, None]] * 3, mask=keep[:, None, None]),
+            library.dot_product_attention(*[x[:, :, None]] * 3, mask=keep[:, None, None]),
+            library.softmax(x, 1, where=keep[..., None]),
+            library.cross_entropy(x, np.zeros((2, 8), int), where=keep),
+        )
+
+    expected = jax.jit(lambda: results(reference, keep == 1))()
+    assert_close(jax.jit(lambda: results(tilemax, keep))(), expected)
+    assert_close(jax.jit(functools.partial(results, tilemax))(keep), expected)
 
 
 def test_lists_and_numpy_scalars_without_jit():

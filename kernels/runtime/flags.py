@@ -1,0 +1,19 @@
+"""Masks as users pass them."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def from_zeros_and_ones(array: jax.Array, given: object, name: str) -> jax.Array:
+    """Integers, as tokenizers give them, become booleans. `given` is what `array` was made from.
+
+    Other known values, such as ids, are a mistake. Traced ones cannot be checked, and count as true.
+    """
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        return array
+    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(given)):
+        values = np.asarray(given)
+        if (others := values[(values != 0) & (values != 1)]).size:
+            raise ValueError(f"{name} must hold booleans, or integers that are 0 or 1, got {others[0]}")
+    return array != 0
