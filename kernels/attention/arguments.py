@@ -2,11 +2,13 @@
 
 import dataclasses
 import numbers
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from tilemax.kernels import callbacks
@@ -49,6 +51,19 @@ def checked_arrays(q: Any, k: Any, v: Any, *, paged: bool = False) -> tuple[jax.
     if heads % kv_heads if kv_heads else heads:
         raise ValueError(f"q's heads must be a multiple of {k_name}'s, got {heads} and {kv_heads}")
     return q, k, v
+
+
+def warn_if_restarting(q_positions: Any) -> None:
+    """For self-attention whose keys have no positions. Traced positions cannot be checked."""
+    if q_positions is None or any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(q_positions)):
+        return
+    positions = np.atleast_1d(q_positions)
+    if (positions[..., 1:] < positions[..., :-1]).any():
+        warnings.warn(
+            "q_positions restart, but the keys count 0, 1, 2, ... as kv_positions was not given; "
+            "for packed documents, pass the same array as kv_positions",
+            stacklevel=3,
+        )
 
 
 def working_dtype(dtype: Any, precision: Any) -> tuple[Any, Any]:

@@ -70,6 +70,8 @@ def attention(
         dropout_broadcast=dropout_broadcast,
     )
     q, k, v = arguments.checked_arrays(q, k, v)
+    if kv_positions is None and q.shape[-3] == k.shape[-3]:
+        arguments.warn_if_restarting(q_positions)
     out, lse = run(*prepare("attention", (q, k, v), keywords, precision, backend))
     return (out.astype(q.dtype), lse) if return_lse else out.astype(q.dtype)
 

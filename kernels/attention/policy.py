@@ -206,7 +206,7 @@ def obstacle(problem: Problem, gpu: Gpu) -> str | None:
     if problem.q.dtype.itemsize != 2:
         return (
             f"the kernels take bfloat16 and float16, not {problem.q.dtype}; cast q, k and v (in a Flax module, set "
-            'dtype=jnp.bfloat16) or let float32 be rounded with precision="bfloat16"'
+            'dtype=jnp.bfloat16), or have tilemax.attention round float32 with precision="bfloat16"'
         )
     if (width := max(problem.q.shape[-1], problem.v.shape[-1])) > MAX_WIDTH:
         return f"the kernels take head sizes up to {MAX_WIDTH}, not {width}; use smaller heads"
