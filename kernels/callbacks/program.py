@@ -179,7 +179,7 @@ def over_axes(fn: Callable[..., Any], rank: int, arrays: Sequence[jax.Array]) ->
 
 def _constants(jaxpr: Any) -> Iterator[str]:
     """A digest of each array that a jaxpr or one inside it holds. Its text shows their types alone."""
-    literals = [x.val for eqn in jaxpr.eqns for x in eqn.invars if isinstance(x, core.Literal) and x.aval.ndim]
+    literals = [x.val for eqn in jaxpr.eqns for x in eqn.invars if isinstance(x, core.Literal) and np.ndim(x.val)]
     for constant in (*jaxpr.consts, *literals):
         is_key = jnp.issubdtype(jax.typeof(constant).dtype, jax.dtypes.prng_key)
         yield hashlib.sha256(np.asarray(jax.random.key_data(constant) if is_key else constant).tobytes()).hexdigest()
