@@ -67,7 +67,7 @@ ARITHMETIC = {
     "logic": lambda x, i: jnp.where(~((i[1] > i[2]) == (x > 0)) & jnp.isfinite(x), x, jnp.sign(x)),
     "integers": lambda x, i: x * ((i[1] - i[2]) // 3 % 5 + (i[1] >> 2 ^ ~i[2])).astype(jnp.float32),
     "narrow": lambda x, i: x + lax.stop_gradient(x).astype(jnp.bfloat16).astype(x.dtype) + (i[1] * 9).astype(jnp.int8),
-    "signedness": lambda x, i: x + (lax.bitcast_convert_type(i[1] - i[2], jnp.uint32) > 9),
+    "signedness": lambda x, i: x + (lax.bitcast_convert_type(x.astype(jnp.int32), jnp.uint32) > 9),
     "branches": lambda x, i: lax.cond(x > 0, jnp.sqrt, jnp.exp, x) + lax.switch(i[2], [jnp.sin, jnp.cos, jnp.abs], x),
     "constant": lambda x, i: jnp.float32(3),
 }
