@@ -10,6 +10,7 @@ import numpy as np
 from tilemax import Variant
 from tilemax.kernels.attention.formulas import typed_array
 from tilemax.kernels.runtime.backends import Backend
+from tilemax.kernels.runtime.values import is_known
 from tilemax.layers import dense, rotary
 from tilemax.layers.cache import Cache, before
 from tilemax.layers.functions import AttentionFunction, as_ours, checked_positions, compose
@@ -81,7 +82,7 @@ def _checked_lengths(lengths: Any, batch: tuple[int, ...], count: int) -> jax.Ar
     array = typed_array(lengths, "lengths", jnp.integer)
     if array.shape != batch:
         raise ValueError(f"lengths must have shape {batch}, one for each sequence, got {array.shape}")
-    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(lengths)):
+    if is_known(lengths):
         known = np.asarray(lengths)
         if ((known < 0) | (known > count)).any():
             raise ValueError(f"lengths must lie between 0 and the {count} tokens of this call, got {known.tolist()}")

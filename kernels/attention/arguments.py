@@ -19,6 +19,7 @@ from tilemax.kernels.attention.problem import Rules, arithmetic_dtype
 from tilemax.kernels.attention.scores import Score, as_score
 from tilemax.kernels.attention.variants import Variant, known_scalar
 from tilemax.kernels.runtime import registers
+from tilemax.kernels.runtime.values import is_known
 
 _DTYPES = tuple(map(jnp.dtype, (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)))
 _NARROWING = {
@@ -55,7 +56,7 @@ def checked_arrays(q: Any, k: Any, v: Any, *, paged: bool = False) -> tuple[jax.
 
 def warn_if_restarting(q_positions: Any) -> None:
     """For self-attention whose keys have no positions. Traced positions cannot be checked."""
-    if q_positions is None or any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(q_positions)):
+    if q_positions is None or not is_known(q_positions):
         return
     positions = np.atleast_1d(q_positions)
     if (positions[..., 1:] < positions[..., :-1]).any():

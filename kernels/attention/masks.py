@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tilemax.kernels.attention.formulas import Along, Formula, Parameter, integers, typed_array
-from tilemax.kernels.runtime import flags
+from tilemax.kernels.runtime.values import from_zeros_and_ones, is_known
 
 _INT32_MAX = 2**31 - 1
 
@@ -112,7 +112,7 @@ def from_function(fn: Callable[[Any], Any]) -> Mask:
 
 
 def _booleans(value: Any, name: str, along: Along) -> Parameter:
-    array = flags.from_zeros_and_ones(typed_array(value, name, jnp.generic), value, name)
+    array = from_zeros_and_ones(typed_array(value, name, jnp.generic), value, name)
     return Parameter(typed_array(array, name, jnp.bool_), name, along)
 
 
@@ -122,8 +122,7 @@ def _count(value: Any, name: str, *, least: int, along: Along = "nothing", optio
         return None
     is_scalar = isinstance(value, numbers.Integral) and not isinstance(value, bool)
     count = min(int(value), _INT32_MAX) if is_scalar else integers(value, name, along)
-    known = not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
-    if known and np.any(np.asarray(value) < least):
+    if is_known(value) and np.any(np.asarray(value) < least):
         raise ValueError(f"{name} must be at least {least}, got {value}")
     return count
 

@@ -12,6 +12,7 @@ from tilemax.kernels.attention.arguments import Keywords
 from tilemax.kernels.attention.formulas import Parameter, typed_array
 from tilemax.kernels.attention.problem import places_per_page
 from tilemax.kernels.attention.variants import Variant
+from tilemax.kernels.runtime.values import is_known
 
 
 def paged_attention(
@@ -62,7 +63,7 @@ def _checked_table(table: Any, lengths: Any, batch: int, pages: int, page_size: 
         raise ValueError(f"page_table must have shape (B, max_pages) with B = {batch}, got {table.shape}")
     if lengths.shape != (batch,):
         raise ValueError(f"kv_lengths must have shape (B,) = {(batch,)}, got {lengths.shape}")
-    if not any(isinstance(x, jax.core.Tracer) for x in (table, lengths)):
+    if is_known((table, lengths)):
         entries, known, capacity = np.asarray(table), np.asarray(lengths), table.shape[1] * page_size
         if ((known < 0) | (known > capacity)).any():
             raise ValueError(f"kv_lengths must be between 0 and max_pages * page_size = {capacity}, got {known}")

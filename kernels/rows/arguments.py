@@ -12,9 +12,10 @@ import numpy as np
 from tilemax.kernels import callbacks
 from tilemax.kernels.rows.operation import RowOperation
 from tilemax.kernels.rows.problem import INDEX_LIMIT
-from tilemax.kernels.runtime import backends, explain, flags, sharding
+from tilemax.kernels.runtime import backends, explain, sharding
 from tilemax.kernels.runtime.gpus import Gpu
 from tilemax.kernels.runtime.operation import relaxed_promotion
+from tilemax.kernels.runtime.values import from_zeros_and_ones
 from tilemax.kernels.tile.reducers import wide_dtype
 
 Axis = int | Sequence[int] | None
@@ -69,7 +70,7 @@ def common_shape(arrays: Mapping[str, jax.Array]) -> tuple[int, ...]:
 
 
 def mask(where: Any, shape: tuple[int, ...]) -> jax.Array:
-    where = flags.from_zeros_and_ones(array(where, "where"), where, "where")
+    where = from_zeros_and_ones(array(where, "where"), where, "where")
     if where.dtype != jnp.bool_:
         raise TypeError(f"where must be boolean, got {where.dtype}")
     return with_rank_of(shape, where, "where")

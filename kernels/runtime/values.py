@@ -1,8 +1,13 @@
-"""Masks as users pass them."""
+"""Checks on the values that users pass, which may be traced."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+
+def is_known(tree: object) -> bool:
+    """Whether it can be read while tracing."""
+    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def from_zeros_and_ones(array: jax.Array, given: object, name: str) -> jax.Array:
@@ -12,7 +17,7 @@ def from_zeros_and_ones(array: jax.Array, given: object, name: str) -> jax.Array
     """
     if not jnp.issubdtype(array.dtype, jnp.integer):
         return array
-    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(given)):
+    if is_known(given):
         values = np.asarray(given)
         if (others := values[(values != 0) & (values != 1)]).size:
             raise ValueError(f"{name} must hold booleans, or integers that are 0 or 1, got {others[0]}")
