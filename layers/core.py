@@ -10,7 +10,7 @@ import numpy as np
 from tilemax import Variant
 from tilemax.kernels.attention.formulas import typed_array
 from tilemax.kernels.runtime.backends import Backend
-from tilemax.kernels.runtime.values import is_known
+from tilemax.kernels.runtime.values import is_known, saturated
 from tilemax.layers import dense, rotary
 from tilemax.layers.cache import Cache, before
 from tilemax.layers.functions import AttentionFunction, as_ours, checked_positions, compose
@@ -86,7 +86,7 @@ def _checked_lengths(lengths: Any, batch: tuple[int, ...], count: int) -> jax.Ar
         known = np.asarray(lengths)
         if ((known < 0) | (known > count)).any():
             raise ValueError(f"lengths must lie between 0 and the {count} tokens of this call, got {known.tolist()}")
-    return array.astype(jnp.int32)
+    return saturated(array)
 
 
 def _rotated(

@@ -19,7 +19,7 @@ from tilemax.kernels.attention.problem import Rules, arithmetic_dtype
 from tilemax.kernels.attention.scores import Score, as_score
 from tilemax.kernels.attention.variants import Variant, known_scalar
 from tilemax.kernels.runtime import registers
-from tilemax.kernels.runtime.values import is_known
+from tilemax.kernels.runtime.values import beyond_int32, is_known, saturated
 
 _DTYPES = tuple(map(jnp.dtype, (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)))
 _NARROWING = {
@@ -67,11 +67,31 @@ def warn_if_restarting(q_positions: Any) -> None:
         )
 
 
+def unless_positions_overflow(results: Sequence[jax.Array], **given: Any) -> Sequence[jax.Array]:
+    """Positions are int32. Others raise, or if they are traced make the results NaN."""
+    for name, value in given.items():
+        if value is None or (isinstance(value, jax.Array) and np.can_cast(value.dtype, np.int32)):
+            continue
+        if not is_known(value):
+            fits = (jnp.asarray(value) == saturated(value).astype(jnp.asarray(value).dtype)).all()
+            results = [x * jnp.where(fits, 1, jnp.nan).astype(x.dtype) for x in results]
+        elif (large := beyond_int32(value)) is not None:
+            raise ValueError(f"{name} must fit in int32, got {large}: index wider values in a mask or score function")
+    return results
+
+
+def is_highest(precision: Any) -> bool:
+    """For a precision that `working_dtype` has taken."""
+    if isinstance(precision, tuple | list):
+        return all(map(is_highest, precision))
+    return getattr(precision, "name", precision) in ("highest", "float32", "HIGHEST", "F32_F32_F32")
+
+
 def working_dtype(dtype: Any, precision: Any) -> tuple[Any, Any]:
     """The dtype in which to multiply, and the precision for XLA's products in it."""
     name = precision.name if isinstance(precision, lax.DotAlgorithmPreset) else precision
     if isinstance(name, str) and name in _NARROWING:
-        return _NARROWING[name] if dtype == jnp.float32 else dtype, None
+        return jnp.dtype(_NARROWING[name]) if dtype == jnp.float32 else dtype, None
     try:
         jax.eval_shape(lambda: lax.dot(jnp.ones(1), jnp.ones(1), precision=precision))
     except (TypeError, ValueError) as error:

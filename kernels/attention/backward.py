@@ -153,14 +153,32 @@ class Kernel(Feed, abc.ABC):
             tile, qk, d_weights = self.start_logits(strip, first, products)
             qk = products.finish(qk)
             weights = tile.weights(qk)
-            cotangent = tile.d_scores(weights, products.finish(d_weights))
-            if self.inputs.score is not None:
-                add = functools.partial(self.add_to_operand, tile.frame)
-                cotangent = tile.pull(qk, weights, cotangent * (plan.rules.factor / plan.scale), plan.wanted, add)
+            cotangent = self.d_products(tile, qk, weights, tile.d_scores(weights, products.finish(d_weights)))
             kept.append(self.narrow(tile.dropped(weights)))
             cotangents.append(self.narrow(cotangent))
             registers.settle(kept[-1], cotangents[-1])
         return jnp.concatenate(kept, 1), jnp.concatenate(cotangents, 1)
+
+    def d_products(self, tile: Derivative, qk: Array, weights: Array, d_scores: Array) -> Array:
+        """The cotangent of k . q, or in a correcting pass what the first one's fell short of it by."""
+        plan = self.plan
+
+        def pull(d_scores: Array, wanted: Sequence[int]) -> Array:
+            if self.inputs.score is None:
+                return d_scores
+            add = functools.partial(self.add_to_operand, tile.frame)
+            return tile.pull(qk, weights, d_scores * (plan.rules.factor / plan.scale), wanted, add)
+
+        if self.sums.rows is not None:
+            tile.frame.add(self.sums.rows, self.warp(d_scores), d_scores)
+        if self.inputs.excess is None:
+            return pull(d_scores, plan.wanted)
+        first = pull(d_scores, ())
+        return (
+            first
+            - self.narrow(first).astype(first.dtype)
+            + pull(-weights * tile.frame.load(self.inputs.excess), plan.wanted)
+        )
 
     def narrow(self, tile: Array) -> Array:
         return registers.narrow(tile, self.inputs.q.dtype)
@@ -191,5 +209,8 @@ class Kernel(Feed, abc.ABC):
         self.store(piece, self.engine.own(self.scratch.staging, self.warpgroup), self.sums.dq, corner, add=True)
 
     def add_to_operand(self, frame: Frame, number: int, cotangent: Array, place: Array | None) -> None:
-        warp = (self.replica * self.plan.policy.warpgroups + self.warpgroup) * 4 + (registers.iota(cotangent, 0) >> 4)
-        frame.add(self.sums.operands[number], warp, cotangent, place=place)
+        frame.add(self.sums.operands[number], self.warp(cotangent), cotangent, place=place)
+
+    def warp(self, tile: Array) -> Array:
+        """Which of those that work on one key head holds each element."""
+        return (self.replica * self.plan.policy.warpgroups + self.warpgroup) * 4 + (registers.iota(tile, 0) >> 4)

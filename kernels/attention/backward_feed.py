@@ -27,6 +27,7 @@ class Inputs(NamedTuple):
     v: Any
     d_out: Any
     statistics: Any  # (batch, heads, query tiles, 3, queries)
+    excess: Any  # (*B, H, T, 1), in a pass that corrects another.
     queries_in_use: Any
     keys_in_use: Any
     score: Callback | None
@@ -40,6 +41,7 @@ class Sums(NamedTuple):
 
     dq: Any  # (copies * batch, T, H, D)
     operands: list[Any]  # (copies, *an operand's axes)
+    rows: Any  # (copies, *B, H, T, 1): the logits' cotangents, not scaled, in a pass that is to be corrected.
 
 
 class Scratch(NamedTuple):

@@ -56,7 +56,8 @@ class OwnKeys(Kernel):
         return dk, dv
 
     def differentiate_and_start_dv(self, strip: Strip, products: Products, dv: Array) -> tuple[Array, Array]:
-        if self.plan.policy.queries_at_once < 64 or self.inputs.score is not None or self.inputs.dropout is not None:
+        rules = self.plan.rules
+        if self.plan.policy.queries_at_once < 64 or rules.score or rules.dropout or rules.corrected:
             weights, d_products = self.differentiate(strip, products)
             return d_products, products.start(weights, strip.d_out, dv)
         # There are registers for starting on dV at once, which keeps the tensor cores busy.

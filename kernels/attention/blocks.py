@@ -57,9 +57,8 @@ class Block:
         pairs = zip(callback.operands, callback.program.tables, strict=True) if callback else ()
         return [self.cut(self.cut(x, -2 - table, 0), -1 - table, 1) for x, table in pairs]
 
-    def run(self, callback: Callback, values: Sequence[Array] = (), operands: Sequence[Array] | None = None) -> Array:
-        operands = self.operands(callback) if operands is None else operands
-        return callback.program.on_arrays(values, callback.index(self.index(0), self.index(1)), operands)[0]
+    def test(self, callback: Callback) -> Array:
+        return callback.program.on_arrays([], callback.index(self.index(0), self.index(1)), self.operands(callback))[0]
 
     def keys(self, array: Array) -> Array:
         """This block's part of `k` or `v`."""
@@ -75,15 +74,20 @@ class Block:
 
     def scores(self, products: Array, operands: Sequence[Array], *, masked: bool) -> Array:
         """With -inf for what is hidden."""
+        score, scores, visible = self.problem.score, products, self.visible() if masked else None
+        if score is not None:
+            (scores,) = score.program.on_arrays(
+                [products], score.index(self.index(0), self.index(1)), operands, visible
+            )
+        return jnp.broadcast_to(scores if visible is None else jnp.where(visible, scores, -jnp.inf), products.shape)
+
+    def visible(self) -> Array:
         problem = self.problem
-        scores = products if problem.score is None else self.run(problem.score, [products], operands)
-        if masked:
-            visible = True if problem.mask is None else self.run(problem.mask)
-            for side in (0, 1):
-                if problem.lengths[side] % self.tile[side]:
-                    visible &= self.index(side) >= self.numbers[side] * self.tile[side]
-            scores = jnp.where(visible, scores, -jnp.inf)
-        return jnp.broadcast_to(scores, products.shape)
+        visible = jnp.bool_(True) if problem.mask is None else self.test(problem.mask)
+        for side in (0, 1):
+            if problem.lengths[side] % self.tile[side]:
+                visible &= self.index(side) >= self.numbers[side] * self.tile[side]
+        return visible
 
     def scores_with_pullback(self, products: Array, wanted: Sequence[int], *, masked: bool) -> tuple[Array, Any]:
         """The pullback gives the cotangent of the products, and a list of those of the `wanted` operands."""
@@ -101,7 +105,7 @@ class Block:
         return jax.vjp(score, products, moving)
 
     def dropped(self, weights: Array) -> Array:
-        return weights if self.problem.dropout is None else jnp.where(self.run(self.problem.dropout), weights, 0)
+        return weights if self.problem.dropout is None else jnp.where(self.test(self.problem.dropout), weights, 0)
 
     def matrices(self, array: Array) -> Array:
         """One matrix for each key head from (*B, rows, heads, columns), with a group's heads stacked."""
@@ -111,18 +115,22 @@ class Block:
         *batch, heads, rows, columns = array.shape
         return array.reshape(*batch, self.problem.kv_heads, heads // self.problem.kv_heads * rows, columns)
 
-    def dot(self, a: Array, b: Array, *, transposed: bool = False) -> Array:
-        """`a @ b` or `a @ b.mT`: the two forms that XLA multiplies on a CPU without copying either."""
+    def dot(self, a: Array, b: Array, *, transposed: bool = False, exactly: bool = False) -> Array:
+        """`a @ b` or `a @ b.mT`: the two forms that XLA multiplies on a CPU without copying either.
+
+        The factors are rounded to q's dtype, unless it is to be done `exactly`.
+        """
         problem, batch = self.problem, tuple(range(a.ndim - 2))
+        dtype = problem.dtype if exactly else problem.q.dtype
         return lax.dot_general(
-            a.astype(problem.q.dtype),
-            b.astype(problem.q.dtype),
+            a.astype(dtype),
+            b.astype(dtype),
             (((a.ndim - 1,), (b.ndim - 2 + transposed,)), (batch, batch)),
-            precision=problem.rules.precision,
+            precision="highest" if exactly else problem.rules.precision,
             preferred_element_type=problem.dtype,
         )
 
-    def for_heads(self, a: Array, b: Array, *, transposed: bool = False) -> Array:
+    def for_heads(self, a: Array, b: Array, *, transposed: bool = False, exactly: bool = False) -> Array:
         """The `dot` of this block's queries' rows, as (*B, H, queries, columns)."""
-        product = self.dot(self.stacked(a), b, transposed=transposed)
+        product = self.dot(self.stacked(a), b, transposed=transposed, exactly=exactly)
         return product.reshape(*product.shape[:-3], self.problem.heads, self.tile[0], product.shape[-1])

@@ -11,7 +11,7 @@ from jax import lax
 
 from tilemax.kernels.attention import parts, policy, schedule
 from tilemax.kernels.attention.blocks import Block, transposed
-from tilemax.kernels.attention.problem import Problem, Rows, log_sum_exp, log_total, output_gain
+from tilemax.kernels.attention.problem import Cotangents, Problem, Rows, log_sum_exp, log_total, output_gain
 from tilemax.kernels.attention.schedule import Pair, in_use_if_padded
 from tilemax.kernels.tile.online import OnlineSoftmax, origin
 
@@ -50,9 +50,15 @@ def _zeroed_results(problem: Problem) -> tuple[Array, Array, Array]:
     return jnp.zeros((*problem.q.shape[:-1], problem.v.shape[-1]), problem.q.dtype), statistic, statistic
 
 
-def _zeroed_operands(problem: Problem, wanted: Sequence[int]) -> list[Array]:
-    trained = [problem.score.operands[i] for i in wanted] if problem.score else []
-    return [jnp.zeros(x.shape, jnp.promote_types(x.dtype, jnp.float32)) for x in trained]
+def _zeroed_cotangents(problem: Problem, rows: Rows, wanted: Sequence[int]) -> Cotangents:
+    trained, corrected = [problem.score.operands[i] for i in wanted] if problem.score else [], problem.rules.corrected
+    return Cotangents(
+        q=jnp.zeros_like(problem.q, problem.dtype if corrected else None),
+        k=jnp.zeros_like(problem.k, problem.dtype),
+        v=jnp.zeros_like(problem.v, problem.dtype),
+        operands=[jnp.zeros(x.shape, jnp.promote_types(x.dtype, jnp.float32)) for x in trained],
+        row_sums=jnp.zeros_like(rows.delta) if corrected else None,
+    )
 
 
 def forward(problem: Problem) -> tuple[Array, Array, Array]:
@@ -65,19 +71,15 @@ def forward(problem: Problem) -> tuple[Array, Array, Array]:
     return parts.fold(_divisions(problem), attend, _zeroed_results(problem))
 
 
-def backward(
-    problem: Problem, rows: Rows, d_out: Array, wanted: Sequence[int]
-) -> tuple[Array, Array, Array, list[Array]]:
-    """The cotangents of q, k and v, and of the score's `wanted` operands."""
-
-    def pull(part: parts.Part, wholes: Any) -> Any:
+def backward(problem: Problem, rows: Rows, d_out: Array, wanted: Sequence[int]) -> Cotangents:
+    def pull(part: parts.Part, wholes: Cotangents) -> Cotangents:
         own = _backward(
             part.of(problem), policy.blocks(problem), part.cut(rows), part.cut(d_out, by_token=True), wanted
         )
-        return *part.put(wholes[:3], own[:3], by_token=True), part.add(wholes[3], own[3])
+        q, k, v = part.put(wholes[:3], own[:3], by_token=True)
+        return Cotangents(q, k, v, part.add(wholes.operands, own.operands), part.put(wholes.row_sums, own.row_sums))
 
-    dk, dv = (jnp.zeros_like(x, problem.dtype) for x in (problem.k, problem.v))
-    return parts.fold(_divisions(problem), pull, (jnp.zeros_like(problem.q), dk, dv, _zeroed_operands(problem, wanted)))
+    return parts.fold(_divisions(problem), pull, _zeroed_cotangents(problem, rows, wanted))
 
 
 def _forward(problem: Problem, tile: Pair) -> tuple[Array, Array, Array]:
@@ -109,45 +111,45 @@ def _forward(problem: Problem, tile: Pair) -> tuple[Array, Array, Array]:
     return _from_last(len(lists.total), attend, _zeroed_results(problem))
 
 
-def _backward(
-    problem: Problem, tile: Pair, rows: Rows, d_out: Array, wanted: Sequence[int]
-) -> tuple[Array, Array, Array, list[Array]]:
+def _backward(problem: Problem, tile: Pair, rows: Rows, d_out: Array, wanted: Sequence[int]) -> Cotangents:
     rules, lists = problem.rules, schedule.Lists.of(kinds_of_blocks(problem, tile))
     queries_in_use, keys_in_use = in_use_if_padded(problem, 0), in_use_if_padded(problem, 1)
     axes = [(-2 - rules.score.tables[i], -1 - rules.score.tables[i]) for i in wanted] if rules.score else []
 
-    def for_queries(row: Any, gradients: Any) -> Any:
+    def for_queries(row: Any, sums: Cotangents) -> Cotangents:
         strip = Block(problem, tile, (row, 0))
         q, do = (strip.matrices(strip.cleaned(strip.cut(x, -3, 0), queries_in_use, 0)) for x in (problem.q, d_out))
         # dK and dV are summed transposed, so that nothing is transposed in the inner loop.
         q_columns, do_columns = q.mT, do.mT
-        row_origin, row_log_total, delta = (strip.cut(x, -1, 0)[..., None] for x in rows)
+        own = jax.tree.map(lambda x: strip.cut(x, -1, 0)[..., None], rows)
 
-        def step(column: Any, carry: Any, *, masked: bool) -> Any:
-            block, (dq, dk, dv, d_operands) = Block(problem, tile, (row, column)), carry
-            in_use = keys_in_use if masked else None
+        def step(column: Any, sums: Cotangents, *, masked: bool) -> Cotangents:
+            block, in_use = Block(problem, tile, (row, column)), keys_in_use if masked else None
             k, v = (block.matrices(block.cleaned(block.keys(x), in_use, 1)) for x in (problem.k, problem.v))
             scores, pull = block.scores_with_pullback(block.for_heads(q, k, transposed=True), wanted, masked=masked)
-            weights = jnp.exp((scores - row_origin) * rules.factor - row_log_total)
+            weights = jnp.exp((scores - own.origin) * rules.factor - own.log_total)
             d_weights = block.dropped(block.for_heads(do, v, transposed=True)) * rules.dropout_gain
-            d_products, d_moving = pull(weights * (d_weights - delta) * (rules.factor / rules.slope))
-            return (
-                dq + block.for_heads(d_products, k),
-                block.add(dk, block.dot(q_columns, block.stacked(d_products)), (0, -1)),
-                block.add(dv, block.dot(do_columns, block.stacked(block.dropped(weights))), (0, -1)),
-                [block.add(x, part, at) for x, part, at in zip(d_operands, d_moving, axes, strict=True)],
+            d_scores = weights * (d_weights - own.delta) if own.excess is None else -weights * own.excess
+            if own.expected_sum is not None and tile[1] == problem.lengths[1] and not rules.corrected:
+                # With whole rows at hand, what `delta` is off by is known now. Repeated rows have no weight.
+                d_scores -= weights * (d_scores.sum(-1, keepdims=True) - own.expected_sum)
+            d_products, d_moving = pull(d_scores * (rules.factor / rules.slope))
+            return Cotangents(
+                sums.q + block.for_heads(d_products, k, exactly=rules.corrected),
+                block.add(sums.k, block.dot(q_columns, block.stacked(d_products), exactly=rules.corrected), (0, -1)),
+                block.add(sums.v, block.dot(do_columns, block.stacked(block.dropped(weights))), (0, -1)),
+                [block.add(x, part, at) for x, part, at in zip(sums.operands, d_moving, axes, strict=True)],
+                None if sums.row_sums is None else block.add(sums.row_sums, d_scores.sum(-1), (-1, 0)),
             )
 
-        dq, *sums = gradients
-        part = jnp.zeros((*problem.batch_shape, problem.heads, tile[0], q.shape[-1]), problem.dtype)
-        part, *sums = _visit(lists, row, step, (part, *sums))
-        return strip.put(dq, jnp.swapaxes(part, -2, -3) * rules.slope, -3, 0), *sums
+        dq = jnp.zeros((*problem.batch_shape, problem.heads, tile[0], q.shape[-1]), problem.dtype)
+        added = _visit(lists, row, step, sums._replace(q=dq))
+        return added._replace(q=strip.put(sums.q, jnp.swapaxes(added.q, -2, -3) * rules.slope, -3, 0))
 
-    sums = (jnp.zeros_like(jnp.moveaxis(x, -3, -1), problem.dtype) for x in (problem.k, problem.v))
-    start = jnp.zeros_like(problem.q), *sums, _zeroed_operands(problem, wanted)
-    dq, dk, dv, d_operands = _from_last(len(lists.total), for_queries, start)
-    dk, dv = (jnp.swapaxes(transposed(x), -2, -3) for x in (dk * rules.slope, dv * rules.dropout_gain))
-    return dq, dk, dv, [x * rules.slope for x in d_operands]
+    dk, dv = (jnp.zeros_like(jnp.moveaxis(x, -3, -1), problem.dtype) for x in (problem.k, problem.v))
+    sums = _from_last(len(lists.total), for_queries, _zeroed_cotangents(problem, rows, wanted)._replace(k=dk, v=dv))
+    dk, dv = (jnp.swapaxes(transposed(x), -2, -3) for x in (sums.k * rules.slope, sums.v * rules.dropout_gain))
+    return sums._replace(k=dk, v=dv, operands=[x * rules.slope for x in sums.operands])
 
 
 def differentiable(problem: Problem, queries: int) -> tuple[Array, Array]:

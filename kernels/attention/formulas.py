@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tilemax.kernels.runtime.values import saturated
+
 # What an array's axes are. Those for "q" are (*B, T), for "kv" (*B, S), and for "all" (*B, H, T, S).
 Along = Literal["nothing", "batch", "head", "q", "kv", "all"]
 
@@ -125,6 +127,8 @@ def typed_array(value: Any, name: str, kind: Any) -> jax.Array:
     """`value` as an array, whose dtype must be of this kind: `jnp.integer`, `jnp.floating` or `jnp.bool_`."""
     try:
         array = jnp.asarray(value)
+    except OverflowError as error:
+        raise ValueError(f"{name} must fit in 32 bits unless jax_enable_x64 is on, got {value}") from error
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must be an array, got {type(value).__name__}") from error
     if not jnp.issubdtype(array.dtype, kind):
@@ -134,7 +138,9 @@ def typed_array(value: Any, name: str, kind: Any) -> jax.Array:
 
 
 def integers(value: Any, name: str, along: Along) -> Parameter:
-    return Parameter(typed_array(value, name, jnp.integer).astype(jnp.int32), name, along)
+    """As int32. Lengths and sizes beyond that mean what the greatest does."""
+    typed_array(value, name, jnp.integer)
+    return Parameter(saturated(value), name, along)
 
 
 def reals(value: Any, name: str, along: Along) -> Parameter:

@@ -177,7 +177,8 @@ class Kernel(Feed):
 
     def write(self, item: Item, online: Any, weighted: jax.Array) -> None:
         plan, (out, maximum, total), frame = self.plan, self.outputs, self.frame(item, 0)
-        online, gain = online.exact() if plan.rules.tame else (online, registers.expand(jnp.float32(1), online.total))
+        gain = registers.expand(jnp.float32(1), online.total)
+        online, gain = online.exact(self.inputs.q.dtype) if plan.rules.tame else (online, gain)
         if plan.splits == 1:
             gain *= output_gain(
                 plan.rules, online, None if self.inputs.sinks is None else frame.load_vector(self.inputs.sinks)[0]

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from tilemax.kernels.attention.problem import Callback
 from tilemax.kernels.attention.schedule import Pair
-from tilemax.kernels.callbacks import elementwise
+from tilemax.kernels.callbacks import conversions
 from tilemax.kernels.runtime import memory, panels, registers
 from tilemax.kernels.runtime.indices import divide
 from tilemax.kernels.runtime.memory import address
@@ -23,7 +23,7 @@ def element(ref: Any, *index: Any) -> jax.Array:
 
 
 def for_kernel(callback: Callback | None) -> Callback | None:
-    return jax.tree.map(elementwise.loadable, callback)
+    return jax.tree.map(conversions.loadable, callback)
 
 
 def clear_unused(matrix: Matrix, in_use: Any, batch: Any, start: Any) -> None:

@@ -51,7 +51,8 @@ def attention(
         variant: hooks that come before `score`, and beside `mask` and `soft_cap`.
         q_positions, kv_positions: int32 (*B, T) and (*B, S), in any order, for `ix.q_pos` and `ix.kv_pos`.
         dropout_broadcast: shares one (T, S) pattern among batch entries and heads.
-        precision: "bfloat16", or a BF16 or F16 preset, lets float32 input be rounded for the kernels.
+        precision: "bfloat16", or a BF16 or F16 preset, lets float32 input be rounded for the kernels. For 16-bit
+            input, "highest" corrects the gradients' rounding in a second backward pass.
         return_lse: also returns the differentiable float32 log-sum-exp, (*B, T, H), from before dropout.
         backend: "pallas", "interpret", "xla", or None for the fastest.
     """
@@ -72,7 +73,8 @@ def attention(
     q, k, v = arguments.checked_arrays(q, k, v)
     if kv_positions is None and q.shape[-3] == k.shape[-3]:
         arguments.warn_if_restarting(q_positions)
-    out, lse = run(*prepare("attention", (q, k, v), keywords, precision, backend))
+    results = run(*prepare("attention", (q, k, v), keywords, precision, backend))
+    out, lse = arguments.unless_positions_overflow(results, q_positions=q_positions, kv_positions=kv_positions)
     return (out.astype(q.dtype), lse) if return_lse else out.astype(q.dtype)
 
 
@@ -81,10 +83,11 @@ def prepare(
 ) -> tuple[Attention, list[jax.Array]]:
     """The operation and its inputs, for checked q, k and v, and a page table if they are paged."""
     q, k, v, *page_table = arrays
-    dtype, precision = arguments.working_dtype(q.dtype, precision)
+    dtype, of_products = arguments.working_dtype(q.dtype, precision)
     q = arguments.transformed_queries(q, keywords.hooks())
     rules, operands = arguments.state(keywords, q, key_length(k, *page_table), k.shape[-2])
-    rules = dataclasses.replace(rules, paged=bool(page_table), precision=precision)
+    corrected = dtype.itemsize == 2 and arguments.is_highest(precision)
+    rules = dataclasses.replace(rules, paged=bool(page_table), precision=of_products, corrected=corrected)
     inputs = [*(x.astype(dtype) for x in (q, k, v)), *page_table, *operands]
     problem = Problem.of(rules, inputs)
     choice = backends.choose(op, backend, functools.partial(policy.obstacle, problem))

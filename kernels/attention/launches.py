@@ -9,7 +9,7 @@ import numpy as np
 
 from tilemax.kernels.attention import backward_feed, backward_steps, forward, forward_feed, frames, schedule, work
 from tilemax.kernels.attention.policy import BackwardPolicy, ForwardPolicy, forward_pass, padded
-from tilemax.kernels.attention.problem import Problem, Rows, output_gain
+from tilemax.kernels.attention.problem import Cotangents, Problem, Rows, output_gain
 from tilemax.kernels.attention.work import Work
 from tilemax.kernels.runtime.backends import Choice
 from tilemax.kernels.runtime.launch import launch
@@ -148,8 +148,7 @@ def run_backward(
     d_out: Array,
     wanted: Sequence[int],
     deterministic: bool,
-) -> tuple[Array, Array, Array, list[Array]]:
-    """The cotangents of q, k and v, and of the score's `wanted` operands."""
+) -> Cotangents:
     rules, tile, sizes = problem.rules, (policy.queries, policy.keys), _sizes(problem)
     q, k, v, d_out = map(_flat, (problem.q, problem.k, problem.v, d_out))
     kinds = schedule.with_ragged_edges(work.flat_kinds(problem, tile), problem.lengths, tile).swapaxes(2, 3)
@@ -169,6 +168,7 @@ def run_backward(
         v=v,
         d_out=d_out,
         statistics=_statistics(rows, policy.queries),
+        excess=None if rows.excess is None else rows.excess[..., None],
         queries_in_use=work.flat_in_use(problem, 0),
         keys_in_use=work.flat_in_use(problem, 1),
         work=Work.of(kinds, section),
@@ -201,16 +201,19 @@ def run_backward(
         accumulators=backward_feed.Sums(
             jax.ShapeDtypeStruct((copies * problem.batch, length, problem.heads, width), jnp.float32),
             [*map(sums_for, operands)],
+            sums_for(rows.delta[..., None]) if rules.corrected and rows.excess is None else None,
         ),
         scratch=plan.scratch(inputs),
         blocks=plan.blocks,
         warpgroups=policy.warpgroups + policy.engine.has_loader,
     )
-    dq = (sums.dq[:, : q.shape[1], :, : q.shape[3]].reshape(copies, *q.shape).sum(0) * scale).astype(q.dtype)
+    dq = sums.dq[:, : q.shape[1], :, : q.shape[3]].reshape(copies, *q.shape).sum(0) * scale
+    dq = dq if rules.corrected else dq.astype(q.dtype)
     d_operands = [
         summed_to(x.sum(0), operand.shape) * scale for x, operand in zip(sums.operands, operands, strict=True)
     ]
-    return _restored(dq, problem.q.shape), _restored(dk, problem.k.shape), _restored(dv, problem.v.shape), d_operands
+    dq, dk, dv = _restored(dq, problem.q.shape), _restored(dk, problem.k.shape), _restored(dv, problem.v.shape)
+    return Cotangents(dq, dk, dv, d_operands, None if sums.rows is None else sums.rows.sum(0)[..., 0])
 
 
 def summed_to(array: Array, shape: tuple[int, ...]) -> Array:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tilemax.kernels.attention.formulas import Along, Formula, Parameter, integers, typed_array
-from tilemax.kernels.runtime.values import from_zeros_and_ones, is_known
+from tilemax.kernels.runtime.values import beyond_int32, from_zeros_and_ones, is_known, taking
 
 _INT32_MAX = 2**31 - 1
 
@@ -79,13 +79,10 @@ def prefix(length: Any) -> Mask:
 
 def segments(q_ids: Any, kv_ids: Any = None, *, pad_id: Any = None) -> Mask:
     """Tokens with equal ids, of shape (*B, T) and (*B, S), see each other. `pad_id` matches nothing."""
-    queries = integers(q_ids, "q_ids", "q")
-    keys = (
-        integers(q_ids, "q_ids, used for the keys too,", "kv") if kv_ids is None else integers(kv_ids, "kv_ids", "kv")
-    )
-    if pad_id is None:
-        return Mask.of(_segments, queries, keys)
-    return Mask.of(_padded_segments, queries, keys, integers(pad_id, "pad_id", "nothing"))
+    keys = _ids(q_ids, "q_ids, used for the keys too,", "kv") if kv_ids is None else _ids(kv_ids, "kv_ids", "kv")
+    ids = [_ids(q_ids, "q_ids", "q"), keys, *([] if pad_id is None else [_ids(pad_id, "pad_id", "nothing")])]
+    dtype = jnp.int64 if any(x.array.itemsize == 8 for x in ids) else jnp.int32
+    return Mask.of(_segments if pad_id is None else _padded_segments, *jax.tree.map(lambda x: x.astype(dtype), ids))
 
 
 def valid(*, q: Any = None, kv: Any = None) -> Mask:
@@ -108,12 +105,22 @@ def from_function(fn: Callable[[Any], Any]) -> Mask:
         raise TypeError(f"fn must be a function of ix, got {type(fn).__name__}")
     if fn in (causal, window, chunked, prefix, segments, valid, dense, from_function):
         raise TypeError(f"mask must be the result of calling masks.{fn.__name__}(...), got the function itself")
-    return Mask.of(_from_function, fn)
+    return Mask.of(_from_function, taking(fn, "a mask function", "ix"))
 
 
 def _booleans(value: Any, name: str, along: Along) -> Parameter:
     array = from_zeros_and_ones(typed_array(value, name, jnp.generic), value, name)
     return Parameter(typed_array(array, name, jnp.bool_), name, along)
+
+
+def _ids(value: Any, name: str, along: Along) -> Parameter:
+    """They keep 64 bits if they may need them."""
+    array = typed_array(value, name, jnp.integer)
+    if not is_known(value) or (isinstance(value, jax.Array) and value.itemsize < 8):
+        return Parameter(array, name, along)
+    if (large := beyond_int32(value)) is not None and np.asarray(value).itemsize > array.itemsize:
+        raise ValueError(f"{name} must fit in int32 unless jax_enable_x64 is on, got {large}")
+    return Parameter(array.astype(jnp.int32) if large is None else array, name, along)
 
 
 def _count(value: Any, name: str, *, least: int, along: Along = "nothing", optional: bool = True) -> Any:

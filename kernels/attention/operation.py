@@ -1,19 +1,22 @@
 """Attention as an `Operation`: sends each pass to its backend, and does the per-row arithmetic around them."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from tilemax.kernels.attention import blockwise, launches, policy
-from tilemax.kernels.attention.problem import Problem, Rows, Rules, log_sum_exp, log_total
+from tilemax.kernels.attention import blockwise, launches, policy, schedule
+from tilemax.kernels.attention.problem import Cotangents, Problem, Rows, Rules, log_sum_exp, log_total
 from tilemax.kernels.runtime.operation import Arrays, Operation, Signature, Split
 from tilemax.kernels.tile.online import origin
 
 # Higher derivatives keep the logits of this many queries at once.
 _PLAIN_QUERIES = 256
+# A row's total is within this many units in the last place of 1 if one key has all its weight.
+_SATURATED = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +55,11 @@ class Attention(Operation):
         problem = Problem.of(self.rules, inputs)
         out, maximum, total = self.attend(problem)
         logarithm = log_total(self.rules, maximum, total, problem.sinks)
-        return out, log_sum_exp(self.rules, maximum, logarithm), *(maximum, logarithm) * extras
+        lse = log_sum_exp(self.rules, maximum, logarithm)
+        if self.rules.paged:
+            is_broken = (problem.missing_pages & schedule.pages_seen(problem)).any(-1)[..., None, None]
+            out, lse = jnp.where(is_broken[..., None], jnp.nan, out), jnp.where(is_broken, jnp.nan, lse)
+        return out, lse, *(maximum, logarithm) * extras
 
     def backward(
         self, inputs: Arrays, outputs: Arrays, cotangents: Sequence[Any], wanted: tuple[int, ...], split: Split
@@ -64,19 +71,25 @@ class Attention(Operation):
         d_out = jnp.zeros_like(out) if d_out is None else d_out
         empty = maximum == -jnp.inf
         delta = jnp.where(empty, 0, jnp.swapaxes((out.astype(problem.dtype) * d_out).sum(-1), -1, -2))
-        delta = delta if d_lse is None else delta - jnp.swapaxes(d_lse, -1, -2)
-        rows = Rows(origin(maximum), jnp.where(empty, jnp.inf, logarithm), jnp.where(empty, 0, delta))
+        d_lse = 0 if d_lse is None else jnp.swapaxes(d_lse, -1, -2)
+        delta, to_sink = delta - d_lse, _weight_of_sink(problem, maximum, logarithm)
+        expected_sum = jnp.where(empty, 0, delta * to_sink + d_lse)
+        rows = Rows(origin(maximum), jnp.where(empty, jnp.inf, logarithm), jnp.where(empty, 0, delta), expected_sum)
 
         first, count = rules.first_operand, len(problem.score.operands) if problem.score else 0
         trained = [i for i in wanted if first <= i < first + count]
-        operands = [i - first for i in trained]
-        dq, dk, dv, rest = self.pull(problem, rows, d_out, operands)
-        gradients = {0: dq, 1: dk, 2: dv, **dict(zip(trained, rest, strict=True))}
+        pull = functools.partial(self.pull, problem, d_out=d_out, operands=[i - first for i in trained])
+        found = pull(rows)
+        if found.row_sums is not None:
+            excess = found.row_sums - expected_sum
+            found, delta = found.corrected_by(pull(rows._replace(excess=excess))), delta + excess
+        # Where one key has all the weight, dQ is 0, and what was computed is the difference of two roundings.
+        saturated = (jnp.abs(logarithm) < _SATURATED * jnp.finfo(problem.dtype).eps) & (d_lse == 0)
+        dq = found.q * jnp.swapaxes(~saturated, -1, -2)[..., None].astype(found.q.dtype)
+        gradients = {0: dq, 1: found.k, 2: found.v, **dict(zip(trained, found.operands, strict=True))}
         if problem.sinks is not None:
-            share = jnp.exp(problem.sinks[..., None] - rows.origin * rules.factor - logarithm)
-            gradients[3] = launches.summed_to(
-                jnp.where(logarithm == -jnp.inf, 0, -share * delta).sum(-1), problem.sinks.shape
-            )
+            d_sinks = jnp.where(logarithm == -jnp.inf, 0, -to_sink * delta)
+            gradients[3] = launches.summed_to(d_sinks.sum(-1), problem.sinks.shape)
         return tuple(
             gradients[i].astype(inputs[i].dtype) if i in gradients else jnp.zeros_like(inputs[i]) for i in wanted
         )
@@ -88,8 +101,7 @@ class Attention(Operation):
         tiles = policy.choose(policy.forward_pass(problem), problem, self.choice.gpu, self.forced)
         return launches.run_forward(problem, tiles, self.choice)
 
-    def pull(self, problem: Problem, rows: Rows, d_out: jax.Array, operands: Sequence[int]) -> Any:
-        """The cotangents of q, k and v, and a list of those of the score's `operands`."""
+    def pull(self, problem: Problem, rows: Rows, d_out: jax.Array, operands: Sequence[int]) -> Cotangents:
         if not self.choice.uses_kernel:
             return blockwise.backward(problem, rows, d_out, operands)
         tiles = policy.choose("backward", problem, self.choice.gpu, self.forced)
@@ -97,3 +109,10 @@ class Attention(Operation):
 
     def plain(self, inputs: Arrays) -> Arrays:
         return blockwise.differentiable(Problem.of(self.rules, inputs), _PLAIN_QUERIES)
+
+
+def _weight_of_sink(problem: Problem, maximum: jax.Array, logarithm: jax.Array) -> jax.Array | float:
+    if problem.sinks is None:
+        return 0.0
+    weight = jnp.exp(problem.sinks[..., None] - origin(maximum) * problem.rules.factor - logarithm)
+    return jnp.where(logarithm == -jnp.inf, 0, weight)

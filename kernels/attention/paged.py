@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tilemax.kernels.attention import arguments, functions, masks
+from tilemax.kernels.attention import arguments, functions, masks, schedule
 from tilemax.kernels.attention.arguments import Keywords
-from tilemax.kernels.attention.formulas import Parameter, typed_array
-from tilemax.kernels.attention.problem import places_per_page
+from tilemax.kernels.attention.formulas import Parameter, integers
+from tilemax.kernels.attention.problem import Problem, places_per_page
 from tilemax.kernels.attention.variants import Variant
+from tilemax.kernels.runtime import sharding
 from tilemax.kernels.runtime.values import is_known
 
 
@@ -36,6 +37,7 @@ def paged_attention(
     """`attention` of `q (B, T, H, D)` over a paged cache, which is read in place. It has no gradient.
 
     No mask is implied, so pass `masks.causal()` if T is above 1. Whatever lies past a length has no effect.
+    If a query would see a page that the table does not name, the call raises, or under `jit` gives that sequence NaN.
 
     Args:
         k_pages: `(pages, page_size, Hkv, D)`.
@@ -46,31 +48,50 @@ def paged_attention(
         q_positions: the last T of each sequence by default.
     """
     q, k_pages, v_pages = arguments.checked_arrays(q, k_pages, v_pages, paged=True)
-    table, lengths = _checked_table(page_table, kv_lengths, len(q), *k_pages.shape[:2])
+    table, lengths = _checked_table(page_table, kv_lengths, len(q), k_pages.shape[1])
     if q_positions is None:
         q_positions = lengths[:, None] + jnp.arange(-q.shape[1], 0, dtype=jnp.int32)[None]
     hooks = Keywords(mask=mask, score=score, soft_cap=soft_cap, variant=variant).hooks()
     keywords = Keywords(variant=hooks, mask=masks.prefix(lengths), scale=scale, sinks=sinks, q_positions=q_positions)
     keywords = _spread_out(keywords, (len(q), q.shape[2], q.shape[1]), table.shape[1], k_pages.shape[1])
     arrays = q, k_pages[None], v_pages[None], table
-    out, lse = functions.run(*functions.prepare("paged_attention", arrays, keywords, precision, backend))
+    operation, inputs = functions.prepare("paged_attention", arrays, keywords, precision, backend)
+    _refuse_missing_pages(Problem.of(operation.rules, inputs), lengths)
+    out, lse = arguments.unless_positions_overflow(functions.run(operation, inputs), q_positions=q_positions)
     return (out.astype(q.dtype), lse) if return_lse else out.astype(q.dtype)
 
 
-def _checked_table(table: Any, lengths: Any, batch: int, pages: int, page_size: int) -> tuple[jax.Array, jax.Array]:
-    table, lengths = typed_array(table, "page_table", jnp.integer), typed_array(lengths, "kv_lengths", jnp.integer)
+def _checked_table(table: Any, lengths: Any, batch: int, page_size: int) -> tuple[jax.Array, jax.Array]:
+    table, lengths = integers(table, "page_table", "nothing").array, integers(lengths, "kv_lengths", "batch").array
     if table.ndim != 2 or len(table) != batch:
         raise ValueError(f"page_table must have shape (B, max_pages) with B = {batch}, got {table.shape}")
     if lengths.shape != (batch,):
         raise ValueError(f"kv_lengths must have shape (B,) = {(batch,)}, got {lengths.shape}")
-    if is_known((table, lengths)):
-        entries, known, capacity = np.asarray(table), np.asarray(lengths), table.shape[1] * page_size
-        if ((known < 0) | (known > capacity)).any():
-            raise ValueError(f"kv_lengths must be between 0 and max_pages * page_size = {capacity}, got {known}")
-        used = entries[np.arange(table.shape[1]) * page_size < known[:, None]]
-        if (missing := used[(used < 0) | (used >= pages)]).size:
-            raise ValueError(f"page_table must name pages from 0 to {pages - 1} within kv_lengths, got {missing[0]}")
-    return table.astype(jnp.int32), lengths.astype(jnp.int32)
+    capacity = table.shape[1] * page_size
+    if not is_known(lengths):
+        # A sequence that has outgrown its row of the table counts as having no page.
+        return jnp.where(lengths[:, None] > capacity, -1, table), jnp.minimum(lengths, capacity)
+    if (((known := np.asarray(lengths)) < 0) | (known > capacity)).any():
+        raise ValueError(f"kv_lengths must be between 0 and max_pages * page_size = {capacity}, got {known}")
+    return table, lengths
+
+
+def _refuse_missing_pages(problem: Problem, lengths: jax.Array) -> None:
+    if not is_known((problem.page_table, problem.mask)) or 0 in problem.q.shape[:-1]:
+        return
+    table, (pages, page_size) = np.asarray(problem.page_table), problem.k.shape[1:3]
+    missing = ((table < 0) | (table >= pages)) & (np.arange(table.shape[1]) * page_size < np.asarray(lengths)[:, None])
+    if not missing.any():
+        return
+    with sharding.at_trace_time():
+        seen = np.asarray(
+            schedule.pages_seen(dataclasses.replace(problem, mask=jax.tree.map(np.asarray, problem.mask)))
+        )
+    for sequence, place in np.argwhere(missing & seen):
+        raise ValueError(
+            f"page_table must name pages from 0 to {pages - 1} wherever a query sees a key, "
+            f"got {table[sequence, place]} at [{sequence}, {place}]"
+        )
 
 
 def _spread_out(keywords: Keywords, sizes: tuple[int, ...], pages: int, page_size: int) -> Keywords:

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from tilemax.kernels.runtime.values import saturated
+
 _REFUSALS = (
     "its length is negative, which marks an earlier refusal",
     "it would outgrow its row of page_table; make the table wider",
@@ -57,7 +59,7 @@ def append_to_pages(
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
 def _place(table: jax.Array, lengths: jax.Array, pages: int, page_size: int, count: int) -> tuple[jax.Array, ...]:
     """Each new token's page and offset, the new lengths, and which of `_REFUSALS` apply to each sequence."""
-    table, start = table.astype(jnp.int32), lengths.astype(jnp.int32)
+    table, start = saturated(table), saturated(lengths)
     table = jnp.where((table >= 0) & (table < pages), table, pages)  # Every missing page becomes one past the last.
     first_slots = page_size * jnp.arange(table.shape[1], dtype=jnp.int32)[None]
 

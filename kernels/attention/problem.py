@@ -31,6 +31,8 @@ class Rules:
     has_sinks: bool = False
     paged: bool = False
     precision: Any = None
+    # A second backward pass takes out the first one's rounding errors: see `Rows.excess`.
+    corrected: bool = False
 
     @property
     def programs(self) -> tuple[Program | None, ...]:
@@ -104,6 +106,12 @@ class Problem:
         return 0 if self.page_table is None else places_per_page(self.k.shape[-3])
 
     @property
+    def missing_pages(self) -> jax.Array:
+        """Which entries of the page table name no page."""
+        assert self.page_table is not None
+        return (self.page_table < 0) | (self.page_table >= self.k.shape[-4])
+
+    @property
     def lengths(self) -> tuple[int, int]:
         return self.q.shape[-3], key_length(self.k, self.page_table)
 
@@ -137,6 +145,24 @@ class Rows(NamedTuple):
     origin: jax.Array
     log_total: jax.Array  # +inf for an empty row, whose weights are then 0.
     delta: jax.Array  # The weighted mean of the weights' cotangents, less the cotangent of the log-sum-exp.
+    # What the logits' cotangents should sum to, if this pass sees all the keys.
+    expected_sum: jax.Array | None = None
+    # By how much they missed it, as `delta` came from a rounded output. dQ multiplies that, and their own rounding, by
+    # whatever the keys have in common. A pass that is given this computes what to add to make up for both.
+    excess: jax.Array | None = None
+
+
+class Cotangents(NamedTuple):
+    q: jax.Array
+    k: jax.Array
+    v: jax.Array
+    operands: list[jax.Array]  # Of those of the score's that were asked for.
+    row_sums: jax.Array | None  # (*B, H, T), of the logits' cotangents, if `Rules.corrected`.
+
+    def corrected_by(self, other: "Cotangents") -> "Cotangents":
+        """`other` is from the pass that was given the excess. dV does not depend on that."""
+        operands = [*map(jnp.add, self.operands, other.operands)]
+        return Cotangents(self.q + other.q, self.k + other.k, self.v, operands, None)
 
 
 def output_gain(rules: Rules, online: OnlineSoftmax, sink: jax.Array | None) -> jax.Array:

@@ -1,6 +1,7 @@
 """`ring_attention`: each device keeps its queries, and the blocks of keys and values go round."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from jax import lax
 from tilemax.kernels.attention import arguments, functions, schedule
 from tilemax.kernels.attention.arguments import Keywords
 from tilemax.kernels.attention.operation import Attention
-from tilemax.kernels.attention.problem import Problem, Rows, output_gain
+from tilemax.kernels.attention.problem import Cotangents, Problem, Rows, output_gain
 from tilemax.kernels.attention.route import Route
 from tilemax.kernels.attention.variants import Variant
 from tilemax.kernels.runtime import sharding
@@ -83,7 +84,8 @@ def ring_attention(
     )
     q, _ = sharding.vary_alike([q, device])
     step, inputs = functions.prepare("ring_attention", (q, k, v), keywords, precision, backend)
-    out, lse = functions.run(Ring(**vars(step), axes=axes) if devices > 1 else step, inputs)
+    results = functions.run(Ring(**vars(step), axes=axes) if devices > 1 else step, inputs)
+    out, lse = arguments.unless_positions_overflow(results, q_positions=q_positions, kv_positions=kv_positions)
     return (out.astype(q.dtype), lse) if return_lse else out.astype(q.dtype)
 
 
@@ -116,28 +118,32 @@ class Ring(Attention):
         gain = output_gain(dataclasses.replace(self.rules, dropout_gain=1.0), OnlineSoftmax(maximum, total), sinks)
         return (weighted * _per_query(gain)).astype(problem.q.dtype), maximum, total
 
-    def pull(self, problem: Problem, rows: Rows, d_out: Array, operands: Sequence[int]) -> Any:
+    def pull(self, problem: Problem, rows: Rows, d_out: Array, operands: Sequence[int]) -> Cotangents:
+        rows = rows._replace(expected_sum=None)  # No step sees all the keys.
         route, numbers = Route.of(problem, self.axes), [0, 1, *(2 + i for i in operands)]
         travelling = {i: _zeros(route.arrays[i]) for i in numbers if i in route.travelling}
         staying = {i: _zeros(route.arrays[i]) for i in numbers if i not in route.travelling}
 
         def add(step: Problem, first: Array, state: Any) -> Any:
-            (dq, sums), (own_dq, dk, dv, rest) = state, Attention.pull(self, step, rows, d_out, operands)
-            parts = {i: x.astype(sums[i].dtype) for i, x in zip(numbers, (dk, dv, *rest), strict=True)}
+            (per_query, sums), own = state, Attention.pull(self, step, rows, d_out, operands)
+            parts = {i: x.astype(sums[i].dtype) for i, x in zip(numbers, (own.k, own.v, *own.operands), strict=True)}
             for i, part in parts.items():
                 if i in route.spanning:
                     parts[i] = lax.dynamic_update_slice_in_dim(sums[i], part, first, route.spanning[i])
                 elif i not in route.travelling:
                     parts[i] = sums[i] + part
-            return dq + own_dq, parts
+            return jax.tree.map(jnp.add, per_query, (own.q, own.row_sums)), parts
 
         def step(step: Problem, first: Array, state: Any) -> Any:
-            dq, sums = _unless_hidden(step, lambda state: add(step, first, state), (state[0], state[1] | travelling))
-            return (dq, {i: sums[i] for i in staying}), {i: sums[i] for i in travelling}
+            per_query, sums = _unless_hidden(
+                step, functools.partial(add, step, first), (state[0], state[1] | travelling)
+            )
+            return (per_query, {i: sums[i] for i in staying}), {i: sums[i] for i in travelling}
 
-        (dq, sums), travelled = route.fold(step, (_zeros(problem.q), staying), travelling)
+        zeros = _zeros(problem.q), _zeros(rows.delta) if self.rules.corrected else None
+        ((dq, row_sums), sums), travelled = route.fold(step, (zeros, staying), travelling)
         sums |= route.pass_on({i: x.astype(route.arrays[i].dtype) for i, x in travelled.items()})
-        return dq, sums[0], sums[1], [sums[i] for i in numbers[2:]]
+        return Cotangents(dq, sums[0], sums[1], [sums[i] for i in numbers[2:]], row_sums)
 
     def plain(self, inputs: Arrays) -> Arrays:
         """Forward mode and higher derivatives gather the keys."""

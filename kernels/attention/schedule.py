@@ -68,7 +68,16 @@ def in_use(mask: Callback, lengths: Pair, side: int) -> jax.Array:
 
 def in_use_if_padded(problem: Problem, side: int) -> jax.Array | None:
     """None if the mask does not pad that side."""
-    return in_use(problem.mask, problem.lengths, side) if problem.mask and problem.rules.pads[side] else None
+    if not (problem.mask and problem.rules.pads[side]):
+        return None
+    used = in_use(problem.mask, problem.lengths, side)
+    # Some other page is read in a missing one's place.
+    return used & ~jnp.repeat(problem.missing_pages, problem.page_size, -1) if side and problem.rules.paged else used
+
+
+def pages_seen(problem: Problem) -> jax.Array:
+    """Bool (*B, pages): those in which some query sees a key."""
+    return (classify(problem.mask, problem.lengths, (problem.lengths[0], problem.page_size)) != EMPTY).any((-3, -2))
 
 
 class Lists(NamedTuple):
@@ -136,25 +145,23 @@ def _bounds(program: Program, operands: Sequence[jax.Array], lengths: Pair, tile
     if _is_small(lengths):
         index = {program.rank - 2 + side: along(side, 1) for side in (0, 1)}
         visible = _over_tiles(program.on_arrays([], index, operands)[0], tile)
+        assert visible is not None
     else:
         # XLA would fold the reductions of a constant mask while compiling, which takes many seconds per megabyte.
         operands = [lax.optimization_barrier(x) for x in operands]
         ranges = [None if table else _over_tiles(x, tile) for x, table in zip(operands, program.tables, strict=True)]
-        visible = intervals.bound(program, {program.rank - 2 + side: span(side) for side in (0, 1)}, ranges, rank)
+        (visible,) = intervals.bound(program, {program.rank - 2 + side: span(side) for side in (0, 1)}, ranges, rank)
     return Interval(*(jnp.broadcast_to(x, leading + _counts(lengths, tile)) for x in visible))
 
 
-def _over_tiles(array: jax.Array, tile: Pair) -> Interval:
+def _over_tiles(array: jax.Array, tile: Pair) -> Interval | None:
     """The least and greatest element in each tile of the last two axes, either of which may be broadcast."""
     lengths = array.shape[-2], array.shape[-1]
     tile = min(tile[0], lengths[0]), min(tile[1], lengths[1])
     rows, columns = _counts(lengths, tile)
     overhang = [(0, 0)] * (array.ndim - 2) + [(0, rows * tile[0] - lengths[0]), (0, columns * tile[1] - lengths[1])]
     tiled = jnp.pad(array, overhang, mode="edge").reshape(*array.shape[:-2], rows, tile[0], columns, tile[1])
-    low, high = tiled.min((-3, -1)), tiled.max((-3, -1))
-    if jnp.issubdtype(array.dtype, jnp.floating):  # XLA's reductions may drop NaN, and make unequal values look equal.
-        high = jnp.where(jnp.isnan(tiled).any((-3, -1)), jnp.nan, high)
-    return Interval(low, high)
+    return intervals.over(tiled, (-3, -1))
 
 
 def _refine(program: Program, operands: Sequence[jax.Array], lengths: Pair, tile: Pair, kinds: jax.Array) -> jax.Array:

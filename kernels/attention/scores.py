@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from tilemax.kernels.attention.formulas import Formula, reals
+from tilemax.kernels.runtime.values import taking
 
 
 @jax.tree_util.register_dataclass
@@ -18,9 +19,9 @@ class Score(Formula):
 
 
 def as_score(score: Any, name: str = "score") -> Score:
-    if not callable(score):
-        raise TypeError(f"{name} must be a function of (s, ix), got {type(score).__name__}")
-    return score if isinstance(score, Score) else Score.of(_from_function, score)
+    if score is alibi:
+        raise TypeError(f"{name} must be the result of calling scores.alibi(slopes), got the function itself")
+    return score if isinstance(score, Score) else Score.of(_from_function, taking(score, name, "s", "ix"))
 
 
 def alibi(slopes: Any) -> Score:

@@ -10,6 +10,7 @@ import numpy as np
 from tilemax.kernels.attention.formulas import held, reals, released
 from tilemax.kernels.attention.masks import Mask, as_mask
 from tilemax.kernels.attention.scores import Score, as_score
+from tilemax.kernels.runtime.values import taking
 
 
 @jax.tree_util.register_pytree_node_class
@@ -27,10 +28,8 @@ class Variant:
         logits_mask: Any = None,
         soft_cap: Any = None,
     ) -> None:
-        if query_transform is not None and not callable(query_transform):
-            raise TypeError(f"query_transform must be a function of q, got {type(query_transform).__name__}")
         self._hooks = (
-            held(query_transform),
+            None if query_transform is None else held(taking(query_transform, "query_transform", "q")),
             None if logits_transform is None else as_score(logits_transform, "logits_transform"),
             None if logits_mask is None else as_mask(logits_mask, "logits_mask"),
             None if soft_cap is None else held(_checked_cap(soft_cap)),

@@ -1,16 +1,26 @@
 """A traced callback as a graph of values, each knowing what it depends on."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
-from jax.extend import core
+import numpy as np
+from jax.extend import core, source_info_util
 
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "remat2": "jaxpr", "checkpoint": "jaxpr"}
 RESHAPES = frozenset({"reshape", "squeeze", "broadcast_in_dim"})
-_COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
+_ELEMENTWISE = """
+    abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e bessel_i1e cbrt
+    ceil clamp clz convert_element_type copy cos cosh cospi digamma div eq erf erf_inv erfc exp exp2 exp2m1 expm1 floor
+    fma fmuladd ge gt igamma igammac integer_pow is_finite le le_to lgamma log log1p log2 log2p1 logistic lt lt_to max
+    min mul name ne neg nextafter not one_minus_square or polygamma polynomial population_count pow pvary rem round
+    rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square stop_gradient
+    sub tan tanh tanpi xor zeta
+"""
+ELEMENTWISE = frozenset(_ELEMENTWISE.split())
 
 
 @dataclasses.dataclass(eq=False)
@@ -27,6 +37,7 @@ class Node:
     array: Any = None  # A captured array, or one with the problem's rank of which this is an element.
     index: int | None = None  # It is the index along this axis.
     extent: int = 0  # If not 0, it is an element that stands for the index along an axis this long.
+    source: source_info_util.SourceInfo | None = None  # The line of the callback that made it.
 
     @property
     def name(self) -> str | None:
@@ -48,8 +59,34 @@ def bind(eqn: Any, args: Sequence[Any]) -> Sequence[Any]:
     return results if eqn.primitive.multiple_results else [results]
 
 
-def build(jaxpr: Any, inputs: Sequence[Node]) -> list[Node]:
-    """The nodes of a jaxpr's results, with calls inlined."""
+def types(*atoms: core.Var | core.Literal) -> list[jax.core.ShapedArray]:
+    """Of those that are arrays."""
+    return [atom.aval for atom in atoms if isinstance(atom.aval, jax.core.ShapedArray)]
+
+
+def result_type(eqn: core.JaxprEqn) -> jax.core.ShapedArray:
+    return types(*eqn.outvars)[0]
+
+
+def is_composite(eqn: core.JaxprEqn) -> bool:
+    """Whether JAX keeps a whole function as this one primitive, as it does `searchsorted`."""
+    return eqn.primitive.name == "call_hi_primitive"
+
+
+def definition(composite: core.JaxprEqn) -> core.Jaxpr:
+    expand = functools.partial(composite.primitive.to_lojax, **composite.params)
+    return jax.make_jaxpr(expand)(*(atom.aval for atom in composite.invars))
+
+
+def apply(
+    fn: Callable[..., Sequence[jax.Array]], inputs: Sequence[Node], source: source_info_util.SourceInfo | None
+) -> list[Node]:
+    """The nodes of `fn(*inputs)`."""
+    return build(jax.make_jaxpr(fn)(*(node.aval for node in inputs)), inputs, source)
+
+
+def build(jaxpr: Any, inputs: Sequence[Node], source: source_info_util.SourceInfo | None = None) -> list[Node]:
+    """The nodes of a jaxpr's results, with calls inlined. A cached call's own lines may be another caller's."""
     constants = [Node(jax.typeof(array), array=array) for array in getattr(jaxpr, "consts", ())]
     nodes = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
 
@@ -57,15 +94,15 @@ def build(jaxpr: Any, inputs: Sequence[Node]) -> list[Node]:
         return tuple(Node(x.aval, literal=x.val) if isinstance(x, core.Literal) else nodes[x] for x in atoms)
 
     for eqn in jaxpr.eqns:
-        args = read(eqn.invars)
+        args, line = read(eqn.invars), source or eqn.source_info
         if eqn.primitive.name in _CALLS:
-            results = build(eqn.params[_CALLS[eqn.primitive.name]], args)
+            results = build(eqn.params[_CALLS[eqn.primitive.name]], args, line)
         elif eqn.primitive.name == "select_n" and _is_negative_index(args[0]):
             results = [args[1]]  # Indexing wraps negative indices around, and ours never are.
         else:
             axes = frozenset().union(*(arg.axes for arg in args))
             per_element = any(arg.per_element for arg in args)
-            results = [Node(var.aval, axes, per_element, eqn, args, i) for i, var in enumerate(eqn.outvars)]
+            results = [Node(x.aval, axes, per_element, eqn, args, i, source=line) for i, x in enumerate(eqn.outvars)]
         nodes.update(zip(eqn.outvars, results, strict=True))
     return list(read(jaxpr.outvars))
 
@@ -95,44 +132,9 @@ def components(node: Node) -> list[Node] | None:
         return components(node.inputs[0])
     if node.is_scalar:
         return [node]
-    if node.name == "convert_element_type":
+    if node.name == "convert_element_type" and np.can_cast(node.inputs[0].aval.dtype, node.aval.dtype):
         return components(node.inputs[0])
     if node.name not in ("concatenate", "stack"):
         return None
     parts = [components(part) for part in node.inputs]
     return None if None in parts else [scalar for part in parts for scalar in part or ()]
-
-
-def on_diagonals(nodes: Sequence[Node], row: int, column: int) -> set[Node]:
-    """Those of the ordered `nodes` that depend on two indices only through their difference."""
-    drifts: dict[Node, int | None] = {}  # How much a value grows when both indices grow by 1, where that is constant.
-    for node in nodes:
-        args = [drifts[arg] for arg in node.inputs]
-        known = [drift for drift in args if drift is not None]
-        if node.per_element or len(known) < len(args):
-            drift = None
-        elif not node.axes & {row, column}:
-            drift = 0
-        elif node.eqn is None:
-            drift = None if node.index is None else 1
-        else:
-            drift = _drift(node, known) if any(known) else 0
-        drifts[node] = drift
-    return {node for node in nodes if drifts[node] == 0}
-
-
-def _drift(node: Node, args: Sequence[int]) -> int | None:
-    if node.name in _COMPARISONS:
-        return 0 if args[0] == args[1] else None
-    match node.name:
-        case "add":
-            return args[0] + args[1]
-        case "sub":
-            return args[0] - args[1]
-        case "neg":
-            return -args[0]
-        case "max" | "min":
-            return args[0] if args[0] == args[1] else None
-        case "convert_element_type" if node.aval.dtype.kind == "i" and node.aval.dtype.itemsize >= 4:
-            return args[0]
-    return None

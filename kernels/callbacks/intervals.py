@@ -11,6 +11,7 @@ from jax import lax
 from jax.extend import core
 
 from tilemax.kernels.callbacks import graph, lookups
+from tilemax.kernels.callbacks.conversions import KINDS
 from tilemax.kernels.callbacks.program import Program, over_axes
 
 
@@ -21,10 +22,23 @@ class Interval(NamedTuple):
     high: Any
 
 
-def bound(program: Program, index: Mapping[int, Interval], operands: Sequence[Interval | None], rank: int) -> Interval:
-    """Bounds the first result. All arrays have this `rank` and broadcast together. A table is None."""
-    (result, *_) = _Bounder(rank).run(program.jaxpr, [*(index.get(axis) for axis in range(program.rank)), *operands])
-    return result
+def bound(
+    program: Program, index: Mapping[int, Interval], operands: Sequence[Interval | None], rank: int
+) -> list[Interval]:
+    """Bounds the results. All arrays have this `rank` and broadcast together. None stands for a table, or no bounds."""
+    return _Bounder(rank).run(program.jaxpr, [*(index.get(axis) for axis in range(program.rank)), *operands])
+
+
+def over(array: jax.Array, axes: tuple[int, ...]) -> Interval | None:
+    """The bounds of an array along `axes`."""
+    if array.dtype not in KINDS:
+        return None
+    if not jnp.issubdtype(array.dtype, jnp.floating):
+        return Interval(array.min(axes), array.max(axes))
+    # As floats, -0 would pass for 0, and XLA's reductions may drop NaN.
+    bits = lax.bitcast_convert_type(array, f"uint{jax.dtypes.itemsize_bits(array.dtype)}")
+    value, is_constant = lax.bitcast_convert_type(bits.min(axes), array.dtype), bits.min(axes) == bits.max(axes)
+    return _where(is_constant, Interval(value, value), Interval(jnp.ones_like(value), jnp.full_like(value, 2)))
 
 
 class _Bounder:
@@ -68,11 +82,11 @@ class _Bounder:
         return Interval(*(jnp.asarray(x, dtype).reshape((1,) * self.rank) for x in (low, high)))
 
     def anything(self, aval: Any) -> Interval | None:
-        if aval.size != 1 or not (aval.dtype == jnp.bool_ or jnp.issubdtype(aval.dtype, jnp.number)):
+        if aval.size != 1 or aval.dtype not in KINDS:
             return None
         if jnp.issubdtype(aval.dtype, jnp.integer):
             return self.between(jnp.iinfo(aval.dtype).min, jnp.iinfo(aval.dtype).max, aval.dtype)
-        return self.between(0, 1, aval.dtype)
+        return self.between(*((0, 1) if aval.dtype == jnp.bool_ else (1, 2)), aval.dtype)
 
 
 # A rule gives an interval, and where it holds.

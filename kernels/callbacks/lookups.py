@@ -12,6 +12,9 @@ from jax import lax
 from tilemax.kernels.callbacks import graph
 from tilemax.kernels.callbacks.graph import Node
 
+# A flat table's index is an int32.
+TABLE_LIMIT = 2**31
+
 
 @jax.jit
 def tilemax_lookup(table: jax.Array, index: jax.Array) -> jax.Array:
@@ -45,14 +48,17 @@ class View:
         return math.prod(self.table.aval.shape[axis + 1 :])
 
     def read(self, flat_table: jax.Array, value_of: Callable[[Node], jax.Array]) -> jax.Array:
-        indices = [jnp.reshape(value_of(term.index), ()).astype(jnp.int32) for term in self.terms]
+        indices = [jnp.reshape(value_of(term.index), ()) for term in self.terms]
+        clamped = [
+            jnp.clip(x, 0, min(term.last, jnp.iinfo(x.dtype).max)) for term, x in zip(self.terms, indices, strict=True)
+        ]
         flat_index = jnp.int32(self.offset)
-        for term, index in zip(self.terms, indices, strict=True):
-            flat_index += jnp.clip(index, 0, term.last) * self.stride(term.table_axis)
+        for term, index in zip(self.terms, clamped, strict=True):
+            flat_index += index.astype(jnp.int32) * self.stride(term.table_axis)
         result = tilemax_lookup(flat_table, flat_index)
-        for term, index in zip(self.terms, indices, strict=True):
+        for term, index, inside in zip(self.terms, indices, clamped, strict=True):
             if term.fill is not None:
-                result = jnp.where((index >= 0) & (index <= term.last), result, jnp.asarray(term.fill, result.dtype))
+                result = jnp.where(index == inside, result, jnp.asarray(term.fill, result.dtype))
         return result
 
 

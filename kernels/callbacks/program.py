@@ -12,7 +12,7 @@ import numpy as np
 from jax.extend import core
 from jax.interpreters import partial_eval
 
-from tilemax.kernels.callbacks import elementwise, graph, lookups
+from tilemax.kernels.callbacks import elementwise, graph, guards, lookups, obstacles
 from tilemax.kernels.runtime import sharding
 from tilemax.kernels.runtime.operation import relaxed_promotion
 
@@ -71,18 +71,39 @@ class Program:
     @functools.cached_property
     def obstacle(self) -> str | None:
         """Why no kernel can run the program, and the remedy."""
-        refused = sorted(dict.fromkeys(_refused(self.jaxpr)), key=lambda name: name in elementwise.DATA_MOVEMENT)
-        if not refused:
-            return None
-        return (
-            f"no kernel can run `{refused[0]}` in a callback; use elementwise operations on scalars, "
-            "or compute that part beforehand and index the result"
-        )
+        return obstacles.first(self.jaxpr)
 
-    def __call__(self, values: Sequence[Any], index: Sequence[Any], operands: Sequence[Any]) -> list[jax.Array]:
-        return jax.core.eval_jaxpr(self.jaxpr, [], *values, *index, *operands)
+    def __call__(
+        self, values: Sequence[Any], index: Sequence[Any], operands: Sequence[Any], visible: jax.Array | None = None
+    ) -> list[jax.Array]:
+        """At one element. If that is not `visible`, it adds nothing to any derivative."""
 
-    def on_arrays(self, values: Sequence[Any], index: Mapping[int, Any], operands: Sequence[Any]) -> list[jax.Array]:
+        def gated(x: jax.Array) -> jax.Array:
+            if visible is None or x.size != 1 or not jnp.issubdtype(x.dtype, jnp.inexact):
+                return x
+            return jnp.where(visible, x, jax.lax.stop_gradient(x))
+
+        def step(eqn: core.JaxprEqn, args: Sequence[jax.Array]) -> Sequence[jax.Array]:
+            if any(aval.size != 1 for aval in graph.types(*eqn.invars)):
+                return [*map(gated, guards.bind(eqn, args))]
+            results = graph.bind(eqn, args)
+            return [*map(_rounded, results)] if eqn.primitive.name == "mul" else results
+
+        return [*map(_rounded, self._run([*map(gated, values), *index, *map(gated, operands)], step))]
+
+    def _run(self, args: Sequence[Any], step: Callable[..., Sequence[jax.Array]]) -> list[jax.Array]:
+        known = dict(zip(self.jaxpr.invars, args, strict=True))
+
+        def read(atoms: Sequence[Any]) -> list[Any]:
+            return [atom.val if isinstance(atom, core.Literal) else known[atom] for atom in atoms]
+
+        for eqn in self.jaxpr.eqns:
+            known.update(zip(eqn.outvars, step(eqn, read(eqn.invars)), strict=True))
+        return [*map(jnp.asarray, read(self.jaxpr.outvars))]
+
+    def on_arrays(
+        self, values: Sequence[Any], index: Mapping[int, Any], operands: Sequence[Any], visible: jax.Array | None = None
+    ) -> list[jax.Array]:
         """Evaluates in XLA on arrays of one rank that broadcast together. Results have size 1 where no input varies.
 
         `index` has an array for each of `axes`. That rank may exceed the program's: the first axes are batch axes.
@@ -91,18 +112,25 @@ class Program:
         ranks += [x.ndim - table for x, table in zip(operands, self.tables, strict=True)]
         axes = sorted(self.axes)
 
-        def element(*args: jax.Array) -> list[jax.Array]:
+        def element(is_visible: jax.Array, *args: jax.Array) -> list[jax.Array]:
             given = dict(zip(axes, args[self.values :], strict=False))
             every_index = [given.get(axis, jnp.int32(0)) for axis in range(self.rank)]
-            return self(args[: self.values], every_index, args[self.values + len(axes) :])
+            return self(
+                args[: self.values],
+                every_index,
+                args[self.values + len(axes) :],
+                None if visible is None else is_visible,
+            )
 
         values = [x.astype(aval.dtype) for x, aval in zip(values, self.arguments, strict=False)]
-        return over_axes(element, max(ranks, default=self.rank), [*values, *(index[i] for i in axes), *operands])
+        rank = max(ranks, default=self.rank)
+        flags = jax.lax.broadcast_to_rank(True if visible is None else visible, rank)
+        return over_axes(element, rank, [flags, *values, *(index[i] for i in axes), *operands])
 
     def in_kernel(
         self, like: jax.Array, values: Sequence[Any], index: Mapping[int, Any], operands: Sequence[Any]
     ) -> list[jax.Array]:
-        """Evaluates inside a kernel, in 32 bits, giving tiles with the shape and layout of `like`.
+        """Evaluates inside a kernel, giving tiles with the shape and layout of `like`.
 
         Arguments are such tiles or scalars. A table is a function from a tile or scalar of indices to its elements.
         """
@@ -149,21 +177,16 @@ class Program:
         self, arguments: Sequence[Any], index: Sequence[Any], looked_up: dict[int, Any]
     ) -> tuple[Any, Any]:
         """The first result with the values of some look-ups replaced, and (argument, index, value) for all of them."""
-        known = dict(
-            zip(self.jaxpr.invars, [*arguments[: self.values], *index, *arguments[self.values :]], strict=True)
-        )
         found: list[tuple[int, Any, Any]] = []
 
-        def read(atoms: Sequence[Any]) -> list[Any]:
-            return [atom.val if isinstance(atom, core.Literal) else known[atom] for atom in atoms]
-
-        for eqn in self.jaxpr.eqns:
-            results = graph.bind(eqn, read(eqn.invars))
+        def step(eqn: core.JaxprEqn, args: Sequence[jax.Array]) -> Sequence[jax.Array]:
+            results = graph.bind(eqn, args)
             if lookups.is_lookup(eqn) and eqn.invars[0] in self.jaxpr.invars:
                 results = [looked_up.get(len(found), results[0])]
-                found.append((self.jaxpr.invars.index(eqn.invars[0]) - self.rank, read(eqn.invars)[1], results[0]))
-            known.update(zip(eqn.outvars, results, strict=True))
-        return jnp.asarray(read(self.jaxpr.outvars)[0]), found
+                found.append((self.jaxpr.invars.index(eqn.invars[0]) - self.rank, args[1], results[0]))
+            return results
+
+        return self._run([*arguments[: self.values], *index, *arguments[self.values :]], step)[0], found
 
 
 def over_axes(fn: Callable[..., Any], rank: int, arrays: Sequence[jax.Array]) -> Any:
@@ -186,14 +209,17 @@ def _constants(jaxpr: Any) -> Iterator[str]:
     for eqn in jaxpr.eqns:
         for inner in core.jaxprs_in_params(eqn.params):
             yield from _constants(inner)
+        if graph.is_composite(eqn):
+            yield from (str(definition := graph.definition(eqn)), *_constants(definition))
 
 
-def _refused(jaxpr: Any) -> Iterator[str]:
-    for eqn in jaxpr.eqns:
-        if lookups.is_lookup(eqn) and eqn.invars[0] in jaxpr.invars:
-            continue
-        if bodies := elementwise.bodies(eqn):
-            for body in bodies:
-                yield from _refused(body)
-        elif not elementwise.supports(eqn):
-            yield eqn.primitive.name
+@jax.custom_jvp
+def _rounded(x: jax.Array) -> jax.Array:
+    """The same values, whose last product XLA will not fuse into a sum.
+
+    Fused, the greatest value less the maximum would be its rounding error, which for huge values overflows `exp`.
+    """
+    return jnp.where(x == x, x, -x) if x.dtype in (jnp.float32, jnp.float64) else x
+
+
+_rounded.defjvps(lambda tangent, result, x: tangent)

@@ -5,8 +5,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend import source_info_util
 
-from tilemax.kernels.callbacks import graph, lookups, shards
+from tilemax.kernels.callbacks import diagonals, graph, guards, lookups, shards, unrolling
 from tilemax.kernels.callbacks.graph import Node
 from tilemax.kernels.callbacks.program import Program, over_axes
 from tilemax.kernels.runtime import meshless, sharding
@@ -78,14 +79,15 @@ class _Splitter:
         sides: tuple[Collection[int], Collection[int]],
         tables: bool,
     ) -> None:
-        self.roots, self.sizes, self.elements, self.native, self.tables = roots, sizes, elements, native, tables
+        self.sizes, self.elements, self.native, self.tables = sizes, elements, native, tables
         self.rows, self.columns = map(frozenset, sides)
         self.diagonal: set[Node] = set()
         for node in shards.lookups_on_a_mesh(roots, elements):
             if self.as_is(node) is None and (part := shards.peel(node, sizes, self.may_vary)):
                 self.elements.add(part)
         if tables and len(self.rows) == len(self.columns) == 1 and self.rows | self.columns <= native:
-            self.diagonal = graph.on_diagonals(graph.in_order(roots), *self.rows, *self.columns)
+            self.diagonal = diagonals.on_diagonals(graph.in_order(roots), sizes, *self.rows, *self.columns)
+        self.roots = unrolling.unrolled(roots, self.is_operand, self.is_table)
 
     def two_sided(self, node: Node) -> bool:
         return bool(node.axes & self.rows and node.axes & self.columns)
@@ -134,17 +136,21 @@ class _Splitter:
         hoisted = [node for node in nodes if self.is_operand(node)]
         operands = [self.widened(self.compute(node)) for node in hoisted]
 
+        def is_flat(node: Node) -> bool:
+            return node in hoisted and node.aval.size < lookups.TABLE_LIMIT
+
         def program(values: Sequence[Any], index: Sequence[Any], given: Sequence[Any]) -> list[jax.Array]:
             known: dict[Node, Any] = dict(zip([*value_nodes, *indices], [*values, *index], strict=True))
             flat = dict(zip(hoisted, given, strict=True))
             for node in nodes:
-                if node in flat:
-                    known[node] = self.from_operand(node, flat[node], index)
-                elif node.is_scalar and (view := lookups.view_of(node, flat.__contains__)) and view.terms:
-                    element = view.read(jnp.ravel(flat[view.table]), known.__getitem__)
-                    known[node] = element.reshape(node.aval.shape).astype(node.aval.dtype)
-                elif node not in known:
-                    known[node] = _evaluate(node, known, meshless.bind)
+                with source_info_util.user_context(node.source and node.source.traceback):
+                    if node in flat:
+                        known[node] = self.from_operand(node, flat[node], index)
+                    elif node.is_scalar and (view := lookups.view_of(node, is_flat)) and view.terms:
+                        element = view.read(jnp.ravel(flat[view.table]), known.__getitem__)
+                        known[node] = element.reshape(node.aval.shape).astype(node.aval.dtype)
+                    elif node not in known:
+                        known[node] = _evaluate(node, known, meshless.bind)
             return [known[root] for root in self.roots]
 
         rank = len(self.sizes)
@@ -182,7 +188,7 @@ class _Splitter:
             known = {x: jnp.reshape(value, x.aval.shape) for x, value in zip(sources, given, strict=True)}
             for x in nodes:
                 if x not in known:
-                    known[x] = _evaluate(x, known, graph.bind)
+                    known[x] = _evaluate(x, known, guards.bind)
             return jnp.reshape(known[node], () if node.is_scalar else -1)
 
         result = over_axes(element, rank, sharding.shard_alike(list(sources.values()), rank))

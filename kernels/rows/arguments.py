@@ -15,7 +15,7 @@ from tilemax.kernels.rows.problem import INDEX_LIMIT
 from tilemax.kernels.runtime import backends, explain, sharding
 from tilemax.kernels.runtime.gpus import Gpu
 from tilemax.kernels.runtime.operation import relaxed_promotion
-from tilemax.kernels.runtime.values import from_zeros_and_ones
+from tilemax.kernels.runtime.values import from_zeros_and_ones, taking
 from tilemax.kernels.tile.reducers import wide_dtype
 
 Axis = int | Sequence[int] | None
@@ -160,8 +160,7 @@ def reduce(
 def _split_prologue(prologue: Prologue | None, x: jax.Array) -> tuple[callbacks.Program | None, list[jax.Array]]:
     if prologue is None:
         return None, []
-    if not callable(prologue):
-        raise TypeError(f"prologue must be a function of (x, ix), got {type(prologue).__name__}")
+    taking(prologue, "prologue", "x", "ix")
     dtype = wide_dtype(x.dtype)
     return trace(lambda x, ix: jnp.asarray(prologue(x, ix)).astype(dtype), [dtype], x.shape, [x], "prologue")
 

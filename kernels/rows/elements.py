@@ -32,13 +32,6 @@ class Elements(abc.ABC):
         return self.index(axis) == index
 
     @abc.abstractmethod
-    def rounded(self, values: jax.Array) -> jax.Array:
-        """The same values, whose last product a compiler will not fuse into a subtraction that follows.
-
-        Fused, the greatest value less the maximum would be its rounding error, which for huge values overflows `exp`.
-        """
-
-    @abc.abstractmethod
     def _evaluate(self, program: Program, values: Any, index: Any, operands: Any) -> list[jax.Array]: ...
 
     def run(self, program: Program, values: Sequence[jax.Array], operands: Sequence[jax.Array]) -> list[jax.Array]:
@@ -71,9 +64,6 @@ class WholeArrays(Elements):
         axis %= len(self.shape)
         return lax.broadcasted_iota(jnp.int32, [size if i == axis else 1 for i, size in enumerate(self.shape)], axis)
 
-    def rounded(self, values: jax.Array) -> jax.Array:
-        return jnp.where(values == values, values, jnp.nan)
-
     def _evaluate(self, program: Program, values: Any, index: Any, operands: Any) -> list[jax.Array]:
-        results = program.on_arrays(values, index, operands)
+        results = program.on_arrays(values, index, operands, self.valid)
         return [lax.broadcast_to_rank(result, len(self.shape)) for result in results]

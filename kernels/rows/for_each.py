@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from tilemax.kernels.callbacks import Program
-from tilemax.kernels.callbacks.elementwise import register_dtype
+from tilemax.kernels.callbacks.conversions import register_dtype
 from tilemax.kernels.rows import arguments, cotangents
 from tilemax.kernels.rows.elements import Elements, WholeArrays
 from tilemax.kernels.rows.operation import UNSEEN_MESH, axis_names, indexed_axes, operand_axes, splittable
@@ -19,6 +19,7 @@ from tilemax.kernels.rows.skeleton import Rows
 from tilemax.kernels.runtime import sharding
 from tilemax.kernels.runtime.backends import Backend
 from tilemax.kernels.runtime.operation import Arrays, Operation, Signature, Split, relaxed_promotion
+from tilemax.kernels.runtime.values import taking
 from tilemax.kernels.tile.reducers import wide_dtype, widen
 
 _LOADED = (*arguments.KERNEL_DTYPES, jnp.int32, jnp.uint32, jnp.bool_)
@@ -30,10 +31,9 @@ def for_each(fn: Callable[..., Any], *arrays: ArrayLike, backend: Backend | None
     `fn` is elementwise `jnp` code, and may index arrays that it closes over. It gets floats as float32, and its result
     is rounded once, to the dtype that it would have given on the arrays themselves.
     """
-    if not callable(fn):
-        raise TypeError(f"fn must be a function of (*values, ix), got {type(fn).__name__}")
     if not arrays:
         raise TypeError("for_each needs at least one array, to give the result its shape")
+    taking(fn, "fn", *(f"x{i}" for i in range(len(arrays))), "ix")
     named = {f"arrays[{i}]": arguments.array(x, f"arrays[{i}]") for i, x in enumerate(arrays)}
     shape, given = arguments.common_shape(named), list(named.values())
     # The largest comes first, as it decides the sharding and the width of the accesses.

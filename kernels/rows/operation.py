@@ -104,7 +104,7 @@ class RowOperation(Operation):
         if self.prologue is None:
             return x
         (result,) = elements.run(self.prologue, [x], [elements.values[i] for i in self.operand_numbers])
-        return elements.rounded(result.astype(x.dtype))
+        return result.astype(x.dtype)
 
     def read_or(self, elements: Elements, fill: Any) -> jax.Array:
         return self.visible(elements).masked(self.read(elements), fill)
@@ -113,9 +113,7 @@ class RowOperation(Operation):
         """The whole of `x` after the prologue, and `where`. A hidden NaN reaches no derivative of any order."""
         shape = inputs[0].shape
         where = inputs[self.own_inputs] if self.masked else None
-        if where is not None:
-            inputs = tuple(jnp.where(where, x, jax.lax.stop_gradient(x)) if x.ndim == len(shape) else x for x in inputs)
-        x = self.read(WholeArrays(inputs, shape))
+        x = self.read(self.visible(WholeArrays(inputs, shape)))
         x = jnp.broadcast_to(x if where is None else jnp.where(where, x, jnp.asarray(fill, x.dtype)), shape)
         return x, where
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tilemax.kernels.callbacks.elementwise import loadable
+from tilemax.kernels.callbacks.conversions import loadable
 from tilemax.kernels.rows import policy, tuning
 from tilemax.kernels.rows.elements import Elements, WholeArrays
 from tilemax.kernels.rows.passes import Arrays, Coefficients, Finish, Pass, Terms

@@ -136,9 +136,6 @@ class Tile(Elements):
         values = indicator(values, ref.dtype) if values.dtype == jnp.bool_ else values.astype(ref.dtype)
         memory.scatter(ref, self._address(ref), values, where=where, vector=vector, ragged=ragged)
 
-    def rounded(self, values: jax.Array) -> jax.Array:
-        return values + 0.0
-
     def _evaluate(self, program: Program, values: Any, index: Any, operands: Any) -> list[jax.Array]:
         return program.in_kernel(self.like, values, index, operands)
 

@@ -26,6 +26,10 @@ class FallbackWarning(UserWarning):
     """No kernel can take a call as it is, so XLA runs it on an NVIDIA GPU, or its sharded operands are gathered."""
 
 
+class NoKernelError(ValueError):
+    """An obstacle that shows only when a kernel is traced."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Choice:
     """The backend of one call, and the GPU whose policies it follows."""

@@ -21,6 +21,8 @@ from jax.extend import core
 from jax.interpreters import mlir
 
 Rule = Callable[..., Any]
+Context = lowering.LoweringRuleContext
+Fragments = mgpu.FragmentedArray
 
 
 def pure(name: str, meaning: Rule, lower: Rule, *, portable: bool = True) -> core.Primitive:

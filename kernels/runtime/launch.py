@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax._src import config as jax_config
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from tilemax.kernels.runtime.backends import Choice
@@ -83,7 +84,8 @@ def launch(
         )
         return [*kernel(*arrays, *refs), *map(jax.freeze, refs)]
 
-    with jax.enable_x64(False):
+    # Only what a callback asks for has 64 bits.
+    with jax.enable_x64(False), jax_config.explicit_x64_dtypes("allow"):
         if choice.backend == "interpret":
             from tilemax.kernels.runtime import interpreter  # Its private imports must not break the other backends.
 

@@ -21,7 +21,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from tilemax.kernels.runtime import partitioning, sharding, unchecked
-from tilemax.kernels.runtime.backends import Choice
+from tilemax.kernels.runtime.backends import Choice, NoKernelError, warn_once
 from tilemax.kernels.runtime.sharding import Axes
 
 Arrays = tuple[jax.Array, ...]
@@ -189,11 +189,27 @@ def _jitted(call: _Call) -> Any:
 def _trace(call: _Call, avals: Sequence[Any]) -> Any:
     """The call's jaxpr. Which mesh axes a value varies over is the primitive's concern, so it is left out here."""
     with relaxed_promotion(), jax_config._check_vma(False), sharding.outside_vmap():
-        return _jitted(call).trace(*map(sharding.without_variation, avals)).jaxpr
+        # Lowering does not look inside our primitive for composite ones, such as `searchsorted`, so they go now.
+        return _jitted(call).trace(*map(sharding.without_variation, avals)).lojax.jaxpr
 
 
 def _bind(call: _Call, arrays: Sequence[Any]) -> Sequence[jax.Array]:
     return _call_p.bind(*arrays, call=call, jaxpr=_trace(call, [jax.typeof(x) for x in arrays]))
+
+
+def _on_xla(call: _Call) -> _Call:
+    return dataclasses.replace(call, operation=dataclasses.replace(call.operation, choice=Choice("xla")))
+
+
+def _bind_or_fall_back(call: _Call, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
+    """The backends save the same arrays, so XLA can take the backward pass of a kernel's forward pass."""
+    try:
+        return _bind(call, arrays)
+    except NoKernelError as obstacle:
+        if not call.operation.choice.automatic:
+            raise ValueError(f'{obstacle}; use backend="xla"') from None
+        warn_once(f"a backward pass runs on XLA, not on a kernel: {obstacle}")
+        return _bind(_on_xla(call), arrays)
 
 
 def _call_avals(*avals: Any, call: _Call, jaxpr: Any) -> list[Any]:
@@ -219,7 +235,7 @@ def _lower_call(ctx: Any, *args: Any, call: _Call, jaxpr: Any) -> Any:
                 'use backend="interpret" to run the kernel here, or backend="xla"'
             )
         # The default device is a GPU, but the arguments turned out to live elsewhere.
-        call = dataclasses.replace(call, operation=dataclasses.replace(call.operation, choice=Choice("xla")))
+        call = _on_xla(call)
         jaxpr = _trace(call, ctx.avals_in)
     if partitioning.is_needed(ctx):
         return partitioning.lower(ctx, args, call, on_host=choice.backend == "interpret")
@@ -283,7 +299,7 @@ def _tangents_transpose(cotangents: Sequence[Any], *args: Any, call: _Call, aval
     pulled = {}
     if given:
         backward = _Call(call.operation, "backward", wanted=wanted, given=tuple(given))
-        pulled = dict(zip(wanted, _bind(backward, [*saved, *given.values()]), strict=True))
+        pulled = dict(zip(wanted, _bind_or_fall_back(backward, [*saved, *given.values()]), strict=True))
     return [None] * len(saved) + [
         sharding.as_cotangent_of(x.aval, pulled[i]) if i in pulled else None
         for i, x in zip(call.wanted, linear, strict=True)

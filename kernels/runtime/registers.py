@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax._src.lib.mlir import ir
-from jax._src.lib.mlir.dialects import arith
+from jax._src.lib.mlir.dialects import arith, llvm
 from jax._src.lib.mlir.dialects import math as math_dialect
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -48,8 +48,18 @@ def expand(values: jax.typing.ArrayLike, like: jax.Array, axis: int | None = Non
 
 
 def fma(a: jax.Array, b: jax.Array, c: jax.Array) -> jax.Array:
-    """`a * b + c` in float32 with one rounding in a kernel, for where the code relies on that."""
+    """`a * b + c` with one rounding in a kernel, for where the code relies on that."""
     return _fma_p.bind(a, b, c)
+
+
+def rounded(x: jax.Array) -> jax.Array:
+    """The same float32 values, whose last product is not fused into a sum that follows. After a product it is free."""
+    return _rounded_p.bind(x)
+
+
+def truncate(x: jax.Array, dtype: jax.typing.DTypeLike) -> jax.Array:
+    """Floats as integers, as JAX casts them: they saturate, and NaN is 0. Mosaic's cast leaves both undefined."""
+    return _truncate_p.bind(x, dtype=np.dtype(dtype))
 
 
 def narrow(tile: jax.Array, dtype: Any) -> jax.Array:
@@ -98,6 +108,20 @@ def _lower_narrow(ctx: Any, tile: Any, *, dtype: np.dtype) -> Any:
         return mgpu.utils.bitcast(word, ir.VectorType.get((2,), mgpu.utils.dtype_to_ir_type(dtype)))
 
     return intrinsics.build(tile, dtype, register_at)
+
+
+def _lower_rounded(ctx: intrinsics.Context, x: intrinsics.Fragments) -> intrinsics.Fragments:
+    """ptxas fuses the product into this sum with -0, which LLVM would drop."""
+
+    def emit(scalar: ir.Value) -> ir.Value:
+        return intrinsics.ptx("add.f32 $0, $1, 0f80000000;", "=f,f", [scalar], [scalar.type], pure=True)[0]
+
+    return intrinsics.scalarwise(emit, [x], jnp.float32)
+
+
+def _lower_truncate(ctx: intrinsics.Context, x: intrinsics.Fragments, *, dtype: np.dtype) -> intrinsics.Fragments:
+    name, result = f"llvm.fpto{'s' if dtype.kind == 'i' else 'u'}i.sat", intrinsics.integer(8 * dtype.itemsize)
+    return intrinsics.scalarwise(lambda scalar: llvm.call_intrinsic(result, name, [scalar], [], []), [x], dtype)
 
 
 def _lower_settle(ctx: Any, *values: Any) -> Any:
@@ -239,8 +263,12 @@ _add_rows_p = intrinsics.pure(
 )
 _join_threads_p = intrinsics.pure("join_threads", lambda sums: sums, _lower_join_threads, portable=False)
 _fma_p = intrinsics.pure(
-    "fma", lambda a, b, c: a * b + c, lambda ctx, *args: intrinsics.scalarwise(math_dialect.fma, args, jnp.float32)
+    "fma",
+    lambda a, b, c: a * b + c,
+    lambda ctx, *args: intrinsics.scalarwise(math_dialect.fma, args, ctx.avals_out[0].dtype),
 )
+_rounded_p = intrinsics.pure("rounded", lambda x: x, _lower_rounded, portable=False)
+_truncate_p = intrinsics.pure("truncate", lambda x, dtype: x.astype(dtype), _lower_truncate, portable=False)
 
 # exp2, log2, divide and sqrt are good to 2 units in the last place (log2 near 1: to 2**-22), tanh to 2**-11.
 # Naming the instruction rules out the correctly rounded forms, whose subroutine would serialize any wgmma in flight.

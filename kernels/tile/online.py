@@ -95,11 +95,18 @@ class FusedOnlineSoftmax(OnlineSoftmax):
         total = registers.add_rows_in_thread(self.total, correction, weights)
         return FusedOnlineSoftmax(maximum, total, self.scale, shift), weights, correction
 
-    def exact(self) -> tuple[OnlineSoftmax, jax.Array]:
-        """The state without the shared factor, and what to multiply weighted sums by to remove it from them."""
-        correction = registers.exp2(registers.fma(-self.maximum, self._slope(self.maximum), self.shift))
-        total = registers.join_threads(self.total) * correction
-        return OnlineSoftmax(jnp.where(total == 0, -jnp.inf, self.maximum), total, self.scale), correction
+    def exact(self, dtype: jax.typing.DTypeLike) -> tuple[OnlineSoftmax, jax.Array]:
+        """The state without the shared factor, and what to multiply weighted sums by to remove it from them.
+
+        Those sums were of weights rounded to `dtype`. The greatest weight is the shared factor and not 1, so it was
+        rounded too. That is undone here, or a row with one key of any weight would not give that key's value.
+        """
+        greatest = registers.exp2(registers.fma(self.maximum, self._slope(self.maximum), -self.shift))
+        total = registers.join_threads(self.total)
+        as_rounded = total + (greatest.astype(dtype).astype(total.dtype) - greatest)
+        total = registers.divide(total, greatest)
+        gain = jnp.where(total == 0, 0, registers.divide(total, as_rounded))
+        return OnlineSoftmax(jnp.where(total == 0, -jnp.inf, self.maximum), total, self.scale), gain
 
     def _slope(self, maximum: jax.Array) -> jax.Array:
         slope = self.scale * LOG2_E

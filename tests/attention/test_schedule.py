@@ -71,7 +71,7 @@ def test_an_interval_holds_every_value(fn):
     high = low + rng.choice(np.int32([0, 1, 5, 30]), low.shape)
     samples = rng.integers(low, high + 1, (2, 500, 200), np.int32)
     program, _ = split(lambda index: fn(*index), [], (9, 9), native=(0, 1), sides=([0], [1]), tables=False)
-    bounds = quick_jit(lambda: intervals.bound(program, dict(enumerate(map(Interval, low, high))), [], 2))()
+    (bounds,) = quick_jit(lambda: intervals.bound(program, dict(enumerate(map(Interval, low, high))), [], 2))()
     values = np.asarray(quick_jit(fn)(*samples))
     assert (bounds.low <= values).all() and (values <= bounds.high).all()
     assert (bounds.low == bounds.high).any()

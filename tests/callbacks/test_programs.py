@@ -1,24 +1,26 @@
 """A split callback gives the callback's own values and gradients, in XLA and inside a kernel."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from tests.callbacks import harness
 from tilemax.kernels import callbacks
-from tilemax.kernels.runtime import launch, memory, registers
-from tilemax.kernels.runtime.backends import Choice
 
 pytestmark = pytest.mark.compile_each
 
-SIZES = (2, 64, 16)
+SIZES = (2, 16, 8)
 RNG = np.random.default_rng(0)
 X = jnp.asarray(RNG.normal(size=SIZES) * 2, jnp.float32)
 PER_ROW, SMALL, SQUARE, FULL = (
-    jnp.asarray(RNG.normal(size=shape), jnp.float32) for shape in [(2, 64), (8, 2), (8, 8), (16, 64)]
+    jnp.asarray(RNG.normal(size=shape), jnp.float32) for shape in [(2, 16), (8, 2), (8, 8), (8, 16)]
 )
+POINTS, LONG = (jnp.asarray(RNG.normal(size=(16, width)), jnp.float32) for width in (3, 65))
+EDGES = jnp.array([-3.0, -1, 0, 2, 5])
 
 
 def split(fn, **options):
@@ -35,24 +37,7 @@ def on_arrays(fn, x, **options):
 
 
 def in_kernel(program, operands, values, backend):
-    def body(inputs, outputs, _, __):
-        like = plgpu.layout_cast(jnp.zeros(SIZES[1:], jnp.float32), plgpu.Layout.WGMMA)
-        index = (launch.block_index(), registers.iota(like, 0), registers.iota(like, 1))
-
-        def address(ref):
-            return [(i, np.prod(ref.shape[axis + 1 :])) for axis, i in enumerate(index) if ref.shape[axis] > 1]
-
-        def load(ref):
-            if ref.ndim == 3:
-                return memory.gather(ref, address(ref))
-            return lambda place: memory.gather(ref, [*address(ref), (place, 1)])
-
-        tiles = program.in_kernel(like, [*map(load, inputs[0])], dict(enumerate(index)), [*map(load, inputs[1])])
-        for ref, tile in zip(outputs, tiles, strict=True):
-            memory.scatter(ref, address(ref), tile)
-
-    outputs = [jax.ShapeDtypeStruct(SIZES, dtype) for dtype in program.dtypes]
-    return launch.launch(body, Choice(backend), name="test", inputs=(values, operands), outputs=outputs, blocks=2)[0]
+    return harness.in_kernel(program, operands, values, SIZES, backend)
 
 
 ARITHMETIC = {
@@ -69,19 +54,29 @@ ARITHMETIC = {
     "narrow": lambda x, i: x + lax.stop_gradient(x).astype(jnp.bfloat16).astype(x.dtype) + (i[1] * 9).astype(jnp.int8),
     "signedness": lambda x, i: x + (lax.bitcast_convert_type(x.astype(jnp.int32), jnp.uint32) > 9),
     "branches": lambda x, i: lax.cond(x > 0, jnp.sqrt, jnp.exp, x) + lax.switch(i[2], [jnp.sin, jnp.cos, jnp.abs], x),
+    "composite": lambda x, i: jnp.ldexp(x, i[1] - i[2]) + jnp.frexp(x)[0] + jnp.select([x > 1, x < 0], [x, x * x], 3.0),
+    "loops": lambda x, i: lax.fori_loop(0, 3, lambda n, y: jnp.sin(y) * n + x, x) + jnp.polyval(EDGES, x / 4),
     "constant": lambda x, i: jnp.float32(3),
 }
 LOOKUPS = {
     "gate": lambda x, i: x + PER_ROW[i[0], i[1]] - PER_ROW[i[0]][i[2]],
     "buckets": lambda x, i: x * SMALL[jnp.log2(jnp.abs(i[1] - i[2]) + 1.0).astype(jnp.int32), i[0]],
-    "blocks": lambda x, i: x + SQUARE[i[1] // 8, i[2] // 2],
+    "blocks": lambda x, i: x + SQUARE[i[1] // 2, i[2] // 2],
     "chained": lambda x, i: x + SQUARE[i[1] * i[2] % 8][i[0]],
     "transposed": lambda x, i: x * FULL[i[2], i[1]],
     "take": lambda x, i: x + jnp.take(SMALL[:, 0], i[1] + i[2], mode="fill", fill_value=5.0),
     "by value": lambda x, i: x * SQUARE[3, jnp.abs(x).astype(jnp.int32)],
     "one-sided sort": lambda x, i: x + jnp.sort(FULL[i[2]])[3],
 }
-CALLBACKS = ARITHMETIC | LOOKUPS
+VECTORS = {
+    "searches": lambda x, i: SMALL[jnp.digitize(x, EDGES), 0] + jnp.interp(x + i[1] - i[2], EDGES, SQUARE[i[0], :5]),
+    "distances": lambda x, i: jnp.linalg.norm(POINTS[i[1]] - POINTS[i[2]] + x) - jnp.abs(x * POINTS[i[1]]).max(),
+    "ties": lambda x, i: jnp.stack([x, 2 * x - x, 0 * x, -x * x]).max() + jnp.argmin(POINTS[i[1]] * POINTS[i[2]]),
+    "products": lambda x, i: x * jnp.einsum("a,ab,b", POINTS[i[1]], SQUARE[:3, :3] + x, POINTS[i[1] * i[2] % 16][::-1]),
+    "memberships": lambda x, i: x * jnp.any(SQUARE[i[2]].astype(int)[:, None] == POINTS[i[1]].astype(int)[None] + 1),
+    "unpacking": lambda x, i: jnp.arctan2(*jnp.concatenate([POINTS[i[1]] * x, POINTS[i[2]]]).reshape(2, 3).T[1]),
+}
+CALLBACKS = ARITHMETIC | LOOKUPS | VECTORS
 
 
 @pytest.mark.parametrize("name", CALLBACKS)
@@ -99,7 +94,7 @@ def test_values_and_derivatives(name, kernel_backend):
 
 @pytest.mark.parametrize("name", ["gate", "buckets", "blocks", "chained", "take", "by value"])
 def test_operands_are_linear_in_the_lengths(name):
-    assert max(operand.size for operand in split(LOOKUPS[name])[1]) <= 2 * (64 + 16)
+    assert max(operand.size for operand in split(LOOKUPS[name])[1]) <= 64
 
 
 @pytest.mark.parametrize("name", sorted(set(LOOKUPS) - {"by value"}))
@@ -108,12 +103,51 @@ def test_without_tables(name):
     np.testing.assert_allclose(on_arrays(LOOKUPS[name], X, tables=False), dense(LOOKUPS[name], X), atol=1e-6)
 
 
-def test_refusal_names_the_operation_and_xla_still_runs_it():
-    def fn(x, i):
-        return x + jnp.dot(FULL[i[2], :8], SQUARE[i[1] % 8])
+REFUSED = {
+    "`dot_general` on float32[65]": lambda x, i: x + jnp.dot(LONG[i[1]] - x, LONG[i[2]]),
+    "`reduce_sum` on float32[65]": lambda x, i: x + jnp.sum(LONG[i[1]] - LONG[i[2]]),
+    "`sort` on float32[3]": lambda x, i: jnp.sort(POINTS[i[1]] - x)[1],
+    "`lgamma` on float32[]": lambda x, i: jnp.sum(lax.lgamma(POINTS[i[1]] ** 2 + x * x)),
+    "`while`": lambda x, i: lax.while_loop(lambda y: y < 9, lambda y: y + 1, x),
+    "float4_e2m1fn": lambda x, i: x.astype(jnp.float4_e2m1fn).astype(x.dtype),
+    "float8_e4m3fnuz": lambda x, i: x.astype(jnp.float8_e4m3fnuz).astype(x.dtype),
+    "complex64": lambda x, i: jnp.abs(x.astype(jnp.complex64) + 1j),
+}
 
-    assert "`dot_general`" in split(fn)[0].obstacle
-    np.testing.assert_allclose(on_arrays(fn, X), dense(fn, X), atol=1e-5)
+
+@pytest.mark.parametrize("cause", REFUSED)
+def test_a_refusal_names_the_cause_and_the_line_and_xla_still_runs_it(cause):
+    fn = REFUSED[cause]
+    assert re.search(f"{re.escape(cause)}.* at .*test_programs.py:{fn.__code__.co_firstlineno}:", split(fn)[0].obstacle)
+    np.testing.assert_allclose(on_arrays(fn, X), dense(fn, X), rtol=1e-5, atol=1e-5)
+
+
+def test_a_table_too_large_for_a_flat_index_is_refused_and_xla_indexes_it_by_axis():
+    def program_for(table):
+        program, _ = split(lambda x, i: x + table[i[1] * i[2], x.astype(int)])
+        assert "`dynamic_slice` on float32[65536,32768]" in program.obstacle and "tilemax_lookup" not in program.text
+
+    jax.eval_shape(program_for, jax.ShapeDtypeStruct((2**16, 2**15), jnp.float32))
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.uint32, np.int64], ids=lambda dtype: dtype.__name__)
+def test_an_index_of_any_width_is_clamped_or_filled(dtype, kernel_backend):
+    def fn(x, i):
+        index = places[i[1]] - places[i[2]]
+        return (
+            table[index] + table.at[index].get(mode="fill", fill_value=7.0) + lax.dynamic_slice(table, [index], [1])[0]
+        )
+
+    with jax.enable_x64():
+        places, table = jnp.asarray(harness.edges(dtype)), LONG.ravel()[:100]
+        np.testing.assert_array_equal(in_kernel(*split(fn), [X], kernel_backend)[0], dense(fn, X))
+
+
+def test_sums_that_wrap_are_no_function_of_the_difference():
+    def fn(x, i):
+        return jnp.exp(jnp.where(i[1] + (2**31 - 5) > i[2], 1.0, 2.0))
+
+    np.testing.assert_array_equal(jnp.broadcast_to(on_arrays(fn, X), SIZES), dense(fn, X))
 
 
 def test_programs_compare_by_meaning():

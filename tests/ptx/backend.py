@@ -1,8 +1,8 @@
 """Has a CPU program compile its Mosaic kernels as for a GPU, and execute their PTX."""
 
+import concurrent.futures
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,6 +26,9 @@ class _Settings:
 
 
 _settings = jax.make_user_context(None)
+# XLA's threads flush subnormal numbers, and so would any that they start. This one starts now.
+_worker = concurrent.futures.ThreadPoolExecutor(1)
+_worker.submit(int).result()
 # Each is told of a kernel that has just been executed.
 listeners: list[Callable[[Program, host.Launch], None]] = []
 
@@ -59,7 +62,11 @@ def _lower_kernel(ctx: Any, *args: Any, **params: Any) -> Any:
     call.erase()
     program = Program(text.parse(settings.edit(compiled.ptx)), fusing=settings.fusing)
     aliases = {result: operand for operand, result in params["input_output_aliases"].items()}
-    execute = functools.partial(_execute, program, compiled.launch_code, gpu, ctx.avals_out, aliases)
+
+    def execute(*operands: np.ndarray) -> list[np.ndarray]:
+        arrays = map(np.asarray, operands)
+        return _worker.submit(_execute, program, compiled.launch_code, gpu, ctx.avals_out, aliases, *arrays).result()
+
     sharding = callback._callback_op_sharding(ctx.module_context.axis_context, None, ctx.avals_out)
     return callback.emit_python_callback(
         ctx, execute, None, args, ctx.avals_in, ctx.avals_out, has_side_effect=False, sharding=sharding
@@ -75,7 +82,7 @@ def _execute(
     *operands: np.ndarray,
 ) -> list[np.ndarray]:
     constants = program.kernel.constants
-    given = [*(np.asarray(x).tobytes() for x in operands), *constants.values()]
+    given = [*(x.tobytes() for x in operands), *constants.values()]
     memory = Global([*map(len, given), *(x.size * x.dtype.itemsize for x in results)])
     for number, data in enumerate(given):
         memory.buffer(number)[:] = np.frombuffer(data, np.uint8)

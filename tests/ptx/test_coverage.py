@@ -77,7 +77,7 @@ def padded_attention_on_hopper():
 
 def a_trained_score_on_the_portable_engine():
     def call(attention, q, k, v, gate):
-        return attention(q, k, v, score=lambda s, ix: s + gate[ix.kv])
+        return attention(q, k, v, score=lambda s, ix: s * 0.5 + gate[ix.kv] + jnp.floor(s).astype(int) * 0)
 
     with as_on("sm_80"):
         check("pallas", call, *qkv(bf16, 70, 70, heads=1), normal(70))

@@ -4,6 +4,8 @@ import collections
 import dataclasses
 import re
 
+from tests.ptx import calls
+
 # A name or a number; a list for `{a, b}`; a tuple for `[address]`.
 type Operand = str | list[Operand] | tuple[Operand, ...]
 
@@ -49,7 +51,7 @@ class Kernel:
 
 
 def parse(ptx: str) -> Kernel:
-    ptx = _NOISE.sub("", ptx)
+    ptx = calls.inlined(_NOISE.sub("", ptx))
     entry = _ENTRY.search(ptx)
     parameters = {name: int(size or 0) for name, size in re.findall(r"(\w+_param_\d+)(?:\[(\d+)\])?", entry[2])}
     constants = {

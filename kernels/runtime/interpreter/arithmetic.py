@@ -26,7 +26,8 @@ def _iota(shape: tuple[int, ...], axis: int) -> np.ndarray:
 
 def _convert(x: np.ndarray, *, new_dtype: np.dtype, **params: Any) -> np.ndarray:
     if np.dtype(new_dtype).kind in "iu" and x.dtype.kind not in "biu":  # The GPU saturates, and makes NaN zero.
-        return np.clip(np.nan_to_num(x.astype(np.float64)), np.iinfo(new_dtype).min, np.iinfo(new_dtype).max)
+        x, limits = np.nan_to_num(x.astype(np.float64)), np.iinfo(new_dtype)
+        return np.where(x >= limits.max, np.array(limits.max, new_dtype), np.maximum(x, limits.min).astype(new_dtype))
     return x.astype(new_dtype)
 
 
@@ -37,7 +38,7 @@ def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 def _round(x: np.ndarray, *, rounding_method: lax.RoundingMethod) -> np.ndarray:
     if rounding_method == lax.RoundingMethod.TO_NEAREST_EVEN:
         return np.rint(x)
-    return np.copysign(np.floor(np.abs(x.astype(np.float64)) + 0.5), x)
+    return np.trunc(x) + np.trunc(2 * np.modf(x)[0])
 
 
 def _shift_right(kind: str) -> Callable[..., np.ndarray]:
@@ -61,20 +62,31 @@ def _reduction(function: np.ufunc) -> Callable[..., np.ndarray]:
     return lambda x, *, axes, **params: function.reduce(x, tuple(axes), x.dtype)
 
 
+_LIBRARY: dict[str, Callable[..., np.ndarray]] = {
+    "clz": np.vectorize(lambda x, bits: bits - int(x).bit_length(), otypes=[int]),
+    "erf": np.vectorize(math.erf, otypes=[float]),
+    "erfc": np.vectorize(math.erfc, otypes=[float]),
+    "population_count": np.bitwise_count,
+    "rem": np.fmod,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+}
+
+
+def _library(*args: np.ndarray, name: str) -> np.ndarray:
+    return (_LIBRARY.get(name) or getattr(np, name))(*args, *[8 * args[0].itemsize] * (name == "clz"))
+
+
 RULES: dict[str, Callable[..., Any]] = {
     "abs": np.abs,
     "add": np.add,
     "and": np.bitwise_and,
-    "atan2": np.arctan2,
     "bitcast_convert_type": lambda x, *, new_dtype: x.view(new_dtype),
     "broadcast_in_dim": lambda x, *, shape, broadcast_dimensions, **params: _broadcast(x, shape, broadcast_dimensions),
     "clamp": lambda low, x, high: np.minimum(np.maximum(x, low), high),
     "concatenate": lambda *parts, dimension: np.concatenate(parts, dimension),
     "convert_element_type": _convert,
-    "cos": np.cos,
     "div": _divide,
     "eq": np.equal,
-    "erf": lambda x: np.vectorize(math.erf, otypes=[float])(x),
     "exp": np.exp,
     "exp2": np.exp2,
     "ge": np.greater_equal,
@@ -106,7 +118,6 @@ RULES: dict[str, Callable[..., Any]] = {
     "shift_right_arithmetic": _shift_right("i"),
     "shift_right_logical": _shift_right("u"),
     "sign": np.sign,
-    "sin": np.sin,
     "slice": lambda x, *, start_indices, limit_indices, strides: x[tuple(map(slice, start_indices, limit_indices))],
     "sqrt": np.sqrt,
     "square": np.square,
@@ -121,11 +132,14 @@ RULES: dict[str, Callable[..., Any]] = {
     "tilemax_exp": lambda x: _exp2_flushing(x * np.float32(math.log2(math.e))),
     "tilemax_exp2": _exp2_flushing,
     "tilemax_expand": lambda values, like, *, dims: _broadcast(values, like.shape, dims),
-    "tilemax_fma": lambda a, b, c: a.astype(np.float64) * b + c,  # The product is exact in float64.
+    "tilemax_fma": lambda a, b, c: a.astype(float if a.itemsize == 4 else np.longdouble) * b + c,
     "tilemax_iota": lambda like, *, axis: _iota(like.shape, axis),
+    "tilemax_library": _library,
     "tilemax_log2": np.log2,
     "tilemax_multiply_high": lambda a, b: (a.astype(np.uint64) * b) >> np.uint64(32),
+    "tilemax_rounded": lambda x: x,
     "tilemax_shuffle": lambda x, *, distance: x.reshape(128, -1)[np.arange(128) ^ distance].reshape(x.shape),
     "tilemax_sqrt": np.sqrt,
     "tilemax_tanh": np.tanh,
+    "tilemax_truncate": lambda x, *, dtype: _convert(x, new_dtype=dtype),
 }

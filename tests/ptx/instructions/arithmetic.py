@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tests.ptx.instructions.decoding import FLOAT, INTEGER, Step, formula, meaning
-from tests.ptx.instructions.rounding import flushed, rounded, saturated, sticky_sum
+from tests.ptx.instructions.rounding import flushed, fused, rounded, saturated, sticky_sum, sum_towards_zero
 from tests.ptx.registers import TYPES, Product, is_constant, reader, writer
 from tests.ptx.state import Warpgroup
 from tests.ptx.text import Instruction, require
@@ -137,6 +137,27 @@ def _integer(instruction: Instruction, name: str, kind: str) -> Step:
     return _of_one_type(instruction, _INTEGER[name], kind)
 
 
+@meaning(r"(add|sub|mad)(c?)(\.lo|\.hi|)(\.cc)?\.u32")
+def _with_carry(instruction: Instruction, name: str, takes: str, half: str, gives: str | None) -> Step:
+    target, *sources = instruction.operands
+    readers, write = [reader(x, "u32") for x in sources], writer(instruction, target)
+
+    def step(group: Warpgroup) -> None:
+        registers = group.registers
+        a, b, *rest = (read(registers).astype(np.uint64) for read in readers)
+        if name == "mad":
+            a, b = a * b >> 32 * (half == ".hi") & 0xFFFFFFFF, rest[0]
+        b = b + (registers["carry"] if takes else 0)
+        total = a - b if name == "sub" else a + b
+        if gives:
+            registers["carry"] = np.where(
+                True if registers.active is None else registers.active, total >> 32 & 1, registers["carry"]
+            )
+        write(registers, total.astype(np.uint32))
+
+    return step
+
+
 @meaning(r"(mul|mad)\.wide\.([us])(16|32)")
 def _widening_product(instruction: Instruction, name: str, sign: str, bits: str) -> Step:
     double = f"{sign}{2 * int(bits)}"
@@ -204,14 +225,16 @@ def _truth_table(instruction: Instruction) -> Step:
 # With no rounding modifier, ptxas may fuse a product into the sums that use it. Fusing does so wherever it is allowed.
 
 
-@meaning(r"mul\.f32", when_fusing=True)
-def _fusable_product(instruction: Instruction) -> Step:
+@meaning(r"(mul|div)(?:\.full)?\.f32", when_fusing=True)
+def _fusable_product(instruction: Instruction, name: str) -> Step:
+    """An approximate quotient is a product with the reciprocal."""
     target, *sources = instruction.operands
-    multiply, (a, b) = _of_one_type(instruction, np.multiply, "f32"), (reader(x, "f32") for x in sources)
+    function = _ROUNDED[name]
+    multiply, (a, b) = _of_one_type(instruction, function, "f32"), (reader(x, "f32") for x in sources)
 
     def step(group: Warpgroup) -> None:
         registers = group.registers
-        exact = a(registers).astype(np.float64) * b(registers)
+        exact = function(a(registers).astype(np.float64), b(registers))
         multiply(group)
         if registers.active is not None:
             exact = np.where(registers.active, exact, registers[target])
@@ -239,7 +262,7 @@ def _fusing_sum(instruction: Instruction, name: str) -> Step:
 _EXACT = {"neg": np.negative, "abs": np.abs, "copysign": lambda sign, x: np.copysign(x, sign)}
 _EXACT |= {"max": np.fmax, "min": np.fmin, "max.NaN": np.maximum, "min.NaN": np.minimum}
 _ROUNDED = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "sqrt": np.sqrt}
-_ROUNDED |= {"rcp": np.reciprocal, "fma": lambda a, b, c: a.astype(np.float64) * b + c}
+_ROUNDED |= {"rcp": np.reciprocal, "fma": fused}
 _APPROXIMATE = {"ex2": np.exp2, "lg2": np.log2, "tanh": np.tanh, "sin": np.sin, "cos": np.cos}
 _APPROXIMATE |= {"rsqrt": lambda x: 1 / np.sqrt(x.astype(np.float64))} | {
     x: _ROUNDED[x] for x in ("div", "sqrt", "rcp")
@@ -275,6 +298,21 @@ def _exact(instruction: Instruction, name: str, flushes: str | None, nan: str | 
 @meaning(rf"({'|'.join(_APPROXIMATE)})\.(?:approx|full)(\.ftz)?\.(bf16|f16|f32)(x2)?")
 def _approximate(instruction: Instruction, name: str, *rest: str) -> Step:
     return _on_floats(instruction, _APPROXIMATE[name], *rest)
+
+
+@meaning(r"(rcp|rsqrt)\.approx(\.ftz)?\.f64")
+def _approximate_double(instruction: Instruction, name: str, is_coarse: str | None) -> Step:
+    """The flushing forms read and write the upper word alone."""
+
+    def upper(x: np.ndarray) -> np.ndarray:
+        return (flushed(x).view(np.uint64) >> 32 << 32).view(np.float64) if is_coarse else x
+
+    return _of_one_type(instruction, lambda x: upper(_APPROXIMATE[name](upper(x))), "f64")
+
+
+@meaning(r"add\.rz\.f64")
+def _truncated_sum(instruction: Instruction) -> Step:
+    return _of_one_type(instruction, sum_towards_zero, "f64")
 
 
 @meaning(rf"({'|'.join(_ROUNDED)})(?:\.(r[nzmp]))?(\.ftz)?(\.sat)?\.({FLOAT})(x2)?")

@@ -1,8 +1,11 @@
 """IEEE's rounding modes, which NumPy lacks."""
 
+import ctypes
+import ctypes.util
+
 import numpy as np
 
-_TINY = np.finfo(np.float32).tiny
+_fma = ctypes.CFUNCTYPE(*[ctypes.c_double] * 4)(("fma", ctypes.CDLL(ctypes.util.find_library("m"))))
 
 
 def rounded(x: np.ndarray, dtype: np.dtype, mode: str | None) -> np.ndarray:
@@ -20,18 +23,32 @@ def rounded(x: np.ndarray, dtype: np.dtype, mode: str | None) -> np.ndarray:
     return np.where((below == above) | np.isinf(wide), near, np.where(below < above, low, high))
 
 
-def sticky_sum(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """In float64, with an odd last bit if it is inexact, so that a second rounding gives what a single one would."""
+def fused(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
+    """`a * b + c`, in float64."""
+    return np.fromiter(map(_fma, a, b, c), float) if a.itemsize == 8 else a.astype(np.float64) * b + c
+
+
+def _sum_and_error(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     total = a + b
     part = total - a
-    lost = (a - (total - part)) + (b - part)
+    return total, (a - (total - part)) + (b - part)
+
+
+def sum_towards_zero(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    total, lost = _sum_and_error(a, b)
+    return np.where(np.sign(lost) * np.sign(total) < 0, np.nextafter(total, 0), total)
+
+
+def sticky_sum(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """In float64, with an odd last bit if it is inexact, so that a second rounding gives what a single one would."""
+    total, lost = _sum_and_error(a, b)
     moves = (abs(lost) > 0) & (total.view(np.uint64) & 1 == 0)
     return np.where(moves, np.nextafter(total, np.copysign(np.inf, lost)), total)
 
 
 def flushed(x: np.ndarray) -> np.ndarray:
-    """`.ftz`, for float32."""
-    return np.where(abs(x) < _TINY, x * 0, x)
+    """`.ftz`, with float32's limit for narrower types too."""
+    return np.where(abs(x) < np.finfo(f"f{max(x.itemsize, 4)}").tiny, x * 0, x)
 
 
 def saturated(x: np.ndarray) -> np.ndarray:

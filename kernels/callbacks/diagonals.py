@@ -1,0 +1,59 @@
+"""Finds the parts of a callback that depend on a row and a column only through their difference."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tilemax.kernels.callbacks.graph import Node
+
+_COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
+
+
+def on_diagonals(nodes: Sequence[Node], sizes: Sequence[int], row: int, column: int) -> set[Node]:
+    """Those of the ordered `nodes`."""
+    drifts: dict[Node, int | None] = {}  # How much a value grows when both indices grow by 1, where that is constant.
+    sizes_of: dict[Node, float] = {}  # A bound on each value, were it not to wrap.
+    for node in nodes:
+        args = [drifts[arg] for arg in node.inputs]
+        known = [drift for drift in args if drift is not None]
+        if node.per_element or len(known) < len(args):
+            drift = None
+        elif not node.axes & {row, column}:
+            drift = 0
+        elif node.eqn is None:
+            drift = None if node.index is None else 1
+        else:
+            drift = _drift(node, known, wraps=any(sizes_of[arg] >= 2**31 for arg in node.inputs)) if any(known) else 0
+        drifts[node], sizes_of[node] = drift, _size(node, sizes, [sizes_of[arg] for arg in node.inputs])
+    return {node for node in nodes if drifts[node] == 0}
+
+
+def _is_wide_integer(node: Node) -> bool:
+    return node.aval.dtype in (np.int32, np.int64)
+
+
+def _size(node: Node, sizes: Sequence[int], args: Sequence[float]) -> float:
+    if node.index is not None:
+        return sizes[node.index]
+    if node.literal is not None and node.is_scalar and _is_wide_integer(node):
+        return abs(np.asarray(node.literal).item())
+    keeps_size = node.name in ("add", "sub", "neg", "max", "min", "convert_element_type", "pvary")
+    return sum(args) if keeps_size and _is_wide_integer(node) else np.inf
+
+
+def _drift(node: Node, args: Sequence[int], *, wraps: bool) -> int | None:
+    """Sums drift evenly even where they wrap, but then neither their order nor their wider form does."""
+    match node.name:
+        case "add":
+            return args[0] + args[1]
+        case "sub":
+            return args[0] - args[1]
+        case "neg":
+            return -args[0]
+        case "max" | "min" if not wraps and args[0] == args[1]:
+            return args[0]
+        case name if name in _COMPARISONS and not wraps and args[0] == args[1]:
+            return 0
+        case "convert_element_type" if _is_wide_integer(node):
+            return None if wraps and node.aval.dtype.itemsize > node.inputs[0].aval.dtype.itemsize else args[0]
+    return None

@@ -1,0 +1,108 @@
+"""Keeps a derivative that is NaN or infinite where a mask hides it out of the gradients.
+
+What XLA computes beforehand knows nothing of the mask. But a hidden element's cotangent is exactly 0, so there each
+primitive is differentiated as if 0 times anything were 0.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax._src.interpreters.batching import AxisData
+from jax.custom_derivatives import SymbolicZero
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+from tilemax.kernels.callbacks import graph
+from tilemax.kernels.runtime import sharding
+
+Array = jax.Array
+Function = Callable[..., Array]
+_CUSTOM = frozenset({"custom_jvp_call", "custom_vjp_call", "cond"})
+# A NaN among their operands makes a result NaN, or has no effect on it.
+_MIXING = frozenset({"dot_general", "reduce_max", "reduce_min", "reduce_prod", "custom_jvp_call"})
+# Their derivatives are finite constants.
+_LINEAR = frozenset(
+    {"add", "add_any", "sub", "neg", "abs", "sign", "max", "min", "clamp", "select_n", "floor", "ceil", "round"}
+    | {"convert_element_type", "copy", "stop_gradient", "pvary", "name", "bitcast_convert_type", "nextafter"}
+)
+
+
+def bind(eqn: core.JaxprEqn, args: Sequence[Array]) -> Sequence[Array]:
+    """`graph.bind`, with such a derivative."""
+    name, results = eqn.primitive.name, graph.types(*eqn.outvars)
+    moving = [i for i, x in enumerate(args) if isinstance(x, jax.core.Tracer) and _is_real(x)]
+    if not moving or len(results) != 1 or not _is_real(results[0]):
+        return graph.bind(eqn, args)
+    on_scalars = all(aval.shape == () for aval in graph.types(*eqn.invars, *eqn.outvars))
+    if (name in graph.ELEMENTWISE - _LINEAR) or (name in _CUSTOM and on_scalars):
+        args = [x if name in _CUSTOM else _broadcast(x, results[0]) for x in args]
+        return [_elementwise(lambda *args: graph.bind(eqn, args)[0])(*args)]
+    if name in _MIXING:
+        is_ordinary = jnp.isfinite if name == "dot_general" else lambda x: x == x
+        return [_mixing(lambda *args: graph.bind(eqn, args)[0], is_ordinary)(*args)]
+    return graph.bind(eqn, args)
+
+
+def _is_real(x: Array | jax.core.ShapedArray) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.floating)
+
+
+def _broadcast(x: Array, like: jax.core.ShapedArray) -> Array:
+    sharded = None if like.sharding.mesh.empty else like.sharding
+    return x if jnp.shape(x) == like.shape else jnp.broadcast_to(x, like.shape, out_sharding=sharded)
+
+
+def _elementwise(fn: Function) -> Function:
+    def slope(number: int, *args: Array) -> Array:
+        result, pull = jax.vjp(lambda x: fn(*args[:number], x, *args[number + 1 :]), args[number])
+        return pull(jnp.ones_like(result))[0]
+
+    def rule(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
+        result, moving = guarded(*primals), [i for i, x in enumerate(tangents) if not isinstance(x, SymbolicZero)]
+        slopes = {i: _elementwise(functools.partial(slope, i))(*primals) for i in moving if _is_real(primals[i])}
+        terms = [_times(tangents[i], x).astype(result.dtype) for i, x in slopes.items()]
+        return result, functools.reduce(jnp.add, terms) if terms else jnp.zeros_like(result)
+
+    guarded = jax.custom_jvp(lambda *args: fn(*args))
+    guarded.defjvp(rule, symbolic_zeros=True)
+    return guarded
+
+
+def _mixing(fn: Function, is_ordinary: Function) -> Function:
+    """It is differentiated with 1 in place of each operand that is not ordinary, and made NaN where the result is."""
+
+    def rule(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
+        result = guarded(*primals)
+        cleaned = [jnp.where(is_ordinary(x), x, 1) if _is_real(jax.typeof(x)) else x for x in primals]
+        tangent = jax.jvp(fn, cleaned, list(tangents))[1]
+        return result, _times(tangent, jnp.where(is_ordinary(result), jnp.ones_like(result), jnp.nan))
+
+    guarded = jax.custom_jvp(lambda *args: fn(*args))
+    guarded.defjvp(rule)
+    return guarded
+
+
+def _times(a: Array, b: Array) -> Array:
+    """`a * b`, but 0 where either is 0."""
+    return _times_p.bind(*sharding.vary_alike([a, b]))
+
+
+def _product(a: Array, b: Array) -> Array:
+    return jnp.where((a == 0) | (b == 0), 0, a * b)
+
+
+def _batch(axis: AxisData, args: Sequence[Array], dims: Sequence[int | None]) -> tuple[Array, int | None]:
+    if all(dim is None for dim in dims):
+        return _times_p.bind(*args), None
+    spread = functools.partial(batching.bdim_at_front, size=axis.size, mesh_axis=axis.explicit_mesh_axis)
+    return _times(*map(spread, args, dims)), 0
+
+
+_times_p = core.Primitive("tilemax_times")
+_times_p.def_impl(_product)
+_times_p.def_abstract_eval(lambda a, b: a.update(weak_type=a.weak_type and b.weak_type))
+mlir.register_lowering(_times_p, mlir.lower_fun(_product, multiple_results=False))
+ad.defbilinear(_times_p, lambda cotangent, a, b: _times(cotangent, b), lambda cotangent, a, b: _times(a, cotangent))
+batching.fancy_primitive_batchers[_times_p] = _batch
