@@ -10,6 +10,7 @@ import numpy as np
 from tilemax import Variant
 from tilemax.kernels.attention.formulas import typed_array
 from tilemax.kernels.runtime.backends import Backend
+from tilemax.kernels.runtime.debugging import opaque
 from tilemax.kernels.runtime.values import is_known, saturated
 from tilemax.layers import dense, rotary
 from tilemax.layers.cache import Cache, before
@@ -30,6 +31,7 @@ def uses_rms_norm(normalize_qk: bool | str) -> bool:
     return normalize_qk == "rms"
 
 
+@opaque
 def attend(
     function: Callable[..., jax.Array],
     q: jax.Array,

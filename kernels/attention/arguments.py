@@ -2,7 +2,6 @@
 
 import dataclasses
 import numbers
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -18,7 +17,8 @@ from tilemax.kernels.attention.masks import as_mask
 from tilemax.kernels.attention.problem import Rules, arithmetic_dtype
 from tilemax.kernels.attention.scores import Score, as_score
 from tilemax.kernels.attention.variants import Variant, known_scalar
-from tilemax.kernels.runtime import registers
+from tilemax.kernels.runtime import backends, registers
+from tilemax.kernels.runtime.indices import INDEX_LIMIT
 from tilemax.kernels.runtime.values import beyond_int32, is_known, saturated
 
 _DTYPES = tuple(map(jnp.dtype, (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)))
@@ -51,6 +51,8 @@ def checked_arrays(q: Any, k: Any, v: Any, *, paged: bool = False) -> tuple[jax.
     heads, kv_heads = q.shape[-2], k.shape[-2]
     if heads % kv_heads if kv_heads else heads:
         raise ValueError(f"q's heads must be a multiple of {k_name}'s, got {heads} and {kv_heads}")
+    if any(isinstance(n, int) and n >= INDEX_LIMIT for n in (q.shape[-3], k.shape[-3])):
+        raise ValueError(f"q and {k_name} must have fewer than {INDEX_LIMIT:,} tokens, got {q.shape} and {k.shape}")
     return q, k, v
 
 
@@ -60,10 +62,9 @@ def warn_if_restarting(q_positions: Any) -> None:
         return
     positions = np.atleast_1d(q_positions)
     if (positions[..., 1:] < positions[..., :-1]).any():
-        warnings.warn(
+        backends.warn(
             "q_positions restart, but the keys count 0, 1, 2, ... as kv_positions was not given; "
-            "for packed documents, pass the same array as kv_positions",
-            stacklevel=3,
+            "for packed documents, pass the same array as kv_positions"
         )
 
 

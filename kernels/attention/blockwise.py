@@ -42,7 +42,8 @@ def _visit(lists: schedule.Lists, row: Any, step: Callable[..., Any], carry: Any
 
 
 def _divisions(problem: Problem) -> tuple[int, ...]:
-    return parts.divisions(problem, policy.heads_at_once(problem))
+    heads = policy.heads_at_once(problem)
+    return (1,) * (problem.q.ndim - 2) if heads is None else parts.divisions(problem, heads)
 
 
 def _zeroed_results(problem: Problem) -> tuple[Array, Array, Array]:

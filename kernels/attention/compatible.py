@@ -13,12 +13,14 @@ from tilemax.kernels.attention import masks
 from tilemax.kernels.attention.formulas import integers
 from tilemax.kernels.attention.functions import attention
 from tilemax.kernels.runtime.backends import Backend
+from tilemax.kernels.runtime.debugging import opaque
 from tilemax.kernels.runtime.operation import relaxed_promotion
 
 # jax.nn gives hidden keys this logit, so it is also the residual of a row that sees none.
 _HIDDEN_LOGIT = np.float32(-0.7 * float(np.finfo(np.float32).max))
 
 
+@opaque
 def dot_product_attention(
     query: ArrayLike,
     key: ArrayLike,

@@ -63,7 +63,7 @@ class Parameter:
     def at(self, ix: Any) -> jax.Array:
         index = _axes(self.along, tuple(ix.batch), ix.head, ix.q, ix.kv)
         index = (0,) * (self.array.ndim - len(index)) + index[max(len(index) - self.array.ndim, 0) :]
-        return jnp.asarray(self.array)[tuple(i if n > 1 else 0 for i, n in zip(index, self.array.shape, strict=True))]
+        return jnp.asarray(self.array)[tuple(0 if n == 1 else i for i, n in zip(index, self.array.shape, strict=True))]
 
 
 @jax.tree_util.register_static

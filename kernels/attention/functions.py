@@ -14,8 +14,10 @@ from tilemax.kernels.attention.operation import Attention
 from tilemax.kernels.attention.problem import Problem, key_length
 from tilemax.kernels.attention.variants import Variant
 from tilemax.kernels.runtime import backends, explain, sharding, unchecked
+from tilemax.kernels.runtime.debugging import opaque
 
 
+@opaque
 def attention(
     q: jax.typing.ArrayLike,
     k: jax.typing.ArrayLike,

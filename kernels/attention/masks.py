@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tilemax.kernels.attention.formulas import Along, Formula, Parameter, integers, typed_array
+from tilemax.kernels.runtime.debugging import opaque
 from tilemax.kernels.runtime.values import beyond_int32, from_zeros_and_ones, is_known, taking
 
 _INT32_MAX = 2**31 - 1
@@ -72,11 +73,13 @@ def chunked(size: Any) -> Mask:
     return Mask.of(_chunked, _count(size, "size", least=1, optional=False))
 
 
+@opaque
 def prefix(length: Any) -> Mask:
     """`kv_pos < length`, for a scalar or one length per batch entry. A prefix LM is `causal() | prefix(length)`."""
     return Mask.of(_prefix, _count(length, "length", least=0, along="batch", optional=False))
 
 
+@opaque
 def segments(q_ids: Any, kv_ids: Any = None, *, pad_id: Any = None) -> Mask:
     """Tokens with equal ids, of shape (*B, T) and (*B, S), see each other. `pad_id` matches nothing."""
     keys = _ids(q_ids, "q_ids, used for the keys too,", "kv") if kv_ids is None else _ids(kv_ids, "kv_ids", "kv")
@@ -85,6 +88,7 @@ def segments(q_ids: Any, kv_ids: Any = None, *, pad_id: Any = None) -> Mask:
     return Mask.of(_segments if pad_id is None else _padded_segments, *jax.tree.map(lambda x: x.astype(dtype), ids))
 
 
+@opaque
 def valid(*, q: Any = None, kv: Any = None) -> Mask:
     """Hides the queries (*B, T) and keys (*B, S) that are False. What they hold has no effect, NaN included."""
     queries = None if q is None else Mask.of(_valid, _booleans(q, "masks.valid's q", "q"))
@@ -94,6 +98,7 @@ def valid(*, q: Any = None, kv: Any = None) -> Mask:
     return queries & keys
 
 
+@opaque
 def dense(array: Any) -> Mask:
     """A boolean array of shape (*B, H, T, S), with 1 on any axis."""
     return Mask.of(_dense, _booleans(array, "mask", "all"))

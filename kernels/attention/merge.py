@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from tilemax.kernels.runtime.debugging import opaque
 from tilemax.kernels.runtime.operation import relaxed_promotion
 
 
+@opaque
 def merge_attention(outs: Sequence[ArrayLike], lses: Sequence[ArrayLike]) -> tuple[jax.Array, jax.Array]:
     """The `(out, lse)` of attention over all the keys, from those of `attention(..., return_lse=True)` over parts.
 

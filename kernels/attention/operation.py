@@ -41,6 +41,7 @@ class Attention(Operation):
             full=1 if rules.paged else 3,
             deciding=frozenset({1, 2}),
             grouped=frozenset({1, 2}),
+            unused_results=frozenset({1}),
             splittable=frozenset({"head"}),
             remedy="shard the batch or the heads instead, or "
             + (
@@ -51,7 +52,7 @@ class Attention(Operation):
         )
 
     def forward(self, inputs: Arrays, split: Split, *, extras: bool) -> Arrays:
-        """The extras are each row's maximum score and the logarithm of its total."""
+        """The extras are each row's origin and total, which are finite, as `jax_debug_infs` sees them."""
         problem = Problem.of(self.rules, inputs)
         out, maximum, total = self.attend(problem)
         logarithm = log_total(self.rules, maximum, total, problem.sinks)
@@ -59,7 +60,7 @@ class Attention(Operation):
         if self.rules.paged:
             is_broken = (problem.missing_pages & schedule.pages_seen(problem)).any(-1)[..., None, None]
             out, lse = jnp.where(is_broken[..., None], jnp.nan, out), jnp.where(is_broken, jnp.nan, lse)
-        return out, lse, *(maximum, logarithm) * extras
+        return out, lse, *(origin(maximum), total) * extras
 
     def backward(
         self, inputs: Arrays, outputs: Arrays, cotangents: Sequence[Any], wanted: tuple[int, ...], split: Split
@@ -67,14 +68,14 @@ class Attention(Operation):
         rules, problem = self.rules, Problem.of(self.rules, inputs)
         if rules.paged:
             raise TypeError("paged_attention is forward only: to train, call attention on contiguous keys and values")
-        (out, _, maximum, logarithm), (d_out, d_lse) = outputs, cotangents
+        (out, _, maximum, total), (d_out, d_lse) = outputs, cotangents
         d_out = jnp.zeros_like(out) if d_out is None else d_out
-        empty = maximum == -jnp.inf
+        empty, logarithm = total == 0, log_total(rules, maximum, total, problem.sinks)
         delta = jnp.where(empty, 0, jnp.swapaxes((out.astype(problem.dtype) * d_out).sum(-1), -1, -2))
         d_lse = 0 if d_lse is None else jnp.swapaxes(d_lse, -1, -2)
         delta, to_sink = delta - d_lse, _weight_of_sink(problem, maximum, logarithm)
         expected_sum = jnp.where(empty, 0, delta * to_sink + d_lse)
-        rows = Rows(origin(maximum), jnp.where(empty, jnp.inf, logarithm), jnp.where(empty, 0, delta), expected_sum)
+        rows = Rows(maximum, jnp.where(empty, jnp.inf, logarithm), jnp.where(empty, 0, delta), expected_sum)
 
         first, count = rules.first_operand, len(problem.score.operands) if problem.score else 0
         trained = [i for i in wanted if first <= i < first + count]
@@ -114,5 +115,5 @@ class Attention(Operation):
 def _weight_of_sink(problem: Problem, maximum: jax.Array, logarithm: jax.Array) -> jax.Array | float:
     if problem.sinks is None:
         return 0.0
-    weight = jnp.exp(problem.sinks[..., None] - origin(maximum) * problem.rules.factor - logarithm)
+    weight = jnp.exp(problem.sinks[..., None] - maximum * problem.rules.factor - logarithm)
     return jnp.where(logarithm == -jnp.inf, 0, weight)

@@ -13,9 +13,11 @@ from tilemax.kernels.attention.formulas import Parameter, integers
 from tilemax.kernels.attention.problem import Problem, places_per_page
 from tilemax.kernels.attention.variants import Variant
 from tilemax.kernels.runtime import sharding
+from tilemax.kernels.runtime.debugging import opaque
 from tilemax.kernels.runtime.values import is_known
 
 
+@opaque
 def paged_attention(
     q: jax.typing.ArrayLike,
     k_pages: jax.typing.ArrayLike,
@@ -48,12 +50,12 @@ def paged_attention(
         q_positions: the last T of each sequence by default.
     """
     q, k_pages, v_pages = arguments.checked_arrays(q, k_pages, v_pages, paged=True)
-    table, lengths = _checked_table(page_table, kv_lengths, len(q), k_pages.shape[1])
+    table, lengths = _checked_table(page_table, kv_lengths, q.shape[0], k_pages.shape[1])
     if q_positions is None:
         q_positions = lengths[:, None] + jnp.arange(-q.shape[1], 0, dtype=jnp.int32)[None]
     hooks = Keywords(mask=mask, score=score, soft_cap=soft_cap, variant=variant).hooks()
     keywords = Keywords(variant=hooks, mask=masks.prefix(lengths), scale=scale, sinks=sinks, q_positions=q_positions)
-    keywords = _spread_out(keywords, (len(q), q.shape[2], q.shape[1]), table.shape[1], k_pages.shape[1])
+    keywords = _spread_out(keywords, (q.shape[0], q.shape[2], q.shape[1]), table.shape[1], k_pages.shape[1])
     arrays = q, k_pages[None], v_pages[None], table
     operation, inputs = functions.prepare("paged_attention", arrays, keywords, precision, backend)
     _refuse_missing_pages(Problem.of(operation.rules, inputs), lengths)
@@ -63,7 +65,7 @@ def paged_attention(
 
 def _checked_table(table: Any, lengths: Any, batch: int, page_size: int) -> tuple[jax.Array, jax.Array]:
     table, lengths = integers(table, "page_table", "nothing").array, integers(lengths, "kv_lengths", "batch").array
-    if table.ndim != 2 or len(table) != batch:
+    if table.ndim != 2 or table.shape[0] != batch:
         raise ValueError(f"page_table must have shape (B, max_pages) with B = {batch}, got {table.shape}")
     if lengths.shape != (batch,):
         raise ValueError(f"kv_lengths must have shape (B,) = {(batch,)}, got {lengths.shape}")

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from tilemax.kernels.runtime.debugging import opaque
 from tilemax.kernels.runtime.values import saturated
 
 _REFUSALS = (
@@ -17,6 +18,7 @@ _REFUSALS = (
 )
 
 
+@opaque
 def append_to_pages(
     k_pages: ArrayLike, v_pages: ArrayLike, page_table: ArrayLike, kv_lengths: ArrayLike, k: ArrayLike, v: ArrayLike
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -116,7 +118,7 @@ def _check(
     if k.ndim != 4:
         raise ValueError(f"k must be (batch, tokens, heads, features), got {k.shape}")
     for name, new, old in (("k", k, k_pages), ("v", v, v_pages)):
-        if new.shape != (expected := (len(table), k.shape[1], *old.shape[2:])):
+        if new.shape != (expected := (table.shape[0], k.shape[1], *old.shape[2:])):
             raise ValueError(f"{name} must have shape {expected} to fit page_table and {name}_pages, got {new.shape}")
         if new.dtype != old.dtype:
             raise TypeError(f"{name} must have the dtype of {name}_pages, {old.dtype}, got {new.dtype}")

@@ -18,6 +18,9 @@ def divisions(problem: Problem, heads: int) -> tuple[int, ...]:
     """Into how many equal runs to cut each batch axis and the key heads, for parts of at least this many heads."""
     counts, wanted = [], -(-heads // problem.group)
     for length in (problem.kv_heads, *reversed(problem.batch_shape)):
+        if jax.export.is_symbolic_dim(length):
+            counts.append(1)
+            continue
         size = next((n for n in range(wanted, length) if length % n == 0), length)
         counts.append(length // size)
         wanted = -(-wanted // size)
@@ -36,7 +39,7 @@ class Part:
         for axis, count, number in zip(
             (*range(batch_rank), batch_rank + by_token), self.counts, self.numbers, strict=True
         ):
-            if shape[axis] > 1 and count > 1:
+            if count > 1 and shape[axis] > 1:
                 shape[axis] //= count
                 corner[axis] = jnp.int32(number * shape[axis])
         return corner, shape

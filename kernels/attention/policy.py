@@ -17,7 +17,7 @@ from jax.experimental import pallas as pl
 
 from tilemax.kernels.attention import schedule
 from tilemax.kernels.attention.problem import Problem
-from tilemax.kernels.runtime import engines
+from tilemax.kernels.runtime import backends, engines
 from tilemax.kernels.runtime.gpus import Gpu
 
 TABLE = pathlib.Path(__file__).with_name("policies.json")
@@ -203,6 +203,8 @@ def candidates(which: Pass, width: int, gpu: Gpu, load: str) -> list[Policy]:
 
 def obstacle(problem: Problem, gpu: Gpu) -> str | None:
     """Why no kernel can take a problem, and the remedy."""
+    if cause := backends.symbolic_obstacle(*problem.q.shape) or backends.symbolic_obstacle(*problem.k.shape):
+        return cause
     if problem.q.dtype.itemsize != 2:
         return (
             f"the kernels take bfloat16 and float16, not {problem.q.dtype}; cast q, k and v (in a Flax module, set "
@@ -241,8 +243,8 @@ def _hardly_more_is_visited(problem: Problem, small: int, large: int) -> bool:
     return np.unique([rows // ratio, columns // ratio], axis=1).shape[1] * ratio**2 <= 1.1 * len(rows)
 
 
-def heads_at_once(problem: Problem) -> int:
-    """How many of the batch's heads the XLA backend takes together. Fewer than all need a copy of their keys."""
+def heads_at_once(problem: Problem) -> int | None:
+    """How many of the batch's heads the XLA backend takes together, or None for all. Fewer need a copy of keys."""
     if jax.default_backend() != "cpu" or forward_pass(problem) == "decode" or problem.rules.paged:
-        return problem.batch * problem.heads
+        return None
     return pl.cdiv(_LOGITS_PER_CORE * (os.cpu_count() or 1), math.prod(blocks(problem)))

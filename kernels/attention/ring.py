@@ -16,12 +16,14 @@ from tilemax.kernels.attention.problem import Cotangents, Problem, Rows, output_
 from tilemax.kernels.attention.route import Route
 from tilemax.kernels.attention.variants import Variant
 from tilemax.kernels.runtime import sharding
+from tilemax.kernels.runtime.debugging import opaque
 from tilemax.kernels.runtime.operation import Arrays
 from tilemax.kernels.tile.online import OnlineSoftmax, origin
 
 Array = jax.Array
 
 
+@opaque
 def ring_attention(
     q: jax.typing.ArrayLike,
     k: jax.typing.ArrayLike,

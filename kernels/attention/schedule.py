@@ -18,6 +18,7 @@ from tilemax.kernels.attention.problem import Callback, Problem
 from tilemax.kernels.callbacks import Program, intervals
 from tilemax.kernels.callbacks.intervals import Interval
 from tilemax.kernels.runtime import sharding
+from tilemax.kernels.runtime.indices import INDEX_LIMIT
 
 EMPTY, PARTIAL, FULL = 0, 1, 2
 Pair = tuple[int, int]  # For queries, then for keys.
@@ -32,6 +33,12 @@ def classify(mask: Callback | None, lengths: Pair, tile: Pair) -> Any:
 
     If it is known now, it is a NumPy matrix. Elements past the ends do not count: see `with_ragged_edges`.
     """
+    variants = math.prod(_leading_shape(mask.program, mask.operands)) if mask else 1
+    if not jax.export.is_symbolic_dim(tiles := variants * math.prod(_counts(lengths, tile))) and tiles >= INDEX_LIMIT:
+        raise ValueError(
+            f"attention lists fewer than {INDEX_LIMIT:,} tiles, and {lengths[0]:,} queries by {lengths[1]:,} keys "
+            f"under {variants:,} masks have {tiles:,}: split the batch, or the sequence with ring_attention"
+        )
     if mask is None:
         return np.full(_counts(lengths, tile), FULL, np.int8)
     if is_known(mask, lengths, tile):
@@ -127,10 +134,15 @@ def _kind(visible: Interval) -> jax.Array:
     return visible.low.astype(jnp.int8) + visible.high.astype(jnp.int8)
 
 
+def _leading_shape(program: Program, operands: Sequence[jax.Array]) -> tuple[int, ...]:
+    """(*B, H), with 1 where the mask does not vary."""
+    shapes = (x.shape[: -2 - table] for x, table in zip(operands, program.tables, strict=True))
+    return jnp.broadcast_shapes((1,) * (program.rank - 2), *shapes)
+
+
 def _bounds(program: Program, operands: Sequence[jax.Array], lengths: Pair, tile: Pair) -> Interval:
     """Whether each tile is surely full, and whether it may have a visible element. Exact for small problems."""
-    shapes = [x.shape[: x.ndim - table] for x, table in zip(operands, program.tables, strict=True)]
-    leading = jnp.broadcast_shapes((1,) * (program.rank - 2), *(shape[:-2] for shape in shapes))
+    leading = _leading_shape(program, operands)
     rank = len(leading) + 2
 
     def along(side: int, step: int) -> jax.Array:
@@ -167,7 +179,7 @@ def _over_tiles(array: jax.Array, tile: Pair) -> Interval | None:
 def _refine(program: Program, operands: Sequence[jax.Array], lengths: Pair, tile: Pair, kinds: jax.Array) -> jax.Array:
     """Evaluates every element of the tiles that look partial."""
     per_table = max(_ELEMENTS_PER_TOKEN * sum(lengths) // math.prod(tile), 1)
-    at_once = min(math.prod(kinds.shape[:-2]) * per_table, kinds.size)
+    at_once = math.prod(kinds.shape[:-2]) * min(per_table, math.prod(kinds.shape[-2:]))
     doubtful = kinds.ravel() == PARTIAL
     queue = jnp.argsort(~doubtful, stable=True).astype(jnp.int32)
 
@@ -179,7 +191,7 @@ def _refine(program: Program, operands: Sequence[jax.Array], lengths: Pair, tile
             for i, size, length in zip((row, column), tile, lengths, strict=True)
         )
         place = (*leading, queries[:, None], keys[None, :])
-        elements = [x[tuple(i if n > 1 else 0 for i, n in zip(place, x.shape, strict=False))] for x in operands]
+        elements = [x[tuple(0 if n == 1 else i for i, n in zip(place, x.shape, strict=False))] for x in operands]
         elements = [
             jnp.expand_dims(x, range(2 + table - x.ndim)) for x, table in zip(elements, program.tables, strict=True)
         ]

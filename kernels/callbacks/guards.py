@@ -90,7 +90,8 @@ def _times(a: Array, b: Array) -> Array:
 
 
 def _product(a: Array, b: Array) -> Array:
-    return jnp.where((a == 0) | (b == 0), 0, a * b)
+    is_zero = (a == 0) | (b == 0)
+    return jnp.where(is_zero, 0, a) * jnp.where(is_zero, 0, b)
 
 
 def _batch(axis: AxisData, args: Sequence[Array], dims: Sequence[int | None]) -> tuple[Array, int | None]:

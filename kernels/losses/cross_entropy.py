@@ -16,9 +16,11 @@ from tilemax.kernels.losses.operation import CrossEntropy
 from tilemax.kernels.rows import arguments
 from tilemax.kernels.rows.skeleton import Rows
 from tilemax.kernels.runtime.backends import Backend, Choice
+from tilemax.kernels.runtime.debugging import opaque
 from tilemax.kernels.tile.reducers import wide_dtype
 
 
+@opaque
 def cross_entropy(
     logits: ArrayLike,
     labels: ArrayLike,
@@ -50,6 +52,7 @@ def cross_entropy(
     return options.finish(operation(logits, targets.labels[..., None], *masks, *operands), targets)
 
 
+@opaque
 def linear_cross_entropy(
     hidden: ArrayLike,
     weight: ArrayLike,

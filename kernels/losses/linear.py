@@ -21,7 +21,8 @@ _FEATURES, _CLASSES = 50, 51  # Subscripts for einsum. The leading axes take the
 
 
 def block_size(tokens: int, classes: int) -> int:
-    size = max(min(classes // _SHARE, _WIDEST), _NARROWEST, _FEWEST_LOGITS // max(tokens, 1))
+    for_few_tokens = 0 if jax.export.is_symbolic_dim(tokens) else _FEWEST_LOGITS // max(tokens, 1)
+    size = max(min(classes // _SHARE, _WIDEST), _NARROWEST, for_few_tokens)
     return size // 128 * 128
 
 

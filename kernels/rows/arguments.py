@@ -7,13 +7,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from tilemax.kernels import callbacks
 from tilemax.kernels.rows.operation import RowOperation
-from tilemax.kernels.rows.problem import INDEX_LIMIT
 from tilemax.kernels.runtime import backends, explain, sharding
 from tilemax.kernels.runtime.gpus import Gpu
+from tilemax.kernels.runtime.indices import INDEX_LIMIT
 from tilemax.kernels.runtime.operation import relaxed_promotion
 from tilemax.kernels.runtime.values import from_zeros_and_ones, taking
 from tilemax.kernels.tile.reducers import wide_dtype
@@ -63,7 +62,7 @@ def with_rank_of(shape: tuple[int, ...], x: jax.Array, argument: str) -> jax.Arr
 
 def common_shape(arrays: Mapping[str, jax.Array]) -> tuple[int, ...]:
     try:
-        return np.broadcast_shapes(*(x.shape for x in arrays.values()))
+        return jnp.broadcast_shapes(*(x.shape for x in arrays.values()))
     except ValueError:
         shapes = ", ".join(f"{name} of shape {x.shape}" for name, x in arrays.items())
         raise ValueError(f"the arguments must broadcast together, got {shapes}") from None
@@ -108,6 +107,8 @@ def choose(
     """The backend for an operation along `axes` of `x`, given the operation's own `obstacle` to a kernel."""
 
     def first_obstacle(gpu: Gpu) -> str | None:
+        if cause := backends.symbolic_obstacle(*x.shape):
+            return cause
         if gpu.capability < 80:
             return f"the kernels need sm_80 or later, and this GPU is {gpu.name}; use a later one"
         rows = math.prod(size for axis, size in enumerate(x.shape[:-1], -x.ndim) if axis not in axes)

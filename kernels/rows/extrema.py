@@ -14,10 +14,11 @@ from tilemax.kernels.rows import arguments
 from tilemax.kernels.rows.arguments import Axis, Prologue
 from tilemax.kernels.rows.elements import Elements, WholeArrays
 from tilemax.kernels.rows.operation import Reduction, RowOperation
-from tilemax.kernels.rows.problem import INDEX_LIMIT
 from tilemax.kernels.rows.skeleton import Rows
 from tilemax.kernels.runtime import reductions
 from tilemax.kernels.runtime.backends import Backend
+from tilemax.kernels.runtime.debugging import opaque
+from tilemax.kernels.runtime.indices import INDEX_LIMIT
 from tilemax.kernels.runtime.operation import Arrays, Signature, Split
 from tilemax.kernels.tile.reducers import AlongAxes, identity
 from tilemax.kernels.tile.summaries import NO_POSITION, Extremum, Fold, Ties, Together, indicator
@@ -25,6 +26,7 @@ from tilemax.kernels.tile.summaries import NO_POSITION, Extremum, Fold, Ties, To
 Kind = Literal["max", "min"]
 
 
+@opaque
 def max(
     x: ArrayLike,
     axis: Axis = None,
@@ -38,6 +40,7 @@ def max(
     return arguments.reduce(Max, x, axis, keepdims, where, prologue, backend)
 
 
+@opaque
 def min(
     x: ArrayLike,
     axis: Axis = None,
@@ -51,6 +54,7 @@ def min(
     return arguments.reduce(Min, x, axis, keepdims, where, prologue, backend)
 
 
+@opaque
 def argmax(
     x: ArrayLike,
     axis: Axis = None,
@@ -67,6 +71,7 @@ def argmax(
     return arguments.reduce(ArgMax, x, axis, keepdims, where, prologue, backend)
 
 
+@opaque
 def argmin(
     x: ArrayLike,
     axis: Axis = None,
@@ -97,7 +102,7 @@ class _Selection(RowOperation):
         length = math.prod(shape[axis] for axis in axes)
         if length == 0:
             raise ValueError(f"{cls.name} needs at least one element along axis, but x has shape {shape}")
-        if length >= INDEX_LIMIT and (has_prologue or cls.name != cls.kind):
+        if not jax.export.is_symbolic_dim(length) and length >= INDEX_LIMIT and (has_prologue or cls.name != cls.kind):
             raise ValueError(f"{cls.name} counts positions in int32, too few for {length:,}: reduce fewer axes at once")
 
     def candidates(self, elements: Elements) -> Arrays:

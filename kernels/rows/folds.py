@@ -15,10 +15,12 @@ from tilemax.kernels.rows.operation import Reduction
 from tilemax.kernels.rows.skeleton import Rows
 from tilemax.kernels.runtime import registers
 from tilemax.kernels.runtime.backends import Backend
+from tilemax.kernels.runtime.debugging import opaque
 from tilemax.kernels.runtime.operation import Arrays, Signature, Split
 from tilemax.kernels.tile.summaries import Fold, Together, indicator
 
 
+@opaque
 def sum(
     x: ArrayLike,
     axis: Axis = None,
@@ -32,6 +34,7 @@ def sum(
     return arguments.reduce(Sum, x, axis, keepdims, where, prologue, backend)
 
 
+@opaque
 def prod(
     x: ArrayLike,
     axis: Axis = None,

@@ -18,6 +18,7 @@ from tilemax.kernels.rows.operation import UNSEEN_MESH, axis_names, indexed_axes
 from tilemax.kernels.rows.skeleton import Rows
 from tilemax.kernels.runtime import sharding
 from tilemax.kernels.runtime.backends import Backend
+from tilemax.kernels.runtime.debugging import opaque
 from tilemax.kernels.runtime.operation import Arrays, Operation, Signature, Split, relaxed_promotion
 from tilemax.kernels.runtime.values import taking
 from tilemax.kernels.tile.reducers import wide_dtype, widen
@@ -25,6 +26,7 @@ from tilemax.kernels.tile.reducers import wide_dtype, widen
 _LOADED = (*arguments.KERNEL_DTYPES, jnp.int32, jnp.uint32, jnp.bool_)
 
 
+@opaque
 def for_each(fn: Callable[..., Any], *arrays: ArrayLike, backend: Backend | None = None) -> jax.Array:
     """`fn(*values, ix)` at every element of `arrays`, which broadcast together. `ix` has one index per axis.
 

@@ -16,11 +16,13 @@ from tilemax.kernels.rows.skeleton import Rows
 from tilemax.kernels.rows.softmax import normalizer
 from tilemax.kernels.runtime import registers
 from tilemax.kernels.runtime.backends import Backend
+from tilemax.kernels.runtime.debugging import opaque
 from tilemax.kernels.runtime.operation import Arrays, Signature, Split
 from tilemax.kernels.tile.reducers import widen
 from tilemax.kernels.tile.summaries import Exponentials, finite
 
 
+@opaque
 def logsumexp(
     a: ArrayLike,
     axis: Axis = None,

@@ -4,9 +4,9 @@ import dataclasses
 import math
 from collections.abc import Collection, Sequence
 
+from tilemax.kernels.runtime.indices import INDEX_LIMIT
+
 Shape = tuple[int, ...]
-# Positions in a row, and the numbers of rows, are int32, with room for tiles that hang over the end.
-INDEX_LIMIT = 2**31 - 2**24
 # Below this many vectors to a row, narrower loads cost less than the masks of aligned windows.
 _SHORTEST_WINDOWED_ROW = 8
 

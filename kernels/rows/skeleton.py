@@ -13,8 +13,9 @@ from tilemax.kernels.callbacks.conversions import loadable
 from tilemax.kernels.rows import policy, tuning
 from tilemax.kernels.rows.elements import Elements, WholeArrays
 from tilemax.kernels.rows.passes import Arrays, Coefficients, Finish, Pass, Terms
-from tilemax.kernels.rows.problem import INDEX_LIMIT, Problem, Shape
+from tilemax.kernels.rows.problem import Problem, Shape
 from tilemax.kernels.runtime.backends import Choice
+from tilemax.kernels.runtime.indices import INDEX_LIMIT
 from tilemax.kernels.tile.reducers import AlongAxes
 from tilemax.kernels.tile.summaries import NO_POSITION, Statistics, Summary
 

@@ -15,11 +15,13 @@ from tilemax.kernels.rows.operation import RowOperation
 from tilemax.kernels.rows.skeleton import Rows
 from tilemax.kernels.runtime import registers
 from tilemax.kernels.runtime.backends import Backend
+from tilemax.kernels.runtime.debugging import opaque
 from tilemax.kernels.runtime.operation import Arrays, Signature, Split
 from tilemax.kernels.tile.reducers import widen
 from tilemax.kernels.tile.summaries import Exponentials, Fold, Statistics, finite
 
 
+@opaque
 def softmax(
     x: ArrayLike,
     axis: Axis = -1,
@@ -35,6 +37,7 @@ def softmax(
     return _apply(Softmax, x, axis, where, prologue, backend)
 
 
+@opaque
 def log_softmax(
     x: ArrayLike,
     axis: Axis = -1,
@@ -121,7 +124,8 @@ class Softmax(RowOperation):
         shifted = x - maximum
         total = jnp.exp(shifted).sum(self.axes, keepdims=True)
         result = self.hide(elements, self.normalized(shifted, total))
-        return result.astype(elements.values[0].dtype), maximum, total
+        # A row that is all hidden has the total 0, as it has from a kernel, and not NaN.
+        return result.astype(elements.values[0].dtype), maximum, jnp.where(maximum == -jnp.inf, 0, total)
 
     def normalized(self, shifted: jax.Array, total: jax.Array) -> jax.Array:
         """A product with the reciprocal would split XLA's one loop on a CPU into several."""

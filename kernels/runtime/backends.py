@@ -91,8 +91,19 @@ def choose(
 def warn_once(message: str) -> None:
     if message not in _warned:
         _warned.add(message)
-        package = str(pathlib.Path(__file__).parents[2]) + os.sep
-        warnings.warn(message, FallbackWarning, skip_file_prefixes=(package,), stacklevel=2)
+        warn(message, FallbackWarning)
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """At the line that called into the library."""
+    package = str(pathlib.Path(__file__).parents[2]) + os.sep
+    warnings.warn(message, category, skip_file_prefixes=(package,), stacklevel=2)
+
+
+def symbolic_obstacle(*shape: int) -> str | None:
+    if any(map(jax.export.is_symbolic_dim, shape)):
+        return f"a kernel's grid is fixed when it is compiled, and shape {shape} is symbolic; export each size"
+    return None
 
 
 def _requested(backend: str | None) -> tuple[Backend | None, str]:

@@ -6,6 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+# Indices are int32, with room for tiles that hang over the end.
+INDEX_LIMIT = 2**31 - 2**24
+
 
 def divide(number: Any, divisor: Any) -> tuple[jax.Array, jax.Array]:
     """Quotient and remainder of a non-negative int32, without the instructions that signs would cost."""

@@ -22,6 +22,7 @@ from jax.interpreters import ad, batching, mlir
 
 from tilemax.kernels.runtime import partitioning, sharding, unchecked
 from tilemax.kernels.runtime.backends import Choice, NoKernelError, warn_once
+from tilemax.kernels.runtime.debugging import opaque
 from tilemax.kernels.runtime.sharding import Axes
 
 Arrays = tuple[jax.Array, ...]
@@ -223,7 +224,13 @@ def _call_impl(*arrays: Any, call: _Call, jaxpr: Any) -> Sequence[jax.Array]:
 
 @functools.lru_cache(maxsize=1024)
 def _eager(call: _Call, jaxpr: Any) -> Callable[..., Sequence[jax.Array]]:
-    return jax.jit(functools.partial(_call_p.bind, call=call, jaxpr=jaxpr))
+    """On finding a NaN, `jit` itself would look for its source by coming back here."""
+
+    def run(*arrays: jax.Array) -> Sequence[jax.Array]:
+        return _call_p.bind(*arrays, call=call, jaxpr=jaxpr)
+
+    run.__name__ = repr(call)
+    return opaque(jax.jit(run))
 
 
 def _lower_call(ctx: Any, *args: Any, call: _Call, jaxpr: Any) -> Any:

@@ -9,9 +9,15 @@ import pytest
 
 import tilemax
 from tests.attention.checks import assert_close, bf16, qkv
+from tests.chips import as_on
 from tilemax import Variant, masks, reference, scores
+from tilemax.kernels.runtime import backends
 
 Q, K, V = qkv(bf16, 8, 8, heads=4, kv_heads=2, batch=(2,))
+
+
+def abstract(*shape):
+    return jax.ShapeDtypeStruct(shape, bf16)
 
 
 def trace(backend, q=Q, k=K, v=V, **options):
@@ -72,6 +78,13 @@ def test_bad_arguments(backend, options, message):
         (lambda: masks.segments([0.5]), "q_ids must have an integer dtype"),
         (lambda: masks.valid(q=[1, 2]), "q must hold booleans, or integers that are 0 or 1, got 2"),
         (lambda: trace("xla", mask=masks.causal), r"calling masks.causal\(...\), got the function itself"),
+        (lambda: trace("xla", score=scores.alibi), r"calling scores.alibi\(...\), got the function itself"),
+        (lambda: trace("xla", score=lambda s: s), r"score must be a function of \(s, ix\), got one of \(s\)"),
+        (lambda: masks.from_function(lambda b, h, q, kv: q > kv), r"of \(ix\), got one of \(b, h, q, kv\)"),
+        (lambda: masks.segments(np.int64([2**32, 0])), "q_ids.* 4294967296"),
+        (lambda: trace("xla", q_positions=np.arange(8) + 2**31), "q_positions.* 2147483648"),
+        (lambda: trace("xla", *[abstract(1, 2**31, 1, 8)] * 3), "fewer than 2,130,706,432 tokens"),
+        (lambda: trace("xla", *[abstract(1, 2**26, 1, 8)] * 3), "fewer than 2,130,706,432 tiles"),
         (lambda: masks.from_function(None), "fn must be a function"),
         (lambda: masks.causal() and masks.chunked(2), "combine masks with &"),
         (lambda: Variant(soft_cap=1.0) & Variant(soft_cap=2.0), "only one soft_cap"),
@@ -99,6 +112,24 @@ def test_a_named_kernel_refuses_what_it_cannot_run(kernel_backend, options, mess
     with pytest.raises(ValueError, match=f'({message}).*backend="xla"'):
         trace(kernel_backend, **options)
     trace("xla", **options)
+
+
+def test_a_derivative_that_no_kernel_can_run_is_refused_or_runs_on_xla(monkeypatch):
+    monkeypatch.setattr(backends, "_warned", set())
+    squash = jax.custom_jvp(jnp.tanh)
+    squash.defjvps(lambda tangent, _, s: tangent * jax.lax.digamma(s))
+
+    def lowered(backend):
+        def loss(q):
+            return tilemax.attention(q, K, V, score=lambda s, ix: squash(s), backend=backend).sum()
+
+        return jax.jit(jax.grad(loss)).trace(Q).lower(lowering_platforms=("cuda",)).as_text()
+
+    with as_on("sm_90"):
+        with pytest.raises(ValueError, match="`digamma` in a callback's derivative"):
+            lowered("pallas")
+        with pytest.warns(tilemax.FallbackWarning, match="digamma"):
+            assert lowered(None).count("@mosaic_gpu") == 1
 
 
 @pytest.mark.filterwarnings("error")

@@ -1,3 +1,5 @@
+import functools
+
 import hypothesis
 import hypothesis.strategies as st
 import jax
@@ -6,8 +8,8 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType, PartitionSpec
 
-from tests.attention.checks import bf16, normal
-from tilemax import append_to_pages, paged_attention, reference
+from tests.attention.checks import bf16, normal, quick_jit
+from tilemax import append_to_pages, masks, paged_attention, reference
 
 jitted = jax.jit(append_to_pages)
 
@@ -85,6 +87,38 @@ def test_a_refused_sequence_attends_to_nothing(backend):
         return paged_attention(np.zeros_like(new), k_pages, v_pages, table, lengths, backend=backend)
 
     assert step(np.int32([[0], [1]]), np.int32([3, 16]))[:, 0, 0, 0].tolist() == [0.25, 0]
+
+
+def pages_with_a_gap(page_size):
+    """The second sequence has freed its second page, and page 0 holds garbage."""
+    q, pages = normal(bf16, 2, 2, 2, 64), normal(bf16, 9, page_size, 1, 64)
+    pages[0] = np.nan
+    return q, pages, pages, np.int32([[1, 2, 3, 4], [5, -1, 7, 8]]), np.int32([4 * page_size - 1] * 2)
+
+
+@pytest.mark.compile_once
+@pytest.mark.parametrize("page_size", [16, 5])
+def test_a_missing_page_matters_only_if_a_query_sees_it(page_size, backend):
+    *arrays, table, lengths = pages_with_a_gap(page_size)
+
+    def attend(attention, table, lengths, window):
+        return attention(*arrays, table, lengths, mask=masks.causal(window_size=window))
+
+    ours = quick_jit(functools.partial(attend, functools.partial(paged_attention, backend=backend)))
+    hiding = 2 * page_size - 2
+    expected = np.float32(attend(reference.paged_attention, np.where(table < 0, 6, table), lengths, hiding))
+    for entry in (-1, 9):
+        np.testing.assert_allclose(ours(np.where(table < 0, entry, table), lengths, hiding), expected, atol=0.02)
+        first, second = np.float32(ours(np.where(table < 0, entry, table), lengths, hiding + 1))
+        assert np.isfinite(first).all() and np.isnan(second).all()
+    first, second = np.float32(ours(table, lengths + np.int32([2, 0]), hiding))
+    assert np.isnan(first).all() and np.isfinite(second).all()
+
+
+def test_outside_jit_a_missing_page_is_an_error():
+    with pytest.raises(ValueError, match=r"page_table must name pages from 0 to 8 .* got -1 at \[1, 1\]"):
+        paged_attention(*pages_with_a_gap(4), mask=masks.causal(window_size=7))
+    assert np.isfinite(np.float32(paged_attention(*pages_with_a_gap(4), mask=masks.causal(window_size=6)))).all()
 
 
 def test_two_sequences_cannot_append_to_one_page():

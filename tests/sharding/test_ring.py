@@ -8,7 +8,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import tilemax
-from tests.attention.checks import assert_close, normal, qkv, quick_jit
+from tests.attention.checks import assert_close, normal, pull_back, qkv, quick_jit
 from tests.sharding.meshes import agree, kinds, mesh, run, with_gradients
 from tilemax import masks, reference, scores
 from tilemax.kernels.runtime.interpreter import evaluator
@@ -182,3 +182,13 @@ def test_refusals(length, options, message):
     call = functools.partial(tilemax.ring_attention, **{"axis_name": "seq", **options})
     with pytest.raises(ValueError, match=message):
         run(jax.shard_map(call, out_specs=SPLIT), inputs("xla", length, length), [SPLIT] * 3, "explicit", **RING)
+
+
+def test_the_highest_precision_corrects_dq_over_all_the_shards():
+    q, k, v = qkv(jnp.bfloat16, T, T, size=16)
+    arrays = q, k + 10 * q[:, :1, :1], v + 3 * q[:, 1:2, :1]
+    ring = on_ring(lambda: dict(precision="highest", backend="xla"), tilemax, [SPLIT] * 3)
+    with mesh("automatic", **RING):
+        dq = quick_jit(lambda *x: pull_back(ring, *x))(*arrays)[1][0]
+    exact = pull_back(functools.partial(reference.attention, return_lse=True), *map(np.float32, arrays))[1][0]
+    assert np.linalg.norm(np.float32(dq) - exact) < 2**-8 * np.linalg.norm(exact)

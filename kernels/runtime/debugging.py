@@ -1,0 +1,23 @@
+"""Has JAX's debugging flags see a function's results, and not the steps on the way to them."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+
+
+def opaque[**Parameters, Results](fn: Callable[Parameters, Results]) -> Callable[Parameters, Results]:
+    """Outside `jit` those steps run one by one. They make constants, and NaN or -inf where a mask will hide it."""
+
+    @functools.wraps(fn)
+    def call(*args: Parameters.args, **keywords: Parameters.kwargs) -> Results:
+        with jax.debug_nans(False), jax.debug_infs(False), jax.transfer_guard("allow"):
+            results = fn(*args, **keywords)
+        if jax.debug_nans.value or jax.debug_infs.value:
+            try:
+                return jax.tree.map(jax.lax.copy_p.bind, results)
+            except FloatingPointError as error:
+                raise FloatingPointError(f"invalid value (nan or inf) in the result of {fn.__name__}") from error
+        return results
+
+    return call

@@ -1,0 +1,90 @@
+"""Inputs on which a little rounding could cost a gradient most of its digits."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+import tilemax
+from tests.attention.checks import assert_as_accurate, bf16, normal, pull_back, qkv, quick_jit
+from tests.chips import as_on
+from tilemax import masks, reference
+
+T = 72
+Q, K, V = qkv(bf16, T, T)
+IS_REAL = np.arange(T) < 60
+LAST_STEPS = {
+    "a product": lambda s, ix: s * 0.7,
+    "a quotient": lambda s, ix: s / 1.3,
+    "two products": lambda s, ix: s * 0.3 + s * 0.4,
+}
+
+
+def gradients(attention, *arrays, **options):
+    return quick_jit(functools.partial(pull_back, functools.partial(attention, **options)))(*arrays)
+
+
+def error(ours, exact):
+    return np.linalg.norm(np.float64(ours) - exact) / np.linalg.norm(exact)
+
+
+@pytest.mark.compile_each
+@pytest.mark.parametrize(("step", "floor"), zip(LAST_STEPS, [-1e9, np.finfo("f").min, -1e9], strict=True), ids=str)
+def test_a_score_beside_a_huge_bias(step, floor, backend):
+    """A row that is all bias weighs its keys alike."""
+    bias = np.where(IS_REAL[:, None] & IS_REAL, 0, floor).astype("f")[None, None]
+
+    def without_bias(s, ix):
+        return LAST_STEPS[step](s, ix) * (ix.q < 60)
+
+    def ours(v):
+        return tilemax.attention(Q, K, v, bias=bias, score=LAST_STEPS[step], backend=backend)
+
+    def exact(v):
+        return reference.attention(np.float32(Q), np.float32(K), v, mask=visible, score=without_bias)
+
+    visible = (~IS_REAL[:, None] | IS_REAL)[None, None]
+    expected = gradients(exact, np.float32(V))
+    assert_as_accurate(jax.jit(functools.partial(pull_back, ours))(V), expected, expected, bf16)
+
+
+@pytest.mark.compile_each
+def test_a_row_that_one_key_saturates_gives_its_value_and_no_gradient(backend):
+    q, k = (x * bf16(250) for x in (Q, K))
+    out, (dq, dk, _) = gradients(tilemax.attention, q, k, V, mask=masks.causal(), backend=backend)
+    logits = np.einsum("thd,sd->ths", np.float64(q[0]), np.float64(k[0, :, 0]))
+    best = np.where(np.tri(T, dtype=bool)[:, None], logits, -np.inf).argmax(-1)
+    np.testing.assert_array_equal(out[0], V[0, best, 0])
+    assert not np.any(dq) and np.abs(np.float32(dk)).max() < 1e-2
+
+
+WITH_A_COMMON_PART = Q, K + bf16(10) * Q[:, :1, :1], V + bf16(3) * Q[:, 1:2, :1]
+FEATURES = {
+    "causal": dict(mask=masks.causal()),
+    "capped, with sinks": dict(soft_cap=50.0, sinks=normal("f", 2), return_lse=True),
+    "dropout": dict(dropout_rate=0.2, dropout_key=jax.random.key(0), score=lambda s, ix: s - (ix.q - ix.kv) / 9),
+}
+
+
+def errors_of_dq_and_dk(arrays, backend, precision, **options):
+    ours = gradients(tilemax.attention, *arrays, backend=backend, precision=precision, **options)[1]
+    exact = gradients(reference.attention, *map(np.float32, arrays), **options)[1]
+    return [error(x, y) for x, y in zip(ours[:2], exact[:2], strict=True)]
+
+
+@pytest.mark.parametrize("features", FEATURES)
+def test_the_highest_precision_is_as_exact_as_the_dtype_whatever_the_keys_have_in_common(features, backend):
+    assert max(errors_of_dq_and_dk(WITH_A_COMMON_PART, backend, "highest", **FEATURES[features])) < 2**-8
+
+
+@pytest.mark.parametrize(("gpu", "size"), [("sm_80", 64), ("sm_90", 256)])
+def test_it_is_when_warpgroups_divide_the_work_otherwise(gpu, size, kernel_backend):
+    q, k, v = qkv(np.float16, T, T, heads=1, size=size)
+    with as_on(gpu), tilemax.deterministic():
+        errors = errors_of_dq_and_dk((q, k + 10 * q[:, :1], v + 3), kernel_backend, jax.lax.Precision.HIGHEST)
+    assert max(errors) < 2**-10
+
+
+def test_xla_needs_no_second_pass_for_most_of_that_if_a_block_holds_all_the_keys():
+    assert errors_of_dq_and_dk(WITH_A_COMMON_PART, "xla", None, mask=masks.causal())[0] < 0.025
