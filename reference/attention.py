@@ -85,7 +85,7 @@ def masked_logits(
     visible = jnp.ones(ix.q.shape, bool)
     for each in masks:
         if each is not None:
-            visible &= _per_logit(each, ix) if callable(each) else jnp.asarray(each)
+            visible &= _per_logit(each, ix) if callable(each) else jnp.asarray(each, bool)
 
     q = jnp.where(visible.any(-1).mT[..., None], q.astype(dtype), 0)
     k = _for_each_query_head(k.astype(dtype), visible)
@@ -138,7 +138,7 @@ def dot_product_attention(
         index < jnp.reshape(jnp.asarray(index.size if lengths is None else lengths), (-1, 1, 1, 1))
         for index, lengths in ((i, query_seq_lengths), (j, key_value_seq_lengths))
     )
-    visible = live_q & live_kv & jnp.asarray(True if mask is None else mask)
+    visible = live_q & live_kv & jnp.asarray(True if mask is None else mask, bool)
     if is_causal:
         visible &= j <= i
     if local_window_size is not None:
@@ -177,7 +177,7 @@ def paged_attention(
     ix = _indices(q, k, q_positions, None)
     visible = ix.kv < lengths[:, None, None, None]
     if mask is not None:
-        visible &= _per_logit(mask, ix) if callable(mask) else jnp.asarray(mask)
+        visible &= _per_logit(mask, ix) if callable(mask) else jnp.asarray(mask, bool)
     return attention(q, k, v, mask=visible, q_positions=q_positions, **options)
 
 

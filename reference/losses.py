@@ -20,7 +20,7 @@ def cross_entropy(
     aux: Sequence[str] = (),
 ) -> Any:
     logits, labels = jnp.asarray(logits), jnp.asarray(labels)
-    counted = jnp.ones(labels.shape, bool) if where is None else jnp.asarray(where)
+    counted = jnp.ones(labels.shape, bool) if where is None else jnp.asarray(where, bool)
     x: Any = jnp.where(counted[..., None], logits.astype(_wide(logits.dtype)), 0)
     if soft_cap is not None:
         x = soft_cap * jnp.tanh(x / soft_cap)

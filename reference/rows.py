@@ -101,7 +101,7 @@ def _limit(dtype: Any, lowest: bool) -> Any:
 
 def _read(x: jax.Array, where: Mask, prologue: Prologue) -> tuple[jax.Array, jax.Array]:
     """The values after the prologue, and which of them count. The others take no gradient, whatever they hold."""
-    seen = jnp.broadcast_to(True if where is None else where, x.shape)
+    seen = jnp.broadcast_to(jnp.asarray(True if where is None else where, bool), x.shape)
     values = _wide(x)
     if prologue is not None:
         values = for_each(prologue, jnp.where(seen, values, 1)).astype(values.dtype)

@@ -69,13 +69,14 @@ def warn_if_restarting(q_positions: Any) -> None:
 
 
 def unless_positions_overflow(results: Sequence[jax.Array], **given: Any) -> Sequence[jax.Array]:
-    """Positions are int32. Others raise, or if they are traced make the results NaN."""
+    """Positions are int32. Others raise, or if they are traced make their sequence's output and lse NaN."""
     for name, value in given.items():
         if value is None or (isinstance(value, jax.Array) and np.can_cast(value.dtype, np.int32)):
             continue
         if not is_known(value):
-            fits = (jnp.asarray(value) == saturated(value).astype(jnp.asarray(value).dtype)).all()
-            results = [x * jnp.where(fits, 1, jnp.nan).astype(x.dtype) for x in results]
+            (out, lse), wide = results, jnp.array(value, ndmin=results[1].ndim - 1)
+            fits = (wide == saturated(wide).astype(wide.dtype)).all(-1)[..., None, None]
+            results = jnp.where(fits[..., None], out, jnp.nan), jnp.where(fits, lse, jnp.nan)
         elif (large := beyond_int32(value)) is not None:
             raise ValueError(f"{name} must fit in int32, got {large}: index wider values in a mask or score function")
     return results

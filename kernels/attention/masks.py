@@ -82,8 +82,9 @@ def prefix(length: Any) -> Mask:
 @opaque
 def segments(q_ids: Any, kv_ids: Any = None, *, pad_id: Any = None) -> Mask:
     """Tokens with equal ids, of shape (*B, T) and (*B, S), see each other. `pad_id` matches nothing."""
+    queries = _ids(q_ids, "q_ids", "q")
     keys = _ids(q_ids, "q_ids, used for the keys too,", "kv") if kv_ids is None else _ids(kv_ids, "kv_ids", "kv")
-    ids = [_ids(q_ids, "q_ids", "q"), keys, *([] if pad_id is None else [_ids(pad_id, "pad_id", "nothing")])]
+    ids = [queries, keys, *([] if pad_id is None else [_ids(pad_id, "pad_id", "nothing")])]
     dtype = jnp.int64 if any(x.array.itemsize == 8 for x in ids) else jnp.int32
     return Mask.of(_segments if pad_id is None else _padded_segments, *jax.tree.map(lambda x: x.astype(dtype), ids))
 

@@ -1,5 +1,6 @@
 """`Variant`: the hooks of one kind of attention, bundled for reuse."""
 
+import functools
 import numbers
 from collections.abc import Callable
 from typing import Any
@@ -54,7 +55,8 @@ class Variant:
     def __and__(self, other: "Variant") -> "Variant":
         if not isinstance(other, Variant):
             raise TypeError(f"a Variant composes with another Variant, got {type(other).__name__}")
-        joins = (lambda f, g: jax.tree_util.Partial(_chain, f, g), Score.then, Mask.__and__, _two_caps)
+        chain = functools.partial(jax.tree_util.Partial, _chain)
+        joins: tuple[Callable[..., object], ...] = chain, Score.then, Mask.__and__, _two_caps
         pairs = zip(self._hooks, other._hooks, joins, strict=True)
         return self.tree_unflatten(None, [b if a is None else a if b is None else join(a, b) for a, b, join in pairs])
 

@@ -84,8 +84,8 @@ def launch(
         )
         return [*kernel(*arrays, *refs), *map(jax.freeze, refs)]
 
-    # Only what a callback asks for has 64 bits.
-    with jax.enable_x64(False), jax_config.explicit_x64_dtypes("allow"):
+    # Only what a callback asks for has 64 bits. JAX's cache of traced branches holds the refs, which looks like a leak.
+    with jax.enable_x64(False), jax_config.explicit_x64_dtypes("allow"), jax.check_tracer_leaks(False):
         if choice.backend == "interpret":
             from tilemax.kernels.runtime import interpreter  # Its private imports must not break the other backends.
 

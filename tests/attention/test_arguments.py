@@ -78,7 +78,7 @@ def test_bad_arguments(backend, options, message):
         (lambda: masks.segments([0.5]), "q_ids must have an integer dtype"),
         (lambda: masks.valid(q=[1, 2]), "q must hold booleans, or integers that are 0 or 1, got 2"),
         (lambda: trace("xla", mask=masks.causal), r"calling masks.causal\(...\), got the function itself"),
-        (lambda: trace("xla", score=scores.alibi), r"calling scores.alibi\(...\), got the function itself"),
+        (lambda: trace("xla", score=scores.alibi), r"calling scores.alibi\(slopes\), got the function itself"),
         (lambda: trace("xla", score=lambda s: s), r"score must be a function of \(s, ix\), got one of \(s\)"),
         (lambda: masks.from_function(lambda b, h, q, kv: q > kv), r"of \(ix\), got one of \(b, h, q, kv\)"),
         (lambda: masks.segments(np.int64([2**32, 0])), "q_ids.* 4294967296"),

@@ -61,7 +61,9 @@ def test_prologues(op, backend):
 
     def call(x, gate, w, *, backend):
         def prologue(x, ix):
-            return x * jnp.log(gate[ix[1]] * w[0]) + w[(ix[0] + ix[1]) % 4] / jnp.sqrt(gate[ix[1]] + x * x * gate[ix[1]])
+            return x * jnp.log(gate[ix[1]] * w[0]) + w[(ix[0] + ix[1]) % 4] / jnp.sqrt(
+                gate[ix[1]] + x * x * gate[ix[1]]
+            )
 
         return getattr(tilemax, op)(x, 1, where=IS_REAL, prologue=prologue, backend=backend)
 

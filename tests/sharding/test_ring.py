@@ -188,7 +188,7 @@ def test_the_highest_precision_corrects_dq_over_all_the_shards():
     q, k, v = qkv(jnp.bfloat16, T, T, size=16)
     arrays = q, k + 10 * q[:, :1, :1], v + 3 * q[:, 1:2, :1]
     ring = on_ring(lambda: dict(precision="highest", backend="xla"), tilemax, [SPLIT] * 3)
-    with mesh("automatic", **RING):
+    with jax.set_mesh(mesh("auto", **RING)):
         dq = quick_jit(lambda *x: pull_back(ring, *x))(*arrays)[1][0]
     exact = pull_back(functools.partial(reference.attention, return_lse=True), *map(np.float32, arrays))[1][0]
     assert np.linalg.norm(np.float32(dq) - exact) < 2**-8 * np.linalg.norm(exact)
