@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 from bench import catalogue, jobs, options, report
 from bench.processes import Job, Log
-from tilemax.kernels.attention import policy
-from tilemax.kernels.runtime import gpus
+from tilemax.kernels.attention.plan import policy
+from tilemax.kernels.dispatch import gpus
 
 # Their kernels use nothing that an H100 lacks, and between them they cover the other policies' extremes.
 ALSO_ON_HOPPER = ("sm_80", "sm_120")

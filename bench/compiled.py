@@ -18,7 +18,7 @@ import tilemax
 from bench import catalogue, compiler, options, processes, programs, report, sass
 from bench.cases import OURS
 from bench.processes import Job, Log, Row
-from tilemax.kernels.runtime import backends, gpus
+from tilemax.kernels.dispatch import backends, gpus
 
 # Those whose compiled code can be had without their hardware.
 _PEERS = ("JAX Pallas", "XLA")

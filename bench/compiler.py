@@ -23,7 +23,7 @@ from jax._src.lib import xla_client
 from jax._src.lib.mlir import ir
 from jax.experimental import topologies
 
-from tilemax.kernels.runtime import gpus
+from tilemax.kernels.dispatch import gpus
 
 _children: dict[tuple[gpus.Gpu, bool], subprocess.Popen[bytes]] = {}
 

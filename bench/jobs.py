@@ -17,7 +17,7 @@ from bench.cases import OURS, Case, Peer
 from bench.processes import COMPILING, MY_TURN, RUNNING, Row, describe
 from bench.programs import Program
 from tilemax import reference
-from tilemax.kernels.runtime import backends, gpus
+from tilemax.kernels.dispatch import backends, gpus
 
 # Right bfloat16 results are within a few times 2**-9 of the float32 reference's.
 TOLERANCE = 1e-2

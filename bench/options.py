@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import jax
 
 from bench import processes
-from tilemax.kernels.runtime import gpus
+from tilemax.kernels.dispatch import gpus
 
 RESULTS = pathlib.Path(__file__).parent / "results"
 

@@ -14,7 +14,7 @@ from jax._src.lib.mlir import ir
 from jax._src.lib.mlir.dialects import func
 
 from bench import compiler
-from tilemax.kernels.runtime import backends, gpus
+from tilemax.kernels.dispatch import backends, gpus
 
 _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)(.*)")
 _LABEL = re.compile(r"^(\.L_\w+):")

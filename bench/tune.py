@@ -20,10 +20,11 @@ import tilemax
 from bench import attention_cases, catalogue, compiler, jobs, options, processes, programs, report, row_cases, sass
 from bench.cases import SCALES, Case
 from bench.processes import Job, Log, Row
-from tilemax.kernels.attention import policy as attention_policy
-from tilemax.kernels.rows import policy as row_policy
-from tilemax.kernels.rows import tuning as row_tuning
-from tilemax.kernels.runtime import backends, gpus
+from tilemax.kernels.attention.plan import policy as attention_policy
+from tilemax.kernels.attention.plan import tuning as attention_tuning
+from tilemax.kernels.dispatch import backends, gpus
+from tilemax.kernels.rows.plan import policy as row_policy
+from tilemax.kernels.rows.plan import tuning as row_tuning
 
 CURRENT = "current"
 # Each job times the current policy too, so its ratios compare with those of other jobs, run at another time.
@@ -74,7 +75,7 @@ def entries(scale: str, backend: str, gpu: gpus.Gpu) -> list[Entry]:
     found: dict[str, Entry] = {}
     for key in attention_policy.table().get(gpu.name, {}):
         which, width, load = key.split()
-        candidates = tuple(attention_policy.candidates(which, int(width), gpu, load))
+        candidates = tuple(attention_tuning.candidates(which, int(width), gpu, load))
         found[key] = Entry(key, "backward" if which == "backward" else "forward", candidates, scale, backend, gpu)
     families = row_cases.softmaxes, row_cases.losses, row_cases.reductions, row_cases.callbacks
     for case in (case for family in families for case in family(SCALES[scale]) if not case.autotunes):

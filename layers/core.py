@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from tilemax import Variant
-from tilemax.kernels.attention.formulas import typed_array
-from tilemax.kernels.runtime.backends import Backend
-from tilemax.kernels.runtime.debugging import opaque
-from tilemax.kernels.runtime.values import is_known, saturated
+from tilemax.kernels.attention.masking.formulas import typed_array
+from tilemax.kernels.checks import is_known, saturated
+from tilemax.kernels.dispatch.backends import Backend
+from tilemax.kernels.transforms.debugging import opaque
 from tilemax.layers import dense, rotary
 from tilemax.layers.cache import Cache, before
 from tilemax.layers.functions import AttentionFunction, as_ours, checked_positions, compose

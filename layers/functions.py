@@ -12,9 +12,9 @@ from flax import linen, nnx
 from flax.nnx.nn import dtypes
 
 from tilemax import Variant, attention, masks
-from tilemax.kernels.attention.compatible import fill_blind_rows
-from tilemax.kernels.attention.formulas import typed_array
-from tilemax.kernels.runtime.backends import Backend, use_backend
+from tilemax.kernels.attention.jax_nn import fill_blind_rows
+from tilemax.kernels.attention.masking.formulas import typed_array
+from tilemax.kernels.dispatch.backends import Backend, use_backend
 from tilemax.layers import dense
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 
 from tilemax import Variant
-from tilemax.kernels.runtime.backends import Backend
+from tilemax.kernels.dispatch.backends import Backend
 from tilemax.layers import core, functions, rotary
 from tilemax.layers.cache import Cache
 

@@ -10,7 +10,7 @@ from flax import nnx
 from flax.nnx.module import first_from
 
 from tilemax import Variant
-from tilemax.kernels.runtime.backends import Backend
+from tilemax.kernels.dispatch.backends import Backend
 from tilemax.layers import core, functions, rotary
 from tilemax.layers.cache import Cache
 

@@ -15,10 +15,10 @@ import jax
 import pytest
 
 from bench import compiler, sass
-from tests import chips, shares
+from tests.helpers import chips, shares
 from tests.ptx import backend as ptx
 from tests.ptx.dumps import DumpsOnDisk
-from tilemax.kernels.runtime import gpus
+from tilemax.kernels.dispatch import gpus
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")

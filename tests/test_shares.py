@@ -2,7 +2,7 @@ import collections
 import itertools
 import types
 
-from tests import shares
+from tests.helpers import shares
 
 
 def item(marks, backend, number):

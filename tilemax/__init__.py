@@ -1,21 +1,21 @@
 """Pallas GPU kernels for JAX: softmax, reductions, losses and flash attention."""
 
 from tilemax import masks, scores
-from tilemax.kernels.attention.compatible import dot_product_attention
-from tilemax.kernels.attention.functions import attention
+from tilemax.kernels.attention.api import attention
+from tilemax.kernels.attention.jax_nn import dot_product_attention
+from tilemax.kernels.attention.masking.variants import Variant
 from tilemax.kernels.attention.merge import merge_attention
 from tilemax.kernels.attention.paged import paged_attention
 from tilemax.kernels.attention.pages import append_to_pages
 from tilemax.kernels.attention.ring import ring_attention
-from tilemax.kernels.attention.variants import Variant
-from tilemax.kernels.losses.cross_entropy import cross_entropy, linear_cross_entropy
+from tilemax.kernels.dispatch.backends import FallbackWarning, deterministic, use_backend
+from tilemax.kernels.dispatch.explain import explain
+from tilemax.kernels.losses.api import cross_entropy, linear_cross_entropy
 from tilemax.kernels.rows.extrema import argmax, argmin, max, min
 from tilemax.kernels.rows.folds import prod, sum
 from tilemax.kernels.rows.for_each import for_each
 from tilemax.kernels.rows.logsumexp import logsumexp
 from tilemax.kernels.rows.softmax import log_softmax, softmax
-from tilemax.kernels.runtime.backends import FallbackWarning, deterministic, use_backend
-from tilemax.kernels.runtime.explain import explain
 
 __all__ = [
     "FallbackWarning",

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import tilemax
-from tilemax.kernels.runtime import gpus
-from tilemax.kernels.runtime.backends import Backend
+from tilemax.kernels.dispatch import gpus
+from tilemax.kernels.dispatch.backends import Backend
 
 # Of the error's norm over the result's. Rounding an exact result to bfloat16 costs about 0.002.
 TOLERANCE = 0.01

@@ -3,6 +3,8 @@
 Each function takes a 2-D value, and works alike inside a kernel and on an ordinary array.
 """
 
+from tilemax.kernels import jax_internals as _jax_internals
+from tilemax.kernels.dispatch.backends import warn_once as _warn_once
 from tilemax.kernels.tile.axes import (
     col_argmax,
     col_argmin,
@@ -56,3 +58,8 @@ __all__ = [
     "row_sum",
     "softmax",
 ]
+
+if _cause := _jax_internals.obstacle("mosaic"):
+    _warn_once(f"tilemax.tile works on ordinary arrays only, and not in a kernel: {_cause}")
+else:
+    import tilemax.kernels.mosaic.lowering.registers  # noqa: F401

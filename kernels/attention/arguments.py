@@ -11,15 +11,16 @@ import numpy as np
 from jax import lax
 
 from tilemax.kernels import callbacks
-from tilemax.kernels.attention import dropout
-from tilemax.kernels.attention.formulas import Formula, Indices, Parameter, integers, reals, typed_array
-from tilemax.kernels.attention.masks import as_mask
-from tilemax.kernels.attention.problem import Rules, arithmetic_dtype
-from tilemax.kernels.attention.scores import Score, as_score
-from tilemax.kernels.attention.variants import Variant, known_scalar
-from tilemax.kernels.runtime import backends, registers
-from tilemax.kernels.runtime.indices import INDEX_LIMIT
-from tilemax.kernels.runtime.values import beyond_int32, is_known, saturated
+from tilemax.kernels.attention.masking import dropout
+from tilemax.kernels.attention.masking.formulas import Formula, Indices, Parameter, integers, reals, typed_array
+from tilemax.kernels.attention.masking.masks import as_mask
+from tilemax.kernels.attention.masking.scores import Score, as_score
+from tilemax.kernels.attention.masking.variants import Variant, known_scalar
+from tilemax.kernels.attention.plan.problem import Rules, arithmetic_dtype
+from tilemax.kernels.checks import beyond_int32, is_known, saturated
+from tilemax.kernels.dispatch import backends
+from tilemax.kernels.mosaic import registers
+from tilemax.kernels.mosaic.indices import INDEX_LIMIT
 
 _DTYPES = tuple(map(jnp.dtype, (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)))
 _NARROWING = {
@@ -206,7 +207,9 @@ def _logits(keywords: Keywords, hooks: Variant, default_scale: float) -> tuple[R
             return Rules(factor=cap, slope=slope), Score.of(_squashed, scale / cap)
     scalars = [x if x is None or isinstance(x, numbers.Real) else reals(x, "scale", "nothing") for x in (scale, cap)]
     bias = None if keywords.bias is None else reals(keywords.bias, "bias", "all")
-    return Rules(factor=1.0, slope=slope, tame=False), Score.of(_logit, *scalars, bias, hooks.logits_transform)
+    return Rules(factor=1.0, slope=slope, bounded_logits=False), Score.of(
+        _logit, *scalars, bias, hooks.logits_transform
+    )
 
 
 def _squashed(product: Any, ix: Indices, slope: float) -> Any:

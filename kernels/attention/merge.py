@@ -1,14 +1,15 @@
 """Joins the results of attention over disjoint sets of keys."""
 
-import functools
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from tilemax.kernels.runtime.debugging import opaque
-from tilemax.kernels.runtime.operation import relaxed_promotion
+from tilemax.kernels.attention import partials
+from tilemax.kernels.attention.partials import Partial
+from tilemax.kernels.transforms.debugging import opaque
+from tilemax.kernels.transforms.settings import relaxed_promotion
 
 
 @opaque
@@ -41,13 +42,11 @@ def merge_attention(outs: Sequence[ArrayLike], lses: Sequence[ArrayLike]) -> tup
 @relaxed_promotion()
 def _merge(outs: list[jax.Array], lses: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
     """Nothing is stacked, so XLA reads each part once, where it lies."""
-    lses = [lse.astype(jnp.result_type(lse, outs[0], jnp.float32)) for lse in lses]
-    peak = jax.lax.stop_gradient(functools.reduce(jnp.maximum, lses))
-    empty = peak == -jnp.inf
-    weights = [jnp.exp(lse - jnp.where(empty, 0, peak)) for lse in lses]
-    total = jnp.where(empty, 1, sum(weights))
-    merged = sum(
-        (weight / total)[..., None] * jnp.where(lse[..., None] == -jnp.inf, 0, out)
-        for out, lse, weight in zip(outs, lses, weights, strict=True)
-    )
-    return jnp.asarray(merged, outs[0].dtype), peak + jnp.log(total)
+
+    def part(out: jax.Array, lse: jax.Array) -> Partial:
+        lse = lse.astype(jnp.result_type(lse, out, jnp.float32))
+        return Partial(jnp.where(lse[..., None] == -jnp.inf, 0, out), lse, jnp.ones_like(lse))
+
+    weighted, maximum, total = partials.merge([*map(part, outs, lses)])
+    total = jnp.where(maximum == -jnp.inf, 1, total)
+    return (weighted / total[..., None]).astype(outs[0].dtype), maximum + jnp.log(total)

@@ -8,10 +8,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from tilemax.kernels.attention import blockwise, launches, policy, schedule
-from tilemax.kernels.attention.problem import Cotangents, Problem, Rows, Rules, log_sum_exp, log_total
-from tilemax.kernels.runtime.operation import Arrays, Operation, Signature, Split
+from tilemax.kernels.attention.plan import policy, schedule
+from tilemax.kernels.attention.plan.problem import (
+    Attended,
+    Cotangents,
+    Problem,
+    Rows,
+    Rules,
+    log_sum_exp,
+    log_total,
+    summed_to,
+)
+from tilemax.kernels.attention.xla import blockwise
 from tilemax.kernels.tile.online import origin
+from tilemax.kernels.transforms.operation import Arrays, Operation, Signature
+from tilemax.kernels.transforms.sharding import Split
 
 # Higher derivatives keep the logits of this many queries at once.
 _PLAIN_QUERIES = 256
@@ -90,23 +101,26 @@ class Attention(Operation):
         gradients = {0: dq, 1: found.k, 2: found.v, **dict(zip(trained, found.operands, strict=True))}
         if problem.sinks is not None:
             d_sinks = jnp.where(logarithm == -jnp.inf, 0, -to_sink * delta)
-            gradients[3] = launches.summed_to(d_sinks.sum(-1), problem.sinks.shape)
+            gradients[3] = summed_to(d_sinks.sum(-1), problem.sinks.shape)
         return tuple(
             gradients[i].astype(inputs[i].dtype) if i in gradients else jnp.zeros_like(inputs[i]) for i in wanted
         )
 
-    def attend(self, problem: Problem) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """The output, and each row's maximum and total."""
+    def attend(self, problem: Problem) -> Attended:
         if not self.choice.uses_kernel:
             return blockwise.forward(problem)
+        from tilemax.kernels.attention.gpu.forward.launch import forward  # It imports Pallas.
+
         tiles = policy.choose(policy.forward_pass(problem), problem, self.choice.gpu, self.forced)
-        return launches.run_forward(problem, tiles, self.choice)
+        return forward(problem, tiles, self.choice)
 
     def pull(self, problem: Problem, rows: Rows, d_out: jax.Array, operands: Sequence[int]) -> Cotangents:
         if not self.choice.uses_kernel:
             return blockwise.backward(problem, rows, d_out, operands)
+        from tilemax.kernels.attention.gpu.backward.launch import backward
+
         tiles = policy.choose("backward", problem, self.choice.gpu, self.forced)
-        return launches.run_backward(problem, tiles, self.choice, rows, d_out, operands, self.deterministic)
+        return backward(problem, tiles, self.choice, rows, d_out, operands, self.deterministic)
 
     def plain(self, inputs: Arrays) -> Arrays:
         return blockwise.differentiable(Problem.of(self.rules, inputs), _PLAIN_QUERIES)

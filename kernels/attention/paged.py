@@ -7,14 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tilemax.kernels.attention import arguments, functions, masks, schedule
+from tilemax.kernels.attention import api, arguments
 from tilemax.kernels.attention.arguments import Keywords
-from tilemax.kernels.attention.formulas import Parameter, integers
-from tilemax.kernels.attention.problem import Problem, places_per_page
-from tilemax.kernels.attention.variants import Variant
-from tilemax.kernels.runtime import sharding
-from tilemax.kernels.runtime.debugging import opaque
-from tilemax.kernels.runtime.values import is_known
+from tilemax.kernels.attention.masking import masks
+from tilemax.kernels.attention.masking.formulas import Parameter, integers
+from tilemax.kernels.attention.masking.variants import Variant
+from tilemax.kernels.attention.plan import schedule
+from tilemax.kernels.attention.plan.problem import Problem, places_per_page
+from tilemax.kernels.checks import is_known
+from tilemax.kernels.transforms.debugging import opaque
+from tilemax.kernels.transforms.settings import at_trace_time
 
 
 @opaque
@@ -57,9 +59,9 @@ def paged_attention(
     keywords = Keywords(variant=hooks, mask=masks.prefix(lengths), scale=scale, sinks=sinks, q_positions=q_positions)
     keywords = _spread_out(keywords, (q.shape[0], q.shape[2], q.shape[1]), table.shape[1], k_pages.shape[1])
     arrays = q, k_pages[None], v_pages[None], table
-    operation, inputs = functions.prepare("paged_attention", arrays, keywords, precision, backend)
+    operation, inputs = api.prepare("paged_attention", arrays, keywords, precision, backend)
     _refuse_missing_pages(Problem.of(operation.rules, inputs), lengths)
-    out, lse = arguments.unless_positions_overflow(functions.run(operation, inputs), q_positions=q_positions)
+    out, lse = arguments.unless_positions_overflow(api.run(operation, inputs), q_positions=q_positions)
     return (out.astype(q.dtype), lse) if return_lse else out.astype(q.dtype)
 
 
@@ -85,10 +87,8 @@ def _refuse_missing_pages(problem: Problem, lengths: jax.Array) -> None:
     missing = ((table < 0) | (table >= pages)) & (np.arange(table.shape[1]) * page_size < np.asarray(lengths)[:, None])
     if not missing.any():
         return
-    with sharding.at_trace_time():
-        seen = np.asarray(
-            schedule.pages_seen(dataclasses.replace(problem, mask=jax.tree.map(np.asarray, problem.mask)))
-        )
+    on_host = dataclasses.replace(problem, mask=jax.tree.map(np.asarray, problem.mask))
+    seen = np.asarray(at_trace_time(lambda: schedule.pages_seen(on_host)))
     for sequence, place in np.argwhere(missing & seen):
         raise ValueError(
             f"page_table must name pages from 0 to {pages - 1} wherever a query sees a key, "

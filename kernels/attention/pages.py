@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from tilemax.kernels.runtime.debugging import opaque
-from tilemax.kernels.runtime.values import saturated
+from tilemax.kernels.checks import saturated
+from tilemax.kernels.transforms.debugging import opaque
 
 _REFUSALS = (
     "its length is negative, which marks an earlier refusal",

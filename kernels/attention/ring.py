@@ -9,16 +9,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tilemax.kernels.attention import arguments, functions, schedule
+from tilemax.kernels.attention import api, arguments, partials
 from tilemax.kernels.attention.arguments import Keywords
+from tilemax.kernels.attention.masking.variants import Variant
 from tilemax.kernels.attention.operation import Attention
-from tilemax.kernels.attention.problem import Cotangents, Problem, Rows, output_gain
-from tilemax.kernels.attention.route import Route
-from tilemax.kernels.attention.variants import Variant
-from tilemax.kernels.runtime import sharding
-from tilemax.kernels.runtime.debugging import opaque
-from tilemax.kernels.runtime.operation import Arrays
-from tilemax.kernels.tile.online import OnlineSoftmax, origin
+from tilemax.kernels.attention.partials import Partial
+from tilemax.kernels.attention.plan import schedule
+from tilemax.kernels.attention.plan.problem import Attended, Cotangents, Problem, Rows
+from tilemax.kernels.attention.route import Numbered, Route
+from tilemax.kernels.transforms import sharding
+from tilemax.kernels.transforms.debugging import opaque
+from tilemax.kernels.transforms.operation import Arrays
 
 Array = jax.Array
 
@@ -85,8 +86,8 @@ def ring_attention(
         key_shards=devices,
     )
     q, _ = sharding.vary_alike([q, device])
-    step, inputs = functions.prepare("ring_attention", (q, k, v), keywords, precision, backend)
-    results = functions.run(Ring(**vars(step), axes=axes) if devices > 1 else step, inputs)
+    step, inputs = api.prepare("ring_attention", (q, k, v), keywords, precision, backend)
+    results = api.run(Ring(**vars(step), axes=axes) if devices > 1 else step, inputs)
     out, lse = arguments.unless_positions_overflow(results, q_positions=q_positions, kv_positions=kv_positions)
     return (out.astype(q.dtype), lse) if return_lse else out.astype(q.dtype)
 
@@ -101,24 +102,22 @@ def _unless_hidden(problem: Problem, work: Callable[[Any], Any], state: Any) -> 
 class Ring(Attention):
     axes: tuple[str, ...]
 
-    def attend(self, problem: Problem) -> tuple[Array, Array, Array]:
-        def add(step: Problem, state: Any) -> Any:
-            (weighted, maximum, total), (out, own_maximum, own_total) = state, Attention.attend(self, step)
-            highest = jnp.maximum(maximum, own_maximum)
-            old, new = (jnp.exp((x - origin(highest)) * self.rules.factor) for x in (maximum, own_maximum))
-            new *= own_total
-            return weighted * _per_query(old) + out * _per_query(new), highest, total * old + new
+    def attend(self, problem: Problem) -> Attended:
+        def add(step: Problem, so_far: Partial) -> Partial:
+            out, maximum, total = Partial.of(*Attention.attend(self, step))
+            own = Partial(out * total[..., None], maximum, total)
+            return partials.merge([so_far, own], self.rules.factor)
 
-        def step(step: Problem, first: Array, state: Any) -> Any:
-            return _unless_hidden(step, lambda state: add(step, state), state), {}
+        def step(step: Problem, first: Array, so_far: Partial) -> tuple[Partial, Numbered]:
+            return _unless_hidden(step, functools.partial(add, step), so_far), {}
 
-        zeros = jnp.zeros((*problem.batch_shape, problem.heads, problem.lengths[0]), problem.dtype)
-        start = jnp.zeros((*problem.q.shape[:-1], problem.v.shape[-1]), problem.dtype), zeros - jnp.inf, zeros
-        (weighted, maximum, total), _ = Route.of(problem, self.axes).fold(step, start, {})
-        sinks = None if problem.sinks is None else problem.sinks[..., None]
+        zeros = jnp.zeros(problem.q.shape[:-1], problem.dtype)
+        weighted = jnp.zeros((*zeros.shape, problem.v.shape[-1]), problem.dtype)
+        nothing = Partial(weighted, zeros - jnp.inf, zeros)
+        merged, _ = Route.of(problem, self.axes).fold(step, nothing, {})
         # Each step's output has dropout's gain in it already.
-        gain = output_gain(dataclasses.replace(self.rules, dropout_gain=1.0), OnlineSoftmax(maximum, total), sinks)
-        return (weighted * _per_query(gain)).astype(problem.q.dtype), maximum, total
+        rules = dataclasses.replace(self.rules, dropout_gain=1.0)
+        return merged.finish(dataclasses.replace(problem, rules=rules))
 
     def pull(self, problem: Problem, rows: Rows, d_out: Array, operands: Sequence[int]) -> Cotangents:
         rows = rows._replace(expected_sum=None)  # No step sees all the keys.
@@ -159,8 +158,3 @@ class Ring(Attention):
 
 def _zeros(like: Array) -> Array:
     return jnp.zeros(like.shape, jnp.promote_types(like.dtype, jnp.float32))
-
-
-def _per_query(statistic: Array) -> Array:
-    """From (*B, H, T) to what multiplies an output."""
-    return jnp.swapaxes(statistic, -1, -2)[..., None]

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from tilemax.kernels.attention.problem import Problem
+from tilemax.kernels.attention.plan.problem import Problem
 
 Array = jax.Array
 Numbered = dict[int, Array]

@@ -5,7 +5,8 @@ beforehand by XLA, whose autodiff carries gradients back to those arrays. The re
 on blocks and the kernels on tiles.
 """
 
+from tilemax.kernels.callbacks.in_kernel.elementwise import Operand
 from tilemax.kernels.callbacks.program import Program
 from tilemax.kernels.callbacks.splitting import split
 
-__all__ = ["Program", "split"]
+__all__ = ["Operand", "Program", "split"]

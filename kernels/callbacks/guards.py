@@ -9,13 +9,13 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
-from jax._src.interpreters.batching import AxisData
 from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from tilemax.kernels.callbacks import graph
-from tilemax.kernels.runtime import sharding
+from tilemax.kernels.transforms import sharding
+from tilemax.kernels.transforms.sharding import MappedAxis
 
 Array = jax.Array
 Function = Callable[..., Array]
@@ -94,7 +94,7 @@ def _product(a: Array, b: Array) -> Array:
     return jnp.where(is_zero, 0, a) * jnp.where(is_zero, 0, b)
 
 
-def _batch(axis: AxisData, args: Sequence[Array], dims: Sequence[int | None]) -> tuple[Array, int | None]:
+def _batch(axis: MappedAxis, args: Sequence[Array], dims: Sequence[int | None]) -> tuple[Array, int | None]:
     if all(dim is None for dim in dims):
         return _times_p.bind(*args), None
     spread = functools.partial(batching.bdim_at_front, size=axis.size, mesh_axis=axis.explicit_mesh_axis)

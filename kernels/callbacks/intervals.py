@@ -11,7 +11,7 @@ from jax import lax
 from jax.extend import core
 
 from tilemax.kernels.callbacks import graph, lookups
-from tilemax.kernels.callbacks.conversions import KINDS
+from tilemax.kernels.callbacks.in_kernel.conversions import KINDS
 from tilemax.kernels.callbacks.program import Program, over_axes
 
 

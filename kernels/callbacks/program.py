@@ -12,9 +12,10 @@ import numpy as np
 from jax.extend import core
 from jax.interpreters import partial_eval
 
-from tilemax.kernels.callbacks import elementwise, graph, guards, lookups, obstacles
-from tilemax.kernels.runtime import sharding
-from tilemax.kernels.runtime.operation import relaxed_promotion
+from tilemax.kernels.callbacks import graph, guards, lookups
+from tilemax.kernels.callbacks.in_kernel import elementwise, obstacles
+from tilemax.kernels.transforms import sharding
+from tilemax.kernels.transforms.settings import relaxed_promotion
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,7 +14,7 @@ import numpy as np
 
 from tilemax.kernels.callbacks import graph
 from tilemax.kernels.callbacks.graph import Node
-from tilemax.kernels.runtime import sharding
+from tilemax.kernels.transforms import sharding
 
 
 def lookups_on_a_mesh(roots: Sequence[Node], elements: Collection[Node]) -> list[Node]:

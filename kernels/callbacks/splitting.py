@@ -10,8 +10,8 @@ from jax.extend import source_info_util
 from tilemax.kernels.callbacks import diagonals, graph, guards, lookups, shards, unrolling
 from tilemax.kernels.callbacks.graph import Node
 from tilemax.kernels.callbacks.program import Program, over_axes
-from tilemax.kernels.runtime import meshless, sharding
-from tilemax.kernels.runtime.operation import relaxed_promotion
+from tilemax.kernels.transforms import meshless, sharding
+from tilemax.kernels.transforms.settings import relaxed_promotion
 
 # A kernel does these as exactly as XLA, and for less than a load costs.
 _CHEAP = frozenset(

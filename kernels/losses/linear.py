@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from tilemax.kernels.losses.operation import CrossEntropy, starting_at
-from tilemax.kernels.runtime.operation import Arrays, Operation, Signature, Split
 from tilemax.kernels.tile.reducers import Reducer, wide_dtype
 from tilemax.kernels.tile.summaries import NO_POSITION, Statistics
+from tilemax.kernels.transforms.operation import Arrays, Operation, Signature
+from tilemax.kernels.transforms.sharding import Split
 
 # A block is this share of the classes, within these limits: wide enough for the matmuls to be bound by arithmetic.
 _SHARE, _NARROWEST, _WIDEST = 32, 512, 4096

@@ -7,14 +7,13 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
+from tilemax.kernels.dispatch.backends import Choice
+from tilemax.kernels.mosaic import registers
 from tilemax.kernels.rows.elements import Elements, WholeArrays
 from tilemax.kernels.rows.extrema import first_position
 from tilemax.kernels.rows.operation import Reduction
 from tilemax.kernels.rows.skeleton import Rows
 from tilemax.kernels.rows.softmax import normalizer
-from tilemax.kernels.runtime import registers
-from tilemax.kernels.runtime.backends import Choice
-from tilemax.kernels.runtime.operation import Arrays, Signature, Split
 from tilemax.kernels.tile.reducers import wide_dtype
 from tilemax.kernels.tile.summaries import (
     NO_POSITION,
@@ -26,6 +25,8 @@ from tilemax.kernels.tile.summaries import (
     Together,
     finite,
 )
+from tilemax.kernels.transforms.operation import Arrays, Signature
+from tilemax.kernels.transforms.sharding import Split
 
 # "nll" is the loss for the label, and "uniform" the mean of that loss over all classes.
 Quantity = Literal["nll", "lse", "uniform", "entropy", "argmax"]

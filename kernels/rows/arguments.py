@@ -9,13 +9,14 @@ import jax
 import jax.numpy as jnp
 
 from tilemax.kernels import callbacks
+from tilemax.kernels.checks import from_zeros_and_ones, taking
+from tilemax.kernels.dispatch import backends, explain
+from tilemax.kernels.dispatch.gpus import Gpu
+from tilemax.kernels.mosaic.indices import INDEX_LIMIT
 from tilemax.kernels.rows.operation import RowOperation
-from tilemax.kernels.runtime import backends, explain, sharding
-from tilemax.kernels.runtime.gpus import Gpu
-from tilemax.kernels.runtime.indices import INDEX_LIMIT
-from tilemax.kernels.runtime.operation import relaxed_promotion
-from tilemax.kernels.runtime.values import from_zeros_and_ones, taking
 from tilemax.kernels.tile.reducers import wide_dtype
+from tilemax.kernels.transforms import sharding
+from tilemax.kernels.transforms.settings import relaxed_promotion
 
 Axis = int | Sequence[int] | None
 Prologue = Callable[[jax.Array, tuple[jax.Array, ...]], jax.Array]
@@ -107,7 +108,7 @@ def choose(
     """The backend for an operation along `axes` of `x`, given the operation's own `obstacle` to a kernel."""
 
     def first_obstacle(gpu: Gpu) -> str | None:
-        if cause := backends.symbolic_obstacle(*x.shape):
+        if cause := backends.symbolic_obstacle(x.shape):
             return cause
         if gpu.capability < 80:
             return f"the kernels need sm_80 or later, and this GPU is {gpu.name}; use a later one"

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 from tilemax.kernels.callbacks import Program
 from tilemax.kernels.rows.elements import Elements
 from tilemax.kernels.rows.skeleton import Rows
-from tilemax.kernels.runtime.operation import Arrays
 from tilemax.kernels.tile.reducers import wide_dtype, widen
 from tilemax.kernels.tile.summaries import Fold, Together
+from tilemax.kernels.transforms.operation import Arrays
 
 # What elements contribute to some operands: one value to each, or an index and a value for each look-up in a table.
 Contributions = Callable[[Elements], Sequence[jax.Array]]

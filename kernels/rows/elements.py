@@ -4,7 +4,7 @@ import abc
 import copy
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import jax
@@ -12,6 +12,15 @@ import jax.numpy as jnp
 from jax import lax
 
 from tilemax.kernels.callbacks import Program
+from tilemax.kernels.tile.summaries import Statistics
+
+Arrays = Sequence[jax.Array]
+# Each element's own statistics, which for one that is not valid must have no effect on the summary.
+Terms = Callable[["Elements"], Sequence[Any]]
+# From the statistics of a row and of the part of it at hand, the values for that row that `Finish` takes.
+Coefficients = Callable[[Statistics, Statistics], Arrays]
+# The elements of each result, from the operands' elements and any coefficients.
+Finish = Callable[..., Arrays]
 
 
 class Elements(abc.ABC):

@@ -10,18 +10,19 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from tilemax.kernels.dispatch.backends import Backend
+from tilemax.kernels.mosaic import reductions
+from tilemax.kernels.mosaic.indices import INDEX_LIMIT
 from tilemax.kernels.rows import arguments
 from tilemax.kernels.rows.arguments import Axis, Prologue
 from tilemax.kernels.rows.elements import Elements, WholeArrays
 from tilemax.kernels.rows.operation import Reduction, RowOperation
 from tilemax.kernels.rows.skeleton import Rows
-from tilemax.kernels.runtime import reductions
-from tilemax.kernels.runtime.backends import Backend
-from tilemax.kernels.runtime.debugging import opaque
-from tilemax.kernels.runtime.indices import INDEX_LIMIT
-from tilemax.kernels.runtime.operation import Arrays, Signature, Split
 from tilemax.kernels.tile.reducers import AlongAxes, identity
 from tilemax.kernels.tile.summaries import NO_POSITION, Extremum, Fold, Ties, Together, indicator
+from tilemax.kernels.transforms.debugging import opaque
+from tilemax.kernels.transforms.operation import Arrays, Signature
+from tilemax.kernels.transforms.sharding import Split
 
 Kind = Literal["max", "min"]
 

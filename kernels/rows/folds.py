@@ -8,16 +8,17 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from tilemax.kernels.dispatch.backends import Backend
+from tilemax.kernels.mosaic import registers
 from tilemax.kernels.rows import arguments
 from tilemax.kernels.rows.arguments import Axis, Prologue
 from tilemax.kernels.rows.elements import Elements
 from tilemax.kernels.rows.operation import Reduction
 from tilemax.kernels.rows.skeleton import Rows
-from tilemax.kernels.runtime import registers
-from tilemax.kernels.runtime.backends import Backend
-from tilemax.kernels.runtime.debugging import opaque
-from tilemax.kernels.runtime.operation import Arrays, Signature, Split
 from tilemax.kernels.tile.summaries import Fold, Together, indicator
+from tilemax.kernels.transforms.debugging import opaque
+from tilemax.kernels.transforms.operation import Arrays, Signature
+from tilemax.kernels.transforms.sharding import Split
 
 
 @opaque

@@ -11,17 +11,19 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from tilemax.kernels.callbacks import Program
-from tilemax.kernels.callbacks.conversions import register_dtype
+from tilemax.kernels.callbacks.in_kernel.conversions import register_dtype
+from tilemax.kernels.checks import taking
+from tilemax.kernels.dispatch.backends import Backend
 from tilemax.kernels.rows import arguments, cotangents
 from tilemax.kernels.rows.elements import Elements, WholeArrays
 from tilemax.kernels.rows.operation import UNSEEN_MESH, axis_names, indexed_axes, operand_axes, splittable
 from tilemax.kernels.rows.skeleton import Rows
-from tilemax.kernels.runtime import sharding
-from tilemax.kernels.runtime.backends import Backend
-from tilemax.kernels.runtime.debugging import opaque
-from tilemax.kernels.runtime.operation import Arrays, Operation, Signature, Split, relaxed_promotion
-from tilemax.kernels.runtime.values import taking
 from tilemax.kernels.tile.reducers import wide_dtype, widen
+from tilemax.kernels.transforms import sharding
+from tilemax.kernels.transforms.debugging import opaque
+from tilemax.kernels.transforms.operation import Arrays, Operation, Signature
+from tilemax.kernels.transforms.settings import relaxed_promotion
+from tilemax.kernels.transforms.sharding import Split
 
 _LOADED = (*arguments.KERNEL_DTYPES, jnp.int32, jnp.uint32, jnp.bool_)
 

@@ -12,9 +12,9 @@ from tilemax.kernels.callbacks import Program
 from tilemax.kernels.rows import cotangents
 from tilemax.kernels.rows.elements import Elements, WholeArrays
 from tilemax.kernels.rows.skeleton import Rows, with_coefficients
-from tilemax.kernels.runtime.operation import Arrays, Operation, Signature, Split
-from tilemax.kernels.runtime.sharding import Axes
 from tilemax.kernels.tile.reducers import widen
+from tilemax.kernels.transforms.operation import Arrays, Operation, Signature
+from tilemax.kernels.transforms.sharding import Axes, Split
 
 # Each element's contribution to the cotangents of some inputs, by their number, from elements and coefficients.
 Gradients = Callable[..., Mapping[int, jax.Array]]

@@ -3,21 +3,23 @@
 import dataclasses
 import math
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tilemax.kernels.callbacks.conversions import loadable
-from tilemax.kernels.rows import policy, tuning
-from tilemax.kernels.rows.elements import Elements, WholeArrays
-from tilemax.kernels.rows.passes import Arrays, Coefficients, Finish, Pass, Terms
-from tilemax.kernels.rows.problem import Problem, Shape
-from tilemax.kernels.runtime.backends import Choice
-from tilemax.kernels.runtime.indices import INDEX_LIMIT
+from tilemax.kernels.callbacks.in_kernel.conversions import loadable
+from tilemax.kernels.dispatch.backends import Choice
+from tilemax.kernels.mosaic.indices import INDEX_LIMIT
+from tilemax.kernels.rows.elements import Arrays, Coefficients, Elements, Finish, Terms, WholeArrays
+from tilemax.kernels.rows.plan import policy, tuning
+from tilemax.kernels.rows.plan.problem import Problem, Shape
 from tilemax.kernels.tile.reducers import AlongAxes
 from tilemax.kernels.tile.summaries import NO_POSITION, Statistics, Summary
+
+if TYPE_CHECKING:
+    from tilemax.kernels.rows.gpu.passes import Pass
 
 _HALVES = (jnp.bfloat16, jnp.float16)
 
@@ -133,7 +135,9 @@ class Rows:
         held = sum(problem.varies_along_rows(x.shape) and x.dtype != jnp.bool_ for x in operands)
         return policy.Request(self.name, kind, problem, max(held, self.least_held), self.choice.gpu)
 
-    def _pass(self, kind: policy.Kind, operands: Arrays) -> Pass:
+    def _pass(self, kind: policy.Kind, operands: Arrays) -> "Pass":
+        from tilemax.kernels.rows.gpu.passes import Pass  # It imports Pallas.
+
         request = self._request(kind, operands)
         if request.problem.rows >= INDEX_LIMIT:  # The call itself was checked, but `vmap` may have added rows since.
             raise ValueError(f"{self.name} counts rows in 32 bits, too few for shape {self.shape}: split the batch")

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from tilemax.kernels.runtime import registers
+from tilemax.kernels.mosaic import registers
 from tilemax.kernels.tile.reducers import AlongTile, Kind, widen
 from tilemax.kernels.tile.summaries import Extremum
 
@@ -24,14 +24,14 @@ def as_tile(value: ArrayLike, argument: str) -> jax.Array:
 def softmax(x: ArrayLike, axis: int = 1) -> jax.Array:
     """The softmax within a tile, computed in float32."""
     gaps, over, dtype = _below_maximum(x, axis)
-    weights = _exp(gaps)
+    weights = registers.exp(gaps)
     return (weights * over.spread(1 / over.within("sum", weights))).astype(dtype)
 
 
 def log_softmax(x: ArrayLike, axis: int = 1) -> jax.Array:
     """The logarithm of the softmax within a tile, computed in float32."""
     gaps, over, dtype = _below_maximum(x, axis)
-    return (gaps - over.spread(jnp.log(over.within("sum", _exp(gaps))))).astype(dtype)
+    return (gaps - over.spread(jnp.log(over.within("sum", registers.exp(gaps))))).astype(dtype)
 
 
 def _below_maximum(x: ArrayLike, axis: int) -> tuple[jax.Array, AlongTile, Any]:
@@ -46,10 +46,6 @@ def _below_maximum(x: ArrayLike, axis: int) -> tuple[jax.Array, AlongTile, Any]:
 def _floats(x: ArrayLike) -> jax.Array:
     tile = as_tile(x, "x")
     return tile if jnp.issubdtype(tile.dtype, jnp.floating) else tile.astype(jnp.float32)
-
-
-def _exp(x: jax.Array) -> jax.Array:
-    return registers.exp(x) if x.dtype == jnp.float32 else jnp.exp(x)
 
 
 def _named[F: Callable[..., jax.Array]](function: F, axis: int, name: str, doc: str) -> F:
@@ -94,7 +90,9 @@ def _expdif(axis: int) -> Callable[[ArrayLike, ArrayLike], jax.Array]:
         tile = _floats(x)
         values = widen(tile)
         shift = _spread(jnp.asarray(v).astype(values.dtype), values, axis)
-        return _exp(values - jnp.where((values == -jnp.inf) & (shift == -jnp.inf), 0.0, shift)).astype(tile.dtype)
+        return registers.exp(values - jnp.where((values == -jnp.inf) & (shift == -jnp.inf), 0.0, shift)).astype(
+            tile.dtype
+        )
 
     return _named(expdif, axis, "expand_expdif", "`exp(x - v)` with a `v` for each {line}, and 0 where both are -inf.")
 

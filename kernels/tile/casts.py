@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from tilemax.kernels.runtime import registers
+from tilemax.kernels.mosaic import registers
 from tilemax.kernels.tile.reducers import widen
 
 Mode = Literal["rint", "round", "floor", "ceil", "trunc", "odd"]

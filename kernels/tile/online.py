@@ -2,12 +2,14 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 
-from tilemax.kernels.runtime import registers
+from tilemax.kernels.mosaic import registers
+from tilemax.kernels.tile.reducers import Reducer
+from tilemax.kernels.tile.summaries import Exponentials
 
 LOG2_E = math.log2(math.e)
 # From here on, rounding `maximum * scale` to float32 may move it by more than a half.
@@ -27,7 +29,7 @@ class OnlineSoftmax:
     scale: float = dataclasses.field(default=1.0, metadata=dict(static=True))
 
     @classmethod
-    def init(cls, like: jax.Array, *, scale: float = 1.0) -> Any:
+    def init(cls, like: jax.Array, *, scale: float = 1.0) -> Self:
         """The state before any tile. `like` is a tile, or a vector with one entry per row."""
         if not scale > 0:
             raise ValueError(f"scale must be positive, got {scale}")
@@ -36,7 +38,7 @@ class OnlineSoftmax:
         maximum, total = (registers.expand(jnp.asarray(start, dtype), rows) for start in (-jnp.inf, 0))
         return cls(maximum, total, scale)
 
-    def update(self, tile: jax.Array) -> tuple[Any, jax.Array, jax.Array]:
+    def update(self, tile: jax.Array) -> tuple[Self, jax.Array, jax.Array]:
         """Takes in a tile of shape (rows, columns).
 
         Returns the new state, the tile's weights relative to the new maximum, and the factor for each row that brings
@@ -52,8 +54,8 @@ class OnlineSoftmax:
         """The state after both sets of tiles."""
         if other.scale != self.scale:
             raise ValueError(f"other must have scale {self.scale}, got {other.scale}")
-        maximum = jnp.maximum(self.maximum, other.maximum)
-        total = self.total * self._weights(self.maximum, maximum) + other.total * self._weights(other.maximum, maximum)
+        parts = [(x.maximum, x.total) for x in (self, other)]
+        maximum, total = Exponentials(scale=self.scale).merge(parts, Reducer())
         return OnlineSoftmax(maximum, total, self.scale)
 
     def finish(self) -> jax.Array:
@@ -63,7 +65,7 @@ class OnlineSoftmax:
     def _weights(self, values: jax.Array, maximum: jax.Array) -> jax.Array:
         # Subtracting comes first because the least float32, which people mask with, times log2(e) is -inf.
         shifted = values - _along_rows(origin(maximum), values)
-        return _exp(shifted if self.scale == 1 else shifted * self.scale)
+        return registers.exp(shifted if self.scale == 1 else shifted * self.scale)
 
 
 @jax.tree_util.register_dataclass
@@ -77,23 +79,23 @@ class FusedOnlineSoftmax(OnlineSoftmax):
     """
 
     # The rounded `maximum * scale`, in base 2.
-    shift: Any = None
+    shift: jax.Array = dataclasses.field(kw_only=True)
 
     @classmethod
-    def init(cls, like: jax.Array, *, scale: float = 1.0) -> Any:
+    def init(cls, like: jax.Array, *, scale: float = 1.0) -> Self:
         """The maximum starts at the least value that is finite when scaled, so no step has to test for -inf."""
         slope, zeros = _power_of_two(scale), OnlineSoftmax.init(like, scale=scale).total
         least = float(jnp.finfo(jnp.float32).min) / max(slope, 1)
         return cls(zeros + least, zeros, scale, shift=zeros + least * slope)
 
-    def update(self, tile: jax.Array) -> tuple[Any, jax.Array, jax.Array]:
+    def update(self, tile: jax.Array) -> tuple[Self, jax.Array, jax.Array]:
         maximum = jnp.maximum(self.maximum, tile.max(axis=1))
         slope = self._slope(maximum)
         shift = _product(maximum, slope)
         weights = registers.exp2(registers.fma(tile, _along_rows(slope, tile), _along_rows(-shift, tile)))
         correction = registers.exp2(self.shift - shift)
         total = registers.add_rows_in_thread(self.total, correction, weights)
-        return FusedOnlineSoftmax(maximum, total, self.scale, shift), weights, correction
+        return dataclasses.replace(self, maximum=maximum, total=total, shift=shift), weights, correction
 
     def exact(self, dtype: jax.typing.DTypeLike) -> tuple[OnlineSoftmax, jax.Array]:
         """The state without the shared factor, and what to multiply weighted sums by to remove it from them.
@@ -130,7 +132,3 @@ def _product(a: jax.Array, b: jax.Array) -> jax.Array:
 
 def _along_rows(values: jax.Array, like: jax.Array) -> jax.Array:
     return values if like.ndim == 1 else registers.expand(values, like, 0)
-
-
-def _exp(x: jax.Array) -> jax.Array:
-    return registers.exp(x) if x.dtype == jnp.float32 else jnp.exp(x)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from tilemax.kernels.runtime import registers
+from tilemax.kernels.mosaic import registers
 from tilemax.kernels.tile.axes import as_tile
 from tilemax.kernels.tile.reducers import PAIRWISE, Kind, identity
 

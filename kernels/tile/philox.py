@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tilemax.kernels.runtime.registers import multiply_high
+from tilemax.kernels.mosaic.registers import multiply_high
 
 _MULTIPLIERS: tuple[Any, Any] = (np.uint32(0xD2511F53), np.uint32(0xCD9E8D57))
 _KEY_STEPS = (np.uint32(0x9E3779B9), np.uint32(0xBB67AE85))

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tilemax.kernels.runtime import clusters, reductions, registers
+from tilemax.kernels.mosaic import reductions, registers
 
 Kind = Literal["sum", "prod", "max", "min"]
 PAIRWISE: dict[Kind, Any] = {"sum": jnp.add, "prod": jnp.multiply, "max": jnp.maximum, "min": jnp.minimum}
@@ -65,23 +65,12 @@ class AlongTile(Reducer):
     axis: int
 
     def within(self, kind: Kind, values: jax.Array) -> jax.Array:
+        if kind == "prod":
+            return reductions.product(values, self.axis)
         return getattr(jnp, kind)(values, self.axis)
 
     def spread(self, reduced: jax.Array) -> jax.Array:
         return registers.expand(reduced, self.like, 1 - self.axis)
-
-
-@dataclasses.dataclass(frozen=True)
-class AcrossLanes(Reducer):
-    """Reduces among `count` threads of a warp that lie `step` apart. Each of them gets the same result."""
-
-    count: int
-    step: int
-
-    def within(self, kind: Kind, values: jax.Array) -> jax.Array:
-        for bit in range(self.count.bit_length() - 1):
-            values = PAIRWISE[kind](values, clusters.shuffle(values, self.step << bit))
-        return values
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,26 +7,28 @@ lanes, the blocks of a cluster, the devices of a mesh and, on the XLA backend, w
 import abc
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tilemax.kernels.runtime import registers
+from tilemax.kernels.mosaic import registers
 from tilemax.kernels.tile.reducers import Kind, Reducer
 
 Statistics = tuple[jax.Array, ...]
+Part = Sequence[jax.Array]  # Its statistics.
+Empty = tuple[float | np.int32, ...]
 NO_POSITION = np.int32(np.iinfo(np.int32).max)
 
 
 class Summary(abc.ABC):
     @abc.abstractmethod
-    def merge(self, parts: Sequence[Sequence[Any]], over: Reducer) -> Statistics: ...
+    def merge(self, parts: Sequence[Part], over: Reducer) -> Statistics: ...
 
     @property
     @abc.abstractmethod
-    def empty(self) -> tuple[Any, ...]:
+    def empty(self) -> Empty:
         """The statistics of no elements. The one that is a position is a NumPy int32, the others are floats."""
 
 
@@ -37,10 +39,10 @@ class Fold(Summary):
     kind: Kind
 
     @property
-    def empty(self) -> tuple[Any, ...]:
+    def empty(self) -> Empty:
         return ({"sum": 0.0, "prod": 1.0, "max": -np.inf, "min": np.inf}[self.kind],)
 
-    def merge(self, parts: Sequence[Sequence[Any]], over: Reducer) -> Statistics:
+    def merge(self, parts: Sequence[Part], over: Reducer) -> Statistics:
         return (over.reduce(self.kind, (value for (value,) in parts)),)
 
 
@@ -52,25 +54,35 @@ class Exponentials(Summary):
     """
 
     moment: bool = False
+    scale: float = 1.0  # Of `x - maximum`.
 
     @property
-    def empty(self) -> tuple[Any, ...]:
+    def empty(self) -> Empty:
         return (-np.inf, 0.0, 0.0)[: 2 + self.moment]
 
-    def merge(self, parts: Sequence[Sequence[Any]], over: Reducer) -> Statistics:
+    def rescale(self, parts: Sequence[Part], over: Reducer) -> tuple[jax.Array, jax.Array, list[jax.Array]]:
+        """The maximum and the total, and for each part the factor that brings its sums to those."""
         maximum = over.upper_bound(part[0] for part in parts)
-        shift = over.spread(finite(maximum))
-        # Subtracting comes before the change of base, under which the least float32, a common mask, would be -inf.
-        gaps = [part[0] - shift for part in parts]
-        weights = [registers.exp(gap) for gap in gaps]
-        total = over.reduce("sum", (weight * part[1] for weight, part in zip(weights, parts, strict=True)))
+        factors = [*map(registers.exp, self._gaps(parts, maximum, over))]
+        terms = (factor * part[1] for factor, part in zip(factors, parts, strict=True))
+        return maximum, over.reduce("sum", terms), factors
+
+    def merge(self, parts: Sequence[Part], over: Reducer) -> Statistics:
+        maximum, total, factors = self.rescale(parts, over)
         if not self.moment:
             return maximum, total
+        gaps = self._gaps(parts, maximum, over)
         moments = (
-            weight * (part[2] + part[1] * jnp.where(weight == 0, 0.0, gap))  # The gap of a weight of 0 may be -inf.
-            for weight, gap, part in zip(weights, gaps, parts, strict=True)
+            factor * (part[2] + part[1] * jnp.where(factor == 0, 0.0, gap))  # That gap may be -inf.
+            for factor, gap, part in zip(factors, gaps, parts, strict=True)
         )
         return maximum, total, over.reduce("sum", moments)
+
+    def _gaps(self, parts: Sequence[Part], maximum: jax.Array, over: Reducer) -> list[jax.Array]:
+        """Subtracting comes first: scaled, the least float32, a common mask, would be -inf."""
+        shift = over.spread(finite(maximum))
+        gaps = [part[0] - shift for part in parts]
+        return gaps if self.scale == 1 else [gap * self.scale for gap in gaps]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,10 +92,10 @@ class Extremum(Summary):
     kind: Literal["max", "min"]
 
     @property
-    def empty(self) -> tuple[Any, ...]:
+    def empty(self) -> Empty:
         return *Fold(self.kind).empty, NO_POSITION
 
-    def merge(self, parts: Sequence[Sequence[Any]], over: Reducer) -> Statistics:
+    def merge(self, parts: Sequence[Part], over: Reducer) -> Statistics:
         best = over.reduce(self.kind, (value for value, _ in parts))
         target = over.spread(best)
         positions = (jnp.where((value == target) | (value != value), at, NO_POSITION) for value, at in parts)
@@ -97,10 +109,10 @@ class Ties(Summary):
     kind: Literal["max", "min"]
 
     @property
-    def empty(self) -> tuple[Any, ...]:
+    def empty(self) -> Empty:
         return *Fold(self.kind).empty, 0.0
 
-    def merge(self, parts: Sequence[Sequence[Any]], over: Reducer) -> Statistics:
+    def merge(self, parts: Sequence[Part], over: Reducer) -> Statistics:
         best = over.reduce(self.kind, (value for value, _ in parts))
         target = over.spread(best)
         return best, over.reduce("sum", (count * indicator(value == target, best.dtype) for value, count in parts))
@@ -113,10 +125,10 @@ class Together(Summary):
     members: tuple[Summary, ...]
 
     @property
-    def empty(self) -> tuple[Any, ...]:
+    def empty(self) -> Empty:
         return tuple(value for member in self.members for value in member.empty)
 
-    def merge(self, parts: Sequence[Sequence[Any]], over: Reducer) -> Statistics:
+    def merge(self, parts: Sequence[Part], over: Reducer) -> Statistics:
         merged: Statistics = ()
         for member in self.members:
             own = slice(len(merged), len(merged) + len(member.empty))
@@ -130,6 +142,6 @@ def finite(maximum: jax.Array) -> jax.Array:
     return jnp.minimum(jnp.maximum(maximum, -largest), largest)
 
 
-def indicator(condition: jax.Array, dtype: Any) -> jax.Array:
+def indicator(condition: jax.Array, dtype: jax.typing.DTypeLike) -> jax.Array:
     """`condition.astype(dtype)`, in a form that kernels can lower."""
     return jnp.where(condition, jnp.ones((), dtype), jnp.zeros((), dtype))

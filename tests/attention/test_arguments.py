@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import tilemax
-from tests.attention.checks import assert_close, bf16, qkv
-from tests.chips import as_on
+from tests.helpers.attention import assert_close, bf16, qkv
+from tests.helpers.chips import as_on
 from tilemax import Variant, masks, reference, scores
-from tilemax.kernels.runtime import backends
+from tilemax.kernels.dispatch import backends
 
 Q, K, V = qkv(bf16, 8, 8, heads=4, kv_heads=2, batch=(2,))
 

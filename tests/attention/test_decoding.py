@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tilemax
-from tests.attention.checks import Case, bf16, check, normal, qkv
+from tests.helpers.attention import Case, bf16, check, normal, qkv
 from tilemax import Variant, masks, scores
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tilemax
-from tests.attention.checks import Case, assert_as_accurate, bf16, check, normal, pull_back, qkv
+from tests.helpers.attention import Case, assert_as_accurate, bf16, check, normal, pull_back, qkv
 from tilemax import masks
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tilemax
-from tests.attention.checks import Case, assert_as_accurate, assert_close, bf16, check, normal, qkv
+from tests.helpers.attention import Case, assert_as_accurate, assert_close, bf16, check, normal, qkv
 from tilemax import Variant, masks, scores
 
 KEY = jax.random.key(7)

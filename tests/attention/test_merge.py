@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tilemax
-from tests.attention.checks import assert_close, bf16, normal, value_and_cotangents
+from tests.helpers.attention import assert_close, bf16, normal, value_and_cotangents
 from tilemax import reference
 
 

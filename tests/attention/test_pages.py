@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType, PartitionSpec
 
-from tests.attention.checks import bf16, normal, quick_jit
+from tests.helpers.attention import bf16, normal, quick_jit
 from tilemax import append_to_pages, masks, paged_attention, reference
 
 jitted = jax.jit(append_to_pages)

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import tilemax
-from tests.attention.checks import assert_as_accurate, bf16, normal, pull_back, qkv, quick_jit
-from tests.chips import as_on
+from tests.helpers.attention import assert_as_accurate, bf16, normal, pull_back, qkv, quick_jit
+from tests.helpers.chips import as_on
 from tilemax import masks, reference
 
 T = 72
@@ -30,7 +30,7 @@ def error(ours, exact):
 
 
 @pytest.mark.compile_each
-@pytest.mark.parametrize(("step", "floor"), zip(LAST_STEPS, [-1e9, np.finfo("f").min, -1e9], strict=True), ids=str)
+@pytest.mark.parametrize(("step", "floor"), [*zip(LAST_STEPS, [-1e9, np.finfo("f").min, -1e9], strict=True)], ids=str)
 def test_a_score_beside_a_huge_bias(step, floor, backend):
     """A row that is all bias weighs its keys alike."""
     bias = np.where(IS_REAL[:, None] & IS_REAL, 0, floor).astype("f")[None, None]

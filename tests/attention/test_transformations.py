@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tilemax
-from tests.attention.checks import Case, assert_close, bf16, check, normal, qkv
+from tests.helpers.attention import Case, assert_close, bf16, check, normal, qkv
 from tilemax import Variant, masks, reference, scores
 
 pytestmark = pytest.mark.compile_once

@@ -14,8 +14,8 @@ import tilemax
 from bench import __main__ as command
 from bench import catalogue, compiled, jobs, options, processes, programs, report
 from bench.cases import OURS, Peer
-from tests.attention.checks import normal, quick_jit
-from tilemax.kernels.runtime import gpus
+from tests.helpers.attention import normal, quick_jit
+from tilemax.kernels.dispatch import gpus
 
 pytestmark = pytest.mark.tooling
 

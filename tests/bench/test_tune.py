@@ -6,9 +6,9 @@ import jax
 import pytest
 
 from bench import programs, tune
-from tilemax.kernels.attention import policy as attention_policy
-from tilemax.kernels.rows import policy as row_policy
-from tilemax.kernels.runtime import gpus
+from tilemax.kernels.attention.plan import policy as attention_policy
+from tilemax.kernels.dispatch import gpus
+from tilemax.kernels.rows.plan import policy as row_policy
 
 pytestmark = pytest.mark.tooling
 

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from jax import lax
 
-from tests.attention.checks import quick_jit
-from tests.callbacks.harness import edges, in_kernel
+from tests.helpers.attention import quick_jit
+from tests.helpers.callbacks import edges, in_kernel
 from tilemax.kernels import callbacks
 from tilemax.kernels.callbacks import intervals
 from tilemax.kernels.callbacks.intervals import Interval

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tilemax
-from tests.attention.checks import Case, assert_as_accurate, assert_close, bf16, normal, pull_back, qkv, quick_jit
+from tests.helpers.attention import Case, assert_as_accurate, assert_close, bf16, normal, pull_back, qkv, quick_jit
 from tilemax import masks
 
 T = 40

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from tests.callbacks import harness
+from tests.helpers import callbacks as harness
 from tilemax.kernels import callbacks
 
 pytestmark = pytest.mark.compile_each

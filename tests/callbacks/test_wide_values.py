@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tilemax
-from tests.attention.checks import bf16, check, qkv, quick_jit
+from tests.helpers.attention import bf16, check, qkv, quick_jit
 from tilemax import masks
 
 T = 24

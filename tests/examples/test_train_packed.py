@@ -6,7 +6,7 @@ from flax import nnx
 
 from examples import train_packed
 from examples.llama import Llama
-from tests.attention.checks import assert_close
+from tests.helpers.attention import assert_close
 
 pytestmark = [pytest.mark.tooling, pytest.mark.flax]
 

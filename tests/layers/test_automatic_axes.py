@@ -6,8 +6,8 @@ import pytest
 from flax import linen, nnx
 from jax.sharding import PartitionSpec as P
 
-from tests.attention.checks import assert_close, normal, quick_jit
-from tests.sharding.meshes import kinds, run, with_gradients
+from tests.helpers.attention import assert_close, normal, quick_jit
+from tests.helpers.meshes import kinds, run, with_gradients
 from tilemax import layers, masks
 from tilemax.layers import linen as linen_layers
 

@@ -7,8 +7,8 @@ import pytest
 from flax import nnx
 
 import tilemax
-from tests.attention.checks import assert_close, bf16
-from tests.layers.modules import APIS, assert_same_gradients, build, decode, empty_cache, inputs, layer, parameters
+from tests.helpers.attention import assert_close, bf16
+from tests.helpers.layers import APIS, assert_same_gradients, build, decode, empty_cache, inputs, layer, parameters
 from tilemax import masks, scores
 
 pytestmark = pytest.mark.flax

@@ -9,8 +9,8 @@ import pytest
 from flax import linen, nnx, serialization, traverse_util
 
 import tilemax
-from tests.attention.checks import assert_close
-from tests.layers.modules import APIS, CLASSES, build, decode, empty_cache, inputs, layer, parameters
+from tests.helpers.attention import assert_close
+from tests.helpers.layers import APIS, CLASSES, build, decode, empty_cache, inputs, layer, parameters
 from tilemax import scores
 
 pytestmark = [pytest.mark.every_jax, pytest.mark.flax]

@@ -10,19 +10,10 @@ import pytest
 from flax import linen, nnx
 
 import tilemax
-from tests.attention.checks import assert_close, bf16, normal, qkv, value_and_cotangents
-from tests.layers.modules import (
-    APIS,
-    HEADS,
-    assert_same_gradients,
-    decode,
-    empty_cache,
-    inputs,
-    layer,
-    parameters,
-)
+from tests.helpers.attention import assert_close, bf16, normal, qkv, value_and_cotangents
+from tests.helpers.layers import APIS, HEADS, assert_same_gradients, decode, empty_cache, inputs, layer, parameters
 from tilemax import layers, masks, reference, scores
-from tilemax.kernels.runtime import backends, gpus
+from tilemax.kernels.dispatch import backends, gpus
 
 pytestmark = pytest.mark.flax
 

@@ -9,8 +9,8 @@ import pytest
 from flax import linen, nnx
 
 import tilemax
-from tests.attention.checks import assert_close, bf16, normal, value_and_cotangents
-from tests.layers.modules import APIS, HEADS, assert_same_gradients, inputs, layer, parameters
+from tests.helpers.attention import assert_close, bf16, normal, value_and_cotangents
+from tests.helpers.layers import APIS, HEADS, assert_same_gradients, inputs, layer, parameters
 from tilemax import layers, masks, reference, scores
 
 pytestmark = [pytest.mark.parametrize("api", APIS), pytest.mark.flax]

@@ -10,8 +10,8 @@ from jax import P
 from jax.sharding import AxisType
 
 import tilemax
-from tests.attention.checks import assert_close, bf16, value_and_cotangents
-from tests.layers.modules import APIS, assert_same_gradients, build, empty_cache, inputs, layer, parameters
+from tests.helpers.attention import assert_close, bf16, value_and_cotangents
+from tests.helpers.layers import APIS, assert_same_gradients, build, empty_cache, inputs, layer, parameters
 from tilemax import masks
 
 pytestmark = pytest.mark.flax

@@ -7,14 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tilemax
-from tests.rows.checks import agree, assert_close, coins, normal, with_gradients
+from tests.helpers.losses import EVERY_OPTION, labels_for
+from tests.helpers.rows import agree, assert_close, coins, normal, with_gradients
 from tilemax import reference
-
-EVERY_OPTION = dict(soft_cap=3.0, temperature=0.7, label_smoothing=0.1, z_loss=0.01, aux=("lse", "entropy", "argmax"))
-
-
-def labels_for(shape):
-    return np.random.default_rng(1).integers(shape[-1], size=shape[:-1])
 
 
 def test_the_reference_is_optax():

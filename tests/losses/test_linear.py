@@ -5,8 +5,8 @@ import pytest
 
 import tilemax
 from bench import sass
-from tests.losses.test_cross_entropy import EVERY_OPTION, labels_for
-from tests.rows.checks import agree, assert_close, coins, normal
+from tests.helpers.losses import EVERY_OPTION, labels_for
+from tests.helpers.rows import agree, assert_close, coins, normal
 from tilemax import reference
 from tilemax.kernels.losses import linear
 

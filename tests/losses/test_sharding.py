@@ -5,9 +5,9 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import tilemax
-from tests.losses.test_cross_entropy import EVERY_OPTION, labels_for
-from tests.rows.checks import coins, normal
-from tests.rows.sharded import agree_when_sharded, mesh
+from tests.helpers.losses import EVERY_OPTION, labels_for
+from tests.helpers.rows import coins, normal
+from tests.helpers.sharded_rows import agree_when_sharded, mesh
 from tilemax.kernels.losses import linear
 
 TOKENS, FEATURES, CLASSES = 8, 6, 600

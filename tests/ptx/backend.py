@@ -16,7 +16,9 @@ from bench import sass
 from tests.ptx import host, text
 from tests.ptx.machine import Program
 from tests.ptx.memory import Global
-from tilemax.kernels.runtime import backends, gpus, operation, partitioning, unchecked
+from tilemax.kernels.dispatch import backends, gpus
+from tilemax.kernels.transforms import operation, sharding, unchecked
+from tilemax.kernels.transforms.settings import relaxed_promotion
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,9 +47,9 @@ def _lower_operation(ctx: Any, *args: Any, call: Any, jaxpr: Any) -> Any:
     choice = call.operation.choice
     if _settings.value is None or choice.backend != "pallas":
         return operation._lower_call(ctx, *args, call=call, jaxpr=jaxpr)
-    if partitioning.is_needed(ctx):
+    if sharding.is_left_to_xla(ctx):
         raise NotImplementedError("on automatic mesh axes kernels are lowered on XLA's threads, outside `executing`")
-    with backends.assumed_gpu(choice.gpu), operation.relaxed_promotion():
+    with backends.assumed_gpu(choice.gpu), relaxed_promotion():
         return unchecked.lower(ctx, *args, jaxpr=jaxpr)
 
 

@@ -7,7 +7,7 @@ import pytest
 from jax.experimental.pallas.ops.gpu import hopper_matmul_mgpu
 
 from bench import attention_peers, compiled
-from tests.attention.checks import Case, assert_as_accurate, normal, qkv, value_and_cotangents
+from tests.helpers.attention import Case, assert_as_accurate, normal, qkv, value_and_cotangents
 from tests.ptx.backend import executing
 
 pytestmark = [pytest.mark.ptx, pytest.mark.compiles, pytest.mark.every_jax]

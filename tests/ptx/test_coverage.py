@@ -16,13 +16,14 @@ from jax._src.lib.mlir.dialects import llvm
 from jax._src.pallas.mosaic_gpu import lowering
 from jax.experimental.mosaic.gpu import dialect_lowering
 
-from tests.attention.checks import bf16, check, qkv
-from tests.chips import as_on
+from tests.helpers import places
+from tests.helpers.attention import bf16, check, qkv
+from tests.helpers.chips import as_on
+from tests.helpers.rows import agree, assert_close, coins, input_for, normal
 from tests.ptx import backend
-from tests.rows.checks import agree, assert_close, coins, input_for, normal
-from tests.tile import places
 from tilemax import kernels, masks, tile
-from tilemax.kernels.runtime import intrinsics, registers
+from tilemax.kernels.mosaic import registers
+from tilemax.kernels.mosaic.lowering import intrinsics
 
 pytestmark = [pytest.mark.ptx, pytest.mark.compiles, pytest.mark.every_jax]
 SOURCE = pathlib.Path(kernels.__file__).parent
@@ -53,8 +54,7 @@ def our_rules():
 
     for (semantics, scope), rules in lowering.mosaic_lowering_rules.items():
         for primitive, rule in rules.items():
-            is_patch = primitive.name == "reduce_prod" and jax.__version_info__ < (0, 12) and semantics.name == "Lane"
-            if scope.name == "Warpgroup" and (is_patch or primitive.name.startswith("tilemax") or is_ours(rule)):
+            if scope.name == "Warpgroup" and (primitive.name.startswith("tilemax") or is_ours(rule)):
                 yield f"{primitive.name}/{semantics.name}", rules, primitive
     for name, rule in dialect_lowering._lowerings.items():
         if rule and is_ours(rule):

@@ -7,11 +7,11 @@ import jax
 import numpy as np
 import pytest
 
-from tests.attention.checks import Case, bf16, qkv
-from tests.chips import as_on
+from tests.helpers import places
+from tests.helpers.attention import Case, bf16, qkv
+from tests.helpers.chips import as_on
+from tests.helpers.rows import agree, normal
 from tests.ptx.backend import executing
-from tests.rows.checks import agree, normal
-from tests.tile import places
 
 pytestmark = [pytest.mark.ptx, pytest.mark.compiles, pytest.mark.every_jax]
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tilemax
-from tests.rows.checks import REDUCTIONS, SOFTMAXES, agree, assert_close, coins, input_for, normal, with_gradients
+from tests.helpers.rows import REDUCTIONS, SOFTMAXES, agree, assert_close, coins, input_for, normal, with_gradients
 
 
 @pytest.mark.parametrize("op", SOFTMAXES + REDUCTIONS)

@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tilemax
-from tests.rows.checks import REDUCTIONS, SOFTMAXES, On, agree, assert_close, coins, input_for, normal, with_gradients
+from tests.helpers.rows import REDUCTIONS, SOFTMAXES, On, agree, assert_close, coins, input_for, normal, with_gradients
 from tilemax import reference
-from tilemax.kernels.rows import problem
+from tilemax.kernels.rows.plan import problem
 
 
 @pytest.mark.parametrize(

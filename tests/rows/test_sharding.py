@@ -5,8 +5,8 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import tilemax
-from tests.rows.checks import REDUCTIONS, coins, input_for, normal
-from tests.rows.sharded import agree_when_sharded, mesh
+from tests.helpers.rows import REDUCTIONS, coins, input_for, normal
+from tests.helpers.sharded_rows import agree_when_sharded, mesh
 
 SHAPE = (8, 200)
 ROWS, BOTH = P(("data", "model"), None), P("data", "model")

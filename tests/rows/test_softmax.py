@@ -5,7 +5,7 @@ import pytest
 
 import tilemax
 from bench import compiled
-from tests.rows.checks import SOFTMAXES, agree, assert_close, coins, normal, with_gradients
+from tests.helpers.rows import SOFTMAXES, agree, assert_close, coins, normal, with_gradients
 
 
 @pytest.mark.parametrize(

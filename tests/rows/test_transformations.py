@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import tilemax
-from tests.rows.checks import REDUCTIONS, SOFTMAXES, On, agree, assert_close, coins, normal, with_gradients
+from tests.helpers.rows import REDUCTIONS, SOFTMAXES, On, agree, assert_close, coins, normal, with_gradients
 from tilemax import reference
-from tilemax.kernels.runtime import launch
+from tilemax.kernels.mosaic import launch
 
 pytestmark = pytest.mark.compile_once
 

@@ -1,7 +1,7 @@
 import jax
 import pytest
 
-from tests.tile import places
+from tests.helpers import places
 
 
 @pytest.fixture

@@ -3,8 +3,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.rows.checks import assert_close, input_for, normal, with_gradients
-from tests.tile.places import SHAPE
+from tests.helpers.places import SHAPE
+from tests.helpers.rows import assert_close, input_for, normal, with_gradients
 from tilemax import tile
 
 pytestmark = pytest.mark.every_jax

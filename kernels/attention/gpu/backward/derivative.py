@@ -1,0 +1,90 @@
+"""The arithmetic on one tile: from the two products to the weights and the cotangents."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+
+from tilemax.kernels.attention.gpu.backward.plan import Inputs
+from tilemax.kernels.attention.gpu.coordinates import TileCoordinates
+from tilemax.kernels.attention.plan.problem import Rules
+from tilemax.kernels.mosaic import layouts, memory, registers
+from tilemax.kernels.mosaic.indices import Index
+from tilemax.kernels.mosaic.memory import Ref
+from tilemax.kernels.tile.online import LOG2_E
+
+Array = jax.Array
+
+# The rows of a tile's statistics, which are `problem.Rows` with the logarithm in base 2.
+_ORIGIN, _LOG_TOTAL, _DELTA = range(3)
+
+
+@dataclasses.dataclass(frozen=True)
+class Derivative:
+    rules: Rules
+    coordinates: TileCoordinates
+    inputs: Inputs
+    masked: bool  # Whether the tile is partial.
+    statistics: Ref  # In shared memory, (slots, 3, queries).
+    slot: Array
+    first: Index  # The tile's first query among those of the slot.
+
+    def weights(self, products: Array) -> Array:
+        score, mask = self.inputs.score, self.inputs.mask
+        scores = products if score is None else self._run_score(score.program, products)[0]
+        scores = self.coordinates.hide(scores, mask, sides=(0, 1)) if self.masked else scores
+        shifted = scores - self._statistic(_ORIGIN)
+        return registers.exp2(shifted * (self.rules.factor * LOG2_E) - self._statistic(_LOG_TOTAL))
+
+    def dropped(self, tile: Array) -> Array:
+        return tile if self.inputs.dropout is None else jnp.where(self._survives, tile, 0)
+
+    def d_scores(self, weights: Array, d_weights: Array) -> Array:
+        """Short of the rules' `factor`."""
+        if self.inputs.dropout is not None:
+            d_weights = self.dropped(d_weights) * self.rules.dropout_gain
+        return weights * (d_weights - self._statistic(_DELTA))
+
+    def pull(
+        self,
+        products: Array,
+        weights: Array,
+        d_scores: Array,
+        wanted: Sequence[int],
+        add: Callable[[int, Array, Array | None], None],
+    ) -> Array:
+        """The products' cotangent. Those of `wanted` operands go to `add(number, tile, place)`."""
+        assert self.inputs.score is not None
+        program = self.inputs.score.program
+        pullback = program.pullback((0, *(1 + i for i in wanted)))
+        results = iter(self._run_score(pullback, products, d_scores))
+
+        def next_cotangent() -> Array:
+            cotangent = next(results)  # Where a weight is 0, the score may have no derivative.
+            return cotangent if self.rules.bounded_logits else jnp.where(weights == 0, 0, cotangent)
+
+        d_products = next_cotangent()
+        for number, operand in enumerate(wanted):
+            is_table = program.tables[operand]
+            for _ in range(program.lookups_in(1 + operand) if is_table else 1):
+                place = next(results) if is_table else None
+                add(number, next_cotangent(), place)
+        return d_products
+
+    def _statistic(self, which: int) -> Array:
+        queries = layouts.count_along(1, self.coordinates.shape[1], self.first)
+        address = memory.address(self.statistics, (self.slot, which, queries))
+        return self.coordinates.spread(memory.gather(self.statistics, address, vector=(0, 2)), 0)
+
+    @functools.cached_property
+    def _run_score(self) -> Callable[..., list[Array]]:
+        assert self.inputs.score is not None
+        return self.coordinates.bind(self.inputs.score)
+
+    @functools.cached_property
+    def _survives(self) -> Array:
+        assert self.inputs.dropout is not None
+        # With indices that no other code shares, LLVM sees that four elements take one Philox call.
+        return dataclasses.replace(self.coordinates).evaluate(self.inputs.dropout)

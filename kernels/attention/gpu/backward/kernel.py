@@ -1,0 +1,284 @@
+"""The backward kernel: a block keeps a tile of keys and values, and the queries stream past.
+
+    for each item of this block (a batch entry, a key head and a tile of keys):
+        for each head of the group, and each tile of its queries that the mask leaves:
+            weights = exp(hide(score(k @ q.T)) - each query's log-sum-exp)
+            d_products = score'(weights * (v @ d_out.T - delta))
+            dv += weights @ d_out
+            dk += d_products @ q
+            dq += d_products.T @ k, in a float32 array in global memory
+        store dk and dv
+
+Logits are computed transposed, so that dV and dK are fed from registers. `steps` has the two ways
+in which warpgroups divide a tile, and `derivative` the arithmetic between the products.
+
+Barriers. `Loader` claims a slot of a ring and fills it; each warpgroup waits for it and releases it.
+
+| barrier | a warpgroup releases or arrives | so that |
+|---|---|---|
+| ring `keys`, with the values | when dK and dV have left through their slots | the next item's may load |
+| ring `queries`, with the statistics | when the step's dK has finished | the slot may be refilled |
+| ring `cotangents` | when the step's dV has finished | the slot may be refilled |
+| `engine.share` | when it has zeroed its share of padding | no product reads padding |
+| `engine.share` | when it has written its part of the exchange | dQ reads all the parts |
+| `meet` | before it writes a single-slot exchange | the last step's has been read |
+| `meet` | after an item's last step | dK and dV overwrite keys that nobody reads |
+
+An exchange of two slots needs no `meet`: to come back to a slot, a warpgroup passes the next step's
+`share`. Where the warpgroups load for themselves, claiming a slot waits for them all, and takes the
+place of releasing it.
+"""
+
+import abc
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from tilemax.kernels.attention.gpu.backward.derivative import Derivative
+from tilemax.kernels.attention.gpu.backward.loader import Loader
+from tilemax.kernels.attention.gpu.backward.plan import (
+    Inputs,
+    Item,
+    Plan,
+    Scratch,
+    Step,
+    Sums,
+    for_each_head,
+)
+from tilemax.kernels.attention.gpu.coordinates import TileCoordinates
+from tilemax.kernels.attention.gpu.padding import clear_unused
+from tilemax.kernels.mosaic import barriers, launch, layouts, pipelines, registers
+from tilemax.kernels.mosaic.engines.protocol import Corner, Engine, Products
+from tilemax.kernels.mosaic.indices import Index, divide
+from tilemax.kernels.mosaic.memory import Ref
+from tilemax.kernels.mosaic.panels import Matrix
+from tilemax.kernels.mosaic.pipelines import Ring
+from tilemax.kernels.mosaic.sizes import padded
+
+Array = jax.Array
+# The columns of a product's left factor, side by side, each run in shared memory or in registers.
+Runs = Sequence[Matrix | Array]
+KeySums = tuple[Array, Array]  # dK and dV.
+
+
+class Strip(NamedTuple):
+    """A warpgroup's 64 keys against some of a step's queries, from the `first` on."""
+
+    step: Step
+    first: Index
+    k: Matrix
+    v: Runs
+    q: Matrix
+    d_out: Matrix
+    masked: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel(abc.ABC):
+    plan: Plan
+    inputs: Inputs
+    outputs: tuple[Ref, Ref]
+    sums: Sums
+    scratch: Scratch
+    warpgroup: Index = 0
+
+    @property
+    @abc.abstractmethod
+    def first_key(self) -> Index:
+        """Of this warpgroup's 64, within the tile."""
+
+    @abc.abstractmethod
+    def step(self, step: Step, k: Matrix, v: Runs, sums: KeySums, *, masked: bool) -> KeySums:
+        """Adds one tile of queries to this warpgroup's dK and dV, and to dQ."""
+
+    def own_columns(self, matrix: Matrix) -> Matrix:
+        """Those whose dK and dV this warpgroup sums."""
+        return matrix
+
+    def hold(self, v: Matrix) -> Runs:
+        """The values, as the steps of an item multiply them."""
+        return [v]
+
+    @property
+    def engine(self) -> Engine:
+        return self.plan.policy.engine
+
+    @property
+    def loader(self) -> Loader:
+        return Loader(self.plan.policy, self.inputs, self.scratch)
+
+    def meet(self) -> None:
+        pipelines.meet(self.plan.policy.warpgroups)
+
+    def run(self) -> None:
+        def compute_all(warpgroup: Array) -> None:
+            for ring in (self.scratch.keys, self.scratch.queries, self.scratch.cotangents):
+                ring.open()
+            self.for_each_item(dataclasses.replace(self, warpgroup=warpgroup).compute)
+
+        self.engine.divide_roles(compute_all, lambda: self.for_each_item(self.loader.load))
+
+    def for_each_item(self, handle: Callable[[Item, Array], Array]) -> None:
+        scheduler, (batches, _, kv_heads, _) = self.inputs.scheduler, self.inputs.k.shape
+
+        def body(item: Array, number: Array, uses: Array) -> Array:
+            batch, kv_head, rank = scheduler.place(item, batches, kv_heads, scheduler.rows)
+            return handle(Item(batch, kv_head, scheduler.row(batch, rank), number), uses)
+
+        pipelines.for_each_item(self.plan.items, self.plan.blocks, body)
+
+    def compute(self, item: Item, uses: Array) -> Array:
+        plan, inputs, scratch = self.plan, self.inputs, self.scratch
+        self.loader.refill_keys(item)
+        whole = scratch.keys.wait(item.number), Matrix.of(scratch.values)
+        k, v = (x.rows(self.first_key, 64) for x in whole)
+        own = [self.own_columns(x) for x in (k, v)]
+        first_key = item.row * plan.policy.keys + self.first_key
+        if inputs.keys_in_use is not None:
+            for matrix in own:
+                clear_unused(matrix, inputs.keys_in_use, item.batch, first_key)
+            self.engine.share()
+
+        values = self.hold(v.columns(0, padded(inputs.v.shape[-1])))
+        zeros = layouts.zeros(own[0].shape), layouts.zeros(own[1].shape)
+        for_head = functools.partial(self.over_queries, k, values)
+        uses, (dk, dv) = for_each_head(inputs, item, for_head, uses, zeros)
+
+        self.meet()
+        gradients = dk * plan.scale, dv * plan.rules.dropout_gain
+        for gradient, staging, ref in zip(gradients, own, self.outputs, strict=True):
+            corner = Corner(item.batch, first_key, item.kv_head, staging.column)
+            self.store(gradient.astype(ref.dtype), staging, ref, corner)
+        self.engine.drain(landed=plan.deterministic)  # The next item must add to dQ after this one.
+        scratch.keys.release(item.number)
+        return uses
+
+    def over_queries(self, k: Matrix, v: Runs, first: Step, sums: KeySums) -> KeySums:
+        """One head's."""
+        policy, scheduler = self.plan.policy, self.inputs.scheduler
+
+        def body(n: Array, sums: KeySums, *, masked: bool) -> KeySums:
+            return self.step(first.later(n), k, v, sums, masked=masked)
+
+        for n in range(policy.stages):
+            self.loader.refill_queries(first.later(n))
+        for n in range(policy.cotangent_stages):
+            self.loader.refill_cotangents(first.later(n))
+        partial, total, _ = first.visits
+        if scheduler.has_partial:
+            sums = lax.fori_loop(0, partial, functools.partial(body, masked=True), sums)
+        if scheduler.has_full:
+            sums = lax.fori_loop(partial, total, functools.partial(body, masked=False), sums)
+        return sums
+
+    def wait_for_queries(self, step: Step, *, masked: bool) -> list[Matrix]:
+        """The step's queries and the cotangents of their outputs, with zeros for padding."""
+        policy, in_use = self.plan.policy, self.inputs.queries_in_use
+
+        def wait(ring: Ring) -> Matrix:
+            matrix = ring.wait(step.use)
+            if masked and in_use is not None:
+                for row in range(0, policy.queries, 64):
+                    rows = matrix.rows(row, min(policy.queries, 64))
+                    start = step.column * policy.queries + row
+                    clear = functools.partial(clear_unused, rows, in_use, step.item.batch, start)
+                    pl.when(self.warpgroup == row // 64 % policy.warpgroups)(clear)
+                self.engine.share()
+            return matrix
+
+        return [wait(self.scratch.queries), wait(self.scratch.cotangents)]
+
+    def start_logits(self, strip: Strip, first: int, products: Products) -> tuple[Derivative, Array, Array]:
+        """For `queries_at_once` of a strip's queries: their arithmetic, k . q and v . dO."""
+        count = self.plan.policy.queries_at_once
+
+        def start(runs: Runs, queries: Matrix) -> Array:
+            product, column = None, 0
+            for run in runs:
+                right = queries.rows(first, count).columns(column, run.shape[1])
+                product = products.start(run, right.T, product)
+                column += run.shape[1]
+            assert product is not None
+            return product
+
+        k = strip.k.columns(0, padded(self.inputs.k.shape[-1]))
+        return self.derivative(strip, first), start([k], strip.q), start(strip.v, strip.d_out)
+
+    def differentiate(self, strip: Strip, products: Products) -> tuple[Array, Array]:
+        """A strip's weights after dropout, and the cotangent of its k . q, both in 16 bits."""
+        kept, cotangents = [], []
+        for first in range(0, strip.q.shape[0], self.plan.policy.queries_at_once):
+            tile, qk, d_weights = self.start_logits(strip, first, products)
+            qk = products.finish(qk)
+            weights = tile.weights(qk)
+            d_scores = tile.d_scores(weights, products.finish(d_weights))
+            cotangent = self.d_products(tile, qk, weights, d_scores)
+            kept.append(self.narrow(tile.dropped(weights)))
+            cotangents.append(self.narrow(cotangent))
+            barriers.scheduling_fence(kept[-1], cotangents[-1])
+        return jnp.concatenate(kept, 1), jnp.concatenate(cotangents, 1)
+
+    def d_products(self, tile: Derivative, qk: Array, weights: Array, d_scores: Array) -> Array:
+        """The cotangent of k . q, or in a correcting pass what the first one's fell short by."""
+        plan, where = self.plan, tile.coordinates
+
+        def add(number: int, cotangent: Array, place: Array | None) -> None:
+            where.add(self.sums.operands[number], self.warp(cotangent), cotangent, place=place)
+
+        def pull(d_scores: Array, wanted: Sequence[int]) -> Array:
+            if self.inputs.score is None:
+                return d_scores
+            return tile.pull(qk, weights, d_scores * (plan.rules.factor / plan.scale), wanted, add)
+
+        if self.sums.rows is not None:
+            where.add(self.sums.rows, self.warp(d_scores), d_scores)
+        if self.inputs.excess is None:
+            return pull(d_scores, plan.wanted)
+        first = pull(d_scores, ())
+        rounding = first - self.narrow(first).astype(first.dtype)
+        return rounding + pull(-weights * where.load(self.inputs.excess), plan.wanted)
+
+    def derivative(self, strip: Strip, offset: int) -> Derivative:
+        policy, sizes, step, first = self.plan.policy, self.plan.sizes, strip.step, strip.first + offset
+        query = step.column * policy.queries + first
+        # `use >> 31` is 0. If ptxas knew, it would hold across steps all that depends on keys alone.
+        key = step.item.row * policy.keys + self.first_key + (step.use >> 31)
+        overhangs = sizes[-2] % policy.queries != 0, sizes[-1] % policy.keys != 0
+        shape = 64, policy.queries_at_once
+        tile = TileCoordinates(sizes, step.item.batch, step.head, (query, key), shape, overhangs, transposed=True)
+        statistics = self.scratch.statistics, self.scratch.queries.slot(step.use), first
+        return Derivative(self.plan.rules, tile, self.inputs, strip.masked, *statistics)
+
+    def narrow(self, tile: Array) -> Array:
+        return registers.narrow(tile, self.inputs.q.dtype)
+
+    def start_dq(self, products: Products, d_products: Matrix, k: Matrix) -> Array:
+        return products.start(*self.engine.factors_to_add(d_products, k))
+
+    def add_to_dq(self, step: Step, piece: Array, copy: Index, row: Index, column: Index) -> None:
+        batch = copy * self.inputs.q.shape[0] + step.item.batch
+        corner = Corner(batch, step.column * self.plan.policy.queries + row, step.head, column)
+        staging = self.engine.own(self.scratch.staging, self.warpgroup)
+        self.store(piece, staging, self.sums.dq, corner, add=True)
+
+    def store(self, values: Array, staging: Matrix | None, array: Ref, corner: Corner, *, add: bool = False) -> None:
+        policy, (_, length, _, width) = self.plan.policy, array.shape
+        whole = length % max(policy.queries, policy.keys) == 0 and width == policy.width(width)
+        self.engine.store(values, staging, array, corner, whole=whole, add=add)
+
+    @property
+    def replica(self) -> Index:
+        """In deterministic mode, which of the blocks that work on one key head this is."""
+        batches, _, kv_heads, _ = self.inputs.k.shape
+        return divide(launch.block_index(), batches * kv_heads)[0] if self.plan.deterministic else 0
+
+    def warp(self, tile: Array) -> Array:
+        """Which of those that work on one key head holds each element."""
+        warpgroup = self.replica * self.plan.policy.warpgroups + self.warpgroup
+        return warpgroup * 4 + (registers.iota(tile, 0) >> 4)

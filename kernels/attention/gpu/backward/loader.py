@@ -1,0 +1,73 @@
+"""How the backward kernel's tiles reach shared memory."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+from jax import lax
+from jax.experimental import pallas as pl
+
+from tilemax.kernels.attention.gpu.backward.plan import Inputs, Item, Scratch, Step, for_each_head
+from tilemax.kernels.attention.plan.policy import BackwardPolicy
+from tilemax.kernels.mosaic import memory
+from tilemax.kernels.mosaic.engines.protocol import Corner
+from tilemax.kernels.mosaic.indices import Index
+from tilemax.kernels.mosaic.memory import Ref
+from tilemax.kernels.mosaic.panels import Matrix
+from tilemax.kernels.mosaic.pipelines import Ring
+
+
+@dataclasses.dataclass(frozen=True)
+class Loader:
+    """A loading warpgroup calls `load`. The computing ones call `refill_...` when a slot is free."""
+
+    policy: BackwardPolicy
+    inputs: Inputs
+    scratch: Scratch
+
+    def load(self, item: Item, uses: jax.Array) -> jax.Array:
+        def for_head(first: Step, _: None) -> None:
+            def for_step(n: jax.Array, _: None) -> None:
+                self._queries(first.later(n))
+                self._cotangents(first.later(n))
+
+            lax.fori_loop(0, first.visits.total, for_step, None)
+
+        self._keys(item)
+        return for_each_head(self.inputs, item, for_head, uses, None)[0]
+
+    def refill_keys(self, item: Item) -> None:
+        self.policy.engine.refill(lambda: self._keys(item))
+
+    def refill_queries(self, step: Step) -> None:
+        self._refill(self._queries, step)
+
+    def refill_cotangents(self, step: Step) -> None:
+        self._refill(self._cotangents, step)
+
+    def _refill(self, load: Callable[[Step], None], step: Step) -> None:
+        """If there is such a step."""
+        exists = step.number < step.visits.total
+        self.policy.engine.refill(lambda: pl.when(exists)(lambda: load(step)))
+
+    def _keys(self, item: Item) -> None:
+        engine, ring = self.policy.engine, self.scratch.keys
+        corner = Corner(item.batch, item.row * self.policy.keys, item.kv_head)
+        engine.copy_in(self.inputs.k, corner, ring.claim(item.number), ring.filled, 0)
+        engine.copy_in(self.inputs.v, corner, Matrix.of(self.scratch.values), ring.filled, 0)
+
+    def _queries(self, step: Step) -> None:
+        statistics, ring = self.inputs.statistics, self.scratch.queries
+        slot = self._rows(step, self.inputs.q, ring)
+        source = memory.address(statistics, (step.item.batch, step.head, step.column))
+        buffer = self.scratch.statistics
+        self.policy.engine.copy_slot_in(statistics, source, buffer, ring.filled, slot)
+
+    def _cotangents(self, step: Step) -> None:
+        self._rows(step, self.inputs.d_out, self.scratch.cotangents)
+
+    def _rows(self, step: Step, array: Ref, ring: Ring) -> Index:
+        corner = Corner(step.item.batch, step.column * self.policy.queries, step.head)
+        matrix = ring.claim(step.use)
+        self.policy.engine.copy_in(array, corner, matrix, ring.filled, matrix.slot)
+        return matrix.slot

@@ -1,0 +1,124 @@
+"""What the backward kernel works on."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from tilemax.kernels.attention.gpu.scheduler import TileScheduler, Visits
+from tilemax.kernels.attention.plan.policy import BackwardPolicy
+from tilemax.kernels.attention.plan.problem import Callback, Rules
+from tilemax.kernels.mosaic import memory, panels
+from tilemax.kernels.mosaic.indices import Index
+from tilemax.kernels.mosaic.memory import Ref
+from tilemax.kernels.mosaic.pipelines import Ring
+
+Array = jax.Array
+
+
+class Inputs(NamedTuple):
+    q: Ref
+    k: Ref
+    v: Ref
+    d_out: Ref
+    statistics: Ref  # (batch, heads, query tiles, 3, queries)
+    excess: Ref | None  # (*B, H, T, 1), in a pass that corrects another.
+    queries_in_use: Ref | None
+    keys_in_use: Ref | None
+    score: Callback | None
+    mask: Callback | None
+    dropout: Callback | None
+    scheduler: TileScheduler
+
+
+class Sums(NamedTuple):
+    """Short of `Plan.scale`. In deterministic mode, whatever adds concurrently has its own copy."""
+
+    dq: Ref  # (copies * batch, T, H, D)
+    operands: list[Ref]  # (copies, *an operand's axes)
+    # (copies, *B, H, T, 1): the logits' cotangents, not scaled, in a pass that is to be corrected.
+    rows: Ref | None
+
+
+class Scratch(NamedTuple):
+    keys: Ring
+    values: Ref  # These travel with the keys.
+    queries: Ring
+    cotangents: Ring
+    statistics: Ref  # These travel with the queries.
+    exchange: Ref | None
+    staging: Ref | None
+
+
+class Item(NamedTuple):
+    """A tile of keys."""
+
+    batch: Array
+    kv_head: Array
+    row: Array
+    number: Array  # How many the block has had before this one.
+
+
+class Step(NamedTuple):
+    """A tile of one head's queries against an item."""
+
+    item: Item
+    head: Array
+    visits: Visits
+    number: Index  # Among the visits.
+    use: Array  # Of the rings of queries and cotangents.
+
+    @property
+    def column(self) -> Index:
+        return self.visits.column(self.number)
+
+    def later(self, steps: Index) -> "Step":
+        return self._replace(number=self.number + steps, use=self.use + steps)
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    rules: Rules
+    policy: BackwardPolicy
+    sizes: tuple[int, ...]  # (*B, H, T, S)
+    wanted: tuple[int, ...]  # Of the score's operands.
+    # What the products' cotangents are short of when they are rounded to 16 bits.
+    scale: float
+    items: int
+    blocks: int
+    deterministic: bool
+
+    def scratch(self, inputs: Inputs) -> Scratch:
+        policy, engine, dtype = self.policy, self.policy.engine, inputs.q.dtype
+
+        def buffer(slots: int, rows: int, array: Ref) -> Ref:
+            return panels.buffer(slots, rows, policy.width(array.shape[-1]), dtype)
+
+        exchange = panels.buffer(*policy.exchange_shape, dtype)
+        return Scratch(
+            keys=engine.ring(buffer(1, policy.keys, inputs.k), copies=2),
+            values=buffer(1, policy.keys, inputs.v),
+            queries=engine.ring(buffer(policy.stages, policy.queries, inputs.q), copies=2),
+            cotangents=engine.ring(buffer(policy.cotangent_stages, policy.queries, inputs.d_out)),
+            statistics=memory.shared((policy.stages, 3, policy.queries), jnp.float32),
+            exchange=None if policy.exchanges_in_values else exchange,
+            staging=engine.staging(64, 64, jnp.float32),
+        )
+
+
+def for_each_head[Carry](
+    inputs: Inputs, item: Item, body: Callable[[Step, Carry], Carry], uses: Array, carry: Carry
+) -> tuple[Array, Carry]:
+    """Folds `body` over the first step of each head in the group, counting uses of the rings."""
+    group = inputs.q.shape[2] // inputs.k.shape[2]
+
+    def for_head(member: Index, state: tuple[Array, Carry]) -> tuple[Array, Carry]:
+        (uses, carry), head = state, item.kv_head * group + member
+        visits = inputs.scheduler.visits(item.batch, head, item.row)
+        return uses + visits.total, body(Step(item, head, visits, 0, uses), carry)
+
+    start = uses, carry
+    return for_head(0, start) if group == 1 else lax.fori_loop(0, group, for_head, start)

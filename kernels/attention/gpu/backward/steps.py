@@ -1,0 +1,146 @@
+"""One step of the backward kernel, for each way in which its warpgroups divide dK and dV."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+
+from tilemax.kernels.attention.gpu.backward.kernel import Kernel, KeySums, Runs, Strip
+from tilemax.kernels.attention.gpu.backward.plan import Step
+from tilemax.kernels.mosaic import panels
+from tilemax.kernels.mosaic.engines.protocol import Products
+from tilemax.kernels.mosaic.indices import Index, divide
+from tilemax.kernels.mosaic.panels import Matrix
+
+Array = jax.Array
+
+
+class _Piece(NamedTuple):
+    """64 x 64 of dQ."""
+
+    factors: tuple[Matrix, Matrix]
+    place: tuple[Index, Index, Index]  # The copy of dQ, and the row and column in the step's tile.
+
+
+class OwnKeys(Kernel):
+    """Each warpgroup has 64 keys to itself, so dV and dK are fed from its registers."""
+
+    @property
+    def first_key(self) -> Index:
+        return self.warpgroup * 64
+
+    @property
+    def shares_d_products(self) -> bool:
+        return self.plan.policy.shares_d_products(self.inputs.q.shape[-1])
+
+    def step(self, step: Step, k: Matrix, v: Runs, sums: KeySums, *, masked: bool) -> KeySums:
+        engine, scratch, policy, (dk, dv) = self.engine, self.scratch, self.plan.policy, sums
+        assert scratch.exchange is not None
+        q, d_out = self.wait_for_queries(step, masked=masked)
+        shared, products = Matrix.of(scratch.exchange, divide(step.use, 2)[1]), Products(engine)
+        for first in range(0, policy.queries, 64):
+            strip = Strip(step, first, k, v, q.rows(first, 64), d_out.rows(first, 64), masked)
+            d_products, dv = self.differentiate_and_start_dv(strip, products, dv)
+            engine.write(shared.rows(self.first_key, 64).columns(first, 64), d_products)
+            if first + 64 < policy.queries:
+                dk = products.start(d_products, strip.q, dk)
+        if self.shares_d_products:
+            engine.share()
+        else:
+            engine.commit()
+        self.loader.refill_cotangents(step.later(policy.cotangent_stages))
+
+        (factors, place), *more_pieces = self.pieces_of_dq(shared, k)
+        dq = self.start_dq(products, *factors)
+        dk = products.start(d_products, strip.q, dk)
+        dv = products.finish(dv)
+        scratch.cotangents.release(step.use)
+        self.add_to_dq(step, products.finish(dq), *place)
+        dk = products.finish(dk)
+        scratch.queries.release(step.use)
+        self.loader.refill_queries(step.later(policy.stages))
+        for factors, place in more_pieces:
+            self.add_to_dq(step, products.finish(self.start_dq(products, *factors)), *place)
+        return dk, dv
+
+    def differentiate_and_start_dv(self, strip: Strip, products: Products, dv: Array) -> tuple[Array, Array]:
+        rules = self.plan.rules
+        if self.plan.policy.queries_at_once < 64 or rules.score or rules.dropout or rules.corrected:
+            weights, d_products = self.differentiate(strip, products)
+            return d_products, products.start(weights, strip.d_out, dv)
+        # There are registers for starting on dV at once, which keeps the tensor cores busy.
+        tile, qk, d_weights = self.start_logits(strip, 0, products)
+        weights = tile.weights(products.finish(qk))
+        dv = products.start(self.narrow(weights), strip.d_out, dv)
+        return self.narrow(tile.d_scores(weights, products.finish(d_weights))), dv
+
+    def pieces_of_dq(self, d_products: Matrix, k: Matrix) -> list[_Piece]:
+        """Those that this warpgroup adds."""
+        policy, copy = self.plan.policy, self.replica
+        if self.shares_d_products:
+            k, first, stride = Matrix.of(k.ref, k.slot), self.warpgroup, policy.warpgroups
+        else:
+            d_products, first, stride = d_products.rows(self.first_key, 64), 0, 1
+            if self.plan.deterministic:
+                copy = copy * policy.warpgroups + self.warpgroup
+        pieces, across = [], k.shape[1] // 64
+        for piece in range(0, policy.queries // 64 * across, stride):
+            row, column = (64 * i for i in divide(first + piece, across))
+            factors = d_products.columns(row, 64).T, k.columns(column, 64)
+            pieces.append(_Piece(factors, (copy, row, column)))
+        return pieces
+
+
+class OwnColumns(Kernel):
+    """Two warpgroups share 64 keys. Each takes half the queries' logits, then half the columns."""
+
+    @property
+    def first_key(self) -> Index:
+        return 0
+
+    def own_columns(self, matrix: Matrix) -> Matrix:
+        width = matrix.shape[1] // self.plan.policy.warpgroups
+        return matrix.columns(self.warpgroup * width, width)
+
+    def hold(self, v: Matrix) -> Runs:
+        if not self.plan.policy.exchanges_in_values:
+            return [v]
+        rest = [v.columns(64, v.shape[1] - 64)] if v.shape[1] > 64 else []
+        return [panels.read(v.columns(0, 64)), *rest]
+
+    def step(self, step: Step, k: Matrix, v: Runs, sums: KeySums, *, masked: bool) -> KeySums:
+        scratch, policy, (dk, dv) = self.scratch, self.plan.policy, sums
+        q, d_out = self.wait_for_queries(step, masked=masked)
+        count, products = policy.queries // policy.warpgroups, Products(self.engine)
+        first = self.warpgroup * count
+        strip = Strip(step, first, k, v, q.rows(first, count), d_out.rows(first, count), masked)
+        weights, d_products = self.exchange(first, self.differentiate(strip, products))
+
+        dv = products.start(weights.T, self.own_columns(d_out), dv)
+        self.loader.refill_cotangents(step.later(policy.cotangent_stages))
+        own = self.own_columns(k)
+        pieces = [own.columns(column, 64) for column in range(0, own.shape[1], 64)]
+        starts = [functools.partial(self.start_dq, products, d_products, x) for x in pieces]
+        dq = self.engine.start_each(starts, step.use)
+        dk = products.start(d_products.T, self.own_columns(q), dk)
+        self.loader.refill_queries(step.later(policy.stages))
+        dv = products.finish(dv)
+        scratch.cotangents.release(step.use)
+        for piece, product in zip(pieces, dq, strict=True):
+            self.add_to_dq(step, products.finish(product), self.replica, 0, piece.column)
+        dk = products.finish(dk)
+        scratch.queries.release(step.use)
+        return dk, dv
+
+    def exchange(self, first: Index, tiles: Sequence[Array]) -> list[Matrix]:
+        """Joins the warpgroups' tiles in shared memory, with a row for each of the queries."""
+        policy, scratch = self.plan.policy, self.scratch
+        ref = scratch.values if scratch.exchange is None else scratch.exchange
+        buffer = Matrix.of(ref).columns(0, policy.keys)
+        joined = [buffer.rows(n * policy.queries, policy.queries) for n in range(len(tiles))]
+        self.meet()
+        for matrix, tile in zip(joined, tiles, strict=True):
+            self.engine.write(matrix.rows(first, tile.shape[1]).T, tile)
+        self.engine.share()
+        return joined

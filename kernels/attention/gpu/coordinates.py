@@ -1,0 +1,135 @@
+"""Where a tile in registers lies among the logits, and what callbacks and operands hold there."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from tilemax.kernels.attention.plan.problem import Callback
+from tilemax.kernels.attention.plan.schedule import Pair
+from tilemax.kernels.callbacks import Operand
+from tilemax.kernels.mosaic import layouts, memory, registers
+from tilemax.kernels.mosaic.indices import Index, divide
+from tilemax.kernels.mosaic.memory import Predicate, Ref, address
+
+Array = jax.Array
+
+
+class Line(NamedTuple):
+    """Values over a tile: a scalar with no side, or a vector and the side that it runs along."""
+
+    values: Index
+    side: int | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class TileCoordinates:
+    """Side 0 is the queries and side 1 the keys. A `transposed` tile has keys along its rows."""
+
+    sizes: tuple[int, ...]  # (*B, H, T, S)
+    batch: Index  # A flat index.
+    head: Index
+    starts: tuple[Index, Index]
+    shape: Pair
+    overhangs: tuple[bool, bool]  # Whether any of the kernel's tiles passes the end of each side.
+    transposed: bool = False
+    pack: int = 1  # Each query takes this many rows, for as many heads from `head` on.
+
+    @property
+    def like(self) -> Array:
+        return layouts.zeros(self.shape)
+
+    def axis(self, side: int) -> int:
+        return side ^ self.transposed
+
+    @functools.cached_property
+    def index(self) -> list[Line]:
+        """Along each axis of the problem."""
+        batch, rest = [], self.batch
+        for size in reversed(self.sizes[:-3]):
+            rest, position = divide(rest, size)
+            batch.append(Line(position))
+        queries, keys = map(self._count, (0, 1))
+        head = Line(self.head)
+        if self.pack > 1:
+            queries, member = divide(queries, registers.expand(jnp.int32(self.pack), queries))
+            head = Line(self.head + member, 0)
+        return [*reversed(batch), head, Line(queries, 0), Line(keys, 1)]
+
+    def spread(self, values: Index, side: int | None) -> Array:
+        if side is None:
+            return jnp.asarray(values)
+        return registers.expand(values, self.like, self.axis(side))
+
+    def load_line(self, ref: Ref) -> tuple[Array, int | None]:
+        """Of an array that varies along one side at most."""
+        side = next(iter(self._sides(ref.shape)), None)
+        is_ragged = side is not None and self.overhangs[side] and ref.shape[side - 2] > 1
+        where = self._inside(side) if side is not None and is_ragged else True
+        pairs = (0, 2) if side is not None and self._in_pairs(ref.shape) else None
+        place = address(ref, [line.values for line in self.index])
+        return memory.gather(ref, place, where=where, vector=pairs), side
+
+    def load(self, ref: Ref) -> Array:
+        """An operand's elements, as a scalar or a tile."""
+        if len(self._sides(ref.shape)) < 2:
+            return self.spread(*self.load_line(ref))
+        index, inside = self._in_tiles(ref.shape)
+        pairs = (1, 2) if self._in_pairs(ref.shape) else None
+        return memory.gather(ref, address(ref, index), where=inside, vector=pairs)
+
+    def bind(self, callback: Callback) -> Callable[..., list[Array]]:
+        """Loads the operands. Returns `run(program, *values)`, for the program or its pullback."""
+        index = callback.index(*(self.spread(*line) for line in self.index[-2:]))
+        operands = [*map(self._operand, callback.operands)]
+        return lambda program, *values: program.in_kernel(self.like, values, index, operands)
+
+    def evaluate(self, callback: Callback, *values: Array) -> Array:
+        return self.bind(callback)(callback.program, *values)[0]
+
+    def hide(self, scores: Array, mask: Callback | None, *, sides: Sequence[int]) -> Array:
+        """Puts -inf where the mask is False, and past the ends of these sides."""
+        conditions = self._before_ends(sides) + ([] if mask is None else [self.evaluate(mask)])
+        return jnp.where(functools.reduce(jnp.logical_and, conditions), scores, -jnp.inf)
+
+    def add(self, sums: Ref, copy: Index, values: Array, *, place: Array | None = None) -> None:
+        """Adds a tile to `sums[copy]`, which has an operand's axes. A table also needs `place`."""
+        index, inside = self._in_tiles(sums.shape[1:])
+        varying = self._sides(sums.shape[1:]) if place is None else (0, 1)
+        uniform = tuple(self.axis(side) for side in (0, 1) if side not in varying)
+        terms = address(sums, [copy, *index, *([] if place is None else [place])])
+        memory.scatter_add(sums, terms, values, where=inside, uniform=uniform)
+
+    def _operand(self, ref: Ref) -> Operand:
+        if ref.ndim == len(self.sizes):
+            return self.load(ref)
+        index, inside = self._in_tiles(ref.shape)
+        return lambda place: memory.gather(ref, address(ref, [*index, place]), where=inside)
+
+    def _count(self, side: int) -> Array:
+        return layouts.count_along(self.axis(side), self.shape[self.axis(side)], self.starts[side])
+
+    def _inside(self, side: int) -> Array:
+        return jnp.less(self.index[side - 2].values, self.sizes[side - 2])
+
+    def _before_ends(self, sides: Sequence[int]) -> list[Array]:
+        return [self.spread(self._inside(side), side) for side in sides if self.overhangs[side]]
+
+    def _sides(self, shape: Sequence[int]) -> list[int]:
+        """Those along which an array varies."""
+        lines = (line for line, size in zip(self.index, shape, strict=False) if size > 1)
+        return sorted({line.side for line in lines if line.side is not None})
+
+    def _in_tiles(self, shape: Sequence[int]) -> tuple[list[Array], Predicate]:
+        """The index of each element in an array, and whether it is in bounds."""
+        inside = self._before_ends(self._sides(shape))
+        index = [self.spread(*line) for line in self.index]
+        return index, functools.reduce(jnp.logical_and, inside) if inside else True
+
+    def _in_pairs(self, shape: Sequence[int]) -> bool:
+        """Whether the two columns in one register are an aligned pair in an array."""
+        side = self.axis(1)
+        return shape[side - 2] % 2 == 0 and (side == 1 or shape[-1] == 1)

@@ -1,0 +1,1 @@
+"""The forward kernel, which also decodes."""

@@ -1,0 +1,50 @@
+"""Lays a problem's arrays out as both kernels take them: with one batch axis."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+
+from tilemax.kernels.attention.plan import schedule
+from tilemax.kernels.attention.plan.problem import Callback, Problem
+from tilemax.kernels.attention.plan.schedule import Table
+from tilemax.kernels.callbacks.in_kernel import conversions
+from tilemax.kernels.mosaic.sizes import ELEMENT_BYTES, padded
+
+Array = jax.Array
+
+
+def flat(array: Array) -> Array:
+    """Queries, keys or values, with rows of a multiple of 16 bytes, as copies need."""
+    width = array.shape[-1]
+    padding = padded(max(width, 1), 16 // ELEMENT_BYTES) - width
+    array = jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, padding)])
+    return array.reshape(-1, *array.shape[-3:])
+
+
+def restored(array: Array, like: Array) -> Array:
+    """Undoes `flat`."""
+    return array[..., : like.shape[-1]].reshape(like.shape)
+
+
+def callbacks(problem: Problem) -> tuple[Callback | None, Callback | None, Callback | None]:
+    return jax.tree.map(conversions.loadable, (problem.score, problem.mask, problem.dropout))
+
+
+def kinds(problem: Problem, tile: schedule.Pair) -> Table:
+    """As (batch, heads, query tiles, key tiles), with 1 on the first two where they do not vary."""
+    found = schedule.classify(problem.mask, problem.lengths, tile)
+    return found[None, None] if found.ndim == 2 else flat_batch(problem, jnp.asarray(found), 3)
+
+
+def in_use(problem: Problem, side: int) -> Array | None:
+    flags = schedule.in_use_if_padded(problem, side)
+    return None if flags is None else flat_batch(problem, flags, 1)
+
+
+def flat_batch(problem: Problem, array: Array, trailing: int) -> Array:
+    """Joins the batch axes, which are all but the `trailing` ones."""
+    rest = array.shape[array.ndim - trailing :]
+    if array.size > math.prod(rest):
+        array = jnp.broadcast_to(array, problem.batch_shape + rest)
+    return array.reshape(-1, *rest)

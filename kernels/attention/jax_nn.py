@@ -1,0 +1,165 @@
+"""`jax.nn.dot_product_attention`'s signature and habits, on top of `attention`."""
+
+import functools
+import operator
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from tilemax.kernels.attention.api import attention
+from tilemax.kernels.attention.masking import masks
+from tilemax.kernels.attention.masking.formulas import integers
+from tilemax.kernels.dispatch.backends import Backend
+from tilemax.kernels.transforms.debugging import opaque
+from tilemax.kernels.transforms.settings import relaxed_promotion
+
+# jax.nn gives hidden keys this logit, so it is also the residual of a row that sees none.
+_HIDDEN_LOGIT = np.float32(-0.7 * float(np.finfo(np.float32).max))
+
+
+@opaque
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    scale: ArrayLike | None = None,
+    is_causal: bool = False,
+    query_seq_lengths: ArrayLike | None = None,
+    key_value_seq_lengths: ArrayLike | None = None,
+    local_window_size: int | tuple[int, int] | None = None,
+    implementation: Literal["xla", "cudnn"] | None = None,
+    return_residual: bool = False,
+    backend: Backend | None = None,
+) -> Any:
+    """Replaces `jax.nn.dot_product_attention`, and keeps its habits where `attention` has others.
+
+    Args:
+      query: `(B, T, H, D)`. This and the next four arguments may leave out leading axes.
+      key: `(B, S, Hkv, D)`.
+      value: `(B, S, Hkv, Dv)`.
+      bias: Added to the logits, broadcast to `(B, H, T, S)`.
+      mask: Booleans, broadcast likewise. A row that sees no key gives the mean of `value`.
+      scale: `D**-0.5` by default.
+      is_causal: Query `i` sees keys 0 to `i`, whatever the two lengths.
+      query_seq_lengths: `(B,)`. Later rows give 0.
+      key_value_seq_lengths: `(B,)`. Later keys are hidden, and may hold NaN.
+      local_window_size: Query `i` sees keys `i - left` to `i + right`. One number stands for both.
+      implementation: `"xla"` means `backend="xla"`. `"cudnn"` and None leave the choice to `backend`.
+      return_residual: Also return the log-sum-exp, `(B, T, H)`, in the input's dtype and without a gradient.
+      backend: As for `attention`.
+    """
+    shape = jnp.asarray(query).shape
+    q, k, v = _with_four_axes(query, "query"), _with_four_axes(key, "key"), _with_four_axes(value, "value")
+    (batch, q_len), kv_len = q.shape[:2], k.shape[1]
+    live_q = _before(query_seq_lengths, batch, q_len, "query_seq_lengths")
+    live_kv = _before(key_value_seq_lengths, batch, kv_len, "key_value_seq_lengths")
+    window = _window(local_window_size)
+
+    parts: list[masks.Mask] = [masks.causal()] if is_causal else []
+    if window is not None:
+        parts.append(masks.window(left=window[0], right=window[1]))
+    q_positions = np.arange(q_len, dtype=np.int32) if parts and q_len != kv_len else None
+    if live_q is not None or live_kv is not None:
+        parts.append(masks.valid(q=live_q, kv=live_kv))
+    if mask is not None:
+        parts.append(masks.dense(_with_four_axes(mask, "mask")))
+    if bias is not None:
+        bias = _with_four_axes(bias, "bias")
+        bias = bias if jnp.issubdtype(bias.dtype, jnp.inexact) else bias.astype(jnp.float32)
+    blind_rows = mask is not None or live_kv is not None or not _reaches_every_row(window, q_len, kv_len)
+
+    result = attention(
+        q,
+        k,
+        v,
+        mask=functools.reduce(operator.and_, parts) if parts else None,
+        bias=bias,
+        scale=scale,
+        q_positions=q_positions,
+        return_lse=blind_rows or return_residual,
+        backend=_backend(implementation, backend),
+    )
+    if not (blind_rows or return_residual):
+        return result.reshape(*shape[:-1], result.shape[-1])
+    out, lse = result
+    if blind_rows and kv_len:
+        out = fill_blind_rows(out, jax.lax.stop_gradient(lse), v, live_q, live_kv, counts_padding=True)
+    out = out.reshape(*shape[:-1], out.shape[-1])
+    if not return_residual:
+        return out
+    residual = jnp.maximum(jax.lax.stop_gradient(lse), jnp.asarray(_HIDDEN_LOGIT, lse.dtype))
+    return out, residual.astype(out.dtype).reshape(shape[:-1])
+
+
+@functools.partial(jax.jit, static_argnames="counts_padding")
+@relaxed_promotion()
+def fill_blind_rows(
+    out: jax.Array,
+    lse: jax.Array,
+    v: jax.Array,
+    live_q: jax.Array | None,
+    live_kv: jax.Array | None,
+    *,
+    counts_padding: bool,
+) -> jax.Array:
+    """Gives the mean of `v` to the live queries that saw no key. Padding that does not count is taken as zeros."""
+    blind = lse == -jnp.inf
+    if live_q is not None:
+        blind &= live_q[..., None]
+
+    @jax.checkpoint
+    def mean(v: jax.Array) -> jax.Array:
+        if live_kv is not None:  # jax.nn counts the padding too, but garbage there must stay there.
+            v = jnp.where(live_kv[..., None, None] | (jnp.isfinite(v) & counts_padding), v, 0)
+        return v.mean(-3, dtype=lse.dtype)
+
+    # Such rows are rare, and a short sequence in a long cache should not pay for reading all of it.
+    means = jax.lax.cond(blind.any(), mean, lambda v: jnp.zeros_like(v[..., 0, :, :], lse.dtype), v)
+    *batch, kv_heads, size = means.shape
+    means = jnp.broadcast_to(means[..., None, :], (*batch, kv_heads, out.shape[-2] // kv_heads, size))
+    return jnp.where(blind[..., None], means.reshape(*batch, 1, *out.shape[-2:]), out).astype(out.dtype)
+
+
+def _with_four_axes(x: ArrayLike, name: str) -> jax.Array:
+    x = jnp.asarray(x)
+    if x.ndim > 4:
+        raise ValueError(f"{name} must have at most 4 axes, got shape {x.shape}: tilemax.attention takes more")
+    return jnp.expand_dims(x, range(4 - x.ndim))
+
+
+def _before(lengths: ArrayLike | None, batch: int, size: int, name: str) -> jax.Array | None:
+    if lengths is None:
+        return None
+    lengths = integers(lengths, name, "batch").array
+    if lengths.shape != (batch,):
+        raise ValueError(f"{name} must have shape {(batch,)}, one length for each sequence, got {lengths.shape}")
+    return jnp.arange(size, dtype=jnp.int32)[None] < lengths[:, None]
+
+
+def _window(size: Any) -> tuple[Any, Any] | None:
+    if size is None:
+        return None
+    sides = tuple(size) if isinstance(size, tuple | list) or jnp.ndim(size) else (size, size)
+    if len(sides) != 2:
+        raise ValueError(f"local_window_size must be an integer or a pair (left, right), got {size!r}")
+    return sides
+
+
+def _reaches_every_row(window: tuple[Any, Any] | None, q_len: int, kv_len: int) -> bool:
+    if window is None:
+        return True
+    return all(isinstance(side, int | np.integer) and side >= 0 for side in window) and q_len - kv_len <= window[0]
+
+
+def _backend(implementation: str | None, backend: Backend | None) -> Backend | None:
+    if implementation not in (None, "xla", "cudnn"):
+        raise ValueError(f'implementation must be "xla", "cudnn" or None, got {implementation!r}')
+    if implementation == "xla" and backend not in (None, "xla"):
+        raise ValueError(f'implementation="xla" means backend="xla", but got backend={backend!r}: leave one out')
+    return "xla" if implementation == "xla" else backend

@@ -1,0 +1,1 @@
+"""Masks, scores and dropout: each has one definition, which all backends evaluate."""

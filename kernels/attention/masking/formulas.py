@@ -1,0 +1,150 @@
+"""What masks and scores are made of: a rule on scalars, and arrays that each give it one element."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tilemax.kernels.checks import saturated
+
+# What an array's axes are. Those for "q" are (*B, T), for "kv" (*B, S), and for "all" (*B, H, T, S).
+Along = Literal["nothing", "batch", "head", "q", "kv", "all"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Indices:
+    """The `ix` of a callback: where one logit lies, as int32 scalars."""
+
+    batch: tuple[Any, ...]
+    head: Any
+    kv_head: Any
+    q: Any
+    kv: Any
+    kv_pos: Any
+    _q_pos: Any
+
+    @property
+    def q_pos(self) -> Any:
+        if self._q_pos is None:
+            raise ValueError(
+                "q_positions is required when a mask or score reads positions and q and k differ in length: "
+                "pass arange(T) to align the first tokens, or arange(S - T, S) to align the last"
+            )
+        return self._q_pos
+
+
+def _axes(along: Along, batch: tuple[Any, ...], head: Any, q: Any, kv: Any) -> tuple[Any, ...]:
+    choices = {"batch": batch, "head": (head,), "q": (*batch, q), "kv": (*batch, kv), "all": (*batch, head, q, kv)}
+    return choices.get(along, ())
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Parameter:
+    array: Any
+    name: str = dataclasses.field(metadata=dict(static=True))
+    along: Along = dataclasses.field(metadata=dict(static=True))
+
+    def aligned(self, sizes: tuple[int, ...]) -> jax.Array:
+        """The array with the rank of `sizes`, which is (*B, H, T, S), and size 1 where it does not vary."""
+        rank, shape = len(sizes), self.array.shape
+        axes = _axes(self.along, tuple(range(rank - 3)), *range(rank - 3, rank))
+        expected = tuple(sizes[axis] for axis in axes)
+        rank_fits = len(shape) == len(axes) if self.along == "all" else len(shape) <= len(axes)
+        if not rank_fits or any(size not in (1, full) for size, full in zip(shape[::-1], expected[::-1], strict=False)):
+            names = ", ".join(_axes(self.along, ("*B",), "H", "T", "S"))
+            wanted = f"have shape ({names}) = {expected}, or 1 on any axis" if axes else "be a scalar"
+            raise ValueError(f"{self.name} must {wanted}, got shape {shape}")
+        return jnp.expand_dims(self.array, [axis for axis in range(rank) if axis not in axes[len(axes) - len(shape) :]])
+
+    def at(self, ix: Any) -> jax.Array:
+        index = _axes(self.along, tuple(ix.batch), ix.head, ix.q, ix.kv)
+        index = (0,) * (self.array.ndim - len(index)) + index[max(len(index) - self.array.ndim, 0) :]
+        return jnp.asarray(self.array)[tuple(0 if n == 1 else i for i, n in zip(index, self.array.shape, strict=True))]
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Constant:
+    """A number or a plain function, kept out of a pytree's leaves."""
+
+    value: Any
+
+
+def held(value: Any) -> Any:
+    """`value` as part of a pytree whose leaves are all arrays."""
+    if isinstance(value, jax.Array | np.ndarray) or not jax.tree_util.all_leaves([value]):
+        return value
+    return Constant(value)
+
+
+def released(value: Any) -> Any:
+    return value.value if isinstance(value, Constant) else value
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Formula:
+    """`rule(*arguments, *parts)`. The rule gets an element of each `Parameter`, and a function for each `Formula`."""
+
+    rule: Callable[..., Any] = dataclasses.field(metadata=dict(static=True))
+    parts: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, rule: Callable[..., Any], *parts: Any) -> Any:
+        return cls(rule, tuple(map(held, parts)))
+
+    def parameters(self) -> Iterator[Parameter]:
+        for part in self.parts:
+            if isinstance(part, Formula):
+                yield from part.parameters()
+            elif isinstance(part, Parameter):
+                yield part
+
+    def given(self, elements: Iterator[Any]) -> Callable[..., Any]:
+        """The formula as a function, taking an element for each of its `parameters()`."""
+        parts = [
+            x.given(elements) if isinstance(x, Formula) else next(elements) if isinstance(x, Parameter) else released(x)
+            for x in self.parts
+        ]
+        return lambda *arguments: self.rule(*arguments, *parts)
+
+    def __call__(self, *arguments: Any) -> Any:
+        """Evaluates at one logit. The last argument is `ix`."""
+        return self.given(parameter.at(arguments[-1]) for parameter in self.parameters())(*arguments)
+
+    def __repr__(self) -> str:
+        parts = [
+            f"{x.name}: {getattr(x.array, 'shape', '?')}" if isinstance(x, Parameter) else repr(released(x))
+            for x in self.parts
+        ]
+        return f"{self.rule.__name__.lstrip('_')}({', '.join(parts)})"
+
+
+def typed_array(value: Any, name: str, kind: Any) -> jax.Array:
+    """`value` as an array, whose dtype must be of this kind: `jnp.integer`, `jnp.floating` or `jnp.bool_`."""
+    try:
+        array = jnp.asarray(value)
+    except OverflowError as error:
+        raise ValueError(f"{name} must fit in 32 bits unless jax_enable_x64 is on, got {value}") from error
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be an array, got {type(value).__name__}") from error
+    if not jnp.issubdtype(array.dtype, kind):
+        expected = {jnp.integer: "an integer", jnp.floating: "a floating-point", jnp.bool_: "the bool"}[kind]
+        raise ValueError(f"{name} must have {expected} dtype, got {array.dtype}")
+    return array
+
+
+def integers(value: Any, name: str, along: Along) -> Parameter:
+    """As int32. Lengths and sizes beyond that mean what the greatest does."""
+    typed_array(value, name, jnp.integer)
+    return Parameter(saturated(value), name, along)
+
+
+def reals(value: Any, name: str, along: Along) -> Parameter:
+    """Integers are taken as the real numbers that they are."""
+    array = jnp.asarray(value)
+    array = array.astype(float) if jnp.issubdtype(array.dtype, jnp.integer) else array
+    return Parameter(typed_array(array, name, jnp.floating), name, along)

@@ -1,0 +1,101 @@
+"""`Variant`: the hooks of one kind of attention, bundled for reuse."""
+
+import functools
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from tilemax.kernels.attention.masking.formulas import held, reals, released
+from tilemax.kernels.attention.masking.masks import Mask, as_mask
+from tilemax.kernels.attention.masking.scores import Score, as_score
+from tilemax.kernels.checks import taking
+
+
+@jax.tree_util.register_pytree_node_class
+class Variant:
+    """A pytree of `query_transform(q)`, `logits_transform(s, ix)`, `logits_mask` (a mask or `fn(ix)`) and `soft_cap`.
+
+    In `a & b`, transforms chain left to right and masks are ANDed. Only one of the two may have a cap.
+    """
+
+    def __init__(
+        self,
+        *,
+        query_transform: Callable[[jax.Array], jax.Array] | None = None,
+        logits_transform: Callable[[Any, Any], Any] | None = None,
+        logits_mask: Any = None,
+        soft_cap: Any = None,
+    ) -> None:
+        self._hooks = (
+            None if query_transform is None else held(taking(query_transform, "query_transform", "q")),
+            None if logits_transform is None else as_score(logits_transform, "logits_transform"),
+            None if logits_mask is None else as_mask(logits_mask, "logits_mask"),
+            None if soft_cap is None else held(_checked_cap(soft_cap)),
+        )
+
+    @property
+    def query_transform(self) -> Callable[[jax.Array], jax.Array] | None:
+        return released(self._hooks[0])
+
+    @property
+    def logits_transform(self) -> Score | None:
+        return self._hooks[1]
+
+    @property
+    def logits_mask(self) -> Mask | None:
+        return self._hooks[2]
+
+    @property
+    def soft_cap(self) -> Any:
+        return released(self._hooks[3])
+
+    def __and__(self, other: "Variant") -> "Variant":
+        if not isinstance(other, Variant):
+            raise TypeError(f"a Variant composes with another Variant, got {type(other).__name__}")
+        chain = functools.partial(jax.tree_util.Partial, _chain)
+        joins: tuple[Callable[..., object], ...] = chain, Score.then, Mask.__and__, _two_caps
+        pairs = zip(self._hooks, other._hooks, joins, strict=True)
+        return self.tree_unflatten(None, [b if a is None else a if b is None else join(a, b) for a, b, join in pairs])
+
+    def __repr__(self) -> str:
+        names = ("query_transform", "logits_transform", "logits_mask", "soft_cap")
+        hooks = (f"{name}={released(x)!r}" for name, x in zip(names, self._hooks, strict=True) if x is not None)
+        return f"Variant({', '.join(hooks)})"
+
+    def tree_flatten(self) -> tuple[tuple[Any, ...], None]:
+        return self._hooks, None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, hooks: Any) -> "Variant":
+        variant = object.__new__(cls)
+        variant._hooks = tuple(hooks)
+        return variant
+
+
+def known_scalar(value: Any, name: str) -> Any:
+    """A Python float if `value` is known when tracing, and otherwise the traced scalar."""
+    if isinstance(value, numbers.Real):
+        return float(value)
+    if np.shape(value):
+        raise ValueError(f"{name} must be a scalar, got shape {np.shape(value)}")
+    if not isinstance(value, jax.Array | np.ndarray | np.generic):
+        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+    return reals(value, name, "nothing").array if isinstance(value, jax.core.Tracer) else float(value)
+
+
+def _checked_cap(soft_cap: Any) -> Any:
+    cap = known_scalar(soft_cap, "soft_cap")
+    if isinstance(cap, float) and not 0 < cap < np.inf:
+        raise ValueError(f"soft_cap must be positive and finite, or None, got {soft_cap}")
+    return soft_cap if isinstance(soft_cap, jax.Array) else cap  # An array stays a leaf, which can be trained.
+
+
+def _chain(first: Any, second: Any, q: jax.Array) -> jax.Array:
+    return released(second)(released(first)(q))
+
+
+def _two_caps(a: Any, b: Any) -> None:
+    raise ValueError(f"only one soft_cap may be given, got {released(a)} and {released(b)}")

@@ -1,0 +1,43 @@
+"""Attention over some of the keys, and how such parts merge: across splits, a ring, or calls."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from tilemax.kernels.attention.plan.problem import Attended, Problem, output_gain
+from tilemax.kernels.tile.online import OnlineSoftmax
+from tilemax.kernels.tile.reducers import AlongAxes
+from tilemax.kernels.tile.summaries import Exponentials
+
+
+class Partial(NamedTuple):
+    """The values' weighted sum, (*B, T, H, Dv), with each row's statistics, (*B, T, H)."""
+
+    weighted: jax.Array
+    maximum: jax.Array
+    total: jax.Array
+
+    @classmethod
+    def of(cls, weighted: jax.Array, maximum: jax.Array, total: jax.Array) -> "Partial":
+        """From statistics as the backends have them, (*B, H, T)."""
+        return cls(weighted, maximum.mT, total.mT)
+
+    def finish(self, problem: Problem) -> Attended:
+        """Once it covers all the keys."""
+        sinks = None if problem.sinks is None else problem.sinks[..., None, :]
+        gain = output_gain(problem.rules, OnlineSoftmax(self.maximum, self.total), sinks)
+        out = (self.weighted * gain[..., None]).astype(problem.q.dtype)
+        return Attended(out, self.maximum.mT, self.total.mT)
+
+
+def merge(parts: Sequence[Partial], scale: float = 1.0, *, stacked: bool = False) -> Partial:
+    """If they are `stacked`, each has several parts along a first axis."""
+    over = AlongAxes((0,) if stacked else ())
+    statistics = [part[1:] for part in parts]
+    maximum, total, factors = Exponentials(scale=scale).rescale(statistics, over)
+    terms = (part.weighted * x[..., None] for part, x in zip(parts, factors, strict=True))
+    merged = Partial(over.within("sum", functools.reduce(jnp.add, terms)), maximum, total)
+    return jax.tree.map(lambda x: x[0], merged) if stacked else merged

@@ -1,0 +1,206 @@
+"""Which tiles of the logits are empty, partial or full, and the order in which to visit them.
+
+Interval arithmetic on the mask settles most tiles at once. The others are evaluated a few at a time, so the answer is
+exact and memory stays linear in the lengths. A mask without arrays is settled while tracing.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from tilemax.kernels.attention.plan.problem import Callback, Problem
+from tilemax.kernels.callbacks import Program, intervals
+from tilemax.kernels.callbacks.intervals import Interval
+from tilemax.kernels.mosaic.indices import INDEX_LIMIT
+from tilemax.kernels.transforms.settings import at_trace_time
+
+EMPTY, PARTIAL, FULL = 0, 1, 2
+Table = np.ndarray | jax.Array  # NumPy's, if it is known while tracing.
+Pair = tuple[int, int]  # For queries, then for keys.
+# How many elements of the mask are evaluated at once, per token.
+_ELEMENTS_PER_TOKEN = 128
+# Larger tables are not worth baking into the compiled program.
+_CONSTANT_TILES = 2**18
+
+
+def classify(mask: Callback | None, lengths: Pair, tile: Pair) -> Any:
+    """The kind of each tile: int8 of shape (*B, H, query tiles, key tiles), or 1 where it does not vary.
+
+    If it is known now, it is a NumPy matrix. Elements past the ends do not count: see `with_ragged_edges`.
+    """
+    variants = math.prod(_leading_shape(mask.program, mask.operands)) if mask else 1
+    if not jax.export.is_symbolic_dim(tiles := variants * math.prod(_counts(lengths, tile))) and tiles >= INDEX_LIMIT:
+        raise ValueError(
+            f"attention lists fewer than {INDEX_LIMIT:,} tiles, and {lengths[0]:,} queries by {lengths[1]:,} keys "
+            f"under {variants:,} masks have {tiles:,}: split the batch, or the sequence with ring_attention"
+        )
+    if mask is None:
+        return np.full(_counts(lengths, tile), FULL, np.int8)
+    if is_known(mask, lengths, tile):
+        return _classify_now(mask.program, lengths, tile)
+    return _classify(mask.program, mask.operands, lengths, tile)
+
+
+def is_known(mask: Callback | None, lengths: Pair, tile: Pair) -> bool:
+    """Whether the tiles are classified while tracing."""
+    return mask is None or (not mask.operands and math.prod(_counts(lengths, tile)) <= _CONSTANT_TILES)
+
+
+def with_ragged_edges(kinds: Any, lengths: Pair, tile: Pair) -> Any:
+    """Makes the tiles that hang over an end partial."""
+    overhangs = [
+        (np.arange(n) + 1) * size > length for n, size, length in zip(kinds.shape[-2:], tile, lengths, strict=True)
+    ]
+    most = np.array(np.where(overhangs[0][:, None] | overhangs[1], PARTIAL, FULL), np.int8, ndmin=kinds.ndim)
+    return _library(kinds).minimum(kinds, most)
+
+
+def merged(kinds: Any, axes: Sequence[int]) -> Any:
+    """The kinds of tiles that span the whole of these axes."""
+    xp = _library(kinds)
+    least, most = (reduce(kinds, tuple(axes)) for reduce in (xp.min, xp.max))
+    return xp.where(least == most, most, np.int8(PARTIAL))
+
+
+def in_use(mask: Callback, lengths: Pair, side: int) -> jax.Array:
+    """Bool (*B, length): False for the queries (side 0) or keys (1) that are known to be in no visible pair."""
+    tile = (1, lengths[1]) if side == 0 else (lengths[0], 1)
+    return _bounds(mask.program, mask.operands, lengths, tile).high.any((-3, -1 - side))
+
+
+def in_use_if_padded(problem: Problem, side: int) -> jax.Array | None:
+    """None if the mask does not pad that side."""
+    if not (problem.mask and problem.rules.pads[side]):
+        return None
+    used = in_use(problem.mask, problem.lengths, side)
+    # Some other page is read in a missing one's place.
+    return used & ~jnp.repeat(problem.missing_pages, problem.page_size, -1) if side and problem.rules.paged else used
+
+
+def pages_seen(problem: Problem) -> jax.Array:
+    """Bool (*B, pages): those in which some query sees a key."""
+    return (classify(problem.mask, problem.lengths, (problem.lengths[0], problem.page_size)) != EMPTY).any((-3, -2))
+
+
+class Lists(NamedTuple):
+    """For each row of tiles, the columns to visit: the `partial` ones, and then the full ones up to `total`."""
+
+    columns: Any
+    partial: Any
+    total: Any
+
+    @classmethod
+    def of(cls, kinds: Any) -> "Lists":
+        xp = _library(kinds)
+        columns = xp.argsort(xp.where(kinds == EMPTY, np.int8(FULL + 1), kinds), axis=-1, stable=True).astype(np.int32)
+        return cls(columns, *(xp.sum(flags, axis=-1, dtype=np.int32) for flags in (kinds == PARTIAL, kinds != EMPTY)))
+
+    def longest_first(self) -> Any:
+        """For lists of shape (batch, heads, rows): each batch entry's rows, by falling amount of work."""
+        xp = _library(self.total)
+        return xp.argsort(-self.total.sum(1), axis=-1, stable=True).astype(np.int32)
+
+
+def _library(array: Any) -> Any:
+    return np if isinstance(array, np.ndarray) else jnp
+
+
+def _counts(lengths: Pair, tile: Pair) -> Pair:
+    return -(-lengths[0] // tile[0]), -(-lengths[1] // tile[1])
+
+
+def _is_small(lengths: Pair) -> bool:
+    return math.prod(lengths) <= _ELEMENTS_PER_TOKEN * sum(lengths)
+
+
+@functools.lru_cache(maxsize=256)
+def _classify_now(program: Program, lengths: Pair, tile: Pair) -> np.ndarray:
+    kinds = np.asarray(at_trace_time(jax.jit(lambda: _classify(program, (), lengths, tile))))
+    return kinds.reshape(kinds.shape[-2:])
+
+
+def _classify(program: Program, operands: Sequence[jax.Array], lengths: Pair, tile: Pair) -> jax.Array:
+    kinds = _kind(_bounds(program, operands, lengths, tile))
+    return kinds if _is_small(lengths) else _refine(program, operands, lengths, tile, kinds)
+
+
+def _kind(visible: Interval) -> jax.Array:
+    return visible.low.astype(jnp.int8) + visible.high.astype(jnp.int8)
+
+
+def _leading_shape(program: Program, operands: Sequence[jax.Array]) -> tuple[int, ...]:
+    """(*B, H), with 1 where the mask does not vary."""
+    shapes = (x.shape[: -2 - table] for x, table in zip(operands, program.tables, strict=True))
+    return jnp.broadcast_shapes((1,) * (program.rank - 2), *shapes)
+
+
+def _bounds(program: Program, operands: Sequence[jax.Array], lengths: Pair, tile: Pair) -> Interval:
+    """Whether each tile is surely full, and whether it may have a visible element. Exact for small problems."""
+    leading = _leading_shape(program, operands)
+    rank = len(leading) + 2
+
+    def along(side: int, step: int) -> jax.Array:
+        shape = [1] * rank
+        shape[side - 2] = -(-lengths[side] // step)
+        return lax.broadcasted_iota(jnp.int32, shape, rank - 2 + side) * step
+
+    def span(side: int) -> Interval:
+        first = along(side, tile[side])
+        return Interval(first, jnp.minimum(first + tile[side], lengths[side]) - 1)
+
+    if _is_small(lengths):
+        index = {program.rank - 2 + side: along(side, 1) for side in (0, 1)}
+        visible = _over_tiles(program.on_arrays([], index, operands)[0], tile)
+        assert visible is not None
+    else:
+        # XLA would fold the reductions of a constant mask while compiling, which takes many seconds per megabyte.
+        operands = [lax.optimization_barrier(x) for x in operands]
+        ranges = [None if table else _over_tiles(x, tile) for x, table in zip(operands, program.tables, strict=True)]
+        (visible,) = intervals.bound(program, {program.rank - 2 + side: span(side) for side in (0, 1)}, ranges, rank)
+    return Interval(*(jnp.broadcast_to(x, leading + _counts(lengths, tile)) for x in visible))
+
+
+def _over_tiles(array: jax.Array, tile: Pair) -> Interval | None:
+    """The least and greatest element in each tile of the last two axes, either of which may be broadcast."""
+    lengths = array.shape[-2], array.shape[-1]
+    tile = min(tile[0], lengths[0]), min(tile[1], lengths[1])
+    rows, columns = _counts(lengths, tile)
+    overhang = [(0, 0)] * (array.ndim - 2) + [(0, rows * tile[0] - lengths[0]), (0, columns * tile[1] - lengths[1])]
+    tiled = jnp.pad(array, overhang, mode="edge").reshape(*array.shape[:-2], rows, tile[0], columns, tile[1])
+    return intervals.over(tiled, (-3, -1))
+
+
+def _refine(program: Program, operands: Sequence[jax.Array], lengths: Pair, tile: Pair, kinds: jax.Array) -> jax.Array:
+    """Evaluates every element of the tiles that look partial."""
+    per_table = max(_ELEMENTS_PER_TOKEN * sum(lengths) // math.prod(tile), 1)
+    at_once = math.prod(kinds.shape[:-2]) * min(per_table, math.prod(kinds.shape[-2:]))
+    doubtful = kinds.ravel() == PARTIAL
+    queue = jnp.argsort(~doubtful, stable=True).astype(jnp.int32)
+
+    def kind_of(number: jax.Array) -> jax.Array:
+        *leading, row, column = jnp.unravel_index(number, kinds.shape)
+        # Past an end, the last element stands in.
+        queries, keys = (
+            jnp.minimum(i * size + jnp.arange(size, dtype=jnp.int32), length - 1).astype(jnp.int32)
+            for i, size, length in zip((row, column), tile, lengths, strict=True)
+        )
+        place = (*leading, queries[:, None], keys[None, :])
+        elements = [x[tuple(0 if n == 1 else i for i, n in zip(place, x.shape, strict=False))] for x in operands]
+        elements = [
+            jnp.expand_dims(x, range(2 + table - x.ndim)) for x, table in zip(elements, program.tables, strict=True)
+        ]
+        (visible,) = program.on_arrays([], {program.rank - 2: place[-2], program.rank - 1: place[-1]}, elements)
+        return _kind(Interval(visible.all(), visible.any()))
+
+    def settle(turn: jax.Array, flat: jax.Array) -> jax.Array:
+        numbers = lax.dynamic_slice_in_dim(queue, turn * at_once, at_once)
+        return flat.at[numbers].set(jax.vmap(kind_of)(numbers), unique_indices=True)
+
+    turns = -(-doubtful.sum(dtype=jnp.int32) // at_once)
+    return lax.fori_loop(jnp.int32(0), turns, settle, kinds.ravel()).reshape(kinds.shape)

@@ -1,0 +1,1 @@
+"""The XLA backend: the same tiles and online softmax, in plain JAX loops."""

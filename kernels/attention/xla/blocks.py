@@ -1,0 +1,136 @@
+"""One block of the logits on the XLA backend: its slices of the arrays, its scores and its products."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from tilemax.kernels.attention.plan.problem import Callback, Problem
+from tilemax.kernels.attention.plan.schedule import Pair
+
+Array = jax.Array
+
+
+def transposed(matrices: Array) -> Array:
+    """By way of a copy with longer rows: those that lie a power of two apart compete for the same sets of a cache."""
+    spread = jnp.pad(matrices, [(0, 0)] * (matrices.ndim - 1) + [(0, 16)])
+    return lax.optimization_barrier(spread)[..., : matrices.shape[-1]].mT
+
+
+@dataclasses.dataclass(frozen=True)
+class Block:
+    """One block of the logits, for every batch entry and head.
+
+    A block that would hang over an end is moved back instead, so nothing is padded, and what it repeats is hidden.
+    """
+
+    problem: Problem
+    tile: Pair
+    numbers: tuple[Any, Any]
+
+    def start(self, side: int) -> Any:
+        return jnp.minimum(self.numbers[side] * self.tile[side], self.problem.lengths[side] - self.tile[side])
+
+    def cut(self, array: Array, axis: int, side: int) -> Array:
+        if array.shape[axis] <= self.tile[side]:
+            return array
+        return lax.dynamic_slice_in_dim(array, self.start(side), self.tile[side], axis % array.ndim)
+
+    def put(self, array: Array, part: Array, axis: int, side: int) -> Array:
+        return lax.dynamic_update_slice_in_dim(array, part.astype(array.dtype), self.start(side), axis % array.ndim)
+
+    def add(self, array: Array, part: Array, axes: Pair) -> Array:
+        """Adds to this block of an array that has queries and keys along `axes`, or size 1 there. 0 is no axis."""
+        starts = {axis: self.start(side) for side, axis in enumerate(axes) if axis and array.shape[axis] > 1}
+        corner = [jnp.int32(starts.get(axis - array.ndim, 0)) for axis in range(array.ndim)]
+        return lax.dynamic_update_slice(array, lax.dynamic_slice(array, corner, part.shape) + part, corner)
+
+    def index(self, side: int) -> Array:
+        shape = [1] * self.problem.q.ndim
+        shape[side - 2] = self.tile[side]
+        return (self.start(side) + jnp.arange(self.tile[side])).astype(jnp.int32).reshape(shape)
+
+    def operands(self, callback: Callback | None) -> list[Array]:
+        pairs = zip(callback.operands, callback.program.tables, strict=True) if callback else ()
+        return [self.cut(self.cut(x, -2 - table, 0), -1 - table, 1) for x, table in pairs]
+
+    def test(self, callback: Callback) -> Array:
+        return callback.program.on_arrays([], callback.index(self.index(0), self.index(1)), self.operands(callback))[0]
+
+    def keys(self, array: Array) -> Array:
+        """This block's part of `k` or `v`."""
+        if (table := self.problem.page_table) is None:
+            return self.cut(array, -3, 1)
+        page, row = jnp.divmod(self.index(1).ravel(), self.problem.page_size)
+        examples = jnp.indices(array.shape[:-4], sparse=True)
+        keys = array[(*(i[..., None] for i in examples), table[..., page], row)]
+        return jnp.broadcast_to(keys, self.problem.batch_shape + keys.shape[-3:])
+
+    def cleaned(self, part: Array, in_use: Array | None, side: int) -> Array:
+        return part if in_use is None else jnp.where(self.cut(in_use, -1, side)[..., None, None], part, 0)
+
+    def scores(self, products: Array, operands: Sequence[Array], *, masked: bool) -> Array:
+        """With -inf for what is hidden."""
+        score, scores, visible = self.problem.score, products, self.visible() if masked else None
+        if score is not None:
+            (scores,) = score.program.on_arrays(
+                [products], score.index(self.index(0), self.index(1)), operands, visible
+            )
+        return jnp.broadcast_to(scores if visible is None else jnp.where(visible, scores, -jnp.inf), products.shape)
+
+    def visible(self) -> Array:
+        problem = self.problem
+        visible = jnp.bool_(True) if problem.mask is None else self.test(problem.mask)
+        for side in (0, 1):
+            if problem.lengths[side] % self.tile[side]:
+                visible &= self.index(side) >= self.numbers[side] * self.tile[side]
+        return visible
+
+    def scores_with_pullback(self, products: Array, wanted: Sequence[int], *, masked: bool) -> tuple[Array, Any]:
+        """The pullback gives the cotangent of the products, and a list of those of the `wanted` operands."""
+        operands = self.operands(self.problem.score)
+
+        def score(products: Array, moving: Sequence[Array]) -> Array:
+            given = list(operands)
+            for i, x in zip(wanted, moving, strict=True):
+                # A 16-bit operand is narrowed again for each logit, so that its cotangent is summed in float32.
+                narrow = x.dtype != operands[i].dtype
+                given[i] = jnp.broadcast_to(x, products.shape).astype(operands[i].dtype) if narrow else x
+            return self.scores(products, given, masked=masked)
+
+        moving = [operands[i].astype(jnp.promote_types(operands[i].dtype, jnp.float32)) for i in wanted]
+        return jax.vjp(score, products, moving)
+
+    def dropped(self, weights: Array) -> Array:
+        return weights if self.problem.dropout is None else jnp.where(self.test(self.problem.dropout), weights, 0)
+
+    def matrices(self, array: Array) -> Array:
+        """One matrix for each key head from (*B, rows, heads, columns), with a group's heads stacked."""
+        return self.stacked(jnp.swapaxes(array, -2, -3))
+
+    def stacked(self, array: Array) -> Array:
+        *batch, heads, rows, columns = array.shape
+        return array.reshape(*batch, self.problem.kv_heads, heads // self.problem.kv_heads * rows, columns)
+
+    def dot(self, a: Array, b: Array, *, transposed: bool = False, exactly: bool = False) -> Array:
+        """`a @ b` or `a @ b.mT`: the two forms that XLA multiplies on a CPU without copying either.
+
+        The factors are rounded to q's dtype, unless it is to be done `exactly`.
+        """
+        problem, batch = self.problem, tuple(range(a.ndim - 2))
+        dtype = problem.dtype if exactly else problem.q.dtype
+        return lax.dot_general(
+            a.astype(dtype),
+            b.astype(dtype),
+            (((a.ndim - 1,), (b.ndim - 2 + transposed,)), (batch, batch)),
+            precision="highest" if exactly else problem.rules.precision,
+            preferred_element_type=problem.dtype,
+        )
+
+    def for_heads(self, a: Array, b: Array, *, transposed: bool = False, exactly: bool = False) -> Array:
+        """The `dot` of this block's queries' rows, as (*B, H, queries, columns)."""
+        product = self.dot(self.stacked(a), b, transposed=transposed, exactly=exactly)
+        return product.reshape(*product.shape[:-3], self.problem.heads, self.tile[0], product.shape[-1])

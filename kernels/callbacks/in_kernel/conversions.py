@@ -1,0 +1,92 @@
+"""How a kernel holds the values of each dtype, and converts between them.
+
+Registers have 32 or 64 bits. A narrower value is held exactly, so each result is wrapped or rounded to its own dtype.
+"""
+
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
+
+from tilemax.kernels.mosaic import registers
+
+Array = jax.Array
+# A "stored" float can be read, compared and converted to another dtype, but no kernel rounds to it.
+Kind = Literal["bool", "integer", "float", "double", "stored"]
+_NAMES: dict[Kind, str] = {
+    "bool": "bool",
+    "integer": "int4 int8 int16 int32 int64 uint4 uint8 uint16 uint32 uint64",
+    "float": "float32 bfloat16 float16 float8_e4m3fn float8_e5m2",
+    "double": "float64",
+    "stored": "float4_e2m1fn float8_e3m4 float8_e4m3 float8_e4m3fnuz float8_e4m3b11fnuz float8_e5m2fnuz float8_e8m0fnu",
+}
+KINDS: dict[np.dtype, Kind] = {np.dtype(name): kind for kind, names in _NAMES.items() for name in names.split()}
+
+
+def register_dtype(dtype: DTypeLike) -> np.dtype:
+    """The type in which a kernel computes values of `dtype`."""
+    dtype = np.dtype(dtype)
+    kind = "f" if jnp.issubdtype(dtype, jnp.floating) else "u" if jnp.issubdtype(dtype, jnp.unsignedinteger) else "i"
+    return dtype if dtype.kind == "b" else np.dtype(f"{kind}{max(dtype.itemsize, 4)}")
+
+
+def loadable(operand: Array) -> Array:
+    """An operand in a type that kernels load."""
+    return operand if operand.dtype in (jnp.bfloat16, jnp.float16) else operand.astype(register_dtype(operand.dtype))
+
+
+def constant(value: np.ndarray) -> Array:
+    """A scalar in a register."""
+    value = value.astype(register_dtype(value.dtype)).reshape(())
+    if value.dtype == np.uint64 and value >= 2**63:  # Mosaic's constants are signed.
+        return constant(~value) ^ (constant(np.zeros_like(value)) - 1)
+    return jnp.asarray(value, value.dtype)
+
+
+def full(like: Array, value: float, dtype: DTypeLike | None = None) -> Array:
+    """A constant with the shape of `like`, and by default its dtype."""
+    scalar = constant(np.asarray(value, like.dtype if dtype is None else dtype))
+    return registers.expand(scalar, like) if like.ndim else scalar
+
+
+def where(condition: Array, a: Array | float, b: Array | float) -> Array:
+    """One of `a` and `b` may be a number."""
+    like = a if isinstance(a, Array) else b
+    assert isinstance(like, Array)
+    return lax.select(condition, *(x if isinstance(x, Array) else full(like, x) for x in (a, b)))
+
+
+def fitted(x: Array, dtype: np.dtype) -> Array:
+    """A register's value wrapped or rounded to `dtype`."""
+    if dtype == x.dtype:
+        return x
+    if KINDS[dtype] == "integer":
+        spare = 32 - jnp.iinfo(dtype).bits
+        return (x << spare) >> spare
+    return x.astype(dtype).astype(x.dtype) if dtype.itemsize == 2 else _to_float8(x, dtype)
+
+
+def _to_float8(x: Array, dtype: np.dtype) -> Array:
+    """The GPU's own conversion saturates, which JAX's does not. Adding a large power of two rounds as they both do."""
+    limits, size = jnp.finfo(dtype), jnp.abs(x)
+    within = lax.min(lax.max(size, full(x, float(limits.tiny))), full(x, float(limits.max)))
+    power = registers.bitcast(registers.bitcast(within, jnp.int32) & 0x7F800000, jnp.float32)
+    large = power * 2.0 ** (23 - limits.nmant)
+    size = size + large - large
+    size = where(size > float(limits.max), float(np.float32(np.inf).astype(dtype)), size)
+    return where(registers.bitcast(x, jnp.int32) < 0, -size, size)
+
+
+def convert(x: Array, *, new_dtype: np.dtype) -> Array:
+    target = register_dtype(new_dtype)
+    if x.dtype == jnp.bool_:
+        return x if target.kind == "b" else lax.select(x, full(x, 1, target), full(x, 0, target))
+    if target.kind == "b":
+        return x != 0
+    if x.dtype.kind != "f" or target.kind == "f":
+        return fitted(x if x.dtype == target else x.astype(target), new_dtype)
+    whole, limits = registers.truncate(x, target), jnp.iinfo(new_dtype)
+    return whole if target == new_dtype else lax.min(lax.max(whole, full(whole, limits.min)), full(whole, limits.max))

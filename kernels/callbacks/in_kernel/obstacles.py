@@ -1,0 +1,49 @@
+"""Says why no kernel can run a callback, and on which of the user's lines."""
+
+from collections.abc import Iterator
+
+import jax
+from jax.extend import core, source_info_util
+
+from tilemax.kernels.callbacks import graph, lookups, unrolling
+from tilemax.kernels.callbacks.in_kernel import elementwise, primitives
+from tilemax.kernels.callbacks.in_kernel.conversions import KINDS
+
+_MOVES = graph.RESHAPES | {"concatenate", "stack", "slice", "dynamic_slice", "gather", "iota"}
+
+
+def first(jaxpr: core.Jaxpr) -> str | None:
+    """The likeliest cause and the remedy, or None if there is no obstacle."""
+    refused = [(inner, eqn.source_info) for eqn in jaxpr.eqns for inner in _refused(eqn)]
+    if not refused:
+        return None
+    eqn, source = min(refused, key=lambda pair: _innocence(pair[0]))
+    culprit = max(graph.types(*eqn.invars, *eqn.outvars), key=_strangeness)
+    return (
+        f"no kernel can run `{eqn.primitive.name}` on {culprit.str_short()} in the callback at "
+        f"{source_info_util.summarize(source)}; use elementwise operations, vectors of at most {unrolling.LIMIT} "
+        "elements and tables of under 2**31, or compute that part beforehand and index the result"
+    )
+
+
+def _refused(eqn: core.JaxprEqn) -> Iterator[core.JaxprEqn]:
+    if lookups.is_lookup(eqn):
+        yield from [eqn] * (graph.result_type(eqn).dtype not in KINDS)
+    elif bodies := elementwise.bodies(eqn):
+        yield from (refused for body in bodies for inner in body.eqns for refused in _refused(inner))
+    elif not primitives.supports(eqn):
+        yield eqn
+
+
+def _innocence(eqn: core.JaxprEqn) -> int:
+    """One operation that cannot be unrolled gets all those around it refused too, for being on vectors."""
+    name, gives_vector = eqn.primitive.name, any(aval.size != 1 for aval in graph.types(*eqn.outvars))
+    if name in _MOVES:
+        return 3 if gives_vector else 2
+    if gives_vector and any(name in rules for rules in primitives.RULES.values()):
+        return 2
+    return int(unrolling.has_rule(eqn) and name not in graph.ELEMENTWISE)
+
+
+def _strangeness(aval: jax.core.ShapedArray) -> tuple[bool, int]:
+    return KINDS.get(aval.dtype, "stored") == "stored", aval.size

@@ -1,0 +1,186 @@
+"""What a kernel can run of a callback: a rule for each primitive and kind of dtype.
+
+`tests/callbacks/test_primitives.py` goes through this table, and compares each entry with JAX at each dtype.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from tilemax.kernels.callbacks import graph
+from tilemax.kernels.callbacks.in_kernel import conversions, floats, integers
+from tilemax.kernels.callbacks.in_kernel.conversions import KINDS, Kind, fitted, full, where
+from tilemax.kernels.mosaic import libdevice, registers
+
+Array = jax.Array
+Rules = dict[str, Callable[..., Array]]
+# Of one element.
+_IDENTITIES = ("reshape", "squeeze", "broadcast_in_dim", "reduce_sum", "stop_gradient", "copy", "pvary", "name")
+_PARAMETERS = ("new_dtype", "y", "rounding_method")
+_BY_WIDTH: Rules = {
+    "clz": integers.leading_zeros,
+    "population_count": integers.population_count,
+    "shift_left": integers.shift_left,
+    "shift_right_arithmetic": integers.shift_right_arithmetic,
+    "shift_right_logical": integers.shift_right_logical,
+}
+# Their results need no wrapping or rounding.
+_EXACT = frozenset({*_IDENTITIES, "clamp", "convert_element_type", "empty2", "max", "min", "select_n"})
+
+
+def select(which: Array, *cases: Array) -> Array:
+    if which.dtype == jnp.bool_:
+        return lax.select(which, cases[-1], cases[0])
+    return functools.reduce(lambda rest, case: lax.select(which >= case[0], case[1], rest), enumerate(cases), cases[0])
+
+
+def _integer_power(x: Array, *, y: int, dtype: np.dtype) -> Array:
+    """By squaring, with each product rounded as it is in JAX."""
+    if y < 0:
+        return floats.reciprocal(_integer_power(x, y=-y, dtype=dtype))
+
+    def times(a: Array, b: Array) -> Array:
+        return fitted(floats.product(a, b), dtype)
+
+    squares = itertools.accumulate(range(y.bit_length() - 1), lambda x, _: times(x, x), initial=x)
+    return functools.reduce(times, (x for bit, x in enumerate(squares) if y >> bit & 1)) if y else full(x, 1)
+
+
+def _logistic(x: Array, *, dtype: np.dtype) -> Array:
+    return floats.reciprocal(fitted(1 + fitted(floats.exp(-x), dtype), dtype))
+
+
+def _power(x: Array, y: Array, *, dtype: np.dtype) -> Array:
+    return libdevice.function("pow")(x, y if y.dtype == x.dtype else conversions.convert(y, new_dtype=dtype))
+
+
+def _of_lax(names: str) -> Rules:
+    return {name: getattr(lax, name) for name in names.split()}
+
+
+def _of_library(names: str) -> Rules:
+    return {name: libdevice.function(name) for name in names.split()}
+
+
+def _not(x: Array) -> Array:
+    return x ^ True
+
+
+_ANY: Rules = {
+    **dict.fromkeys(_IDENTITIES, lambda x: x),
+    "convert_element_type": conversions.convert,
+    "empty2": lambda *, dtype: jnp.zeros((), conversions.register_dtype(dtype)),  # `cond` saves it for other branches.
+    "select_n": select,
+}
+_BITWISE: Rules = {"and": lax.bitwise_and, "or": lax.bitwise_or, "xor": lax.bitwise_xor}
+_ORDERED: Rules = {
+    **_ANY,
+    **_of_lax("eq ne lt le gt ge min max"),
+    "clamp": lambda low, x, high: lax.min(lax.max(x, low), high),
+}
+_NUMBERS: Rules = {
+    **_ORDERED,
+    **_of_lax("abs add sub"),
+    "add_any": lax.add,
+    "bitcast_convert_type": registers.bitcast,
+    "integer_pow": _integer_power,
+    "mul": floats.product,
+    "square": lambda x: floats.product(x, x),
+}
+_REALS: Rules = {
+    **_NUMBERS,
+    **_of_lax("neg round"),
+    **_of_library("acos acosh asin asinh atan atan2 atanh cbrt ceil cos cosh erf floor log log2 rem sin sinh tan tanh"),
+    "div": floats.quotient,
+    "exp": floats.exp,
+    "fmuladd": registers.fma,
+    "is_finite": lambda x: jnp.abs(x) < np.inf,
+    "le_to": lambda a, b: floats.in_total_order(a) <= floats.in_total_order(b),
+    "logistic": _logistic,
+    "lt_to": lambda a, b: floats.in_total_order(a) < floats.in_total_order(b),
+    "one_minus_square": lambda x: floats.product(1 + x, 1 - x),
+    "polynomial": floats.polynomial,
+    "pow": _power,
+    "sign": floats.sign,
+}
+_BOOLEANS: Rules = {
+    **_ANY,
+    **_BITWISE,
+    "eq": lambda a, b: _not(a ^ b),
+    "ge": lambda a, b: a | _not(b),
+    "gt": lambda a, b: a & _not(b),
+    "le": lambda a, b: _not(a) | b,
+    "lt": lambda a, b: _not(a) & b,
+    "max": lax.bitwise_or,
+    "min": lax.bitwise_and,
+    "ne": lax.bitwise_xor,
+    "not": _not,
+}
+_INTEGERS: Rules = {
+    **_NUMBERS,
+    **_BITWISE,
+    **_BY_WIDTH,
+    "div": integers.quotient,
+    "le_to": lax.le,
+    "lt_to": lax.lt,
+    "neg": lambda x: 0 - x,
+    "not": integers.invert,
+    "rem": integers.remainder,
+    "sign": lambda x: where(x > 0, 1, x if x.dtype.kind == "u" else lax.max(x, full(x, -1))),
+    "tilemax_multiply_high": registers.multiply_high,
+}
+_FLOATS: Rules = {
+    **_REALS,
+    "erfc": floats.erfc,
+    "exp2": registers.exp2,
+    "expm1": floats.expm1,
+    "log1p": floats.log1p,
+    "rsqrt": lambda x: floats.reciprocal(registers.sqrt(x)),
+    "sqrt": registers.sqrt,
+    "tilemax_tanh": registers.tanh,
+}
+_DOUBLES = _REALS | _of_library("erfc exp2 expm1 log1p rsqrt sqrt")
+RULES: dict[Kind, Rules] = {
+    "bool": _BOOLEANS,
+    "integer": _INTEGERS,
+    "float": _FLOATS,
+    "double": _DOUBLES,
+    "stored": _ORDERED,
+}
+_NAMES = {name for rules in RULES.values() for name in rules}
+# Those that only some widths of their kind have.
+_BYTES = {"bitcast_convert_type": {4, 8}, "tilemax_multiply_high": {4}, "tilemax_tanh": {4}}
+
+
+def _dtype(eqn: JaxprEqn) -> np.dtype:
+    """That which picks the rule."""
+    return graph.types(*eqn.invars, *eqn.outvars)[-1 if eqn.primitive.name == "select_n" else 0].dtype
+
+
+def supports(eqn: JaxprEqn) -> bool:
+    name, avals = eqn.primitive.name, graph.types(*eqn.invars, *eqn.outvars)
+    if name not in _NAMES or any(aval.dtype not in KINDS or aval.size != 1 for aval in avals):
+        return False
+    dtype, result = _dtype(eqn), avals[-1].dtype
+    if name in _BYTES and not dtype.itemsize == result.itemsize in _BYTES[name]:
+        return False
+    rounds_to_stored = KINDS[result] == "stored" and result != dtype
+    return name in RULES[KINDS[dtype]] and not rounds_to_stored and eqn.params.get("out_dtype") in (None, dtype)
+
+
+def apply(eqn: JaxprEqn, operands: Sequence[Array]) -> Array:
+    """The result of an equation that is supported, from operands in registers."""
+    name, dtype, result = eqn.primitive.name, _dtype(eqn), graph.result_type(eqn).dtype
+    params = {key: value for key, value in eqn.params.items() if key in _PARAMETERS}
+    if name in _BY_WIDTH:
+        params["bits"] = jnp.iinfo(dtype).bits
+    if name in ("empty2", "integer_pow", "logistic", "pow"):
+        params["dtype"] = dtype
+    value = RULES[KINDS[dtype]][name](*operands, **params)
+    return value if name in _EXACT else fitted(value, result)

@@ -1,0 +1,1 @@
+"""Which code runs a call: the backends, the GPUs and `explain`."""

@@ -1,0 +1,123 @@
+"""Which backend runs a call."""
+
+import contextlib
+import dataclasses
+import os
+import pathlib
+import warnings
+from collections.abc import Callable
+from typing import Literal, cast, get_args
+
+import jax
+
+from tilemax import kernels
+from tilemax.kernels import jax_internals
+from tilemax.kernels.dispatch import gpus
+
+Backend = Literal["pallas", "interpret", "xla"]
+
+# User contexts are part of jit's cache key, so a change of setting traces again.
+_default_backend = jax.make_user_context(None)
+_deterministic = jax.make_user_context(False)
+assumed_gpu = jax.make_user_context(None)
+
+_warned: set[str] = set()
+
+
+class FallbackWarning(UserWarning):
+    """No kernel can take a call as it is, so XLA runs it on an NVIDIA GPU, or its sharded operands are gathered."""
+
+
+class NoKernelError(ValueError):
+    """An obstacle that shows only when a kernel is traced."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """The backend of one call, and the GPU whose policies it follows."""
+
+    backend: Backend
+    gpu: gpus.Gpu = gpus.HOPPER
+    automatic: bool = False
+    reason: str = dataclasses.field(default="", compare=False)
+
+    @property
+    def uses_kernel(self) -> bool:
+        return self.backend != "xla"
+
+
+def use_backend(backend: Backend | None) -> contextlib.AbstractContextManager[None]:
+    """Sets the backend of every call in a `with` block that does not name its own."""
+    return _default_backend(_checked(backend, "backend"))
+
+
+def deterministic(enabled: bool = True) -> contextlib.AbstractContextManager[None]:
+    """Makes the kernels' gradients bit-identical from run to run, for calls made in a `with` block."""
+    return _deterministic(bool(enabled))
+
+
+def is_deterministic() -> bool:
+    return _deterministic.value
+
+
+def choose(
+    op: str, backend: str | None, obstacle: Callable[[gpus.Gpu], str | None], *, xla_is_as_fast: str | None = None
+) -> Choice:
+    """Picks the backend for a call of `op`.
+
+    `obstacle(gpu)` says why no kernel can take the call on that GPU and what to do about it, or None if one can.
+    `xla_is_as_fast` is a reason to prefer XLA without a warning.
+    """
+    gpu = assumed_gpu.value or gpus.present()
+    name, source = _requested(backend)
+    if name == "xla":
+        return Choice("xla", reason=source)
+    if name is not None:
+        gpu = gpu or gpus.HOPPER
+        if name == "interpret" and assumed_gpu.value is None:
+            gpu = gpus.HOPPER
+        if cause := obstacle(gpu) or jax_internals.obstacle("mosaic"):
+            raise ValueError(f'{op} cannot run on backend="{name}": {cause}, or use backend="xla"')
+        return Choice(name, gpu, reason=source)
+    if gpu is None:
+        return Choice("xla", automatic=True, reason="there is no NVIDIA GPU")
+    if xla_is_as_fast:
+        return Choice("xla", automatic=True, reason=xla_is_as_fast)
+    if cause := obstacle(gpu) or jax_internals.obstacle("mosaic"):
+        if assumed_gpu.value is None:
+            warn_once(f"{op} runs on XLA, not on a kernel: {cause}")
+        return Choice("xla", automatic=True, reason=cause)
+    return Choice("pallas", gpu, automatic=True, reason=f"a kernel takes this call on {gpu.name}")
+
+
+def warn_once(message: str) -> None:
+    if message not in _warned:
+        _warned.add(message)
+        warn(message, FallbackWarning)
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """At the line that called into the library."""
+    package = str(pathlib.Path(kernels.__file__).parents[1]) + os.sep
+    warnings.warn(message, category, skip_file_prefixes=(package,), stacklevel=2)
+
+
+def symbolic_obstacle(*shapes: tuple[int, ...]) -> str | None:
+    for shape in shapes:
+        if any(map(jax.export.is_symbolic_dim, shape)):
+            return f"a kernel's grid is fixed, and shape {shape} is symbolic; export each size"
+    return None
+
+
+def _requested(backend: str | None) -> tuple[Backend | None, str]:
+    if backend is not None:
+        return _checked(backend, "backend"), "named in the call"
+    if _default_backend.value is not None:
+        return _default_backend.value, "set by use_backend"
+    return _checked(os.environ.get("TILEMAX_BACKEND") or None, "TILEMAX_BACKEND"), "set by TILEMAX_BACKEND"
+
+
+def _checked(backend: object, argument: str) -> Backend | None:
+    if backend is not None and (not isinstance(backend, str) or backend not in get_args(Backend)):
+        raise ValueError(f'{argument} must be "pallas", "interpret", "xla" or None, got {backend!r}')
+    return cast(Backend | None, backend)

@@ -1,0 +1,92 @@
+"""`explain`: what each operation in a function would run, and why."""
+
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from tilemax.kernels.dispatch import backends, gpus
+
+
+@dataclasses.dataclass
+class Record:
+    op: str
+    backend: str
+    reason: str
+    tiles: Any = None
+    tiles_visited: int | None = None
+    tiles_total: int | None = None
+
+    def __str__(self) -> str:
+        text = f"{self.op}: {self.backend} ({self.reason})"
+        if self.tiles is not None:
+            text += f"\n  {self.tiles}"
+        if self.tiles_total is not None:
+            text += f"\n  visits {self.tiles_visited} of {self.tiles_total} tiles"
+        return text
+
+
+class Records(list[Record]):
+    def __str__(self) -> str:
+        return "\n".join(map(str, self))
+
+
+@dataclasses.dataclass(eq=False)
+class _Listener:
+    records: Records
+    counts_tiles: bool
+
+
+# Each `explain` sets a new value, so functions that jit has cached are traced again and heard.
+_listener = jax.make_user_context(None)
+
+
+def explain(fn: Callable[..., Any], *args: Any, gpu: str | None = None) -> Records:
+    """Traces `fn(*args)` and returns one record per tilemax operation in it.
+
+    Arguments may be `jax.ShapeDtypeStruct`s. If none is, attention's records also count the tiles that it visits, for
+    which only the masks are computed. `gpu="sm_90"` answers for a GPU that is not here.
+    """
+    leaves, tree = jax.tree.flatten(args)
+    traced = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.Array | np.ndarray | jax.ShapeDtypeStruct)}
+    concrete = not any(isinstance(x, jax.ShapeDtypeStruct | jax.core.Tracer) for x in leaves)
+
+    def discard_results(traced: dict[int, Any]) -> None:
+        fn(*tree.unflatten(traced.get(i, leaf) for i, leaf in enumerate(leaves)))
+
+    listener = _Listener(Records(), concrete)
+    with _listener(listener), backends.assumed_gpu(gpus.named(gpu)) if gpu is not None else contextlib.nullcontext():
+        program = jax.jit(discard_results).trace(traced)
+        if concrete:
+            program.lower().compile()(traced)
+            jax.effects_barrier()
+    return listener.records
+
+
+def report(
+    op: str, choice: backends.Choice, tiles: Any = None, visited: Callable[[], jax.Array] | None = None
+) -> backends.Choice:
+    """Tells a running `explain` of a call. `visited()` gives one boolean per tile.
+
+    Returns the choice to go on with: `explain` may need this call's result for a later mask, on a machine with no GPU.
+    """
+    listener = _listener.value
+    if listener is None:
+        return choice
+    record = Record(op, choice.backend, choice.reason, tiles)
+    listener.records.append(record)
+
+    lock = threading.Lock()
+
+    def count(flags: Any) -> None:  # Runs once per step of an enclosing scan or vmap, and per device of a shard_map.
+        with lock:
+            record.tiles_visited = (record.tiles_visited or 0) + int(np.sum(flags))
+            record.tiles_total = (record.tiles_total or 0) + int(np.size(flags))
+
+    if visited is not None and listener.counts_tiles:
+        jax.debug.callback(count, visited())
+    return backends.Choice("xla")

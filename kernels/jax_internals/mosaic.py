@@ -1,0 +1,59 @@
+"""What it takes to add primitives to Pallas's Mosaic GPU lowering, and to interpret a kernel."""
+
+import functools
+
+import numpy as np
+from jax.extend.core import Primitive
+from jax.extend.mlir import ir
+
+from tilemax.kernels.jax_internals import explained
+
+with explained():
+    from jax._src.callback import _callback_op_sharding as callback_sharding
+    from jax._src.config import explicit_x64_dtypes
+    from jax._src.pallas.mosaic_gpu.core import BarrierType
+    from jax._src.pallas.mosaic_gpu.core import _memory_effect as memory_effect
+    from jax._src.pallas.mosaic_gpu.lowering import (
+        LoweringRuleContext,
+        _reduce_lowering_rule,
+        _reduce_resource_estimator,
+        _register_resource_estimator,
+        register_lowering_rule,
+    )
+    from jax._src.pallas.mosaic_gpu.lowering import _ensure_fa as as_fragments
+    from jax._src.pallas.mosaic_gpu.lowering import _lower_fun as lower_fun
+    from jax._src.state.types import ReadEffect, WriteEffect
+    from jax.experimental.mosaic import gpu as mgpu
+    from jaxlib.mlir.dialects import llvm
+
+__all__ = [
+    "BarrierType",
+    "LoweringRuleContext",
+    "ReadEffect",
+    "WriteEffect",
+    "accumulator_registers",
+    "as_fragments",
+    "callback_sharding",
+    "explicit_x64_dtypes",
+    "fragments",
+    "llvm",
+    "lower_as_product",
+    "lower_fun",
+    "memory_effect",
+    "register_lowering_rule",
+]
+
+
+def fragments(registers: np.ndarray, layout: mgpu.FragmentedLayout, is_signed: bool | None) -> mgpu.FragmentedArray:
+    return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=is_signed)
+
+
+def accumulator_registers(accumulator: mgpu.WGMMAAccumulator) -> list[ir.Value]:
+    return list(accumulator._value.registers.flat)
+
+
+def lower_as_product(primitive: Primitive) -> None:
+    """Gives a primitive of ours the rule that JAX 0.11 has for `reduce_prod` and does not use."""
+    _register_resource_estimator(primitive)(_reduce_resource_estimator)
+    rule = functools.partial(_reduce_lowering_rule, "prod")
+    register_lowering_rule(primitive, mgpu.LoweringSemantics.Lane)(rule)

@@ -1,0 +1,95 @@
+"""Barriers that cost less than Pallas's, which keep their phases in registers and are all polled."""
+
+import functools
+from typing import Protocol, cast
+
+import jax
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import arith
+from jax.ref import AbstractRef
+
+from tilemax.kernels.jax_internals.mosaic import llvm
+from tilemax.kernels.mosaic.indices import Index, int32s
+from tilemax.kernels.mosaic.lowering.intrinsics import (
+    Context,
+    Fragments,
+    constant,
+    effectful,
+    integer,
+    ptx,
+    scalar,
+)
+from tilemax.kernels.mosaic.sizes import WARPGROUP
+
+# Of a block's 16 named barriers, Mosaic takes one, and one for each of up to 4 warpgroups.
+_FIRST_FREE = 5
+
+
+class _Indexer(Protocol):
+    def __getitem__(self, index: Index, /) -> AbstractRef: ...
+
+
+class Barriers(Protocol):
+    """An array of mbarriers in shared memory."""
+
+    @property
+    def at(self) -> _Indexer: ...
+
+
+def allocate(count: int, *, arrivals: int) -> Barriers:
+    """Scratch for `launch`. A phase ends after that many arrivals, each by a whole warpgroup."""
+    return cast(Barriers, plgpu.Barrier(num_arrivals=arrivals, num_barriers=count))
+
+
+def arrive(barriers: Barriers, index: Index) -> None:
+    plgpu.barrier_arrive(barriers.at[index])
+
+
+def wait_for_phase(barriers: Barriers, index: jax.Array, phase: jax.Array) -> None:
+    """`plgpu.barrier_wait`, for a caller that knows how many waits on the barrier came before."""
+    _wait_p.bind(barriers, index, phase)
+
+
+def meet(name: Index, warpgroups: int, *, wait: bool = True) -> None:
+    """Arrives at the hardware barrier `name`, 0 to 7, which opens once this many warpgroups have."""
+    _meet_p.bind(*int32s(name), warpgroups=warpgroups, wait=wait)
+
+
+def scheduling_fence(*values: jax.Array) -> None:
+    """Has these floats computed before anything that follows.
+
+    ptxas orders a run of code as it likes, so this ends one. It branches, to a pause, on all bits
+    being set: a NaN that no arithmetic yields. To end a run and wait for nothing, give it a counter.
+    """
+    _fence_p.bind(*values)
+
+
+def address(barriers: mgpu.BarrierRef, index: Fragments) -> ir.Value:
+    """For a lowering rule."""
+    return llvm.ptrtoint(integer(32), barriers[scalar(index)].get_ptr())
+
+
+def _lower_wait(ctx: Context, barriers: mgpu.BarrierRef, index: Fragments, phase: Fragments) -> None:
+    test = "try_wait" if mgpu.utils.get_arch().major >= 9 else "test_wait"
+    attempt = f"mbarrier.{test}.parity.shared.b64 open, [$0], $1;"
+    parity = arith.andi(scalar(phase), constant(1))
+    code = f"{{ .reg .pred open; AGAIN: {attempt} @!open bra AGAIN; }}"
+    ptx(code, "r,r", [address(barriers, index), parity])
+
+
+def _lower_meet(ctx: Context, name: Fragments, *, warpgroups: int, wait: bool) -> None:
+    number = arith.addi(scalar(name), constant(_FIRST_FREE))
+    ptx(f"barrier.{'sync' if wait else 'arrive'} $0, {WARPGROUP * warpgroups};", "r", [number])
+
+
+def _lower_fence(ctx: Context, *values: Fragments) -> None:
+    words = [mgpu.utils.bitcast(word, integer(32)) for x in values for word in x.registers.flat]
+    code = "{ .reg .pred never; setp.eq.b32 never, $0, -1; @never nanosleep.u32 0; }"
+    ptx(code, "r", [functools.reduce(arith.andi, words)])
+
+
+_wait_p = effectful("wait_for_phase", _lower_wait)
+_meet_p = effectful("meet", _lower_meet)
+_fence_p = effectful("scheduling_fence", _lower_fence)

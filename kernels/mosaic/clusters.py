@@ -1,0 +1,57 @@
+"""How threads talk to each other: shuffles within a warp, and the hardware barriers of a block and of a cluster.
+
+Pallas's `ClusterBarrier` orders memory only within a block, which is too little for reading another block's shared
+memory. Every thread of the warp, block or cluster must make each of these calls.
+"""
+
+import jax
+import numpy as np
+from jax.experimental.mosaic import gpu as mgpu
+from jax.extend.core import Primitive
+
+from tilemax.kernels.mosaic.lowering import intrinsics
+from tilemax.kernels.mosaic.lowering.intrinsics import Context, Fragments
+from tilemax.kernels.mosaic.primitives import pure
+
+
+def shuffle(values: jax.Array, distance: int) -> jax.Array:
+    """Gives each thread the values of thread `index ^ distance`, from a vector that the threads hold in equal runs."""
+    return _shuffle_p.bind(values, distance=distance)
+
+
+def synchronize_block() -> None:
+    """Waits for the block's other threads, and sees what they wrote."""
+    _block_barrier_p.bind()
+
+
+def arrive() -> None:
+    """Publishes what this thread wrote to its own block's shared memory. `arrive` and `wait` must alternate."""
+    _arrive_p.bind()
+
+
+def wait() -> None:
+    """Waits until the whole cluster has arrived."""
+    _wait_p.bind()
+
+
+def _shuffled(values: jax.Array, *, distance: int) -> jax.Array:
+    return values.reshape(128, -1)[np.arange(128) ^ distance].reshape(values.shape)
+
+
+def _lower_shuffle(ctx: Context, values: Fragments, *, distance: int) -> Fragments:
+    dtype = ctx.avals_out[0].dtype
+    return intrinsics.scalarwise(lambda x: mgpu.utils.shfl_bfly(x, distance), [values], dtype)
+
+
+def _instructions(name: str, code: str) -> Primitive:
+    return intrinsics.effectful(name, lambda ctx: intrinsics.ptx(code))
+
+
+_shuffle_p = pure("shuffle", _shuffled)
+intrinsics.lower(_shuffle_p, _lower_shuffle)
+_block_barrier_p = _instructions("block_barrier", "bar.sync 0;")
+# A releasing arrival would also wait for every store to global memory. These fences order shared memory alone.
+_arrive_p = _instructions(
+    "cluster_arrive", "fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed;"
+)
+_wait_p = _instructions("cluster_wait", "barrier.cluster.wait.acquire;")

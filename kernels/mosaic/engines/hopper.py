@@ -1,0 +1,227 @@
+"""wgmma and TMA. Both are asynchronous, and one more warpgroup does nothing but start the copies."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Literal
+
+import jax
+from jax import lax
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import arith
+from jax.typing import DTypeLike
+
+from tilemax.kernels.jax_internals.mosaic import accumulator_registers, llvm
+from tilemax.kernels.mosaic import launch, memory, panels, pipelines
+from tilemax.kernels.mosaic.barriers import Barriers
+from tilemax.kernels.mosaic.engines.protocol import Corner, Engine
+from tilemax.kernels.mosaic.indices import Index, int32s
+from tilemax.kernels.mosaic.lowering import intrinsics
+from tilemax.kernels.mosaic.lowering.intrinsics import Context, Fragments, effectful, ptx, scalar
+from tilemax.kernels.mosaic.memory import Address, Ref
+from tilemax.kernels.mosaic.panels import Form, Matrix, Shape, Window
+from tilemax.kernels.mosaic.pipelines import Ring
+from tilemax.kernels.mosaic.sizes import PANEL_BYTES, WARPGROUP
+
+Array = jax.Array
+
+# By the number of computing warpgroups, the registers for each of their threads and for the
+# loader's. They add up to what the block is launched with. A single one has all it can use.
+REGISTERS = {2: (240, 24), 3: (160, 32)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Hopper(Engine):
+    warpgroups: int  # That compute.
+    asynchronous = True
+
+    @property
+    def block_warpgroups(self) -> int:
+        return self.warpgroups + 1
+
+    @property
+    def registers(self) -> int:
+        return REGISTERS[self.warpgroups][0] if self.warpgroups in REGISTERS else 255
+
+    def blocks(self, items: int, multiprocessors: int) -> int:
+        """A block stays, so that it loads the next item while it stores the last."""
+        return min(items, multiprocessors)
+
+    def staging_bytes(self, tile_bytes: int) -> int:
+        return self.warpgroups * tile_bytes
+
+    def size_to_add_to(self, size: Shape, tile: Shape) -> Shape:
+        """TMA clips for nothing."""
+        return size
+
+    def ring(self, buffer: Ref, copies: int = 1) -> Ring:
+        return Ring.of(buffer, arrivals=copies, readers=self.warpgroups)
+
+    def staging(self, rows: int, columns: int, dtype: DTypeLike) -> Ref:
+        return panels.buffer(self.warpgroups, rows, columns, dtype)
+
+    def divide_roles(self, compute: Callable[[Array], None], load: Callable[[], None]) -> None:
+        def set_registers(role: int, action: Literal["increase", "decrease"]) -> None:
+            if self.warpgroups in REGISTERS:
+                plgpu.set_max_registers(REGISTERS[self.warpgroups][role], action=action)
+
+        def computing() -> None:
+            set_registers(0, "increase")
+            compute(launch.warpgroup_index())
+
+        def loading() -> None:
+            set_registers(1, "decrease")
+            load()
+
+        lax.cond(launch.warpgroup_index() < self.warpgroups, computing, loading)
+
+    def refill(self, load: Callable[[], None]) -> None:
+        """The loading warpgroup has seen to it."""
+
+    def copy_in(self, array: Ref, corner: Corner, matrix: Matrix, filled: Barriers, n: Index) -> None:
+        _copy_in_p.bind(array, filled, *int32s(n), *matrix.operands, *int32s(*corner), form=matrix.form)
+
+    def copy_slot_in(self, array: Ref, address: Address, buffer: Ref, filled: Barriers, slot: Index) -> None:
+        memory.bulk_copy(array, address, buffer, filled, slot)
+
+    def matmul(self, a: Matrix | Array, b: Matrix, onto: Array | None = None, *, steady: bool = False) -> Array:
+        """Descriptors are computed afresh, to spare registers, except those of a `steady` `a`."""
+        rows = a.form.as_used[0] if isinstance(a, Matrix) else len(a)
+        assert rows == 64  # As `_overwrite` needs.
+        return panels.bind_product(_matmul_p, a, b, onto, steady=steady)
+
+    def finish(self, product: Array, *, later: int = 0) -> Array:
+        return _finish_p.bind(product, later=later)[0]
+
+    def start_each(self, starts: Sequence[Callable[[], Array]], counter: Array) -> Iterable[Array]:
+        """They go ahead of the products that follow, which then hide their stores."""
+        return [start() for start in starts]
+
+    def factors_to_add(self, a: Matrix, b: Matrix) -> tuple[Matrix, Matrix]:
+        return a, b
+
+    def write(self, matrix: Matrix, values: Array) -> None:
+        panels.write(matrix, values)
+
+    def commit(self) -> None:
+        plgpu.commit_smem()
+
+    def share(self) -> None:
+        self.commit()
+        pipelines.meet(self.warpgroups)
+
+    def store(
+        self,
+        values: Array,
+        staging: Matrix | None,
+        array: Ref,
+        corner: Corner,
+        *,
+        whole: bool,
+        add: bool = False,
+    ) -> None:
+        assert staging is not None
+        self.drain()
+        self.write(staging, values)
+        self.commit()
+        _copy_out_p.bind(array, *staging.operands, *int32s(*corner), form=staging.form, add=add)
+
+    def drain(self, *, landed: bool = False) -> None:
+        plgpu.wait_smem_to_gmem(0, wait_read_only=not landed)
+
+
+def _boxes(
+    form: Form, operands: Sequence[Fragments]
+) -> Iterator[tuple[ir.Value, tuple[ir.Value | mgpu.DynamicSlice, ...]]]:
+    """Each panel of a window, with the slice of the global array that it mirrors."""
+    window, index = Window.of(form, operands), ir.IndexType.get()
+    strips, width = window.panels(), window.panel_width
+    batch, row, head, first = (arith.index_castui(index, scalar(x)) for x in operands[4:])
+    for i in range(form.shape[1] // width):
+        panel = mgpu.memref_fold(mgpu.memref_slice(strips, (i,)), 0, 2)
+        column = arith.addi(first, mgpu.c(i * width, index))
+        yield panel, (batch, mgpu.ds(row, form.shape[0]), head, mgpu.ds(column, width))
+
+
+def _lower_copy_in(
+    ctx: Context,
+    array: ir.Value,
+    filled: mgpu.BarrierRef,
+    index: Fragments,
+    *operands: Fragments,
+    form: Form,
+) -> None:
+    barrier, (rows, columns) = filled[scalar(index)], form.shape
+    # A Pallas barrier counts 128 threads as one arrival, so each announces its share of the bytes.
+    barrier.arrive_expect_tx(rows * columns * ctx.avals_in[0].dtype.itemsize // WARPGROUP)
+    for panel, box in list(_boxes(form, operands)):
+        ctx.launch_ctx.async_copy(
+            src_ref=array,
+            dst_ref=panel,
+            gmem_slice=box,
+            swizzle=PANEL_BYTES,
+            barrier=barrier,
+            arrive=False,
+            predicate=ctx.module_ctx.single_lane_predicate,
+        )
+
+
+def _lower_copy_out(ctx: Context, array: ir.Value, *operands: Fragments, form: Form, add: bool) -> None:
+    boxes = list(_boxes(form, operands))
+    for i, (panel, box) in enumerate(boxes):
+        ctx.launch_ctx.async_copy(
+            src_ref=panel,
+            dst_ref=array,
+            gmem_slice=box,
+            swizzle=PANEL_BYTES,
+            reduction_op="add" if add else None,
+            arrive=i == len(boxes) - 1,  # One group for the whole matrix.
+            predicate=ctx.module_ctx.single_lane_predicate,
+        )
+
+
+def _lower_matmul(
+    ctx: Context, *args: Fragments, a: Form | None, b: Form, accumulate: bool, steady: bool
+) -> list[mgpu.WGMMAAccumulator]:
+    right = Window.of(b, args).tiles()
+    left = args[4] if a is None else Window.of(a, args[4:]).tiles(pin=not steady)
+    if accumulate:
+        start = args[-1].to_layout(mgpu.WGMMA_LAYOUT)
+    else:
+        undefined = llvm.mlir_undef(ir.F32Type.get())
+        start = Fragments.splat(undefined, ctx.avals_out[0].shape, mgpu.WGMMA_LAYOUT)
+    accumulator = mgpu.WGMMAAccumulator.from_registers(start)
+    product = mgpu.wgmma(accumulator, left, right, swizzle=PANEL_BYTES)
+    if not accumulate:
+        _overwrite(accumulator)
+    ptx("wgmma.commit_group.sync.aligned;")
+    return [product]
+
+
+def _overwrite(accumulator: mgpu.WGMMAAccumulator) -> None:
+    """Has the first wgmma ignore its accumulator, which saves zeroing it. Mosaic always adds."""
+    (use,) = accumulator_registers(accumulator)[0].uses
+    instruction = use.owner
+    code, constraints = (ir.StringAttr(instruction.attributes[name]).value for name in ("asm_string", "constraints"))
+    kinds = constraints.split(",")
+    # The first immediate operand is a constant 1, which sets the predicate that is scale-d.
+    number = kinds.index("n")
+    position = number - sum(kind.startswith("=") for kind in kinds)
+    is_scale_d = f"setp.ne.b32 p, ${number}, 0; wgmma.mma_async" in code
+    is_one = ir.IntegerAttr(instruction.operands[position].owner.attributes["value"]).value == 1
+    intrinsics.require_match(is_scale_d and is_one, "the scale-d operand of a wgmma")
+    with ir.InsertionPoint(instruction):
+        instruction.operands[position] = intrinsics.constant(0)
+
+
+def _lower_finish(ctx: Context, product: mgpu.WGMMAAccumulator, *, later: int) -> list[Fragments]:
+    ptx(f"wgmma.wait_group.sync.aligned {later};")
+    # Ties the registers to the wait: the compiler sees no other reason to read them after it.
+    return [mgpu.optimization_barrier(product.value)]
+
+
+_copy_in_p = effectful("tma_load", _lower_copy_in, reads=[0], writes=[3])
+_copy_out_p = effectful("tma_store", _lower_copy_out, reads=[1], writes=[0])
+_matmul_p = effectful("wgmma", _lower_matmul, panels.product_type, reads=[0, 4])
+_finish_p = effectful("wgmma_wait", _lower_finish, lambda product, later: [product])

@@ -1,0 +1,283 @@
+"""`mma.sync`, `ldmatrix` and `cp.async`, which GPUs have from Ampere on.
+
+Products are synchronous, and the computing threads start the copies themselves.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import jax
+from jax.experimental.mosaic import gpu as mgpu
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import arith
+from jax.typing import DTypeLike
+
+from tilemax.kernels.jax_internals.mosaic import llvm
+from tilemax.kernels.mosaic import barriers, launch, layouts, memory, panels, pipelines, registers
+from tilemax.kernels.mosaic.barriers import Barriers
+from tilemax.kernels.mosaic.engines.protocol import Corner, Engine
+from tilemax.kernels.mosaic.indices import Index, int32s
+from tilemax.kernels.mosaic.lowering.intrinsics import (
+    Context,
+    Fragments,
+    constant,
+    effectful,
+    integer,
+    ptx,
+    scalar,
+    with_pinned_threads,
+)
+from tilemax.kernels.mosaic.memory import Address, Ref
+from tilemax.kernels.mosaic.panels import SWIZZLE_ROWS, Form, Matrix, Shape, Window
+from tilemax.kernels.mosaic.pipelines import Ring, SelfServedRing
+from tilemax.kernels.mosaic.sizes import (
+    ELEMENT_BYTES,
+    PANEL_BYTES,
+    PANEL_WIDTH,
+    WARPGROUP,
+    padded,
+)
+
+Array = jax.Array
+
+_CHUNK_BYTES = 16  # What a thread copies at once.
+_CHUNKS = PANEL_BYTES // _CHUNK_BYTES
+
+
+@dataclasses.dataclass(frozen=True)
+class Portable(Engine):
+    warpgroups: int
+    asynchronous = False
+
+    @property
+    def block_warpgroups(self) -> int:
+        return self.warpgroups
+
+    @property
+    def registers(self) -> int:
+        return 255
+
+    def blocks(self, items: int, multiprocessors: int) -> int:
+        return items
+
+    def staging_bytes(self, tile_bytes: int) -> int:
+        return 0
+
+    def size_to_add_to(self, size: Shape, tile: Shape) -> Shape:
+        """A predicate on each atomic add would cost a branch."""
+        return padded(size[0], tile[0]), padded(size[1], tile[1])
+
+    def ring(self, buffer: Ref, copies: int = 1) -> Ring:
+        return SelfServedRing.of(buffer, arrivals=copies * self.warpgroups, readers=self.warpgroups)
+
+    def staging(self, rows: int, columns: int, dtype: DTypeLike) -> None:
+        return None
+
+    def divide_roles(self, compute: Callable[[Array], None], load: Callable[[], None]) -> None:
+        compute(launch.warpgroup_index())
+
+    def refill(self, load: Callable[[], None]) -> None:
+        load()
+
+    def copy_in(self, array: Ref, corner: Corner, matrix: Matrix, filled: Barriers, n: Index) -> None:
+        """Each warpgroup copies a share, and arrives."""
+        operands = *int32s(n), *matrix.operands, *int32s(*corner)
+        _copy_in_p.bind(array, filled, *operands, form=matrix.form, warpgroups=self.warpgroups)
+
+    def copy_slot_in(self, array: Ref, address: Address, buffer: Ref, filled: Barriers, slot: Index) -> None:
+        indices, strides = memory.terms(address)
+        operands = array, buffer, filled, slot, *indices
+        _copy_slot_in_p.bind(*operands, strides=strides, warpgroups=self.warpgroups)
+
+    def matmul(self, a: Matrix | Array, b: Matrix, onto: Array | None = None, *, steady: bool = False) -> Array:
+        """`a` may have any multiple of 64 rows."""
+        return panels.bind_product(_matmul_p, a, b, onto)
+
+    def finish(self, product: Array, *, later: int = 0) -> Array:
+        return product
+
+    def start_each(self, starts: Sequence[Callable[[], Array]], counter: Array) -> Iterable[Array]:
+        """They come last, and hide the loads. There are registers for one at a time."""
+        for number, start in enumerate(starts):
+            if number:
+                barriers.scheduling_fence(counter)
+            yield start()
+
+    def factors_to_add(self, a: Matrix, b: Matrix) -> tuple[Matrix, Matrix]:
+        """Rows span more lanes than columns, so only a transposed tile's adds fill whole sectors."""
+        return b.T, a.T
+
+    def write(self, matrix: Matrix, values: Array) -> None:
+        """With no register kept for its offsets."""
+        _write_p.bind(values, *matrix.operands, form=matrix.form)
+
+    def commit(self) -> None:
+        self.share()
+
+    def share(self) -> None:
+        pipelines.meet(self.warpgroups)
+
+    def store(
+        self,
+        values: Array,
+        staging: Matrix | None,
+        array: Ref,
+        corner: Corner,
+        *,
+        whole: bool,
+        add: bool = False,
+    ) -> None:
+        """Straight from registers."""
+
+        def along(axis: int, start: Index) -> Array:
+            index = layouts.count_along(axis, values.shape[axis], start)
+            return registers.expand(index, values, axis)
+
+        rows, columns = along(int(add), corner.row), along(1 - add, corner.column)
+        address = memory.address(array, (corner.batch, rows, corner.head, columns))
+        inside = whole or (rows < array.shape[1]) & (columns < array.shape[3])
+        if add:
+            memory.scatter_add(array, address, values, where=inside)
+        else:
+            memory.scatter(array, address, values, where=inside, vector=(1, 2))
+
+    def drain(self, *, landed: bool = False) -> None:
+        """A thread's accesses to one address keep their order."""
+
+
+def _pieces(
+    form: Form, operands: Sequence[Fragments], rows: int, layout: mgpu.TiledLayout
+) -> Iterator[tuple[int, int, Fragments]]:
+    """Loads a factor a panel and `rows` stored rows at a time, each with its corner there."""
+    tiles = Window.of(Form(form.shape), operands).tiles()
+    for column in range(0, form.shape[1], PANEL_WIDTH):
+        for row in range(0, form.shape[0], rows):
+            down = mgpu.ds(row // SWIZZLE_ROWS, rows // SWIZZLE_ROWS)
+            piece = mgpu.memref_slice(tiles, (down, mgpu.ds(column // PANEL_WIDTH, 1)))
+            piece = mgpu.memref_transpose(piece, (1, 0, 3, 2)) if form.transposed else piece
+            values = Fragments.load_tiled(piece, swizzle=PANEL_BYTES, layout=layout)
+            yield (column, row, values) if form.transposed else (row, column, values)
+
+
+@with_pinned_threads
+def _lower_matmul(ctx: Context, *args: Fragments, a: Form | None, b: Form, accumulate: bool) -> list[Fragments]:
+    mma, shape = mgpu.MMALayouts(Window.of(b, args).element_type), ctx.avals_out[0].shape
+    zero = Fragments.splat(mgpu.c(0.0, ir.F32Type.get()), shape, mma.acc)
+    product = args[-1].to_layout(mma.acc).copy() if accumulate else zero
+    # The left factor by its first column. Each panel is loaded when needed, which spares registers.
+    if a is None:
+        left = {0: panels.relabelled(args[4], mma.lhs)}
+    else:
+        rows = min(a.shape[0], PANEL_WIDTH) if a.transposed else shape[0]
+        left, loads = {}, _pieces(a, args[4:], rows, mma.lhs)
+    for depth, column, right in _pieces(b, args, 16, mma.rhs):
+        start = 0 if a is None else depth - depth % PANEL_WIDTH
+        if start not in left:
+            _, _, left[start] = next(loads)
+        place = slice(None), slice(column, column + right.shape[1])
+        inner = slice(depth - start, depth - start + right.shape[0])
+        product[place] = mgpu.mma(product[place], left[start][:, inner], right)
+    return [product]
+
+
+def _start_copy(target: ir.Value, source: ir.Value, inside: ir.Value, wanted: ir.Value) -> None:
+    """Copies a chunk, or zeros if it is not `inside` its array."""
+    size = arith.select(inside, constant(_CHUNK_BYTES), constant(0))
+    code = f"@$3 cp.async.cg.shared.global [$0], [$1], {_CHUNK_BYTES}, $2;"
+    ptx(code, "r,l,r,b", [target, source, size, wanted])
+
+
+def _arrive_when_copied(filled: mgpu.BarrierRef, index: Fragments) -> None:
+    ptx("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", "r", [barriers.address(filled, index)])
+
+
+def _start(ref: ir.Value, bits: int) -> ir.Value:
+    return llvm.ptrtoint(integer(bits), mgpu.utils.memref_ptr(ref))
+
+
+def _sum(base: ir.Value, *terms: tuple[ir.Value, int]) -> ir.Value:
+    """An address: `base` plus int32 values times strides in bytes."""
+    for value, stride in terms:
+        value = value if value.type == base.type else arith.extui(base.type, value)
+        base = arith.addi(base, arith.muli(value, arith.constant(base.type, stride)))
+    return base
+
+
+def _below(value: ir.Value, limit: int, *, surely: bool = False) -> ir.Value:
+    return constant(1, 1) if surely else arith.cmpi(arith.CmpIPredicate.ult, value, constant(limit))
+
+
+@with_pinned_threads
+def _lower_copy_in(
+    ctx: Context,
+    array: ir.Value,
+    filled: mgpu.BarrierRef,
+    index: Fragments,
+    *operands: Fragments,
+    form: Form,
+    warpgroups: int,
+) -> None:
+    """Eight threads take a row of a panel. Chunk `c` of row `r` is swizzled to `c ^ r % 8`."""
+    window, (batch, row, head, column) = Window.of(form, operands), map(scalar, operands[4:])
+    (_, length, heads, width), (rows, columns) = ctx.avals_in[0].shape, form.shape
+    _, buffer_rows, buffer_columns = ctx.avals_in[3].shape
+    column_bytes, row_bytes = ELEMENT_BYTES * buffer_rows, ELEMENT_BYTES * heads * width
+
+    thread, rows_at_once = mgpu.utils.thread_idx(), WARPGROUP * warpgroups // _CHUNKS
+    own_row, chunk = arith.divui(thread, constant(_CHUNKS)), arith.remui(thread, constant(_CHUNKS))
+    target = _sum(
+        _start(window.ref, 32),
+        (window.slot, column_bytes * buffer_columns),
+        (window.column, column_bytes),
+        (arith.addi(window.row, own_row), PANEL_BYTES),
+        (arith.xori(chunk, arith.remui(own_row, constant(SWIZZLE_ROWS))), _CHUNK_BYTES),
+    )
+    row, column = arith.addi(row, own_row), _sum(column, (chunk, _CHUNK_BYTES // ELEMENT_BYTES))
+    source = _sum(
+        _start(array, 64),
+        (batch, length * row_bytes),
+        (row, row_bytes),
+        (head, ELEMENT_BYTES * width),
+        (column, ELEMENT_BYTES),
+    )
+    for down in range(0, rows, rows_at_once):
+        wanted = _below(own_row, rows - down, surely=down + rows_at_once <= rows)
+        # Copies start at multiples of their height.
+        in_rows = _below(arith.addi(row, constant(down)), length, surely=length % rows == 0)
+        for across in range(0, columns, PANEL_WIDTH):
+            inside = _below(arith.addi(column, constant(across)), width, surely=width == columns)
+            _start_copy(
+                arith.addi(target, constant(down * PANEL_BYTES + across * column_bytes)),
+                arith.addi(source, constant(down * row_bytes + across * ELEMENT_BYTES, 64)),
+                arith.andi(in_rows, inside),
+                wanted,
+            )
+    _arrive_when_copied(filled, index)
+
+
+@with_pinned_threads
+def _lower_copy_slot_in(
+    ctx: Context,
+    array: ir.Value,
+    buffer: ir.Value,
+    filled: mgpu.BarrierRef,
+    slot: Fragments,
+    *indices: Fragments,
+    strides: Sequence[int],
+    warpgroups: int,
+) -> None:
+    itemsize, thread = ctx.avals_in[1].dtype.itemsize, mgpu.utils.thread_idx()
+    size, own = math.prod(ctx.avals_in[1].shape[1:]) * itemsize, (thread, _CHUNK_BYTES)
+    assert size <= WARPGROUP * warpgroups * _CHUNK_BYTES
+    terms = ((scalar(i), stride * itemsize) for i, stride in zip(indices, strides, strict=True))
+    source = _sum(_start(array, 64), *terms, own)
+    target = _sum(_start(buffer, 32), (scalar(slot), size), own)
+    _start_copy(target, source, constant(1, 1), _below(thread, size // _CHUNK_BYTES))
+    _arrive_when_copied(filled, slot)
+
+
+_matmul_p = effectful("mma", _lower_matmul, panels.product_type, reads=[0, 4])
+_write_p = effectful("write_afresh", with_pinned_threads(panels.lower_write), writes=[1])
+_copy_in_p = effectful("cp_async", _lower_copy_in, reads=[0], writes=[3])
+_copy_slot_in_p = effectful("cp_async_slot", _lower_copy_slot_in, reads=[0], writes=[1])

@@ -1,0 +1,109 @@
+"""The state of one cluster of blocks: its buffers and barriers."""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import cast
+
+import jax
+import numpy as np
+from jax.extend import core, source_info_util
+from numpy.typing import ArrayLike
+
+from tilemax.kernels.jax_internals.mosaic import BarrierType
+
+
+class KernelFault(RuntimeError):
+    """The kernel did what would hang, crash or corrupt a GPU."""
+
+
+def require(condition: ArrayLike, message: str) -> None:
+    if not np.all(condition):
+        raise KernelFault(message)
+
+
+def type_of(atom: core.Var | core.Literal) -> jax.core.ShapedArray:
+    """A ref's has a shape and a dtype too."""
+    return cast(jax.core.ShapedArray, atom.aval)
+
+
+@dataclasses.dataclass(eq=False)
+class Buffer:
+    array: np.ndarray = dataclasses.field(repr=False)
+    # For shared memory, the same buffer in each block of the cluster.
+    peers: Sequence["Buffer"] = dataclasses.field(default=(), repr=False)
+
+    @classmethod
+    def uninitialized(cls, aval: jax.core.ShapedArray) -> "Buffer":
+        dtype = np.dtype(aval.dtype)
+        garbage = np.iinfo(dtype).max if dtype.kind in "iu" else np.nan  # As a bool, that is True.
+        return cls(np.full(aval.shape, garbage, dtype))
+
+
+@dataclasses.dataclass(eq=False)
+class Barrier:
+    arrivals_per_phase: int
+    arrivals: int = 0
+
+    @property
+    def phase(self) -> int:
+        return self.arrivals // self.arrivals_per_phase
+
+
+Scratch = Buffer | Sequence[Barrier]
+Value = np.ndarray | Scratch
+# By a primitive's name. One that may block yields for as long as it does.
+Rules = dict[str, Callable[..., Iterable[Value | None] | None]]
+
+
+class Cluster:
+    def __init__(self, blocks: int, warpgroups: int) -> None:
+        self.blocks, self.warpgroups = blocks, warpgroups
+        self.barrier = Barrier(blocks * warpgroups)
+        self.arrivals = 0  # At any barrier. Nothing else lets a waiting warpgroup go on.
+        self._scratch: dict[core.Var, Sequence[Scratch]] = {}
+        self._named_barriers: dict[tuple[int, int | None], Barrier] = {}
+
+    def named_barrier(self, block: int, name: int | None, warpgroups: int) -> Barrier:
+        """None names that of the whole block."""
+        return self._named_barriers.setdefault((block, name), Barrier(warpgroups))
+
+    def scratch(self, variable: core.Var, block: int) -> Scratch:
+        """A block's instance of a scratch variable: a buffer, or an array of barriers."""
+        if variable not in self._scratch:
+            self._scratch[variable] = self._allocate(type_of(variable))
+        return self._scratch[variable][block]
+
+    def _allocate(self, aval: jax.core.ShapedArray) -> Sequence[Scratch]:
+        if isinstance(aval.dtype, BarrierType):
+            arrivals = aval.dtype.num_arrivals
+            return [[Barrier(arrivals) for _ in range(aval.size)] for _ in range(self.blocks)]
+        buffers = [Buffer.uninitialized(aval) for _ in range(self.blocks)]
+        for buffer in buffers:
+            buffer.peers = buffers
+        return buffers
+
+
+class Warpgroup:
+    """One Pallas thread's view of its cluster."""
+
+    def __init__(self, cluster: Cluster, block: int, index: int, axes: dict[str, int]) -> None:
+        self.cluster, self.block, self.index, self.axes = cluster, block, index, axes
+        self.source = source_info_util.new_source_info()  # Where in the kernel it is, for messages.
+        self.waits: collections.Counter[Barrier] = collections.Counter()
+
+    def __str__(self) -> str:
+        return f"warpgroup {self.index} of block {self.block}"
+
+    def arrive(self, barrier: Barrier) -> int:
+        """Returns the phase that the arrival counts towards."""
+        phase = barrier.phase
+        barrier.arrivals += 1
+        self.cluster.arrivals += 1
+        return phase
+
+    def wait(self, barrier: Barrier, phase: int) -> Iterator[None]:
+        """Yields for as long as that phase is incomplete."""
+        while barrier.phase <= phase:
+            yield
+        self.waits[barrier] += 1

@@ -1,0 +1,114 @@
+"""Copies and products of matrices in shared memory."""
+
+from collections.abc import Sequence
+from typing import cast
+
+import numpy as np
+
+from tilemax.kernels.mosaic.interpreter.accesses import addresses
+from tilemax.kernels.mosaic.interpreter.machine import Barrier, Buffer, Rules, Warpgroup, require
+from tilemax.kernels.mosaic.panels import SWIZZLE_ROWS, Form
+from tilemax.kernels.mosaic.sizes import PANEL_BYTES
+
+
+def _window(form: Form, operands: Sequence[np.ndarray]) -> np.ndarray:
+    """A view of the matrix that the first four operands name: a buffer, slot, row and column."""
+    buffer, (slot, row, column) = cast(Buffer, operands[0]).array, map(int, operands[1:4])
+    window = buffer[slot, row : row + form.shape[0], column : column + form.shape[1]]
+    is_inside = min(slot, row, column) >= 0 and window.shape == form.shape
+    require(is_inside, "a matrix lies outside its buffer")
+    is_aligned = row % SWIZZLE_ROWS == 0 and column * buffer.itemsize % PANEL_BYTES == 0
+    require(is_aligned, "a matrix is misaligned")
+    return window.T if form.transposed else window
+
+
+def _box(array: np.ndarray, corner: Sequence[np.ndarray], form: Form) -> np.ndarray:
+    (batch, row, head, column), (rows, columns) = map(int, corner), form.shape
+    require(min(batch, row, head, column) >= 0, "a TMA copy starts at a negative index")
+    is_valid = array.shape[-1] * array.itemsize % 16 == 0 and rows <= 256
+    require(is_valid, "TMA cannot describe this copy")
+    return array[batch, row : row + rows, head, column : column + columns]
+
+
+def _deliver(
+    warpgroup: Warpgroup,
+    values: np.ndarray,
+    target: np.ndarray,
+    barrier: Barrier,
+    warpgroups: int | None,
+) -> None:
+    """A copy by TMA or, in equal shares of the last axis, by the threads of these `warpgroups`."""
+    own = slice(None)
+    if warpgroups is not None:
+        share = values.shape[-1] // warpgroups
+        own = slice(warpgroup.index * share, (warpgroup.index + 1) * share)
+    target[..., own] = values[..., own]
+    warpgroup.arrive(barrier)
+
+
+def _copy_in(
+    warpgroup: Warpgroup,
+    source: Buffer,
+    filled: Sequence[Barrier],
+    index: np.ndarray,
+    *operands: np.ndarray,
+    form: Form,
+    warpgroups: int | None = None,
+) -> None:
+    box = _box(source.array, operands[4:], form)
+    padded = np.zeros(form.shape, box.dtype)
+    padded[: box.shape[0], : box.shape[1]] = box
+    _deliver(warpgroup, padded, _window(form, operands), filled[int(index)], warpgroups)
+
+
+def _copy_slot_in(
+    warpgroup: Warpgroup,
+    source: Buffer,
+    buffer: Buffer,
+    filled: Sequence[Barrier],
+    slot: np.ndarray,
+    *indices: np.ndarray,
+    strides: Sequence[int],
+    warpgroups: int | None = None,
+) -> None:
+    (start,), target = addresses(indices, strides), buffer.array[int(slot)]
+    is_aligned = start * target.itemsize % 16 == 0 and target.nbytes % 128 == 0
+    require(is_aligned, "a bulk copy is misaligned")
+    require(0 <= start <= source.array.size - target.size, "out-of-bounds copy")
+    values = source.array.reshape(-1)[start : start + target.size].reshape(target.shape)
+    _deliver(warpgroup, values, target, filled[int(slot)], warpgroups)
+
+
+def _copy_out(warpgroup: Warpgroup, target: Buffer, *operands: np.ndarray, form: Form, add: bool) -> None:
+    box = _box(target.array, operands[4:], form)
+    values = _window(form, operands)[: box.shape[0], : box.shape[1]]
+    box[...] = box + values if add else values
+
+
+def _write(warpgroup: Warpgroup, values: np.ndarray, *operands: np.ndarray, form: Form) -> None:
+    _window(form, operands)[...] = values
+
+
+def _product(
+    warpgroup: Warpgroup, *args: np.ndarray, a: Form | None, b: Form, accumulate: bool, **_: bool
+) -> list[np.ndarray]:
+    # Rounding once makes (k @ q.T).T equal q @ k.T, as it does on tensor cores.
+    left = (args[4] if a is None else _window(a, args[4:])).astype(np.float64)
+    # With strips of 8 rows BLAS wakes no threads, which would fight XLA's for the cores.
+    strips = left.reshape(-1, 8, left.shape[1]) @ _window(b, args).astype(np.float64)
+    return [(strips.reshape(len(left), -1) + (args[-1] if accumulate else 0)).astype(np.float32)]
+
+
+RULES: Rules = {
+    "tilemax_tma_load": _copy_in,
+    "tilemax_bulk_load": _copy_slot_in,
+    "tilemax_cp_async": _copy_in,
+    "tilemax_cp_async_slot": _copy_slot_in,
+    "tilemax_tma_store": _copy_out,
+    "tilemax_write_panels": _write,
+    "tilemax_write_afresh": _write,
+    "tilemax_read_panels": lambda warpgroup, *operands, form: [_window(form, operands).copy()],
+    "tilemax_wgmma": _product,
+    "tilemax_wgmma_wait": lambda warpgroup, product, later: [product],
+    "tilemax_mma": _product,
+}

@@ -1,0 +1,16 @@
+"""The functions of NVIDIA's maths library. They take longer than `registers`' approximate ones."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+from jax import lax
+
+from tilemax.kernels.mosaic.primitives import pure
+
+library_p = pure("library", lambda *args, name: getattr(lax, name)(*args))
+
+
+def function(name: str) -> Callable[..., jax.Array]:
+    """`lax`'s function of that name, for arguments of one dtype, which has 32 or 64 bits."""
+    return functools.partial(library_p.bind, name=name)

@@ -1,0 +1,221 @@
+"""Adds primitives to Pallas's Mosaic GPU lowering.
+
+Our kernels are lowered with Lane semantics, where each value in a lowering rule is `Fragments`: one
+thread's registers, with a layout that says which elements they hold. A ref is a memref `ir.Value`.
+"""
+
+import collections
+import itertools
+from collections.abc import Callable, Sequence
+
+import jax
+import numpy as np
+from jax.experimental.mosaic import gpu as mgpu
+from jax.extend.core import Effect, Primitive
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import arith, vector
+from jax.ref import AbstractRef
+from jax.typing import DTypeLike
+
+from tilemax.kernels.jax_internals import mosaic as internals
+from tilemax.kernels.jax_internals.mosaic import llvm
+
+Context = internals.LoweringRuleContext
+Fragments = mgpu.FragmentedArray
+Register = tuple[int, ...]  # Its index among a thread's.
+ResultTypes = Callable[..., Sequence[jax.ShapeDtypeStruct | jax.core.ShapedArray]]
+
+
+def lower(primitive: Primitive, rule: Callable[..., object], *, portable: bool = False) -> None:
+    """Has our kernels lower a primitive by `rule`.
+
+    A `portable` one is lowered as its meaning in kernels that leave layouts to Mosaic, as users'
+    kernels do by default.
+    """
+
+    def operand(arg: object, aval: jax.core.AbstractValue) -> object:
+        if not isinstance(aval, jax.core.ShapedArray) or isinstance(arg, mgpu.WGMMAAccumulator):
+            return arg
+        return internals.as_fragments(arg, aval.dtype)
+
+    def on_fragments(ctx: Context, *args: object, **params: object) -> object:
+        results = rule(ctx, *(operand(*x) for x in zip(args, ctx.avals_in, strict=True)), **params)
+        return [] if results is None else results
+
+    internals.register_lowering_rule(primitive, mgpu.LoweringSemantics.Lane)(on_fragments)
+    if portable:
+        lower_for_users(primitive, primitive.impl)
+
+
+def lower_for_users(primitive: Primitive, meaning: Callable[..., jax.Array]) -> None:
+    register = internals.register_lowering_rule(primitive, mgpu.LoweringSemantics.Warpgroup)
+    register(internals.lower_fun(meaning))
+
+
+def effectful(
+    name: str,
+    rule: Callable[..., object],
+    results: ResultTypes = lambda *avals, **params: [],
+    *,
+    reads: Sequence[int] = (),
+    writes: Sequence[int] = (),
+) -> Primitive:
+    """A primitive that touches memory. `mosaic.interpreter` gives it its meaning on a CPU."""
+
+    def abstract(*avals: jax.core.AbstractValue, **params: object) -> tuple[list[jax.core.ShapedArray], set[Effect]]:
+        refs = {i for i, aval in enumerate(avals) if isinstance(aval, AbstractRef)}
+        effects = {
+            internals.memory_effect,
+            *map(internals.ReadEffect, refs.intersection(reads)),
+            *map(internals.WriteEffect, refs.intersection(writes)),
+        }
+        return [jax.core.ShapedArray(x.shape, x.dtype) for x in results(*avals, **params)], effects
+
+    primitive = Primitive(f"tilemax_{name}")
+    primitive.multiple_results = True
+    primitive.def_effectful_abstract_eval(abstract)
+    lower(primitive, rule)
+    return primitive
+
+
+def integer(bits: int) -> ir.Type:
+    return ir.IntegerType.get_signless(bits)
+
+
+def constant(value: int, bits: int = 32) -> ir.Value:
+    return arith.constant(integer(bits), value)
+
+
+def scalar(splat: Fragments) -> ir.Value:
+    return splat.registers.item()
+
+
+def is_splat(array: Fragments) -> bool:
+    return isinstance(array.layout, mgpu.WGSplatFragLayout)
+
+
+def tiled_layout(array: Fragments) -> mgpu.TiledLayout:
+    assert isinstance(array.layout, mgpu.TiledLayout), array.layout
+    return array.layout
+
+
+def pinned(value: ir.Value) -> ir.Value:
+    """An int32 that LLVM cannot see through.
+
+    It lifts every invariant out of a loop, such as each of a tile's addresses, however many
+    registers that takes. What is computed from a pinned value stays where it is.
+    """
+    return llvm.inline_asm(value.type, [value], "mov.b32 $0, $1;", "=r,r", has_side_effects=True)
+
+
+def with_pinned_threads[**Parameters, Results](
+    rule: Callable[Parameters, Results],
+) -> Callable[Parameters, Results]:
+    """Has a rule, and what it calls of Mosaic's, compute each thread's offsets where they are used.
+
+    They start from a shuffle that moves nothing, which neither LLVM nor ptxas lifts out of a loop.
+    """
+
+    def pinning(*args: Parameters.args, **params: Parameters.kwargs) -> Results:
+        thread = mgpu.utils.shfl_bfly(mgpu.utils.thread_idx(), 0)
+        index = arith.index_castui(ir.IndexType.get(), thread)
+        results = rule(*args, **params)
+        block = index.owner.operation.block.operations
+        emitted = itertools.dropwhile(lambda op: op != index.owner, block)
+        reads = [op for op in emitted if op.name == "gpu.thread_id" and _is_along_x(op)]
+        require_match(bool(reads), "a read of the thread's index")
+        for op in reads:
+            op.result.replace_all_uses_with(index)
+        return results
+
+    return pinning
+
+
+def _is_along_x(thread_id: ir.OpView) -> bool:
+    return str(thread_id.attributes["dimension"]).endswith("x>")
+
+
+def require_match(matched: bool, expected: str) -> None:
+    """For a rewrite of Mosaic's code, which must not pass for done when that code has changed."""
+    if not matched:
+        raise AssertionError(
+            f"tilemax rewrites {expected}, and JAX {jax.__version__} emitted something else; "
+            'install a newer tilemax or an older JAX, or use backend="xla"'
+        )
+
+
+def element(array: Fragments, register: Register, lane: int) -> ir.Value:
+    """One scalar of a fragmented array. A splat has the same one everywhere."""
+    return scalar(array) if is_splat(array) else extract(array.registers[register], lane)
+
+
+def extract(register: ir.Value, lane: int) -> ir.Value:
+    position = ir.DenseI64ArrayAttr.get([lane])
+    return vector.extract(register, dynamic_position=[], static_position=position)
+
+
+def pack(scalars: Sequence[ir.Value]) -> ir.Value:
+    return vector.from_elements(ir.VectorType.get((len(scalars),), scalars[0].type), list(scalars))
+
+
+def vector_length(array: Fragments) -> int:
+    return ir.VectorType(array.registers.flat[0].type).shape[0]
+
+
+def grouped_by_position(array: Fragments, axes: Sequence[int]) -> list[list[tuple[Register, int]]]:
+    """A thread's (register, lane) pairs, grouped and ordered by their position along `axes`."""
+    layout, groups = tiled_layout(array), collections.defaultdict(list)
+    steps = [steps_along(array, axis) for axis in axes]
+    for at in np.ndindex(array.registers.shape):
+        for lane in range(layout.vector_length):
+            position = tuple(np.dot(at, step) + lane * step[layout.vector_dim] for step in steps)
+            groups[position].append((at, lane))
+    return [groups[position] for position in sorted(groups)]
+
+
+def steps_along(array: Fragments, axis: int) -> tuple[int, ...]:
+    """How far a step along each dimension of a tiled layout moves along an axis of the array."""
+    unit = tuple(int(d == axis) for d in range(len(array.shape)))
+    return tiled_layout(array).tiling.tile_strides(unit)
+
+
+def build(like: Fragments, dtype: DTypeLike, register_at: Callable[[Register], ir.Value]) -> Fragments:
+    """A fragmented array with the shape and layout of `like`."""
+    registers = np.empty(like.registers.shape, object)
+    for index in np.ndindex(registers.shape):
+        registers[index] = register_at(index)
+    return internals.fragments(registers, like.layout, mgpu.utils.is_signed(dtype))
+
+
+def scalarwise(function: Callable[..., ir.Value], arrays: Sequence[Fragments], dtype: DTypeLike) -> Fragments:
+    """Applies a function of scalars to each element of arrays that are splats or share a layout."""
+    tiled = [array for array in arrays if not is_splat(array)]
+    if not tiled:
+        shape = max((array.shape for array in arrays), key=len)
+        result = function(*map(scalar, arrays))
+        return Fragments.splat(result, shape, is_signed=mgpu.utils.is_signed(dtype))
+
+    def register_at(at: Register) -> ir.Value:
+        lanes = range(vector_length(tiled[0]))
+        return pack([function(*(element(x, at, i) for x in arrays)) for i in lanes])
+
+    return build(tiled[0], dtype, register_at)
+
+
+def ptx(
+    code: str,
+    constraints: str = "",
+    operands: Sequence[ir.Value] = (),
+    results: Sequence[ir.Type] = (),
+    *,
+    pure: bool = False,
+) -> list[ir.Value]:
+    """Inline PTX. Unless it is `pure`, it keeps its place among memory accesses and branches."""
+    effects, args = not pure, list(operands)
+    if effects:
+        constraints = ",".join(filter(None, (constraints, "~{memory}")))
+    if len(results) == 1:
+        return [llvm.inline_asm(results[0], args, code, constraints, has_side_effects=effects)]
+    kind = llvm.StructType.get_literal(results) if results else ir.Type.parse("!llvm.void")
+    value = llvm.inline_asm(kind, args, code, constraints, has_side_effects=effects, convergent=effects)
+    return [llvm.extractvalue(result, value, [i]) for i, result in enumerate(results)]

@@ -1,0 +1,167 @@
+"""What `registers`, `libdevice` and `reductions` become in a kernel. Importing it registers them."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental.mosaic import gpu as mgpu
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import arith
+from jax.extend.mlir.dialects import math as math_dialect
+
+from tilemax.kernels.jax_internals.mosaic import llvm, lower_as_product
+from tilemax.kernels.mosaic import libdevice, reductions, registers
+from tilemax.kernels.mosaic.lowering import intrinsics
+from tilemax.kernels.mosaic.lowering.intrinsics import (
+    Context,
+    Fragments,
+    Register,
+    constant,
+    element,
+    integer,
+    lower,
+    ptx,
+    scalarwise,
+)
+
+_LIBRARY_NAMES = {"clz": "ctlz", "population_count": "ctpop", "pow": "powf"}
+
+
+def _each(function: Callable[..., ir.Value]) -> Callable[..., Fragments]:
+    """The rule that applies a function of scalars to each element."""
+    return lambda ctx, *args: scalarwise(function, args, ctx.avals_out[0].dtype)
+
+
+def _instruction(opcode: str, factor: float | None = None) -> Callable[..., Fragments]:
+    """The rule for a float32 instruction, whose operands are first multiplied by `factor`."""
+
+    def emit(*args: ir.Value) -> ir.Value:
+        if factor is not None:
+            args = tuple(arith.mulf(x, arith.constant(x.type, factor)) for x in args)
+        code = f"{opcode} {', '.join(f'${i}' for i in range(len(args) + 1))};"
+        return ptx(code, "=f" + ",f" * len(args), args, [args[0].type], pure=True)[0]
+
+    return _each(emit)
+
+
+def _rounded(x: ir.Value) -> ir.Value:
+    """ptxas fuses the product into this sum with -0, which LLVM would drop."""
+    return ptx("add.f32 $0, $1, 0f80000000;", "=f,f", [x], [x.type], pure=True)[0]
+
+
+def _joined(x: ir.Value) -> ir.Value:
+    for distance in (1, 2):
+        x = arith.addf(x, mgpu.utils.shfl_bfly(x, distance))
+    return x
+
+
+def _remainder(a: ir.Value, b: ir.Value) -> ir.Value:
+    """MLIR has no operation that Mosaic lowers to this function."""
+    name = "__nv_fmodf" if isinstance(a.type, ir.F32Type) else "__nv_fmod"
+    module = ir.InsertionPoint.current.block.owner
+    while module.operation.name != "builtin.module":
+        module = module.operation.parent
+    if name not in ir.SymbolTable(module):
+        signature = ir.Type.parse(f"!llvm.func<{a.type} ({a.type}, {a.type})>")
+        with ir.InsertionPoint.at_block_begin(module.regions[0].blocks[0]):
+            llvm.LLVMFuncOp(name, ir.TypeAttr.get(signature))
+    return llvm.call(a.type, [a, b], [], [], callee=name)
+
+
+def _library(ctx: Context, *args: Fragments, name: str) -> Fragments:
+    emit = _remainder if name == "rem" else getattr(math_dialect, _LIBRARY_NAMES.get(name, name))
+    return _each(emit)(ctx, *args)
+
+
+def _narrow(ctx: Context, tile: Fragments, *, dtype: np.dtype) -> Fragments:
+    code = f"cvt.rn.{'f16' if dtype == np.float16 else 'bf16'}x2.f32 $0, $2, $1;"
+
+    def register_at(at: Register) -> ir.Value:
+        pair = [element(tile, at, lane) for lane in (0, 1)]
+        (word,) = ptx(code, "=r,f,f", pair, [integer(32)], pure=True)
+        return mgpu.utils.bitcast(word, ir.VectorType.get((2,), mgpu.utils.dtype_to_ir_type(dtype)))
+
+    return intrinsics.build(tile, dtype, register_at)
+
+
+def _truncate(ctx: Context, x: Fragments, *, dtype: np.dtype) -> Fragments:
+    name, result = f"llvm.fpto{'s' if dtype.kind == 'i' else 'u'}i.sat", integer(8 * dtype.itemsize)
+    return scalarwise(lambda value: llvm.call_intrinsic(result, name, [value], [], []), [x], dtype)
+
+
+def _add_rows(ctx: Context, sums: Fragments, factors: Fragments, tile: Fragments) -> Fragments:
+    places, rows = (intrinsics.grouped_by_position(x, [0]) for x in (sums, tile))
+    totals = {}
+    for (place,), row in zip(places, rows, strict=True):
+        first, *rest = (element(tile, *x) for x in row)
+        start = math_dialect.fma(element(sums, *place), element(factors, *place), first)
+        totals[place] = functools.reduce(arith.addf, rest, start)
+    return intrinsics.build(sums, jnp.float32, lambda at: intrinsics.pack([totals[at, 0]]))
+
+
+def _iota(ctx: Context, like: Fragments, *, axis: int, start: Fragments | None = None) -> Fragments:
+    """The thread's offset plus a constant, with no overflow, so that addresses fold into loads."""
+    layout = like.layout
+    if not isinstance(layout, mgpu.TiledLayout):
+        return Fragments.broadcasted_iota(integer(32), like.shape, axis, layout, is_signed=True)
+    strides = intrinsics.steps_along(like, axis)
+    inner = [constant(stride) for stride in strides[-layout.tiled_tiling_rank :]]
+    threads = layout.warp_indices(), layout.lane_indices()
+    offset = arith.addi(*(mgpu.utils.dyn_dot(ids, inner) for ids in threads))
+    if start is not None:
+        offset = intrinsics.pinned(arith.addi(offset, intrinsics.scalar(start)))
+    exact = arith.IntegerOverflowFlags.nsw | arith.IntegerOverflowFlags.nuw
+    # Low bits that differ between a thread's elements are ORed in, so masking them out is free.
+    own_bits = 0 if start is None else (layout.vector_length - 1) | 8
+    offset = arith.andi(offset, constant(~own_bits))
+
+    def index(step: int) -> ir.Value:
+        high = arith.addi(offset, constant(step & ~own_bits), overflow_flags=exact)
+        return arith.ori(high, constant(step & own_bits))
+
+    def register_at(at: Register) -> ir.Value:
+        first, step = int(np.dot(at, strides)), strides[layout.vector_dim]
+        return intrinsics.pack([index(first + lane * step) for lane in range(layout.vector_length)])
+
+    return intrinsics.build(like, jnp.int32, register_at)
+
+
+def _expand(ctx: Context, values: Fragments, like: Fragments, *, dims: tuple[int]) -> Fragments:
+    return values.broadcast_in_dim(like.shape, dims, like.layout)
+
+
+def _product_by_sums(tile: jax.Array, *, axes: tuple[int]) -> jax.Array:
+    """Where Mosaic picks the layouts, 0.11 can only add along an axis. Each sum picks one factor."""
+    (axis,), zero = axes, jnp.zeros((), tile.dtype)
+
+    def factor(n: jax.Array | int) -> jax.Array:
+        return jnp.where(registers.iota(tile, axis) == n, tile, zero).sum(axis)
+
+    return lax.fori_loop(1, tile.shape[axis], lambda n, product: product * factor(n), factor(0))
+
+
+# Those that `tilemax.tile` reaches are portable.
+lower(registers.iota_p, _iota, portable=True)
+lower(registers.expand_p, _expand, portable=True)
+lower(registers.narrow_p, _narrow, portable=True)
+lower(registers.fma_p, _each(math_dialect.fma), portable=True)
+lower(registers.multiply_high_p, _each(lambda a, b: arith.mului_extended(a, b)[1]), portable=True)
+lower(registers.exp2_p, _instruction("ex2.approx.ftz.f32"), portable=True)
+lower(registers.exp_p, _instruction("ex2.approx.ftz.f32", math.log2(math.e)), portable=True)
+lower(registers.log2_p, _instruction("lg2.approx.f32"), portable=True)
+lower(registers.tanh_p, _instruction("tanh.approx.f32"), portable=True)
+lower(registers.sqrt_p, _instruction("sqrt.approx.f32"), portable=True)
+lower(registers.divide_p, _instruction("div.full.f32"), portable=True)
+lower(registers.count_from_p, lambda ctx, start, like: _iota(ctx, like, axis=0, start=start))
+lower(registers.add_rows_p, _add_rows)
+lower(registers.join_threads_p, _each(_joined))
+lower(registers.rounded_p, _each(_rounded))
+lower(registers.truncate_p, _truncate)
+lower(libdevice.library_p, _library)
+if reductions.IS_NEEDED:
+    lower_as_product(reductions.product_p)
+    intrinsics.lower_for_users(reductions.product_p, _product_by_sums)

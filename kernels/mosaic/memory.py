@@ -1,0 +1,128 @@
+"""Loads, stores and atomic adds at computed addresses, with predicates. Pallas has only whole slices.
+
+An address is a sum of terms `index * stride`, in elements from the start of the flattened ref, added up in 64 bits.
+Each index is an int32 scalar or a tile. All tiles of one access share a shape and a layout.
+
+`vector=(axis, length)` describes the elements that the layout keeps in one register. It promises that their addresses
+are consecutive and aligned to their total size, so that one instruction moves them. The interpreter checks this.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Protocol, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.ref import AbstractRef
+from jax.typing import DTypeLike
+
+from tilemax.kernels.mosaic.barriers import Barriers
+from tilemax.kernels.mosaic.indices import Index, int32s
+from tilemax.kernels.mosaic.lowering import memory as lowering
+from tilemax.kernels.mosaic.lowering.intrinsics import effectful
+from tilemax.kernels.mosaic.lowering.memory import Vector
+
+Address = Sequence[tuple[Index, int]]
+Predicate = bool | jax.Array
+
+
+class Ref(Protocol):
+    """Global or shared memory in a kernel. `launch` makes one of an array, or of a type."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype: ...
+
+    @property
+    def ndim(self) -> int: ...
+
+
+def shared(shape: tuple[int, ...], dtype: DTypeLike) -> Ref:
+    """Scratch for `launch`."""
+    return cast(Ref, plgpu.SMEM(shape, dtype))
+
+
+def address(ref: Ref, index: Sequence[Index]) -> Address:
+    """Of `ref[index]`, for a ref that may be broadcast on any axis."""
+    shape = ref.shape
+    return [(i, math.prod(shape[axis + 1 :])) for axis, i in enumerate(index) if shape[axis] > 1]
+
+
+def gather(
+    ref: Ref, address: Address, *, where: Predicate = True, vector: Vector = None, block: jax.Array | None = None
+) -> jax.Array:
+    """The elements at `address`, and 0 where `where` is False. With `vector`, `where` is the same along a register.
+
+    Global memory must not change while the kernel runs. An aligned vector may hang over the end of the array.
+    For shared memory, `block` picks the block of the cluster to read from.
+    """
+    indices, strides = terms(address)
+    peer = jnp.int32(0) if block is None else block
+    params = dict(strides=strides, vector=vector, remote=block is not None, always=where is True)
+    return gather_p.bind(ref, jnp.asarray(where), peer, *indices, **params)[0]
+
+
+def element(ref: Ref, *index: Index) -> jax.Array:
+    return gather(ref, address(ref, index))
+
+
+def scatter(
+    ref: Ref,
+    address: Address,
+    values: jax.Array,
+    *,
+    where: Predicate = True,
+    vector: Vector = None,
+    ragged: bool = False,
+) -> None:
+    """Stores `values` where `where` holds. Along a `vector` it is all or nothing, unless the access is `ragged`."""
+    indices, strides = terms(address)
+    params = dict(strides=strides, vector=vector, ragged=ragged)
+    scatter_p.bind(ref, jnp.asarray(where), values, *indices, **params)
+
+
+def scatter_add(
+    ref: Ref, address: Address, values: jax.Array, *, where: Predicate = True, uniform: tuple[int, ...] = ()
+) -> None:
+    """Adds float32 `values` to global memory atomically. Where a layout replicates an element, one thread adds it.
+
+    Within a warp, neither the address nor `where` may vary along the `uniform` axes: the warp sums those first.
+    """
+    indices, strides = terms(address)
+    scatter_add_p.bind(ref, jnp.asarray(where), values, *indices, strides=strides, uniform=uniform)
+
+
+def bulk_copy(array: Ref, address: Address, buffer: Ref, filled: Barriers, slot: Index) -> None:
+    """Starts a bulk copy to `buffer[slot]` from `address` on. It counts as one arrival on `filled[slot]`."""
+    indices, strides = terms(address)
+    bulk_copy_p.bind(array, buffer, filled, slot, *indices, strides=strides)
+
+
+def take_ticket(counter: Ref, slots: Ref, slot: jax.Array) -> None:
+    """Adds 1 to the int32 in global `counter`, once per warpgroup, and puts its old value in shared `slots[slot]`."""
+    take_ticket_p.bind(counter, slots, slot)
+
+
+def terms(address: Address) -> tuple[list[jax.Array], tuple[int, ...]]:
+    return int32s(*(index for index, _ in address)), tuple(int(stride) for _, stride in address)
+
+
+def _gathered(ref: AbstractRef, *operands: jax.core.ShapedArray, **params: object) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(jnp.broadcast_shapes(*(x.shape for x in operands)), ref.dtype)]
+
+
+def _scattered(ref: AbstractRef, *operands: jax.core.ShapedArray, **params: object) -> list[jax.ShapeDtypeStruct]:
+    if operands[1].dtype != ref.dtype:
+        raise TypeError(f"cannot store {operands[1].dtype} in a ref of {ref.dtype}")
+    return []
+
+
+gather_p = effectful("gather", lowering.gather, _gathered, reads=[0])
+scatter_p = effectful("scatter", lowering.scatter, _scattered, writes=[0])
+scatter_add_p = effectful("scatter_add", lowering.scatter_add, _scattered, writes=[0])
+bulk_copy_p = effectful("bulk_load", lowering.bulk_copy, reads=[0], writes=[1])
+take_ticket_p = effectful("take_ticket", lowering.take_ticket, writes=[0, 1])

@@ -1,0 +1,184 @@
+"""Matrices in shared memory.
+
+A buffer of shape `(slots, rows, columns)` is stored as panels: strips 128 bytes wide, one after
+another, each swizzled. Pallas's own tiled copies need lengths that 8 divides and widths that 64
+divides. A panel is a plain two-dimensional TMA box, so the hardware pads and clips any length and
+any width, and XLA never has to. Only this module and the engines may touch a buffer.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.mosaic import gpu as mgpu
+from jax.extend.core import Primitive
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import arith
+from jax.typing import DTypeLike
+
+from tilemax.kernels.jax_internals.mosaic import fragments
+from tilemax.kernels.mosaic import memory
+from tilemax.kernels.mosaic.indices import Index, int32s
+from tilemax.kernels.mosaic.lowering import intrinsics
+from tilemax.kernels.mosaic.lowering.intrinsics import Context, Fragments, constant, scalar
+from tilemax.kernels.mosaic.memory import Ref
+from tilemax.kernels.mosaic.sizes import ELEMENT_BYTES, PANEL_BYTES
+
+Shape = tuple[int, int]
+SWIZZLE_ROWS = 8
+
+
+class Form(NamedTuple):
+    """What is known of a `Matrix` when the kernel is traced."""
+
+    shape: Shape
+    transposed: bool = False
+
+    @property
+    def as_used(self) -> Shape:
+        return self.shape[::-1] if self.transposed else self.shape
+
+
+@dataclasses.dataclass(frozen=True)
+class Matrix:
+    """A window on one slot of a buffer. It starts at a multiple of 8 rows and on a panel's edge."""
+
+    ref: Ref
+    slot: Index
+    shape: Shape
+    row: Index = 0
+    column: Index = 0
+    transposed: bool = False
+
+    @classmethod
+    def of(cls, ref: Ref, slot: Index = 0) -> "Matrix":
+        return cls(ref, slot, (ref.shape[1], ref.shape[2]))
+
+    def rows(self, start: Index, count: int) -> "Matrix":
+        return dataclasses.replace(self, row=self.row + start, shape=(count, self.shape[1]))
+
+    def columns(self, start: Index, count: int) -> "Matrix":
+        return dataclasses.replace(self, column=self.column + start, shape=(self.shape[0], count))
+
+    @property
+    def T(self) -> "Matrix":
+        """To multiply, read or write. `shape`, `rows` and `columns` still go by what is stored."""
+        return dataclasses.replace(self, transposed=not self.transposed)
+
+    @property
+    def form(self) -> Form:
+        return Form(self.shape, self.transposed)
+
+    @property
+    def operands(self) -> list[Ref]:
+        """For a primitive, whose rule makes a `Window` of them."""
+        return [self.ref, *int32s(self.slot, self.row, self.column)]
+
+
+def buffer(slots: int, rows: int, columns: int, dtype: DTypeLike) -> Ref:
+    assert rows % SWIZZLE_ROWS == 0 and columns * jnp.dtype(dtype).itemsize % PANEL_BYTES == 0
+    return memory.shared((slots, rows, columns), dtype)
+
+
+def write(matrix: Matrix, values: jax.Array) -> None:
+    """Stores a tile that is laid out as a product. Products and copies see it after a commit."""
+    assert values.shape == matrix.form.as_used and values.dtype == matrix.ref.dtype
+    _write_p.bind(values, *matrix.operands, form=matrix.form)
+
+
+def read(matrix: Matrix) -> jax.Array:
+    return _read_p.bind(*matrix.operands, form=matrix.form)[0]
+
+
+def bind_product(
+    primitive: Primitive, a: Matrix | jax.Array, b: Matrix, onto: jax.Array | None, **params: bool
+) -> jax.Array:
+    """The operands are those of `b`, those of `a`, and any `onto`."""
+    form, left = (a.form, a.operands) if isinstance(a, Matrix) else (None, [a])
+    operands = [*b.operands, *left, *([] if onto is None else [onto])]
+    return primitive.bind(*operands, a=form, b=b.form, accumulate=onto is not None, **params)[0]
+
+
+def product_type(*avals: jax.core.ShapedArray, a: Form | None, b: Form, **params: bool) -> list[jax.ShapeDtypeStruct]:
+    (rows, depth), (b_depth, columns) = avals[4].shape if a is None else a.as_used, b.as_used
+    assert depth == b_depth and rows % 64 == 0, (a, b)
+    return [jax.ShapeDtypeStruct((rows, columns), jnp.float32)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Window:
+    """A `Matrix` in a lowering rule."""
+
+    form: Form
+    ref: ir.Value
+    slot: ir.Value
+    row: ir.Value
+    column: ir.Value
+
+    @classmethod
+    def of(cls, form: Form, operands: Sequence[Fragments]) -> "Window":
+        ref, slot, row, column = operands[:4]
+        return cls(form, ref, scalar(slot), scalar(row), scalar(column))
+
+    @property
+    def element_type(self) -> ir.Type:
+        return ir.MemRefType(self.ref.type).element_type
+
+    @property
+    def panel_width(self) -> int:
+        return PANEL_BYTES // mgpu.bytewidth(self.element_type)
+
+    def panels(self, *, pin: bool = True) -> ir.Value:
+        """As a memref of shape (panels, rows / 8, 8, width)."""
+        (slots, rows, columns), width = ir.MemRefType(self.ref.type).shape, self.panel_width
+        terms = (self.slot, rows * columns), (self.column, rows), (self.row, width)
+        offset = functools.reduce(arith.addi, (arith.muli(x, constant(n)) for x, n in terms))
+        start = arith.index_castui(ir.IndexType.get(), intrinsics.pinned(offset) if pin else offset)
+        # A slot's worth of memory from the window's corner on has the slot's strides.
+        flat = mgpu.memref_reshape(self.ref, (slots * rows * columns,))
+        slot = mgpu.memref_slice(flat, mgpu.ds(start, rows * columns))
+        strips = (columns // width, rows // SWIZZLE_ROWS, SWIZZLE_ROWS, width)
+        own = slice(0, self.form.shape[1] // width), slice(0, self.form.shape[0] // SWIZZLE_ROWS)
+        return mgpu.memref_slice(mgpu.memref_reshape(slot, strips), own)
+
+    def tiles(self, *, pin: bool = True) -> ir.Value:
+        """As Mosaic's (row tiles, column tiles, tile rows, tile columns)."""
+        order = (0, 1, 3, 2) if self.form.transposed else (1, 0, 2, 3)
+        return mgpu.memref_transpose(self.panels(pin=pin), order)
+
+    @property
+    def transfer_layout(self) -> mgpu.TiledLayout:
+        """In a left factor's layout, `ldmatrix` and `stmatrix` keep the order that products need."""
+        is_factor = mgpu.bytewidth(self.element_type) == ELEMENT_BYTES
+        return mgpu.MMALayouts(self.element_type).lhs if is_factor else mgpu.WGMMA_LAYOUT
+
+
+def relabelled(tile: Fragments, layout: mgpu.TiledLayout) -> Fragments:
+    """Between a product's layout and a left factor's, which hold the same registers in order."""
+    return fragments(tile.registers.reshape(layout.registers_shape(tile.shape)), layout, None)
+
+
+def lower_write(ctx: Context, values: Fragments, *operands: Fragments, form: Form) -> None:
+    window, values = Window.of(form, operands), values.to_layout(mgpu.WGMMA_LAYOUT)
+    if form.transposed and mgpu.utils.get_arch().major < 9:  # There is no `stmatrix` to do it.
+        values = values.to_layout(mgpu.WGMMA_TRANSPOSED_LAYOUT)
+    else:
+        values = relabelled(values, window.transfer_layout)
+    values.store_tiled(window.tiles(), swizzle=PANEL_BYTES)
+
+
+def _lower_read(ctx: Context, *operands: Fragments, form: Form) -> list[Fragments]:
+    window = Window.of(form, operands)
+    tile = Fragments.load_tiled(window.tiles(), swizzle=PANEL_BYTES, layout=window.transfer_layout)
+    return [relabelled(tile, mgpu.WGMMA_LAYOUT)]
+
+
+def _tile_type(*avals: jax.core.ShapedArray, form: Form) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(form.as_used, avals[0].dtype)]
+
+
+_write_p = intrinsics.effectful("write_panels", lower_write, writes=[1])
+_read_p = intrinsics.effectful("read_panels", _lower_read, _tile_type, reads=[0])

@@ -1,0 +1,166 @@
+"""The barrier protocols between warpgroups. Each type is made as scratch, and reaches the kernel holding refs.
+
+A wait on a barrier tells only that its phase has flipped, so no thread may fall two phases behind. In every protocol
+here, a barrier's next phase needs an arrival, direct or not, from each thread that waits on it.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from tilemax.kernels.mosaic import barriers, launch, memory
+from tilemax.kernels.mosaic.barriers import Barriers
+from tilemax.kernels.mosaic.indices import Index, divide
+from tilemax.kernels.mosaic.memory import Ref
+from tilemax.kernels.mosaic.panels import Matrix
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Ring:
+    """Slots of shared memory that are filled and read in order. Use number `n` of the ring takes slot `n % slots`."""
+
+    buffer: Ref
+    filled: Barriers
+    emptied: Barriers | None
+
+    @classmethod
+    def of(cls, buffer: Ref, *, arrivals: int, readers: int) -> "Ring":
+        """`arrivals` fill a slot, and that many warpgroups read it."""
+        filled, emptied = (barriers.allocate(buffer.shape[0], arrivals=n) for n in (arrivals, readers))
+        return cls(buffer, filled, emptied)
+
+    def slot(self, n: Index) -> jax.Array:
+        return divide(n, self.buffer.shape[0])[1]
+
+    def open(self) -> None:
+        """Each reader calls this first, so that the first use of a slot needs no special case."""
+        for slot in range(self.buffer.shape[0]):
+            self._free(slot)
+
+    def claim(self, n: Index) -> Matrix:
+        """Waits until the slot may be overwritten, by copies that arrive on `filled`."""
+        assert self.emptied is not None
+        return self._after(self.emptied, n)
+
+    def wait(self, n: Index) -> Matrix:
+        return self._after(self.filled, n)
+
+    def _after(self, slots: Barriers, n: Index) -> Matrix:
+        lap, slot = divide(n, self.buffer.shape[0])
+        barriers.wait_for_phase(slots, slot, lap)
+        return Matrix.of(self.buffer, slot)
+
+    def release(self, n: Index) -> None:
+        """Products that read the slot must have finished, and what the reader wrote to it must be committed."""
+        self._free(self.slot(n))
+
+    def _free(self, slot: Index) -> None:
+        assert self.emptied is not None
+        barriers.arrive(self.emptied, slot)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class SelfServedRing(Ring):
+    """A ring that its readers fill themselves, so a slot is free once they have all come to claim it."""
+
+    readers: int = dataclasses.field(metadata=dict(static=True))
+
+    @classmethod
+    def of(cls, buffer: Ref, *, arrivals: int, readers: int) -> "Ring":
+        return cls(buffer, barriers.allocate(buffer.shape[0], arrivals=arrivals), None, readers)
+
+    def open(self) -> None:
+        pass
+
+    def claim(self, n: Index) -> Matrix:
+        meet(self.readers)
+        return Matrix.of(self.buffer, self.slot(n))
+
+    def release(self, n: Index) -> None:
+        pass
+
+
+def meet(warpgroups: int) -> None:
+    """Waits for the other computing warpgroups."""
+    barriers.meet(0, warpgroups)
+
+
+@dataclasses.dataclass(frozen=True)
+class PingPong:
+    """Has warpgroups start their products in rotation, so that the tensor cores work for one while another does not."""
+
+    warpgroups: int
+    own: Index
+    enabled: bool
+
+    def open(self) -> None:
+        if self.enabled:
+            pl.when(self.own == self.warpgroups - 1)(self._hand_on)
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        if self.enabled:
+            self._take()
+        yield
+        if self.enabled:
+            self._hand_on()
+
+    def close(self) -> None:
+        """Takes the last turn that was handed on, so that the block leaves no barrier half full."""
+        if self.enabled:
+            pl.when(self.own == 0)(self._take)
+
+    def _take(self) -> None:
+        barriers.meet(1 + self.own, 2)
+
+    def _hand_on(self) -> None:
+        barriers.meet(1 + divide(self.own + 1, self.warpgroups)[1], 2, wait=False)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Tickets:
+    """Tells all warpgroups of a block the number that one of them drew from a counter shared by the grid."""
+
+    ring: Ring
+
+    @classmethod
+    def of(cls, warpgroups: int) -> "Tickets":
+        return cls(Ring.of(memory.shared((1, 1, 1), jnp.int32), arrivals=1, readers=warpgroups))
+
+    def draw(self, n: jax.Array, counter: Ref) -> None:
+        self.ring.claim(n)
+        memory.take_ticket(counter, self.ring.buffer, jnp.int32(0))
+        barriers.arrive(self.ring.filled, 0)
+
+    def read(self, n: jax.Array) -> jax.Array:
+        self.ring.wait(n)
+        number = memory.gather(self.ring.buffer, [])
+        self.ring.release(0)
+        return number
+
+
+def for_each_item(
+    items: int, blocks: int, body: Callable[..., jax.Array], ticket: Callable[[jax.Array], jax.Array] | None = None
+) -> None:
+    """Goes through this block's items: its own index, and then every `blocks`-th or the next that is not taken.
+
+    `body(item, items before, steps before)` returns the new count of steps.
+    """
+    start: tuple[jax.Array, ...] = launch.block_index(), jnp.int32(0), jnp.int32(0)
+    if blocks >= items:
+        body(*start)
+        return
+
+    def advance(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        steps, (item, number, _) = body(*state), state
+        return blocks + (item if ticket is None else ticket(number)), number + 1, steps
+
+    lax.while_loop(lambda state: state[0] < items, advance, start)

@@ -1,0 +1,124 @@
+"""Operations on tiles in registers that Pallas lacks. Each also works on ordinary arrays."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.interpreters import ad
+from jax.typing import ArrayLike, DTypeLike
+
+from tilemax.kernels.mosaic.primitives import pure, transformable
+
+Array = jax.Array
+
+
+def iota(like: Array, axis: int) -> Array:
+    """Each element's int32 index along `axis`, in the shape and register layout of `like`."""
+    return iota_p.bind(like, axis=axis % like.ndim)
+
+
+def expand(values: ArrayLike, like: Array, axis: int | None = None) -> Array:
+    """Spreads a scalar, or a vector that runs along `axis`, over the shape and layout of `like`."""
+    values = jnp.asarray(values)
+    dims = () if axis is None or values.ndim == 0 else (axis,)
+    return expand_p.bind(values, like, dims=dims)
+
+
+def fma(a: Array, b: Array, c: Array) -> Array:
+    """`a * b + c` with one rounding in a kernel, for where the code relies on that."""
+    return fma_p.bind(a, b, c)
+
+
+def rounded(x: Array) -> Array:
+    """The same float32 values, whose last product is not fused into a later sum. It is free."""
+    return rounded_p.bind(x)
+
+
+def truncate(x: Array, dtype: DTypeLike) -> Array:
+    """Floats as integers. They saturate and NaN is 0, both of which Mosaic leaves undefined."""
+    return truncate_p.bind(x, dtype=np.dtype(dtype))
+
+
+def narrow(tile: Array, dtype: DTypeLike) -> Array:
+    """Rounds a product to 16 bits, in pairs. LLVM would split a cast to move a select past it."""
+    return narrow_p.bind(tile, dtype=np.dtype(dtype))
+
+
+def bitcast(x: Array, new_dtype: DTypeLike) -> Array:
+    """To a type of the same width. Between integers, Mosaic's own would keep the signedness."""
+    between_integers = x.dtype.kind in "iu" and np.dtype(new_dtype).kind in "iu"
+    return x.astype(new_dtype) if between_integers else lax.bitcast_convert_type(x, new_dtype)
+
+
+def multiply_high(a: ArrayLike, b: ArrayLike) -> Array:
+    """The upper half of the 64-bit product of two uint32 values. Either may be a scalar."""
+    return multiply_high_p.bind(a, b)
+
+
+def add_rows_in_thread(sums: Array, factors: Array, tile: Array) -> Array:
+    """`sums * factors + tile.sum(1)` for a product, with a sum for each of a row's four threads.
+
+    Such sums start at 0, and may only be scaled until `join_threads` makes them ordinary.
+    """
+    return add_rows_p.bind(sums, factors, tile)
+
+
+def join_threads(sums: Array) -> Array:
+    return join_threads_p.bind(sums)
+
+
+def _iota(like: Array, *, axis: int) -> Array:
+    return lax.broadcasted_iota(jnp.int32, like.shape, axis)
+
+
+def _iota_jvp(primals: Sequence[Array], tangents: Sequence[Array], *, axis: int) -> tuple[Array, ad.Zero]:
+    index = iota(primals[0], axis)
+    return index, ad.Zero(jax.typeof(index).to_tangent_aval())
+
+
+def _expand(values: Array, like: Array, *, dims: tuple[int, ...]) -> Array:
+    return lax.broadcast_in_dim(values, like.shape, dims)
+
+
+def _expand_jvp(
+    primals: Sequence[Array], tangents: Sequence[Array], *, dims: tuple[int, ...]
+) -> tuple[Array, Array | ad.Zero]:
+    out = expand_p.bind(*primals, dims=dims)
+    if isinstance(tangents[0], ad.Zero):
+        return out, ad.Zero(jax.typeof(out).to_tangent_aval())
+    return out, _expand(tangents[0], out, dims=dims)
+
+
+def _multiply_high(a: Array, b: Array) -> Array:
+    half, low = np.uint32(16), np.uint32(0xFFFF)
+    carried = (a >> half) * (b & low) + (((a & low) * (b & low)) >> half)
+    middle = (a & low) * (b >> half) + (carried & low)
+    return (a >> half) * (b >> half) + (carried >> half) + (middle >> half)
+
+
+iota_p = transformable("iota", _iota)
+expand_p = transformable("expand", _expand)
+# In a kernel, their results must keep the layout.
+ad.primitive_jvps[iota_p], ad.primitive_jvps[expand_p] = _iota_jvp, _expand_jvp
+multiply_high_p = transformable("multiply_high", _multiply_high)
+count_from_p = pure("count_from", lambda start, like: start + _iota(like, axis=0))
+narrow_p = pure("narrow", lambda tile, dtype: tile.astype(dtype))
+add_rows_p = pure("add_rows", lambda sums, factors, tile: sums * factors + tile.sum(1))
+join_threads_p = pure("join_threads", lambda sums: sums)
+fma_p = pure("fma", lambda a, b, c: a * b + c)
+rounded_p = pure("rounded", lambda x: x)
+truncate_p = pure("truncate", lambda x, dtype: x.astype(dtype))
+
+# In a kernel each of these is one approximate float32 instruction. tanh is good to 2**-11, and the
+# rest to 2 units in the last place (log2 near 1: to 2**-22). The correctly rounded forms call a
+# subroutine, which would serialize any wgmma in flight.
+exp2_p, exp_p = transformable("exp2", jnp.exp2), transformable("exp", jnp.exp)
+log2_p, tanh_p = transformable("log2", jnp.log2), transformable("tanh", jnp.tanh)
+sqrt_p, divide_p = transformable("sqrt", jnp.sqrt), transformable("divide", lax.div)
+exp2, log2, tanh, sqrt, divide = (p.bind for p in (exp2_p, log2_p, tanh_p, sqrt_p, divide_p))
+
+
+def exp(x: Array) -> Array:
+    return exp_p.bind(x) if x.dtype == jnp.float32 else jnp.exp(x)

@@ -1,0 +1,1 @@
+"""The row kernels. `passes.py` has the algorithms."""

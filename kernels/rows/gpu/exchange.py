@@ -1,0 +1,95 @@
+"""Merges the statistics of a team's threads: by shuffles within a warp, and once through shared memory beyond it."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tilemax.kernels.mosaic import barriers, clusters, memory
+from tilemax.kernels.mosaic.indices import divide
+from tilemax.kernels.mosaic.sizes import WARP, WARPGROUP
+from tilemax.kernels.rows.gpu.threads import Threads
+from tilemax.kernels.rows.plan.policy import Tiling
+from tilemax.kernels.rows.plan.problem import Problem
+from tilemax.kernels.tile.reducers import PAIRWISE, Kind, Reducer
+from tilemax.kernels.tile.summaries import Statistics, Summary
+
+
+@dataclasses.dataclass(frozen=True)
+class AcrossLanes(Reducer):
+    """Reduces among `count` threads of a warp that lie `step` apart. Each of them gets the same result."""
+
+    count: int
+    step: int
+
+    def within(self, kind: Kind, values: jax.Array) -> jax.Array:
+        for bit in range(self.count.bit_length() - 1):
+            values = PAIRWISE[kind](values, clusters.shuffle(values, self.step << bit))
+        return values
+
+
+def dtypes(summary: Summary) -> list[Any]:
+    """Of the statistics in a kernel."""
+    return [jnp.int32 if isinstance(value, np.integer) else jnp.float32 for value in summary.empty]
+
+
+def mailboxes(summary: Summary, problem: Problem, tiling: Tiling) -> list[Any]:
+    """Shared memory for each statistic of each row of each warp, if a team has several warps."""
+    if tiling.team * tiling.width <= WARP:
+        return []
+    size = tiling.warpgroups * WARPGROUP // WARP * tiling.width * problem.rows_per_vector
+    return [memory.shared((size,), dtype) for dtype in dtypes(summary)]
+
+
+@contextlib.contextmanager
+def merged(summary: Summary, own: Statistics, threads: Threads, boxes: Sequence[Any]) -> Iterator[Statistics]:
+    """Gives every thread its team's statistics. A kernel may do this once."""
+    tiling = threads.tiling
+    lanes = AcrossLanes(min(tiling.team, WARP // tiling.width), tiling.width)
+    statistics = summary.merge([own], lanes) if lanes.count > 1 else own
+    if not boxes:
+        yield statistics
+        return
+    _post(statistics, threads, boxes, lanes)
+    if tiling.cluster == 1:
+        clusters.synchronize_block()
+        yield _collect(summary, threads, boxes, lanes)
+        return
+    clusters.arrive()
+    clusters.wait()
+    statistics = _collect(summary, threads, boxes, lanes)
+    # A block's shared memory goes when it exits, so it stays until the others have read. Its stores fill the wait.
+    barriers.scheduling_fence(*statistics)  # The arrival's fence does not cover loads from other blocks.
+    clusters.arrive()
+    yield statistics
+    clusters.wait()
+
+
+def _address(threads: Threads, warp: Any) -> memory.Address:
+    rows = threads.problem.rows_per_vector
+    return [(warp, threads.tiling.width * rows), (threads.side, rows), (threads.row_in_vector, 1)]
+
+
+def _post(statistics: Statistics, threads: Threads, boxes: Sequence[Any], lanes: AcrossLanes) -> None:
+    address = _address(threads, divide(threads.in_block, WARP)[0])
+    first_lane = threads.member & (lanes.count - 1) == 0
+    for box, values in zip(boxes, statistics, strict=True):
+        memory.scatter(box, address, values, where=first_lane, vector=(0, threads.problem.rows_per_vector))
+
+
+def _collect(summary: Summary, threads: Threads, boxes: Sequence[Any], lanes: AcrossLanes) -> Statistics:
+    """The lanes of every warp share out the mailboxes of the team's warps. All merge in one order, to one result."""
+    tiling, vector = threads.tiling, (0, threads.problem.rows_per_vector)
+    warps = tiling.team // lanes.count
+    readers = AcrossLanes(min(warps, lanes.count), lanes.step)
+    first = (divide(threads.in_cluster, WARP)[0] & -warps) + (threads.member & (readers.count - 1))
+    parts = []
+    for start in range(0, warps, readers.count):
+        block, warp = divide(first + start, tiling.warpgroups * WARPGROUP // WARP)
+        peer = block if tiling.cluster > 1 else None
+        parts.append([memory.gather(box, _address(threads, warp), vector=vector, block=peer) for box in boxes])
+    return summary.merge(parts, readers)

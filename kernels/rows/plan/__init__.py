@@ -1,0 +1,1 @@
+"""What is settled before a row kernel runs: the geometry of a pass, and its tiling."""

@@ -1,0 +1,164 @@
+"""How many threads share a row, and how much of it each holds.
+
+`policies.json` has the entries that a tuning run measured, by GPU and `Request.key`. The rest follow the defaults here.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import json
+import pathlib
+from typing import Literal
+
+import jax
+
+from tilemax.kernels.dispatch.gpus import HOPPER, Gpu
+from tilemax.kernels.mosaic.sizes import WARP, WARPGROUP, cdiv
+from tilemax.kernels.rows.plan.problem import Problem
+
+TABLE = pathlib.Path(__file__).with_name("policies.json")
+Kind = Literal["resident", "reduce", "map"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Policy:
+    """Upper limits that hold for any shape. A short row uses less."""
+
+    values: int  # That a thread holds at once, over all the operands that vary along a row.
+    warpgroups: int  # To a block.
+    cluster: int = 1  # Blocks that may share a row.
+
+    def __post_init__(self) -> None:
+        if self.values < 1 or self.warpgroups not in (1, 2, 4) or self.cluster not in (1, 2, 4, 8, 16):
+            raise ValueError(f"a policy has some values, 1, 2 or 4 warpgroups and a cluster of 1 to 16, got {self}")
+
+
+# The other GPUs have no clusters.
+LARGEST_CLUSTER = {"sm_90": 16, "sm_100": 16, "sm_120": 8}
+# Rows that stay in registers take the first of these that holds them. Several small blocks to a multiprocessor load
+# while others compute, so blocks of 4 warpgroups are the last resort.
+RESIDENT = (Policy(32, 1), Policy(32, 2), Policy(64, 2, 16), Policy(64, 4, 16))
+STREAMING = Policy(32, 1)
+
+# Threads side by side in a column reduction: together they read a cache line.
+_WIDTH = 8
+# Threads that a short row still gets, so that they read whole sectors.
+_SMALLEST_TEAM = 4
+# A long row is split until there are this many blocks to a multiprocessor, but a block keeps a few steps, over which
+# to spread the cost of its partial result.
+_BLOCKS_PER_MULTIPROCESSOR, _FEWEST_STEPS = 32, 4
+
+_forced = jax.make_user_context(None)
+
+
+def force(policy: Policy, key: str | None = None) -> contextlib.AbstractContextManager[None]:
+    """Makes the row kernels traced in a `with` block follow `policy`: all, or those whose request has this `key`.
+
+    Rows that it cannot hold in registers take two passes.
+    """
+    return _forced((policy, key))
+
+
+@functools.cache
+def table() -> dict[str, dict[str, Policy]]:
+    entries = json.loads(TABLE.read_text())
+    return {gpu: {key: Policy(**fields) for key, fields in tuned.items()} for gpu, tuned in entries.items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    """A `team` of threads takes a row, or one of its `splits`, in `steps` of `vectors` accesses per thread.
+
+    Threads are numbered by team, then by member, and last by the `width` of teams that work side by side.
+    """
+
+    team: int
+    vectors: int
+    width: int
+    warpgroups: int
+    cluster: int = 1
+    splits: int = 1
+    steps: int = 1
+
+    @property
+    def threads(self) -> int:
+        """To a cluster."""
+        return WARPGROUP * self.warpgroups * self.cluster
+
+    def groups(self, problem: Problem) -> int:
+        """How many clusters it takes to give every row a team."""
+        return cdiv(problem.rows // problem.rows_per_vector, self.threads // self.team)
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """One kernel that needs a tiling."""
+
+    name: str
+    kind: Kind
+    problem: Problem
+    held: int  # Registers to an element: one for each operand that varies along a row.
+    gpu: Gpu
+
+    @property
+    def key(self) -> str:
+        """Rows count as the next power of two in length."""
+        problem = self.problem
+        lines = f"{'columns' if problem.sideways else 'rows'} of {_power_of_two(problem.length)}"
+        return f"{self.name} {self.kind}, {self.held} x {128 // problem.full_vector}-bit, {lines}"
+
+    def tiling(self) -> Tiling | None:
+        """None if the rows should be resident, and cannot be."""
+        return next(filter(None, map(self.tiling_for, self._policies())), None)
+
+    def tiling_for(self, policy: Policy) -> Tiling | None:
+        if self.kind == "resident":
+            tiling = self._smallest_team(policy, min(policy.cluster, self.largest_cluster))
+            return tiling if tiling.steps == 1 else None
+        tiling = self._smallest_team(policy, cluster=1)
+        steps = 1
+        if self.kind == "reduce":
+            wanted = cdiv(_BLOCKS_PER_MULTIPROCESSOR * self.gpu.multiprocessors, tiling.groups(self.problem))
+            steps = cdiv(tiling.steps, max(1, min(wanted, tiling.steps // _FEWEST_STEPS)))
+        return dataclasses.replace(tiling, steps=steps, splits=cdiv(tiling.steps, steps))
+
+    @property
+    def largest_cluster(self) -> int:
+        # A cluster must fit one group of multiprocessors, or its launch aborts. An H100 SXM has 132 in at most 8
+        # groups, so some group has 16. Below that only 8 is promised, and only if the chip or its slice has as many.
+        count = self.gpu.multiprocessors
+        limit = 16 if count >= HOPPER.multiprocessors else min(8, _power_of_two(count + 1) // 2)
+        return 1 if self.problem.sideways else min(LARGEST_CLUSTER.get(self.gpu.name, 1), limit)
+
+    @property
+    def most_warpgroups(self) -> int:
+        """With 4, a thread has 128 registers: too few to hold a vector's worth of statistics beside the values."""
+        return 2 if self.problem.sideways else 4
+
+    def _policies(self) -> list[Policy]:
+        if _forced.value and _forced.value[1] in (None, self.key):
+            return [_forced.value[0]]
+        tuned = table().get(self.gpu.name, {}).get(self.key)
+        defaults = RESIDENT if self.kind == "resident" else (STREAMING,)
+        return [policy for policy in (tuned, *defaults) if policy and policy.warpgroups <= self.most_warpgroups]
+
+    def _smallest_team(self, policy: Policy, cluster: int) -> Tiling:
+        """The smallest team that takes a row in one step, or else the largest."""
+        problem, width = self.problem, 1
+        if problem.sideways:
+            across = min(_WIDTH * problem.full_vector // problem.vector, WARP)
+            width = min(across, _power_of_two(problem.inner.size // problem.vector))
+        # Narrow accesses each need a predicate and an address, and so more registers to a value.
+        most = max(1, policy.values // max(1, self.held) // max(problem.vector, 4))
+        smallest = min(max(1, _SMALLEST_TEAM // width), _power_of_two(problem.vectors))
+        largest = WARPGROUP * policy.warpgroups * cluster // width
+        team = min(max(_power_of_two(cdiv(problem.vectors, most)), smallest), largest)
+        steps = cdiv(problem.vectors, team * most)
+        warpgroups = min(policy.warpgroups, cdiv(team * width, WARPGROUP))
+        blocks = cdiv(team * width, WARPGROUP * warpgroups)
+        return Tiling(team, cdiv(problem.vectors, team * steps), width, warpgroups, blocks, steps=steps)
+
+
+def _power_of_two(n: int) -> int:
+    """The least that is at least `n`."""
+    return 1 << (n - 1).bit_length()

@@ -1,0 +1,127 @@
+"""The geometry of a pass over an array: which elements form a row, and where each operand keeps them."""
+
+import dataclasses
+import math
+from collections.abc import Collection, Sequence
+
+from tilemax.kernels.mosaic.indices import INDEX_LIMIT
+
+Shape = tuple[int, ...]
+# Below this many vectors to a row, narrower loads cost less than the masks of aligned windows.
+_SHORTEST_WINDOWED_ROW = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Dimension:
+    """Neighbouring axes that every operand runs through as one."""
+
+    axes: tuple[int, ...]
+    size: int
+    reduced: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """A row is all the elements that share their coordinates in the dimensions that are not reduced."""
+
+    shape: Shape
+    dimensions: tuple[Dimension, ...]
+    full_vector: int  # How many of the main operand's elements 128 bits hold.
+
+    @classmethod
+    def of(
+        cls, shape: Shape, axes: Collection[int], operands: Sequence[Shape], itemsize: int, apart: Collection[int] = ()
+    ) -> "Problem":
+        """Joins axes where it can, but not those whose own index is needed, which stay `apart`."""
+
+        def pattern(axis: int) -> tuple[object, ...]:
+            return axis in axes, axis if axis in apart else None, *(operand[axis] == 1 for operand in operands)
+
+        joined: list[Dimension] = []
+        for axis, size in reversed(list(enumerate(shape))):
+            if size == 1:
+                continue
+            if joined and pattern(joined[0].axes[0]) == pattern(axis) and joined[0].size * size < INDEX_LIMIT:
+                joined[0] = Dimension((axis, *joined[0].axes), size * joined[0].size, axis in axes)
+            else:
+                joined.insert(0, Dimension((axis,), size, axis in axes))
+        return cls(shape, tuple(joined) or (Dimension((), 1, True),), 16 // itemsize)
+
+    def along_memory(self) -> "Problem":
+        """The rows that suit an elementwise pass, for which any would do."""
+        *outer, inner = (dataclasses.replace(dimension, reduced=False) for dimension in self.dimensions)
+        return dataclasses.replace(self, dimensions=(*outer, dataclasses.replace(inner, reduced=True)))
+
+    def with_indexable_rows(self) -> "Problem":
+        """Keeps the outermost reduced dimensions, if need be, and leaves them to be merged afterwards."""
+        if self.length < INDEX_LIMIT or len(self.reduced) == 1:
+            return self
+        outermost = self.reduced[0]
+        dimensions = (dataclasses.replace(x, reduced=False) if x == outermost else x for x in self.dimensions)
+        return dataclasses.replace(self, dimensions=tuple(dimensions)).with_indexable_rows()
+
+    @property
+    def kept(self) -> list[Dimension]:
+        return [dimension for dimension in self.dimensions if not dimension.reduced]
+
+    @property
+    def reduced(self) -> list[Dimension]:
+        return [dimension for dimension in self.dimensions if dimension.reduced]
+
+    @property
+    def rows(self) -> int:
+        return math.prod(dimension.size for dimension in self.kept)
+
+    @property
+    def length(self) -> int:
+        return math.prod(dimension.size for dimension in self.reduced)
+
+    @property
+    def reduced_shape(self) -> Shape:
+        """Of an array with one value to a row."""
+        axes = {axis for dimension in self.reduced for axis in dimension.axes}
+        return tuple(1 if axis in axes else size for axis, size in enumerate(self.shape))
+
+    @property
+    def inner(self) -> Dimension:
+        """The dimension that is contiguous in memory."""
+        return self.dimensions[-1]
+
+    @property
+    def sideways(self) -> bool:
+        """Whether a vector holds one element of several rows, as in a column reduction."""
+        return not self.inner.reduced
+
+    @property
+    def windowed(self) -> bool:
+        """Whether rows start between vectors, and are read as the aligned windows around them."""
+        long = self.length >= _SHORTEST_WINDOWED_ROW * self.full_vector
+        return long and self.reduced == [self.inner] and self.length % self.full_vector != 0
+
+    @property
+    def vector(self) -> int:
+        """How many elements one access takes."""
+        return self.full_vector if self.windowed else math.gcd(self.full_vector, self.inner.size)
+
+    @property
+    def rows_per_vector(self) -> int:
+        return self.vector if self.sideways else 1
+
+    @property
+    def positions_per_vector(self) -> int:
+        return 1 if self.sideways else self.vector
+
+    @property
+    def vectors(self) -> int:
+        """The most accesses that any row takes."""
+        overhang = self.vector - math.gcd(self.vector, self.length) if self.windowed and self.rows > 1 else 0
+        return -(-(self.length + overhang) // self.positions_per_vector)
+
+    def stride(self, operand: Shape, dimension: Dimension) -> int:
+        """In elements. It is 0 where the operand is broadcast."""
+        if not dimension.axes or operand[dimension.axes[-1]] == 1:
+            return 0
+        return math.prod(operand[dimension.axes[-1] + 1 :])
+
+    def varies_along_rows(self, operand: Shape) -> bool:
+        return any(self.stride(operand, dimension) for dimension in self.reduced)

@@ -1,0 +1,1 @@
+"""What makes an operation work under `grad`, `vmap`, meshes and JAX's debugging flags."""

@@ -1,0 +1,353 @@
+"""The one wrapper that gives every operation its derivative, batching and sharding rules.
+
+An operation takes arrays that all have the same number of leading batch axes, followed by the axes that it names. An
+input that is not `full` may have size 1 on any axis. Operations hold no shapes, so `vmap` is one more batch axis.
+
+Differentiation yields a linear primitive. Transposing it (reverse mode) runs the operation's fused `backward`;
+evaluating it (forward mode) or differentiating it again runs the plain JAX `tangents`.
+"""
+
+import abc
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+from tilemax.kernels.dispatch.backends import Choice, NoKernelError, warn_once
+from tilemax.kernels.transforms import sharding, unchecked
+from tilemax.kernels.transforms.debugging import opaque
+from tilemax.kernels.transforms.settings import Settings, relaxed_promotion
+from tilemax.kernels.transforms.sharding import Axes, Split
+
+Arrays = tuple[jax.Array, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Signature:
+    inputs: tuple[Axes, ...]
+    results: tuple[Axes, ...]
+    # Further outputs of a forward pass that is being differentiated, for `backward` alone.
+    extras: tuple[Axes, ...] = ()
+    # How many of the first inputs are never broadcast. They decide the sharding.
+    full: int = 1
+    # Inputs that may be broadcast, and decide the sharding of axes that the full ones lack.
+    deciding: frozenset[int] = frozenset()
+    # Inputs that may have one entry on a named axis for each group of the first input's, as key heads do.
+    grouped: frozenset[int] = frozenset()
+    # The named axes that may be split over devices, as batch axes always may; and what to tell users of the others.
+    splittable: frozenset[str] = frozenset()
+    remedy: str = "reshard it first"
+    # The full inputs, and the results, that `backward` and `tangents` do not read. They get None in their place.
+    unused_inputs: frozenset[int] = frozenset()
+    unused_results: frozenset[int] = frozenset()
+
+
+@dataclasses.dataclass(frozen=True)
+class Operation(abc.ABC):
+    """The static settings of a call. Equal operations share one trace, so fields must compare by value."""
+
+    choice: Choice
+
+    @property
+    @abc.abstractmethod
+    def signature(self) -> Signature: ...
+
+    @abc.abstractmethod
+    def forward(self, inputs: Arrays, split: Split, *, extras: bool) -> Arrays:
+        """The results for one device's shard, followed by the extras if they are asked for."""
+
+    @abc.abstractmethod
+    def backward(
+        self, inputs: Arrays, outputs: Arrays, cotangents: Sequence[Any], wanted: tuple[int, ...], split: Split
+    ) -> Arrays:
+        """The cotangent of each `wanted` input, in its shape and dtype, from this shard alone.
+
+        `outputs` includes the extras. A cotangent that is zero is None.
+        """
+
+    @abc.abstractmethod
+    def plain(self, inputs: Arrays) -> Arrays:
+        """The results in plain JAX that can be differentiated any number of times."""
+
+    def tangents(self, inputs: Arrays, results: Arrays, tangents: Arrays, wanted: tuple[int, ...]) -> Arrays:
+        """The results' tangents from those of the `wanted` inputs, in plain JAX."""
+
+        def of_wanted(*values: jax.Array) -> Arrays:
+            replaced = dict(zip(wanted, values, strict=True))
+            return tuple(self.plain(tuple(replaced.get(i, x) for i, x in enumerate(inputs))))
+
+        return jax.jvp(of_wanted, tuple(inputs[i] for i in wanted), tangents)[1]
+
+    def __call__(self, *inputs: jax.Array) -> Arrays:
+        return tuple(_bind(_Call(self, "forward"), sharding.vary_alike(inputs)))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Call:
+    """One of an operation's three functions, over flat arrays.
+
+    `tangents` and `backward` take the saved arrays first, then the tangents of `wanted` or the cotangents of `given`.
+    """
+
+    operation: Operation
+    kind: Literal["forward", "tangents", "backward"]
+    extras: bool = False
+    wanted: tuple[int, ...] = ()
+    given: tuple[int, ...] = ()
+    # On an automatic mesh, a shard is traced while XLA compiles, when the caller's `with` blocks have ended.
+    settings: Settings = dataclasses.field(default_factory=Settings.current)
+
+    def __repr__(self) -> str:
+        return f"{type(self.operation).__name__}.{self.kind}"
+
+    @property
+    def saved(self) -> list[int]:
+        """Which of the inputs, results and extras a derivative needs."""
+        signature = self.operation.signature
+        unused = signature.unused_inputs | {len(signature.inputs) + i for i in signature.unused_results}
+        return [i for i in range(len(signature.inputs + signature.results + signature.extras)) if i not in unused]
+
+    @property
+    def layout(self) -> sharding.Layout:
+        signature = self.operation.signature
+        inputs, results = signature.inputs, signature.results
+        every = inputs + results + signature.extras
+        if self.kind == "forward":
+            sources, outputs = list(range(len(inputs))), results + signature.extras * self.extras
+        elif self.kind == "tangents":
+            sources, outputs = [*self.saved, *self.wanted], tuple(results[i] for i in self.given)
+        else:
+            sources = [*self.saved, *(len(inputs) + i for i in self.given)]
+            outputs = tuple(inputs[i] for i in self.wanted)
+        full = [not signature.full <= i < len(inputs) for i in sources]
+        # A broadcast input's cotangent is laid out as that input, and summed over the shards that share it.
+        mirrors = [self.kind == "backward" and (i >= signature.full or i in signature.grouped) for i in self.wanted]
+        return sharding.Layout(
+            inputs=tuple(every[i] for i in sources),
+            outputs=outputs,
+            full=tuple(full),
+            decides=tuple(is_full or i in signature.deciding for i, is_full in zip(sources, full, strict=True)),
+            mirrors=tuple((n, sources.index(i)) for n, i in enumerate(self.wanted) if mirrors[n]),
+            splittable=signature.splittable,
+            remedy=signature.remedy,
+        )
+
+    def unpack(self, arrays: Sequence[Any]) -> tuple[Any, Any, Any]:
+        """The inputs, the outputs and the linear arguments of a derivative."""
+        signature = self.operation.signature
+        saved = dict(zip(self.saved, arrays, strict=False))
+        every = tuple(saved.get(i) for i in range(len(signature.inputs + signature.results + signature.extras)))
+        return every[: len(signature.inputs)], every[len(signature.inputs) :], tuple(arrays[len(saved) :])
+
+    def local(self, split: Split, *arrays: jax.Array) -> Arrays:
+        if self.kind == "forward":
+            return self.operation.forward(arrays, split, extras=self.extras)
+        inputs, outputs, linear = self.unpack(arrays)
+        given = dict(zip(self.given, linear, strict=True))
+        cotangents = [given.get(i) for i in range(len(self.operation.signature.results))]
+        return self.operation.backward(inputs, outputs, cotangents, self.wanted, split)
+
+    def plain(self, *arrays: jax.Array) -> Arrays:
+        """A derivative in plain JAX."""
+        inputs, outputs, linear = self.unpack(arrays)
+        results = outputs[: len(self.operation.signature.results)]
+
+        def push(*tangents: jax.Array) -> Arrays:
+            pushed = self.operation.tangents(inputs, results, tangents, self.wanted)
+            return tuple(pushed[i] for i in self.given)
+
+        with relaxed_promotion():
+            if self.kind == "tangents":
+                return push(*linear)
+            zeros = (jnp.zeros_like(linear[0] if inputs[i] is None else inputs[i]) for i in self.wanted)
+            return jax.vjp(push, *zeros)[1](linear)
+
+
+@functools.lru_cache(maxsize=1024)
+def _jitted(call: _Call) -> Any:
+    def run(*arrays: jax.Array) -> list[jax.Array]:
+        return list(sharding.on_shards(call.local, call.layout, arrays))
+
+    run.__name__ = f"tilemax_{type(call.operation).__name__.lower()}_{call.kind}"
+    return jax.jit(run)
+
+
+def _trace(call: _Call, avals: Sequence[Any]) -> Any:
+    """The call's jaxpr. Which mesh axes a value varies over is the primitive's concern, so it is left out here."""
+    with relaxed_promotion(), sharding.unchecked(avals), sharding.outside_vmap(avals):
+        # Lowering does not look inside our primitive for composite ones, such as `searchsorted`, so they go now.
+        return _jitted(call).trace(*map(sharding.without_variation, avals)).lojax.jaxpr
+
+
+def _bind(call: _Call, arrays: Sequence[Any]) -> Sequence[jax.Array]:
+    return _call_p.bind(*arrays, call=call, jaxpr=_trace(call, [jax.typeof(x) for x in arrays]))
+
+
+def _on_xla(call: _Call) -> _Call:
+    return dataclasses.replace(call, operation=dataclasses.replace(call.operation, choice=Choice("xla")))
+
+
+def _bind_or_fall_back(call: _Call, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
+    """The backends save the same arrays, so XLA can take the backward pass of a kernel's forward pass."""
+    try:
+        return _bind(call, arrays)
+    except NoKernelError as obstacle:
+        if not call.operation.choice.automatic:
+            raise ValueError(f'{obstacle}; use backend="xla"') from None
+        warn_once(f"a backward pass runs on XLA, not on a kernel: {obstacle}")
+        return _bind(_on_xla(call), arrays)
+
+
+def _call_avals(*avals: Any, call: _Call, jaxpr: Any) -> list[Any]:
+    return [sharding.varying_as(aval, avals[0]) for aval in jaxpr.out_avals]
+
+
+def _call_impl(*arrays: Any, call: _Call, jaxpr: Any) -> Sequence[jax.Array]:
+    with jax.disable_jit(False):
+        return _eager(call, jaxpr)(*arrays)
+
+
+@functools.lru_cache(maxsize=1024)
+def _eager(call: _Call, jaxpr: Any) -> Callable[..., Sequence[jax.Array]]:
+    """On finding a NaN, `jit` itself would look for its source by coming back here."""
+
+    def run(*arrays: jax.Array) -> Sequence[jax.Array]:
+        return _call_p.bind(*arrays, call=call, jaxpr=jaxpr)
+
+    run.__name__ = repr(call)
+    return opaque(jax.jit(run))
+
+
+def _lower_call(ctx: Any, *args: Any, call: _Call, jaxpr: Any) -> Any:
+    choice = call.operation.choice
+    if choice.backend == "pallas" and tuple(ctx.platforms or ctx.module_context.platforms) != ("cuda",):
+        if not choice.automatic:
+            raise ValueError(
+                f'backend="pallas" needs an NVIDIA GPU, but this call runs on {ctx.module_context.platforms[0]}: '
+                'use backend="interpret" to run the kernel here, or backend="xla"'
+            )
+        # The default device is a GPU, but the arguments turned out to live elsewhere.
+        call = _on_xla(call)
+        jaxpr = _trace(call, ctx.avals_in)
+    if sharding.is_left_to_xla(ctx):
+        from tilemax.kernels.transforms import partitioning
+
+        return partitioning.lower(ctx, args, call, on_host=choice.backend == "interpret")
+    with relaxed_promotion():
+        return unchecked.lower(ctx, *args, jaxpr=jaxpr)
+
+
+def _is_inexact(x: Any) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.inexact)
+
+
+def _zero_like(x: jax.Array) -> ad.Zero:
+    return ad.Zero(jax.typeof(x).to_tangent_aval())
+
+
+def _plainly(call: _Call, arrays: Sequence[Any]) -> Arrays:
+    return tuple(unchecked.call(lambda *arrays: sharding.automatically(call.plain, call.layout, arrays), arrays))
+
+
+def _jvp_of_plain(call: _Call, primals: Sequence[Any], tangents: Sequence[Any]) -> Sequence[jax.Array]:
+    moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+
+    def of_moving(*values: jax.Array) -> Arrays:
+        replaced = dict(zip(moving, values, strict=True))
+        return _plainly(call, [replaced.get(i, x) for i, x in enumerate(primals)])
+
+    return jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])[1]
+
+
+def _call_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: _Call, jaxpr: Any) -> Any:
+    if call.kind == "backward":
+        return _call_p.bind(*primals, call=call, jaxpr=jaxpr), list(_jvp_of_plain(call, primals, tangents))
+    outputs = _bind(dataclasses.replace(call, extras=True), primals)
+    results = outputs[: len(call.operation.signature.results)]
+    wanted = tuple(i for i, x in enumerate(primals) if _is_inexact(x) and not isinstance(tangents[i], ad.Zero))
+    given = tuple(i for i, result in enumerate(results) if _is_inexact(result))
+    pushed = {}
+    if wanted and given:
+        linear = _Call(call.operation, "tangents", wanted=wanted, given=given)
+        saved = [(*primals, *outputs)[i] for i in linear.saved]
+        avals = tuple(jax.typeof(results[i]) for i in given)
+        pushed = dict(
+            zip(given, _tangents_p.bind(*saved, *(tangents[i] for i in wanted), call=linear, avals=avals), strict=True)
+        )
+    outputs = outputs[: len(jaxpr.out_avals)]
+    return outputs, [pushed[i] if i in pushed else _zero_like(x) for i, x in enumerate(outputs)]
+
+
+def _tangents_impl(*arrays: Any, call: _Call, avals: Any) -> list[jax.Array]:
+    return list(_plainly(call, arrays))
+
+
+def _tangents_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: _Call, avals: Any) -> Any:
+    return _tangents_p.bind(*primals, call=call, avals=avals), list(_jvp_of_plain(call, primals, tangents))
+
+
+def _tangents_transpose(cotangents: Sequence[Any], *args: Any, call: _Call, avals: Any) -> list[Any]:
+    saved, linear = args[: len(call.saved)], args[len(call.saved) :]
+    given = {i: x for i, x in zip(call.given, cotangents, strict=True) if not isinstance(x, ad.Zero)}
+    wanted = tuple(i for i, x in zip(call.wanted, linear, strict=True) if ad.is_undefined_primal(x))
+    pulled = {}
+    if given:
+        backward = _Call(call.operation, "backward", wanted=wanted, given=tuple(given))
+        pulled = dict(zip(wanted, _bind_or_fall_back(backward, [*saved, *given.values()]), strict=True))
+    return [None] * len(saved) + [
+        sharding.as_cotangent_of(x.aval, pulled[i]) if i in pulled else None
+        for i, x in zip(call.wanted, linear, strict=True)
+    ]
+
+
+def _with_batch_axis(axis: Any, call: _Call, args: Sequence[Any], dims: Sequence[int | None]) -> list[jax.Array]:
+    """Gives every array a new first axis, of size 1 where the operation can broadcast it."""
+    expanded = [full or dim is not None for full, dim in zip(call.layout.full, dims, strict=True)]
+    for n, i in enumerate(call.wanted):
+        if i in call.saved:
+            primal, tangent = call.saved.index(i), len(call.saved) + n
+            if call.kind == "backward":  # Each example has a cotangent of its own.
+                expanded[primal] = True
+            else:
+                expanded[primal] = expanded[tangent] = expanded[primal] or expanded[tangent]
+    return [
+        batching.bdim_at_front(x, dim, axis.size, axis.explicit_mesh_axis) if expand else jnp.expand_dims(x, 0)
+        for x, dim, expand in zip(args, dims, expanded, strict=True)
+    ]
+
+
+def _call_batch(axis: Any, args: Sequence[Any], dims: Sequence[int | None], *, call: _Call, jaxpr: Any) -> Any:
+    if all(dim is None for dim in dims):
+        return _call_p.bind(*args, call=call, jaxpr=jaxpr), [None] * len(jaxpr.out_avals)
+    outputs = _bind(call, _with_batch_axis(axis, call, args, dims))
+    return outputs, [0] * len(outputs)
+
+
+def _tangents_batch(axis: Any, args: Sequence[Any], dims: Sequence[int | None], *, call: _Call, avals: Any) -> Any:
+    if all(dim is None for dim in dims):
+        return _tangents_p.bind(*args, call=call, avals=avals), [None] * len(avals)
+    avals = tuple(core.unmapped_aval(axis.size, 0, aval, axis.explicit_mesh_axis) for aval in avals)
+    return _tangents_p.bind(*_with_batch_axis(axis, call, args, dims), call=call, avals=avals), [0] * len(avals)
+
+
+_call_p = core.Primitive("tilemax_call")
+_call_p.multiple_results = True
+_call_p.def_abstract_eval(_call_avals)
+_call_p.def_impl(_call_impl)
+mlir.register_lowering(_call_p, _lower_call)
+ad.primitive_jvps[_call_p] = _call_jvp
+batching.fancy_primitive_batchers[_call_p] = _call_batch
+
+_tangents_p = core.Primitive("tilemax_tangents")
+_tangents_p.multiple_results = True
+_tangents_p.def_abstract_eval(lambda *args, call, avals: list(avals))
+_tangents_p.def_impl(_tangents_impl)
+mlir.register_lowering(_tangents_p, mlir.lower_fun(_tangents_impl))
+ad.primitive_jvps[_tangents_p] = _tangents_jvp
+ad.primitive_transposes[_tangents_p] = _tangents_transpose
+batching.fancy_primitive_batchers[_tangents_p] = _tangents_batch

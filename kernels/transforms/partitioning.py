@@ -1,0 +1,186 @@
+"""Runs an operation on each device's own shard when XLA, not the arrays' types, decides the sharding.
+
+The call is lowered to a placeholder with a sharding rule. Once XLA has propagated the shardings, it asks for the code
+of one shard. `jax.custom_partitioning` uses the same hook, but it cannot hold the interpreter's host callbacks, and it
+puts an address into the program, which defeats the persistent compilation cache.
+"""
+
+import dataclasses
+import functools
+import hashlib
+import pathlib
+import uuid
+import weakref
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import jax
+from jax.core import ShapedArray
+from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule
+from jax.extend import core
+from jax.extend.mlir import lower_with_sharding_in_types
+from jax.interpreters import mlir
+from jax.sharding import AbstractMesh
+
+from tilemax import kernels
+from tilemax.kernels.dispatch.backends import warn_once
+from tilemax.kernels.jax_internals import partitioner
+from tilemax.kernels.jax_internals.partitioner import HloSharding
+from tilemax.kernels.transforms import sharding, tilings
+from tilemax.kernels.transforms.settings import Settings
+
+_TARGET = "TilemaxPartitioning"
+# XLA takes a program's host callbacks before it partitions, so places are kept for this many kernels in a call.
+_HOST_KERNELS = 32
+
+
+class Call(Protocol):
+    @property
+    def layout(self) -> sharding.Layout: ...
+
+    @property
+    def settings(self) -> Settings: ...
+
+    def local(self, split: sharding.Split, *arrays: jax.Array) -> Sequence[jax.Array]: ...
+
+
+@dataclasses.dataclass(eq=False)
+class _Placeholder:
+    call: Any
+    mesh: AbstractMesh
+    avals: Sequence[Any]
+    platforms: Sequence[str]
+    backend: Any
+    # The program's host callbacks: None for those that come before this call's, and then its own.
+    callbacks: list[Any]
+    first_callback: int
+
+
+# The lowered programs keep these alive.
+_placeholders: weakref.WeakValueDictionary[bytes, _Placeholder] = weakref.WeakValueDictionary()
+
+
+def lower(ctx: Any, args: Sequence[Any], call: Any, *, on_host: bool) -> Sequence[Any]:
+    """Emits the placeholder for a call."""
+    module, mesh = ctx.module_context, sharding.mesh_for_lowering(ctx)
+    platforms, types = tuple(ctx.platforms or module.platforms), [(x.shape, x.dtype) for x in ctx.avals_in]
+    text = repr((_sources(), jax.__version__, _identity(call), mesh, types, platforms))
+    key = uuid.uuid4().hex if on_host else hashlib.sha256(text.encode()).hexdigest()
+    fresh = _Placeholder(call, mesh, ctx.avals_in, platforms, module.backend, [], len(module.host_callbacks))
+    placeholder = _placeholders.setdefault(key.encode(), fresh)
+    module.add_keepalive(placeholder)
+    for number in range(fresh.first_callback, fresh.first_callback + _HOST_KERNELS * on_host):
+        module.add_host_callback(lambda *arrays, number=number: placeholder.callbacks[number](*arrays))
+
+    results = [mlir.aval_to_ir_type(module, aval) for aval in ctx.avals_out]
+    op = partitioner.custom_call(_TARGET, result_types=results, operands=args, backend_config=key)
+    rule = _rule(call.layout, [aval.shape for aval in ctx.avals_in], [aval.shape for aval in ctx.avals_out])
+    op.attributes["sdy.sharding_rule"] = partitioner.sdy_sharding_rule_to_mlir(rule, [x.type for x in args], results)
+    return [lower_with_sharding_in_types(ctx, x, aval) for x, aval in zip(op.results, ctx.avals_out, strict=True)]
+
+
+@functools.cache
+def _sources() -> str:
+    """The program holds none of a shard's code, so its key has to change whenever that code may."""
+    files = sorted(x for x in pathlib.Path(kernels.__file__).parent.rglob("*") if x.suffix in (".py", ".json"))
+    return hashlib.sha256(b"".join(x.read_bytes() for x in files)).hexdigest()
+
+
+def _identity(value: Any) -> Any:
+    """What equality looks at, all of it in the `repr`."""
+    if dataclasses.is_dataclass(value):
+        return type(value).__name__, [_identity(getattr(value, x.name)) for x in dataclasses.fields(value) if x.compare]
+    return [*map(_identity, value)] if isinstance(value, tuple) else value
+
+
+def _rule(layout: sharding.Layout, inputs: Sequence[tuple[int, ...]], outputs: Sequence[tuple[int, ...]]) -> Any:
+    """Shardings spread among axes of one name and size. Key heads that are too few thus never take the queries'."""
+    factors: dict[Any, str] = {}
+
+    def factor(name: str | None, size: int) -> str:
+        return factors.setdefault((name, size) if layout.may_split(name) else object(), f"f{len(factors)}")
+
+    return SdyShardingRule(
+        *(
+            tuple(ArrayMapping(*map(factor, *pair)) for pair in zip(names, shapes, strict=True))
+            for names, shapes in zip(layout.names(inputs), (inputs, outputs), strict=True)
+        )
+    )
+
+
+def _plan(placeholder: _Placeholder, given: Sequence[Any]) -> tuple[AbstractMesh, sharding.Plan]:
+    layout, shapes = placeholder.call.layout, [aval.shape for aval in placeholder.avals]
+    mesh, specs = tilings.to_specs(placeholder.mesh, given, [*map(len, shapes)])
+
+    def object_to(i: int, name: str, axis: str) -> None:
+        fault = "unevenly " * layout.may_split(name) + f"sharded over mesh axis {axis!r}, which no kernel can take"
+        remedy = "pad it to a multiple of the devices" if layout.may_split(name) else layout.remedy
+        warn_once(f"the {name} axis is {fault}, so it is gathered: {remedy}")
+
+    everything_decides = dataclasses.replace(layout, decides=(True,) * len(shapes))
+    return mesh, sharding.plan(everything_decides, shapes, specs, mesh, object_to)
+
+
+def _of_results(shape: Any, each: Sequence[Any]) -> Any:
+    return HloSharding.tuple_sharding(shape, each) if shape.is_tuple() else each[0]
+
+
+def _infer(shapes: Any, given: Any, result_shape: Any, key: bytes) -> Any:
+    """For GSPMD, which does not read the rule."""
+    mesh, plan = _plan(_placeholders[key], given)
+    return _of_results(result_shape, tilings.from_specs(mesh, plan.outputs))
+
+
+def _partition(shapes: Any, given: Any, result_shape: Any, result_tiling: Any, key: bytes) -> Any:
+    """One shard's code, and the shardings that it takes and gives."""
+    placeholder = _placeholders[key]
+    call, (mesh, plan) = placeholder.call, _plan(placeholder, given)
+    shards = [
+        ShapedArray(tilings.shard_shape(mesh, spec, aval.shape), aval.dtype, aval.weak_type)
+        for aval, spec in zip(placeholder.avals, plan.inputs, strict=True)
+    ]
+
+    def build() -> bytes:
+        with partitioner.extend_axis_env_nd(mesh.shape.items()):
+            local = functools.partial(sharding.on_one_shard, call.local, call.layout, plan)
+            jaxpr = jax.make_jaxpr(local)(*shards)
+            numbered = functools.partial(_shard_p.bind, jaxpr=jaxpr, placeholder=placeholder)
+            manual = mlir.SPMDAxisContext(mesh, frozenset(mesh.axis_names))  # type: ignore[arg-type]
+            module = partitioner.build_mlir_module_helper(
+                jax.make_jaxpr(numbered)(*shards),
+                name="tilemax_shard",
+                platforms=placeholder.platforms,
+                backend=placeholder.backend,
+                axis_context=manual,
+            )
+        return mlir.module_to_bytecode(module)
+
+    results = _of_results(result_shape, tilings.from_specs(mesh, plan.outputs))
+    return call.settings.apart(build), tilings.from_specs(mesh, plan.inputs), results
+
+
+def _lower_shard(ctx: Any, *args: Any, jaxpr: Any, placeholder: _Placeholder) -> Any:
+    """Numbers the shard's host callbacks from the places that were kept for them."""
+    callbacks = [None] * placeholder.first_callback
+    inner = ctx.replace(module_context=ctx.module_context.replace(host_callbacks=callbacks))
+    results = mlir.lower_fun(core.jaxpr_as_fun(jaxpr))(inner, *args)
+    assert len(callbacks) <= placeholder.first_callback + _HOST_KERNELS
+    placeholder.callbacks = callbacks
+    return results
+
+
+_shard_p = core.Primitive("tilemax_shard")
+_shard_p.multiple_results = True
+_shard_p.def_abstract_eval(lambda *avals, jaxpr, placeholder: jaxpr.out_avals)
+mlir.register_lowering(_shard_p, _lower_shard, cacheable=False)
+
+_register = functools.partial(
+    partitioner.register_custom_call_partitioner,
+    name=_TARGET,
+    prop_user_sharding=lambda tiling, shape, key: tiling,
+    partition=_partition,
+    infer_sharding_from_operands=_infer,
+    can_side_effecting_have_replicated_sharding=True,
+)
+_register()
+partitioner.register_plugin_callbacks(_register)

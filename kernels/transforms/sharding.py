@@ -1,0 +1,308 @@
+"""Runs an operation on each device's own shard, so that XLA never gathers the operands of an opaque kernel."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.core import ShapedArray
+from jax.interpreters import mlir
+from jax.sharding import AbstractMesh, AxisType, PartitionSpec
+
+from tilemax.kernels import jax_internals
+from tilemax.kernels.dispatch.backends import warn_once
+
+# The names of an array's last axes. None is an axis that is never split, such as one that was reduced away.
+Axes = tuple[str | None, ...]
+# Named axis -> the mesh axes that it is split over. Only split axes appear.
+Split = Mapping[str, tuple[str, ...]]
+Local = Callable[..., Sequence[jax.Array]]
+
+
+class MappedAxis(Protocol):
+    """What a batching rule is told of the axis that `vmap` maps."""
+
+    size: int
+    explicit_mesh_axis: tuple[str, ...] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """The axes of a function's arguments and results. Those before the named ones are batch axes."""
+
+    inputs: tuple[Axes, ...]
+    outputs: tuple[Axes, ...]
+    full: tuple[bool, ...]  # Which inputs are never broadcast.
+    decides: tuple[bool, ...]  # Which inputs' sharding is followed.
+    mirrors: tuple[tuple[int, int], ...]  # (output, the broadcast or grouped input whose cotangent it is)
+    splittable: frozenset[str]
+    remedy: str
+
+    def names(self, shapes: Sequence[tuple[int, ...]]) -> tuple[list[Axes], list[Axes]]:
+        """A name for every axis of every input and output, or None where an input is broadcast."""
+        batch = tuple(f"batch{i}" for i in range(len(shapes[0]) - len(self.inputs[0])))
+        inputs: list[Axes] = [
+            tuple(None if size == 1 else name for name, size in zip(batch + axes, shape, strict=True))
+            for axes, shape in zip(self.inputs, shapes, strict=True)
+        ]
+        mirrors = dict(self.mirrors)
+        return inputs, [inputs[mirrors[i]] if i in mirrors else batch + axes for i, axes in enumerate(self.outputs)]
+
+    def may_split(self, name: str | None) -> bool:
+        return name is not None and (name.startswith("batch") or name in self.splittable)
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    split: dict[str, tuple[str, ...]]
+    inputs: tuple[PartitionSpec, ...]
+    outputs: tuple[PartitionSpec, ...]
+    # Grouped input -> its axis that has too few entries to go round, and the mesh axes that it is whole along.
+    repeated: dict[int, tuple[int, tuple[str, ...]]]
+
+
+def mesh_axes(entry: Any) -> tuple[str, ...]:
+    """The mesh axes in one entry of a `PartitionSpec`."""
+    return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
+
+
+def spans_devices(*arrays: Any) -> bool:
+    """Whether the library may have to shard a call on these arrays."""
+    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)]
+    return any(map(has_devices, meshes))
+
+
+def has_devices(mesh: Any) -> bool:
+    """Whether a mesh has devices that no `shard_map` has taken."""
+    return any(mesh.shape[axis] > 1 for axis in (*mesh.explicit_axes, *mesh.auto_axes))
+
+
+def _with_spec(array: jax.Array, entries: Sequence[Any], mesh: Any) -> jax.Array:
+    spec = PartitionSpec(*entries, *[None] * (array.ndim - len(entries)))
+    same = all(mesh_axes(a) == mesh_axes(b) for a, b in zip(spec, _entries(array), strict=True))
+    return array if same else jax.reshard(array, jax.NamedSharding(mesh, spec))
+
+
+def _entries(array: jax.Array) -> tuple[Any, ...]:
+    spec = tuple(jax.typeof(array).sharding.spec)
+    return spec + (None,) * (array.ndim - len(spec))
+
+
+def whole(array: jax.Array, *, but: Collection[int] = ()) -> jax.Array:
+    """The array with no explicit sharding except on these axes."""
+    return _with_spec(array, [x if dim in but else None for dim, x in enumerate(_entries(array))], mesh_of([array]))
+
+
+def shard_alike(arrays: Sequence[jax.Array], rank: int) -> list[jax.Array]:
+    """Shards the first `rank` axes of arrays that broadcast together as the first that is sharded there."""
+    common: list[Any] = [None] * rank
+    for array in arrays:
+        for dim, entry in enumerate(_entries(array)[:rank]):
+            if common[dim] is None and not set(mesh_axes(entry)) & {x for taken in common for x in mesh_axes(taken)}:
+                common[dim] = entry
+    entries = [[None if size == 1 else entry for size, entry in zip(x.shape, common, strict=False)] for x in arrays]
+    return [_with_spec(*pair, mesh_of(arrays)) for pair in zip(arrays, entries, strict=True)]
+
+
+def plan(
+    layout: Layout,
+    shapes: Sequence[tuple[int, ...]],
+    specs: Sequence[PartitionSpec],
+    mesh: Any,
+    object_to: Callable[[int, str, str], None],
+) -> Plan:
+    """Follows the sharding of the inputs that decide, the first of them where they differ.
+
+    `object_to(input, axis, mesh axis)` hears of each sharding that has to be undone.
+    """
+    input_names, output_names = layout.names(shapes)
+    given = [
+        [tuple(axis for axis in mesh_axes(entry) if mesh.shape[axis] > 1) for entry in (*spec, *[None] * len(shape))]
+        for spec, shape in zip(specs, shapes, strict=True)
+    ]
+
+    def count(axes: Sequence[str]) -> int:
+        return math.prod(mesh.shape[axis] for axis in axes)
+
+    split: dict[str, tuple[str, ...]] = {}
+    for i, names in enumerate(input_names):
+        for name, size, axes in zip(names, shapes[i], given[i], strict=False):
+            if not axes or name is None or name in split:
+                continue
+            if not layout.may_split(name) or size % count(axes):
+                object_to(i, name, axes[0])
+            elif layout.decides[i] and not any(axis in taken for taken in split.values() for axis in axes):
+                split[name] = axes
+
+    inputs, outputs = (
+        [[split.get(x) if x else None for x in names] for names in xs] for xs in (input_names, output_names)
+    )
+    repeated = {}
+    for i, entries in enumerate(inputs):
+        for dim, wanted in enumerate(entries):
+            if wanted and shapes[i][dim] % count(wanted):
+                own = given[i][dim]
+                own = own if wanted[: len(own)] == own and shapes[i][dim] % count(own) == 0 else ()
+                entries[dim], repeated[i] = own or None, (dim, wanted[len(own) :])
+    for output, i in layout.mirrors:
+        outputs[output] = inputs[i]
+    return Plan(split, tuple(PartitionSpec(*x) for x in inputs), tuple(PartitionSpec(*x) for x in outputs), repeated)
+
+
+def _own_groups(array: jax.Array, dim: int, axes: tuple[str, ...]) -> tuple[Any, ...]:
+    """The index of this device's share of an axis whose entries are repeated until the devices divide them."""
+    size, devices = array.shape[dim], lax.axis_size(axes)
+    total = math.lcm(size, devices)
+    entries = lax.axis_index(axes) * (total // devices) + jnp.arange(total // devices, dtype=jnp.int32)
+    return *[slice(None)] * dim, entries // (total // size)
+
+
+def on_one_shard(local: Local, layout: Layout, plan: Plan, *arrays: jax.Array) -> tuple[jax.Array, ...]:
+    shares = {i: _own_groups(arrays[i], *how) for i, how in plan.repeated.items()}
+    outputs = list(local(plan.split, *(x[shares[i]] if i in shares else x for i, x in enumerate(arrays))))
+    for output, i in layout.mirrors:
+        if i in shares:
+            outputs[output] = jnp.zeros_like(arrays[i]).at[shares[i]].add(outputs[output])
+        own = {axis for entry in plan.outputs[output] for axis in mesh_axes(entry)}
+        if shared := tuple(axis for axes in plan.split.values() for axis in axes if axis not in own):
+            outputs[output] = lax.psum(outputs[output], shared)
+    return tuple(outputs)
+
+
+def mesh_of(arrays: Sequence[Any]) -> Any:
+    """It is empty if tracing has seen no mesh, although `jit` may still be given one."""
+    context = jax.sharding.get_abstract_mesh()
+    meshes = [] if context.manual_axes else [jax.typeof(x).sharding.mesh for x in arrays]
+    return next((mesh for mesh in meshes if not mesh.empty), context)
+
+
+def _explicit_plan(layout: Layout, arrays: Sequence[Any], mesh: Any) -> Plan:
+    def object_to(i: int, name: str, axis: str) -> None:
+        fault = f"is sharded over mesh axis {axis!r}, which no kernel can take"
+        if layout.decides[i]:
+            raise ValueError(f"the {name} axis {fault}: {layout.remedy}")
+        warn_once(f"the {name} axis of a mask, bias or captured array {fault}, so it is gathered: {layout.remedy}")
+
+    return plan(layout, [x.shape for x in arrays], [jax.typeof(x).sharding.spec for x in arrays], mesh, object_to)
+
+
+def on_shards(local: Local, layout: Layout, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
+    """`local(split, *shards)` on every device, as far as explicit axes go. `partitioning` sees to automatic ones."""
+    mesh = mesh_of(arrays)
+    if not mesh.explicit_axes:
+        return local({}, *arrays)
+    plan = _explicit_plan(layout, arrays, mesh)
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.shard_map(
+            functools.partial(on_one_shard, local, layout, plan),
+            in_specs=plan.inputs,
+            out_specs=plan.outputs,
+            axis_names=set(mesh.explicit_axes),
+            check_vma=False,
+        )(*map(jax.reshard, arrays, plan.inputs))
+
+
+def automatically(plain: Local, layout: Layout, arrays: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
+    """`plain(*arrays)`, with the sharding in between left to XLA."""
+    mesh = mesh_of(arrays)
+    if not mesh.explicit_axes:
+        return tuple(plain(*arrays))
+    with jax.sharding.use_abstract_mesh(mesh):
+        outputs = _explicit_plan(layout, arrays, mesh).outputs
+        return jax.sharding.auto_axes(lambda *arrays: tuple(plain(*arrays)), out_sharding=outputs)(*arrays)
+
+
+def as_cotangent_of(aval: Any, cotangent: jax.Array) -> jax.Array:
+    """An input that was resharded on the way in gets its cotangent back in its own sharding."""
+    wanted = aval.to_ct_aval().sharding
+    same = wanted.spec == jax.typeof(cotangent).sharding.spec
+    return cotangent if same or not wanted.mesh.explicit_axes else jax.reshard(cotangent, wanted)
+
+
+def mesh_for_lowering(ctx: mlir.LoweringRuleContext) -> AbstractMesh:
+    """A program whose types show no mesh gets one with a single axis."""
+    context = ctx.module_context.axis_context
+    if isinstance(context, mlir.SPMDAxisContext):
+        manual = dict.fromkeys(context.manual_axes, AxisType.Manual)
+        return context.mesh.abstract_mesh.update_axis_types(manual)
+    devices = context.num_devices
+    unseen = AbstractMesh((devices,), ("devices",), (AxisType.Auto,))
+    arrays = (aval for aval in ctx.avals_in if isinstance(aval, jax.core.ShapedArray))
+    meshes = [*(aval.sharding.mesh for aval in arrays), jax.sharding.get_abstract_mesh()]
+    return next((mesh for mesh in meshes if not mesh.empty and mesh.size == devices), unseen)
+
+
+def is_left_to_xla(ctx: mlir.LoweringRuleContext) -> bool:
+    """Whether XLA's partitioner will decide how a call is sharded, and can call back."""
+    mesh = mesh_for_lowering(ctx)
+    if mesh.size == 1 or not mesh.auto_axes:
+        return False
+    cause = jax_internals.obstacle("partitioner")
+    if ctx.module_context.lowering_parameters.for_export:
+        cause = (
+            "an exported program cannot be partitioned over automatic mesh axes; "
+            "make the axes explicit, or call them inside shard_map"
+        )
+    if cause:
+        warn_once(f"XLA may gather the operands of tilemax's operations: {cause}")
+    return not cause
+
+
+def _sees_a_mesh(avals: Iterable[ShapedArray]) -> bool:
+    """With none, JAX's private names are not needed."""
+    meshes = [jax.sharding.get_abstract_mesh(), *(aval.sharding.mesh for aval in avals)]
+    return not all(mesh.empty for mesh in meshes)
+
+
+def unchecked(avals: Iterable[ShapedArray] = ()) -> contextlib.AbstractContextManager[None]:
+    """Turns off `shard_map`'s checks of which mesh axes a value varies over."""
+    if not _sees_a_mesh(avals):
+        return contextlib.nullcontext()
+    from tilemax.kernels.jax_internals import meshes
+
+    return meshes.check_variation(False)
+
+
+def outside_vmap(avals: Iterable[ShapedArray]) -> contextlib.AbstractContextManager[None]:
+    """Gives back the mesh axes that an enclosing `vmap` took. Its batching rule traces again."""
+    if not _sees_a_mesh(avals):
+        return contextlib.nullcontext()
+    from tilemax.kernels.jax_internals import meshes
+
+    return meshes.outside_vmap()
+
+
+def vary_alike(arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
+    """In `shard_map`, makes arrays vary over the same axes. Its transpose sums their cotangents."""
+    if not _sees_a_mesh(map(jax.typeof, arrays)):
+        return arrays
+    from tilemax.kernels.jax_internals import meshes
+
+    return meshes.auto_insert_reshard(*arrays)
+
+
+def without_variation(aval: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=None if aval.sharding.mesh.empty else aval.sharding)
+
+
+def varying_as(aval: Any, other: Any) -> Any:
+    if other.manual_axis_type.empty:
+        return aval
+    return aval.update(sharding=aval.sharding.update(mesh=other.sharding.mesh), manual_axis_type=other.manual_axis_type)
+
+
+def scalar_like(array: jax.Array) -> Any:
+    """The type of one element of an array, varying over the same mesh axes."""
+    return varying_as(jax.core.ShapedArray((), array.dtype), jax.typeof(array))
+
+
+@contextlib.contextmanager
+def on_one_device() -> Iterator[None]:
+    """For tracing code that has nothing to do with the caller's mesh."""
+    with unchecked(), jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+        yield

@@ -1,0 +1,125 @@
+"""Budgets on the compiled attention kernels. They need NVIDIA's compiler, but no GPU."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import tilemax
+from bench import attention_cases, catalogue, compiled, programs, sass
+from bench.cases import SCALES
+from tilemax.kernels.attention.plan import policy
+from tilemax.kernels.dispatch import backends, gpus
+from tilemax.kernels.mosaic.engines import hopper
+
+pytestmark = [pytest.mark.compiles, pytest.mark.slow]
+
+
+def compile_case(gpu, case, direction, peer=None, disassemble=True):
+    before, timed = programs.stages(case, peer or programs.ours(case), direction)
+    with tilemax.use_backend("pallas"), backends.assumed_gpu(gpus.named(gpu)):
+        return sass.compile_for(gpu, timed, *jax.eval_shape(before, *case.inputs), disassemble=disassemble)
+
+
+def compile_entry(gpu, key, disassemble=False):
+    direction = "backward" if key.startswith("backward") else "forward"
+    case = attention_cases.for_table_entry(SCALES["gpu"], key)
+    (kernel,) = compile_case(gpu, case, direction, disassemble=disassemble).kernels
+    return kernel
+
+
+def assert_fits(kernel, gpu, key):
+    assert kernel.spill_bytes == 0 and not kernel.serialized_wgmma, (key, kernel)
+    assert kernel.shared_bytes <= gpus.named(gpu).shared_bytes, (key, kernel)
+    assert f".target {gpu}" in kernel.ptx
+
+
+@pytest.mark.budget
+@pytest.mark.parametrize("key", policy.table()["sm_90"])
+def test_every_entry_for_hopper(key):
+    kernel = compile_entry("sm_90", key, disassemble=not key.startswith("decode"))
+    assert_fits(kernel, "sm_90", key)
+    # A warpgroup that asks for registers which the block does not have waits for ever.
+    warpgroups = kernel.threads // 128 - 1
+    if warpgroups in hopper.REGISTERS:
+        computing, loading = hopper.REGISTERS[warpgroups]
+        assert warpgroups * computing + loading <= kernel.registers * (warpgroups + 1)
+        assert sass.count(kernel.opcodes, "USETMAXREG") == 2
+
+
+def demanding_keys(gpu):
+    """Every entry for the widest heads, which have no register to spare, and each other policy's most demanding one."""
+    table = policy.table()[gpu]
+    by_demand = sorted(table, key=lambda key: -policy.LOADS.index(key.split()[2]))
+    return {key if " 256 " in key else (*key.split()[:2], str(table[key])): key for key in by_demand}.values()
+
+
+@pytest.mark.other_gpus
+@pytest.mark.parametrize(
+    ("gpu", "key"), [(gpu, key) for gpu in ("sm_80", "sm_100", "sm_120") for key in demanding_keys(gpu)]
+)
+def test_every_policy_for_other_gpus(gpu, key):
+    kernel = compile_entry(gpu, key)
+    assert_fits(kernel, gpu, key)
+    assert "mma.sync" in kernel.ptx and "cp.async.cg" in kernel.ptx
+
+
+HEADLINE = catalogue.cases("gpu")["attention: D 128, length 16384"]
+
+
+def test_the_forward_loop_is_no_longer_than_that_of_jax_s_kernel():
+    (ours,) = compile_case("sm_90", HEADLINE, "forward").kernels
+    with compiled.a_recent_cuda_runtime():
+        (theirs,) = compile_case("sm_90", HEADLINE, "forward", HEADLINE.peers["JAX Pallas"]).kernels
+    our_loop, their_loop = (compiled.hot_code(kernel)[1] for kernel in (ours, theirs))
+    # Both take 64 x 128 logits a step.
+    assert our_loop["HGMMA.64x128x16.F32.BF16"] == their_loop["HGMMA.64x128x16.F32"] == 16
+    assert our_loop.total() <= their_loop.total()
+    # The exponentials lie between the wait for the logits and that for the product with the values.
+    waits = re.findall(r"DEPBAR\.LE gsb0, 0x1(.*?)DEPBAR\.LE gsb0, 0x0", ours.sass, re.DOTALL)
+    assert [code.count("MUFU.EX2") >= 64 for code in waits] == [True]
+
+
+@pytest.mark.parametrize("size", [64, 128, 256])
+def test_the_backward_loop_has_five_products(size):
+    (kernel,) = compile_case("sm_90", catalogue.cases("gpu")[f"attention: D {size}, length 16384"], "backward").kernels
+    loop = compiled.hot_code(kernel)[1]
+    columns = sum(n * int(shape[1]) for opcode, n in loop.items() if (shape := re.match(r"HGMMA\.64x(\d+)x16", opcode)))
+    tiles = policy.from_entry("backward", policy.table()["sm_90"][f"backward {size} plain"])
+    logits = tiles.queries * tiles.keys // tiles.warpgroups
+    assert 64 * columns * 16 == 5 * logits * size
+    assert sass.count(loop, "MUFU.EX2") * 128 == logits
+
+
+@pytest.mark.every_jax
+def test_one_layer_at_a_time_holds_the_sums_of_its_query_gradient():
+    def loss(x):
+        for _ in range(4):
+            x = tilemax.attention(x, x, x, mask=tilemax.masks.causal())
+        return x.sum(dtype=jnp.float32)
+
+    x = jax.ShapeDtypeStruct((4, 4096, 16, 128), jnp.bfloat16)
+    # Each layer's sums take 128 MiB. With all four alive from the start, it is 1,289 MiB.
+    assert sass.compile_for("sm_90", jax.grad(loss), x, disassemble=False).whole.temporary_bytes < 1000 * 2**20
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "attention: D 64, length 1024",
+        "attention: D 128, length 4092, causal",
+        "masked attention: causal documents of 512, length 8192",
+        "decoding: batch 64, 4096 keys in shuffled pages of 16",
+    ],
+)
+def test_xla_moves_nothing_else_of_the_full_size(name):
+    """Beside the backward kernel it must read the output and its cotangent, zero the sums of dQ, and round them."""
+    case = catalogue.cases("gpu")[name]
+    full_size = 2 * case.inputs[1].size
+    for direction in case.work:
+        program = compile_case("sm_90", case, direction, disassemble=False)
+        (kernel,), hlo = program.kernels, program.whole.hlo
+        assert_fits(kernel, "sm_90", name)
+        others = [round(size / full_size) for launch, size in compiled.traffic(hlo) if "mpmd_map" not in launch]
+        assert sorted(filter(None, others)) == ([] if direction == "forward" else [2, 2, 3])

@@ -1,0 +1,9 @@
+"""Inputs that the tests of the losses share."""
+
+import numpy as np
+
+EVERY_OPTION = dict(soft_cap=3.0, temperature=0.7, label_smoothing=0.1, z_loss=0.01, aux=("lse", "entropy", "argmax"))
+
+
+def labels_for(shape):
+    return np.random.default_rng(1).integers(shape[-1], size=shape[:-1])
