@@ -1,4 +1,7 @@
-"""Checks the kernels and times them beside their peers. Without a GPU, it times the XLA backend beside plain JAX."""
+"""Checks the kernels and times them beside their peers.
+
+Without a GPU, it times the XLA backend beside plain JAX.
+"""
 
 import dataclasses
 import functools
@@ -11,7 +14,8 @@ from bench.processes import Job, Log
 from tilemax.kernels.attention.plan import policy
 from tilemax.kernels.dispatch import gpus
 
-# Their kernels use nothing that an H100 lacks, and between them they cover the other policies' extremes.
+# Their kernels use nothing that an H100 lacks, and between them they cover the other policies'
+# extremes.
 ALSO_ON_HOPPER = ("sm_80", "sm_120")
 # It leaves time to start and to write the report within 10 minutes.
 SECONDS = 540
@@ -27,7 +31,10 @@ def plan(gpu: gpus.Gpu | None, rehearse: bool) -> list[Job]:
 
     def checks(title: str, policies: list[gpus.Gpu]) -> list[Job]:
         names = [name for name, case in cases(check_scale).items() if case.call] if policies else []
-        return [Job(f"{title} {x}", functools.partial(jobs.check, check_scale, x, backend, policies)) for x in names]
+        return [
+            Job(f"{title} {x}", functools.partial(jobs.check, check_scale, x, backend, policies))
+            for x in names
+        ]
 
     timings = [
         Job(f"time {name}", functools.partial(jobs.time_entrant, scale, name, backend, who), who)
@@ -35,14 +42,22 @@ def plan(gpu: gpus.Gpu | None, rehearse: bool) -> list[Job]:
         for who in jobs.entrants_of(case, backend)
     ]
     tracings = [
-        Job(f"trace {layers} layers for {traced}", functools.partial(jobs.time_tracing, layers, traced))
+        Job(
+            f"trace {layers} layers for {traced}",
+            functools.partial(jobs.time_tracing, layers, traced),
+        )
         for traced in ("pallas", "xla")
         for layers in (1, 32)
     ]
     # Grids and clusters must fit the chip that runs them, whichever chip's tiles they have.
     guests = [gpus.named(name) for name in ALSO_ON_HOPPER if gpu and gpu.name == "sm_90"]
     guests = [dataclasses.replace(guest, multiprocessors=gpu.multiprocessors) for guest in guests]
-    return checks("check", [gpu] if gpu else []) + timings + checks("check other GPUs'", guests) + tracings
+    return (
+        checks("check", [gpu] if gpu else [])
+        + timings
+        + checks("check other GPUs'", guests)
+        + tracings
+    )
 
 
 def has_attention(gpu: gpus.Gpu | None) -> bool:
@@ -68,7 +83,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     else:
         print("For plots, install matplotlib and run again with --resume.")
     problems = report.problems(log.rows)
-    print(*problems, f"{len(problems)} failures, {len(left)} jobs not reached. Results are in {args.out}", sep="\n")
+    print(
+        *problems,
+        f"{len(problems)} failures, {len(left)} jobs not reached. Results are in {args.out}",
+        sep="\n",
+    )
     return int(bool(problems))
 
 

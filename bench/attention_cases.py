@@ -24,7 +24,10 @@ def _logits(q: jax.ShapeDtypeStruct) -> int:
 def _work(q: jax.ShapeDtypeStruct, visible: float) -> dict[str, Work]:
     """Two matmuls forward and five backward, over the `visible` share of the logits."""
     matmul = round(2 * _logits(q) * q.shape[-1] * visible)
-    return {"forward": Work(4 * size_in_bytes(q), 2 * matmul), "backward": Work(8 * size_in_bytes(q), 5 * matmul)}
+    return {
+        "forward": Work(4 * size_in_bytes(q), 2 * matmul),
+        "backward": Work(8 * size_in_bytes(q), 5 * matmul),
+    }
 
 
 def dense(scale: Scale) -> Iterator[Case]:
@@ -61,7 +64,12 @@ def masked(scale: Scale) -> Iterator[Case]:
             return ops.attention(q, k, v, **ours(*rest))
 
         return Case(
-            "masked attention", f"{label}, length {length}", call, (*qkv, *more), _work(qkv[0], visible), others
+            "masked attention",
+            f"{label}, length {length}",
+            call,
+            (*qkv, *more),
+            _work(qkv[0], visible),
+            others,
         )
 
     def beside(options: Callable[..., Any], cudnn: bool = True) -> Any:
@@ -74,12 +82,17 @@ def masked(scale: Scale) -> Iterator[Case]:
         f"causal documents of {document}",
         document / length / 2,
         lambda ids: {"mask": masks.causal() & masks.segments(ids)},
-        beside(lambda ids: {"is_causal": True, "mask": ids[:, None, :, None] == ids[:, None, None, :]}),
+        beside(
+            lambda ids: {"is_causal": True, "mask": ids[:, None, :, None] == ids[:, None, None, :]}
+        ),
         ids,
     )
     windowed = {"is_causal": True, "local_window_size": (window - 1, 0)}
     yield case(
-        f"window of {window}", in_window, lambda: {"mask": masks.causal(window_size=window)}, beside(lambda: windowed)
+        f"window of {window}",
+        in_window,
+        lambda: {"mask": masks.causal(window_size=window)},
+        beside(lambda: windowed),
     )
     yield case(
         f"cap and window of {window}",
@@ -91,7 +104,12 @@ def masked(scale: Scale) -> Iterator[Case]:
         f"prefix of {window}",
         (1 + (window / length) ** 2) / 2,
         lambda prefix: {"mask": masks.causal() | masks.prefix(prefix)},
-        beside(lambda prefix: {"mask": (offsets() >= 0) | (jnp.arange(length)[None] < prefix[:, None])[:, None, None]}),
+        beside(
+            lambda prefix: {
+                "mask": (offsets() >= 0)
+                | (jnp.arange(length)[None] < prefix[:, None])[:, None, None]
+            }
+        ),
         np.full(batch, window, np.int32),
     )
     yield case(
@@ -99,20 +117,30 @@ def masked(scale: Scale) -> Iterator[Case]:
         0.5,
         lambda slopes: {"mask": masks.causal(), "score": scores.alibi(slopes)},
         # cuDNN would round this bias to 16 bits, which loses the distances.
-        beside(lambda slopes: {"is_causal": True, "bias": -slopes[None, :, None, None] * offsets()}, cudnn=False),
+        beside(
+            lambda slopes: {"is_causal": True, "bias": -slopes[None, :, None, None] * offsets()},
+            cudnn=False,
+        ),
         np.exp2(-8 * np.arange(1, heads + 1, dtype=np.float32) / heads),
     )
     yield case(
         "trained relative bias",
         1,
-        lambda table: {"score": lambda s, ix: s + table[ix.head, jnp.clip(ix.q - ix.kv, -16, 15) + 16]},
+        lambda table: {
+            "score": lambda s, ix: s + table[ix.head, jnp.clip(ix.q - ix.kv, -16, 15) + 16]
+        },
         {},
         jax.ShapeDtypeStruct((heads, 32), jnp.float32),
     )
     yield case(
         "causal, sinks and dropout",
         0.5,
-        lambda sinks: {"mask": masks.causal(), "sinks": sinks, "dropout_rate": 0.1, "dropout_key": jax.random.key(0)},
+        lambda sinks: {
+            "mask": masks.causal(),
+            "sinks": sinks,
+            "dropout_rate": 0.1,
+            "dropout_key": jax.random.key(0),
+        },
         {},
         jax.ShapeDtypeStruct((heads,), jnp.float32),
     )
@@ -126,7 +154,9 @@ def decoding(scale: Scale) -> Iterator[Case]:
     yield from (_paged(scale, scale.cache_batches[0], page_size) for page_size in (16, 256))
 
 
-def _cache(scale: Scale, head_size: int, batch: int, *leading: int) -> tuple[jax.ShapeDtypeStruct, ...]:
+def _cache(
+    scale: Scale, head_size: int, batch: int, *leading: int
+) -> tuple[jax.ShapeDtypeStruct, ...]:
     kv_heads = max(1, scale.width // head_size // 2)
     cache = jax.ShapeDtypeStruct((*leading, kv_heads, head_size), scale.dtype)
     return jax.ShapeDtypeStruct((batch, 1, 4 * kv_heads, head_size), scale.dtype), cache, cache
@@ -178,7 +208,11 @@ def for_table_entry(scale: Scale, key: str) -> Case:
         work = _work(inputs[0], 1 if load == "plain" else 0.5)
 
     def call(ops: Any, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-        mask = masks.from_function(lambda ix: ix.kv < length - 3) if which == "decode" else masks.causal()
+        mask = (
+            masks.from_function(lambda ix: ix.kv < length - 3)
+            if which == "decode"
+            else masks.causal()
+        )
         gate = jnp.linspace(0, 1, length)
         options = {
             "plain": {},
@@ -194,4 +228,6 @@ def for_table_entry(scale: Scale, key: str) -> Case:
 
 def beyond_a_grid_axis() -> Case:
     x = jax.ShapeDtypeStruct((65536, 16, 1, 64), jnp.bfloat16)
-    return Case("limits", "65,536 batches", lambda ops, *qkv: ops.attention(*qkv), (x, x, x), _work(x, 1))
+    return Case(
+        "limits", "65,536 batches", lambda ops, *qkv: ops.attention(*qkv), (x, x, x), _work(x, 1)
+    )

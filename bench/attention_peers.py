@@ -23,9 +23,13 @@ def with_jax_nn_signature(
 
     peers = {}
     if logits <= _MOST_DENSE_LOGITS:
-        peers["jax.nn"] = Peer(through(jax.nn.dot_product_attention, implementation="xla"), autotunes=True)
+        peers["jax.nn"] = Peer(
+            through(jax.nn.dot_product_attention, implementation="xla"), autotunes=True
+        )
     if cudnn:
-        peers["cuDNN"] = Peer(through(jax.nn.dot_product_attention, implementation="cudnn"), gpu_only=True)
+        peers["cuDNN"] = Peer(
+            through(jax.nn.dot_product_attention, implementation="cudnn"), gpu_only=True
+        )
     return peers | tokamax(options)
 
 
@@ -37,10 +41,14 @@ def tokamax(options: Callable[..., dict[str, Any]]) -> dict[str, Peer]:
 
 
 def jax_pallas(head_size: int, causal: bool) -> dict[str, Peer]:
-    """JAX's example kernel for Hopper. It takes float16 alone, has no scale, and no causal backward pass."""
+    """JAX's example kernel for Hopper.
+
+    It takes float16 alone, has no scale, and no causal backward pass.
+    """
 
     def call(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-        from jax.experimental.pallas.ops.gpu import attention_mgpu  # It needs absl, which JAX does not install.
+        # It needs absl, which JAX does not install.
+        from jax.experimental.pallas.ops.gpu import attention_mgpu
 
         config = attention_mgpu.TuningConfig(
             block_q=64,
@@ -59,15 +67,22 @@ def jax_pallas(head_size: int, causal: bool) -> dict[str, Peer]:
 
 
 def paged() -> dict[str, Peer]:
-    def gathered(q: jax.Array, k: jax.Array, v: jax.Array, table: jax.Array, lengths: jax.Array) -> jax.Array:
+    def gathered(
+        q: jax.Array, k: jax.Array, v: jax.Array, table: jax.Array, lengths: jax.Array
+    ) -> jax.Array:
         k, v = (jax.lax.collapse(pages[table], 1, 3) for pages in (k, v))
         return jax.nn.dot_product_attention(q, k, v, key_value_seq_lengths=lengths)
 
-    def cudnn(q: jax.Array, k: jax.Array, v: jax.Array, table: jax.Array, lengths: jax.Array) -> jax.Array:
-        from jax._src.cudnn.fused_attention_stablehlo import MaskType, paged_attention  # It has no public name.
+    def cudnn(
+        q: jax.Array, k: jax.Array, v: jax.Array, table: jax.Array, lengths: jax.Array
+    ) -> jax.Array:
+        # It has no public name.
+        from jax._src.cudnn.fused_attention_stablehlo import MaskType, paged_attention
 
         table, q_lengths = table[:, None, :, None], jnp.full_like(lengths, q.shape[1])
         scale = q.shape[-1] ** -0.5
-        return paged_attention(q, k, v, q_lengths, lengths, table, table, scale=scale, mask_type=MaskType.PADDING)
+        return paged_attention(
+            q, k, v, q_lengths, lengths, table, table, scale=scale, mask_type=MaskType.PADDING
+        )
 
     return {"jax.nn": Peer(gathered, autotunes=True), "cuDNN": Peer(cudnn, gpu_only=True)}

@@ -26,7 +26,8 @@ class Scale:
 
 
 SCALES = {
-    # Each case runs for well over the time that it takes to launch, on inputs that overflow an H100's 50 MB of L2.
+    # Each case runs for well over the time that it takes to launch, on inputs that overflow an
+    # H100's 50 MB of L2.
     "gpu": Scale(
         jnp.bfloat16,
         tokens=16384,
@@ -105,15 +106,18 @@ class Peer:
     forward_only: bool = False
 
     def among(self, directions: Iterable[str]) -> list[str]:
-        return [direction for direction in directions if direction == "forward" or not self.forward_only]
+        return [
+            direction for direction in directions if direction == "forward" or not self.forward_only
+        ]
 
 
 @dataclasses.dataclass(frozen=True)
 class Case:
     """`call(ops, *inputs)`, where `ops` is `tilemax` or `tilemax.reference`.
 
-    An input that is a `ShapeDtypeStruct` gets normal random values and a gradient. A NumPy array is passed as it is.
-    The keys of `work` are the directions to time: "forward", "backward" (alone, from saved residuals) and "both".
+    An input that is a `ShapeDtypeStruct` gets normal random values and a gradient. A NumPy array is
+    passed as it is. The keys of `work` are the directions to time: "forward", "backward" (alone,
+    from saved residuals) and "both".
     """
 
     family: str

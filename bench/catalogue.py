@@ -22,7 +22,11 @@ HEADLINES = (
 
 def cases(scale_name: str, *, with_attention: bool = True) -> dict[str, Case]:
     scale = SCALES[scale_name]
-    attention = [*attention_cases.dense(scale), *attention_cases.masked(scale), *attention_cases.decoding(scale)]
+    attention = [
+        *attention_cases.dense(scale),
+        *attention_cases.masked(scale),
+        *attention_cases.decoding(scale),
+    ]
     rows = [row_cases.copy(scale), *row_cases.softmaxes(scale), *row_cases.losses(scale)]
     rows += [*row_cases.reductions(scale), *row_cases.callbacks(scale)]
     if scale_name == "check":
@@ -33,7 +37,9 @@ def cases(scale_name: str, *, with_attention: bool = True) -> dict[str, Case]:
 
 
 def _importance(case: Case) -> int:
-    return next((i for i, start in enumerate(HEADLINES) if case.name.startswith(start)), len(HEADLINES))
+    return next(
+        (i for i, start in enumerate(HEADLINES) if case.name.startswith(start)), len(HEADLINES)
+    )
 
 
 def _for_peak_memory(case: Case) -> Case:

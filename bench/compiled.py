@@ -30,20 +30,44 @@ MIX = {
     "memory": ("LD", "ST", "UTMA", "UBLK", "RED", "ATOM"),
 }
 
-_INSTRUCTION = re.compile(r"^\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(?:, |$)", re.MULTILINE)
+_INSTRUCTION = re.compile(
+    r"^\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(?:, |$)", re.MULTILINE
+)
 _ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+))\[([\d,]*)\]")
-_MOVE_NOTHING = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element", "after-all", "opt-barrier"}
+_MOVE_NOTHING = {
+    "parameter",
+    "constant",
+    "bitcast",
+    "tuple",
+    "get-tuple-element",
+    "after-all",
+    "opt-barrier",
+}
 
 
 def traffic(hlo: str) -> list[tuple[str, int]]:
-    """Each launch in a program, with the bytes of its operands and results. What a launch reads twice counts once."""
+    """Each launch in a program, with the bytes of its operands and results.
+
+    What a launch reads twice counts once.
+    """
     entry = hlo[hlo.index("\nENTRY ") :].split("\n}")[0]
     sizes, launches = {}, []
     for name, shape, opcode, operands in _INSTRUCTION.findall(entry):
         arrays = _ARRAY.findall(shape)
-        sizes[name] = sum(int(bits or 8) * math.prod(map(int, re.findall(r"\d+", dims))) for bits, dims in arrays) // 8
+        sizes[name] = (
+            sum(
+                int(bits or 8) * math.prod(map(int, re.findall(r"\d+", dims)))
+                for bits, dims in arrays
+            )
+            // 8
+        )
         if opcode not in _MOVE_NOTHING:
-            launches.append((name, sizes[name] + sum(sizes[x] for x in set(re.findall(r"%([^\s,]+)", operands)))))
+            launches.append(
+                (
+                    name,
+                    sizes[name] + sum(sizes[x] for x in set(re.findall(r"%([^\s,]+)", operands))),
+                )
+            )
     return launches
 
 
@@ -55,21 +79,37 @@ def hot_code(kernel: sass.Kernel) -> tuple[str, collections.Counter[str]]:
 
 def inspect(scale: str, name: str, gpu: str) -> Iterator[Row]:
     case = catalogue.cases(scale)[name]
-    entrants = {OURS: programs.ours(case)} | {who: case.peers[who] for who in _PEERS if who in case.peers}
+    entrants = {OURS: programs.ours(case)} | {
+        who: case.peers[who] for who in _PEERS if who in case.peers
+    }
     if gpu != "sm_90":
         entrants.pop("JAX Pallas", None)
     for who, peer in entrants.items():
         for direction in peer.among(list(case.work)):
             work = case.work[direction]
-            row = {"kind": "compiled", "case": name, "who": who, "direction": direction, "least": work.bytes}
+            row = {
+                "kind": "compiled",
+                "case": name,
+                "who": who,
+                "direction": direction,
+                "least": work.bytes,
+            }
             before, timed = programs.stages(case, peer, direction)
             try:
-                with tilemax.use_backend("pallas"), backends.assumed_gpu(gpus.named(gpu)), a_recent_cuda_runtime():
+                with (
+                    tilemax.use_backend("pallas"),
+                    backends.assumed_gpu(gpus.named(gpu)),
+                    a_recent_cuda_runtime(),
+                ):
                     program = sass.compile_for(gpu, timed, *jax.eval_shape(before, *case.inputs))
             except Exception as error:
                 yield row | {"failure": processes.describe(error)}
                 continue
-            faulty = [kernel.name for kernel in program.kernels if kernel.spill_bytes or kernel.serialized_wgmma]
+            faulty = [
+                kernel.name
+                for kernel in program.kernels
+                if kernel.spill_bytes or kernel.serialized_wgmma
+            ]
             yield row | {
                 "failure": f"spills or serialized wgmma in {', '.join(faulty)}" if faulty else None,
                 "launches": traffic(program.whole.hlo),
@@ -93,30 +133,45 @@ def _figures(kernel: sass.Kernel, gpu: gpus.Gpu) -> dict[str, Any]:
         "shared KiB": round(kernel.shared_bytes / 1024),
         "blocks per SM": kernel.blocks_per_multiprocessor(gpu),
         "instructions": f"{opcodes.total()} ({scope})",
-        **{kind: sum(sass.count(opcodes, prefix) for prefix in prefixes) for kind, prefixes in MIX.items()},
+        **{
+            kind: sum(sass.count(opcodes, prefix) for prefix in prefixes)
+            for kind, prefixes in MIX.items()
+        },
     }
 
 
 def markdown(gpu: str, rows: Sequence[Row]) -> str:
     compiled = [row for row in rows if "launches" in row]
     keys = ["case", "direction", "who"]
-    kernels = [{key: row[key] for key in keys} | figures for row in compiled for figures in row["kernels"]]
+    kernels = [
+        {key: row[key] for key in keys} | figures for row in compiled for figures in row["kernels"]
+    ]
     moved = ((row, sum(size for _, size in row["launches"])) for row in compiled)
     parts = [
         f"# Compiled for {gpu} with {options.machine()['versions']}",
         "## Kernels",
-        report.table(list(kernels[0]) if kernels else keys, (kernel.values() for kernel in kernels)),
+        report.table(
+            list(kernels[0]) if kernels else keys, (kernel.values() for kernel in kernels)
+        ),
         "## Bytes in and out of each program's launches",
         report.table(
             [*keys, "launches", "MB", "over the least"],
             (
-                [*map(row.get, keys), len(row["launches"]), round(n / 1e6), f"{n / row['least']:.2f}"]
+                [
+                    *map(row.get, keys),
+                    len(row["launches"]),
+                    round(n / 1e6),
+                    f"{n / row['least']:.2f}",
+                ]
                 for row, n in moved
             ),
         ),
     ]
     if failures := [row for row in rows if row["failure"]]:
-        lines = ([row["job"], row.get("direction", ""), row.get("who", ""), row["failure"]] for row in failures)
+        lines = (
+            [row["job"], row.get("direction", ""), row.get("who", ""), row["failure"]]
+            for row in failures
+        )
         parts += ["## Failures", report.table([*keys, "reason"], lines)]
     return "\n\n".join(parts) + "\n"
 
@@ -130,18 +185,26 @@ def main(argv: Sequence[str] | None = None) -> int:
         help="a regular expression for the cases (default: the headlines)",
     )
     parser.add_argument("--out", type=pathlib.Path, default=options.RESULTS)
-    parser.add_argument("--at-once", type=int, default=os.cpu_count() or 1, help="cases to compile side by side")
+    parser.add_argument(
+        "--at-once", type=int, default=os.cpu_count() or 1, help="cases to compile side by side"
+    )
     args = parser.parse_args(argv)
     if reason := compiler.missing():
         parser.error(reason)
     os.environ["JAX_PLATFORMS"] = "cpu"  # For the children, which need no device.
     jax.config.update("jax_platforms", "cpu")
-    names = [name for name, case in catalogue.cases("gpu").items() if case.call and re.search(args.only, name)]
+    names = [
+        name
+        for name, case in catalogue.cases("gpu").items()
+        if case.call and re.search(args.only, name)
+    ]
     if not names:
         parser.error(f"--only {args.only!r} matches none of:\n" + "\n".join(catalogue.cases("gpu")))
     log = Log(args.out / f"compiled-{args.gpu}.jsonl", resume=False)
     jobs = [Job(name, functools.partial(inspect, "gpu", name, args.gpu)) for name in names]
-    processes.run(jobs, log, at_once=args.at_once, seconds=math.inf, compile_limit=1800, run_limit=0)
+    processes.run(
+        jobs, log, at_once=args.at_once, seconds=math.inf, compile_limit=1800, run_limit=0
+    )
     text = markdown(args.gpu, log.rows)
     log.path.with_suffix(".md").write_text(text)
     print(text)

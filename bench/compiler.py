@@ -1,7 +1,7 @@
 """NVIDIA's compiler, for GPUs that need not be here.
 
-It runs in a child process for each architecture. The first one that a process compiles for sticks to it, a failure may
-abort it, and a kernel compiled for an absent GPU must not reach a real one.
+It runs in a child process for each architecture. The first one that a process compiles for sticks
+to it, a failure may abort it, and a kernel compiled for an absent GPU must not reach a real one.
 """
 
 import atexit
@@ -32,7 +32,8 @@ _children: dict[tuple[gpus.Gpu, bool], subprocess.Popen[bytes]] = {}
 class Output:
     hlo: str
     temporary_bytes: int
-    dumps: str  # The PTX, ptxas's log, any SASS and the launch code of each kernel that the child had not seen.
+    # The PTX, ptxas's log, any SASS and the launch code of each kernel that the child had not seen.
+    dumps: str
 
 
 def missing() -> str | None:
@@ -45,18 +46,25 @@ def missing() -> str | None:
 def tools() -> pathlib.Path | None:
     nvidia = importlib.util.find_spec("nvidia")
     roots = (nvidia.submodule_search_locations or []) if nvidia else []
-    return next((tool.parent for root in roots for tool in pathlib.Path(root).glob("*/bin/nvdisasm")), None)
+    return next(
+        (tool.parent for root in roots for tool in pathlib.Path(root).glob("*/bin/nvdisasm")), None
+    )
 
 
 def run(gpu: gpus.Gpu, module: bytes, *, disassemble: bool = False) -> Output:
-    """Compiles a module of StableHLO. The disassembler takes half a second a kernel, which is most of a small one's."""
+    """Compiles a module of StableHLO.
+
+    The disassembler takes half a second a kernel, which is most of a small one's.
+    """
     child = _children.pop((gpu, disassemble), None) or _start(gpu, disassemble)
     try:
         pickle.dump(module, child.stdin)
         child.stdin.flush()
         answer = pickle.load(child.stdout)
     except (EOFError, BrokenPipeError):
-        raise RuntimeError(f"the compiler for {gpu.name} crashed with exit code {child.wait()}") from None
+        raise RuntimeError(
+            f"the compiler for {gpu.name} crashed with exit code {child.wait()}"
+        ) from None
     _children[gpu, disassemble] = child
     if isinstance(answer, str):
         raise RuntimeError(f"the compiler for {gpu.name} failed: {answer}")
@@ -64,14 +72,19 @@ def run(gpu: gpus.Gpu, module: bytes, *, disassemble: bool = False) -> Output:
 
 
 def _start(gpu: gpus.Gpu, disassemble: bool) -> subprocess.Popen[bytes]:
-    # Dumps are read from standard output: MOSAIC_GPU_DUMP_TO would add a log of every pass, and double the time.
-    environment = {name: x for name, x in os.environ.items() if not name.startswith("MOSAIC_GPU_DUMP")}
+    # Dumps are read from standard output: MOSAIC_GPU_DUMP_TO would add a log of every pass, and
+    # double the time.
+    environment = {
+        name: x for name, x in os.environ.items() if not name.startswith("MOSAIC_GPU_DUMP")
+    }
     kinds = ["PTX", "PTXAS", "HOST_LLVM"] + ["SASS_CTRL"] * disassemble
     environment |= {f"MOSAIC_GPU_DUMP_{kind}": "1" for kind in kinds}
     # The first ptxas on the path wins, and figures should not depend on the machine's own.
     environment |= {"PATH": f"{tools()}{os.pathsep}{os.environ['PATH']}", "JAX_PLATFORMS": "cpu"}
     command, root = [sys.executable, "-m", __name__], pathlib.Path(__file__).parents[1]
-    child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, cwd=root)
+    child = subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, cwd=root
+    )
     atexit.register(child.communicate)
     atexit.register(child.kill)  # Handlers run last first.
     pickle.dump(gpu, child.stdin)
@@ -126,7 +139,9 @@ def absent_devices(gpu: gpus.Gpu, count: int = 1) -> list[Any]:
         f'platform_name: "CUDA" device_description_str: "{gpu.name}" '
         f"gpu_device_info {{ cuda_compute_capability {{ major: {major} minor: {minor} {features} }} {fields} }}"
     )
-    return topologies.get_topology_desc(platform="cuda", target_config=config, topology=f"1x1x{count}").devices
+    return topologies.get_topology_desc(
+        platform="cuda", target_config=config, topology=f"1x1x{count}"
+    ).devices
 
 
 if __name__ == "__main__":

@@ -28,7 +28,10 @@ _CHECK_RUNS = 3
 
 
 def check(scale: str, name: str, backend: str, policies: Sequence[gpus.Gpu]) -> Iterator[Row]:
-    """Values and gradients against the reference, under each GPU's policies. A race may show only in a later run."""
+    """Values and gradients against the reference, under each GPU's policies.
+
+    A race may show only in a later run.
+    """
     case = catalogue.cases(scale)[name]
     direction = "forward" if list(case.work) == ["forward"] else "both"
     with jax.default_matmul_precision("highest"):
@@ -54,12 +57,16 @@ def check(scale: str, name: str, backend: str, policies: Sequence[gpus.Gpu]) -> 
 
 def _in_float32(case: Case, *inputs: jax.Array) -> jax.Array:
     assert case.call is not None
-    return case.call(reference, *(x.astype(jnp.float32) if i in case.random else x for i, x in enumerate(inputs)))
+    return case.call(
+        reference, *(x.astype(jnp.float32) if i in case.random else x for i, x in enumerate(inputs))
+    )
 
 
 def entrants_of(case: Case, backend: str) -> dict[str, Peer]:
     ours = {} if case.call is None else {OURS: programs.ours(case)}
-    return ours | {who: peer for who, peer in case.peers.items() if backend != "xla" or not peer.gpu_only}
+    return ours | {
+        who: peer for who, peer in case.peers.items() if backend != "xla" or not peer.gpu_only
+    }
 
 
 def time_entrant(scale: str, name: str, backend: str, who: str) -> Iterator[Row]:
@@ -72,7 +79,9 @@ def race(
     case: Case,
     entrants: Mapping[str, Peer],
     directions: Sequence[str],
-    setting: Callable[[str], contextlib.AbstractContextManager[Any]] = lambda who: contextlib.nullcontext(),
+    setting: Callable[[str], contextlib.AbstractContextManager[Any]] = lambda who: (
+        contextlib.nullcontext()
+    ),
 ) -> Iterator[Row]:
     """Times the entrants, each traced under its `setting`, and compares their results with those of the first."""
     compiled: dict[tuple[str, str], Program] = {}
@@ -80,7 +89,14 @@ def race(
     def row(who: str, direction: str, **results: Any) -> Row:
         work = case.work[direction]
         place = {"family": case.family, "label": case.label, "direction": direction, "who": who}
-        return {"kind": "time", **place, "bytes": work.bytes, "flops": work.flops, "failure": None, **results}
+        return {
+            "kind": "time",
+            **place,
+            "bytes": work.bytes,
+            "flops": work.flops,
+            "failure": None,
+            **results,
+        }
 
     def compile_those(autotunes: bool) -> Iterator[Row]:
         for who in (who for who, peer in entrants.items() if peer.autotunes == autotunes):
@@ -117,11 +133,20 @@ def race(
         yield RUNNING
         for who, samples in (yield from measure(calls)).items():
             seconds = statistics.median(samples)
-            yield row(who, direction, seconds=seconds, spread=(max(samples) - min(samples)) / seconds, **findings[who])
+            yield row(
+                who,
+                direction,
+                seconds=seconds,
+                spread=(max(samples) - min(samples)) / seconds,
+                **findings[who],
+            )
 
 
 def measure(calls: Mapping[str, Callable[[], Any]]) -> Generator[Row, None, dict[str, list[float]]]:
-    """Seconds per call. Entrants alternate, in this process and others, so a drifting clock rate falls on all alike."""
+    """Seconds per call.
+
+    Entrants alternate, in this process and others, so a drifting clock rate falls on all alike.
+    """
     lengths = {who: math.ceil(SAMPLE_SECONDS / _burst(call, 1)) for who, call in calls.items()}
     samples: dict[str, list[float]] = {who: [] for who in calls}
     for _ in range(SAMPLES):
@@ -155,7 +180,9 @@ def time_tracing(layers: int, backend: str) -> Iterator[Row]:
     yield MY_TURN
     yield COMPILING
     start = time.perf_counter()
-    traced = jax.jit(jax.grad(loss, (0, 1))).trace(weights, jax.ShapeDtypeStruct((4, 4096, 16, 128), jnp.bfloat16))
+    traced = jax.jit(jax.grad(loss, (0, 1))).trace(
+        weights, jax.ShapeDtypeStruct((4, 4096, 16, 128), jnp.bfloat16)
+    )
     middle = time.perf_counter()
     traced.lower(lowering_platforms=("cuda",))
     seconds = {"tracing": middle - start, "lowering": time.perf_counter() - middle}

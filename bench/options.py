@@ -20,12 +20,30 @@ RESULTS = pathlib.Path(__file__).parent / "results"
 def parser(description: str | None, *, seconds: float) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     add = parser.add_argument
-    add("--only", type=re.compile, default="", help="run the jobs whose names match this regular expression")
-    add("--out", type=pathlib.Path, default=RESULTS, help="where results go (default: bench/results)")
-    add("--resume", action="store_true", help="keep the results of the jobs that an earlier run finished")
+    add(
+        "--only",
+        type=re.compile,
+        default="",
+        help="run the jobs whose names match this regular expression",
+    )
+    add(
+        "--out",
+        type=pathlib.Path,
+        default=RESULTS,
+        help="where results go (default: bench/results)",
+    )
+    add(
+        "--resume",
+        action="store_true",
+        help="keep the results of the jobs that an earlier run finished",
+    )
     add("--seconds", type=float, help=f"stop after this long (default on a GPU: {seconds:g})")
     add("--at-once", type=int, help="jobs that compile side by side (default: by cores and memory)")
-    add("--rehearse", action="store_true", help="take the GPU's path on tiny shapes in the interpreter")
+    add(
+        "--rehearse",
+        action="store_true",
+        help="take the GPU's path on tiny shapes in the interpreter",
+    )
     parser.set_defaults(gpu_seconds=seconds)
     return parser
 
@@ -40,17 +58,28 @@ def run(args: argparse.Namespace, jobs: Sequence[processes.Job], log: processes.
     """Runs the jobs that were asked for, and names those that there was no time for."""
     chosen = [job for job in jobs if args.only.search(job.name) or args.only.search(job.subject)]
     if not chosen:
-        raise SystemExit(f"--only {args.only.pattern!r} matches none of:\n" + "\n".join(job.name for job in jobs))
+        raise SystemExit(
+            f"--only {args.only.pattern!r} matches none of:\n" + "\n".join(job.name for job in jobs)
+        )
     if present_gpu() is None:
         at_once, seconds, limits = 1, math.inf, {"compile_limit": 1800, "run_limit": 600}
     else:
-        at_once, seconds, limits = _room_for_jobs(), args.gpu_seconds, {"compile_limit": 240, "run_limit": 20}
-    left = processes.run(chosen, log, at_once=args.at_once or at_once, seconds=args.seconds or seconds, **limits)
+        at_once, seconds, limits = (
+            _room_for_jobs(),
+            args.gpu_seconds,
+            {"compile_limit": 240, "run_limit": 20},
+        )
+    left = processes.run(
+        chosen, log, at_once=args.at_once or at_once, seconds=args.seconds or seconds, **limits
+    )
     return [job.name for job in left]
 
 
 def _room_for_jobs() -> int:
-    """Two to a core keep the cores busy while the slowest compiles. Each holds memory on the host and the GPU."""
+    """Two to a core keep the cores busy while the slowest compiles.
+
+    Each holds memory on the host and the GPU.
+    """
     on_host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2**32
     on_gpu = jax.local_devices()[0].memory_stats()["bytes_limit"] // 2**31
     return max(1, min(2 * len(os.sched_getaffinity(0)), on_host, on_gpu))
@@ -59,7 +88,13 @@ def _room_for_jobs() -> int:
 def machine() -> dict[str, str]:
     device = jax.local_devices()[0]
     wanted = re.compile(r"jax|jaxlib|tokamax|nvidia-cudnn.*|nvidia-cuda-nvcc.*")
-    versions = sorted({f"{x.name} {x.version}" for x in importlib.metadata.distributions() if wanted.fullmatch(x.name)})
+    versions = sorted(
+        {
+            f"{x.name} {x.version}"
+            for x in importlib.metadata.distributions()
+            if wanted.fullmatch(x.name)
+        }
+    )
     return {
         "device": device.device_kind,
         "host": f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}",

@@ -1,8 +1,9 @@
 """Runs jobs in child processes, so that a kernel or a peer that hangs or crashes costs only its own job.
 
-A job is a generator. It compiles, yields `MY_TURN`, then uses the device and yields rows of results. Several jobs
-compile at once. When all of them have, they take their turns one by one, so nothing else runs while one is timed.
-A job that yields `MY_TURN` again lets the others of its group have a turn first.
+A job is a generator. It compiles, yields `MY_TURN`, then uses the device and yields rows of
+results. Several jobs compile at once. When all of them have, they take their turns one by one, so
+nothing else runs while one is timed. A job that yields `MY_TURN` again lets the others of its group
+have a turn first.
 """
 
 import contextlib
@@ -19,7 +20,8 @@ from typing import Any
 
 Row = dict[str, Any]
 MY_TURN: Row = {"kind": "turn"}
-# A job that compiles or loads a library during its turn yields these around that, to be given the longer limit.
+# A job that compiles or loads a library during its turn yields these around that, to be given the
+# longer limit.
 COMPILING: Row = {"kind": "compiling"}
 RUNNING: Row = {"kind": "running"}
 
@@ -58,16 +60,29 @@ class Log:
 
 
 def run(
-    jobs: Sequence[Job], log: Log, *, at_once: int, seconds: float, compile_limit: float, run_limit: float
+    jobs: Sequence[Job],
+    log: Log,
+    *,
+    at_once: int,
+    seconds: float,
+    compile_limit: float,
+    run_limit: float,
 ) -> list[Job]:
     """Runs the jobs that `log` has not seen end, for at most `seconds`, and returns those still left.
 
-    A job fails if it is silent for `compile_limit` seconds while it compiles, or for `run_limit` while it runs.
+    A job fails if it is silent for `compile_limit` seconds while it compiles, or for `run_limit`
+    while it runs.
     """
     deadline = time.monotonic() + seconds
-    while (left := [job for job in jobs if job.name not in log.ended]) and time.monotonic() < deadline:
+    while (
+        left := [job for job in jobs if job.name not in log.ended]
+    ) and time.monotonic() < deadline:
         subjects = {job.subject for job in left[:at_once]}
-        children = [_Child(job, log, deadline, compile_limit, run_limit) for job in left if job.subject in subjects]
+        children = [
+            _Child(job, log, deadline, compile_limit, run_limit)
+            for job in left
+            if job.subject in subjects
+        ]
         try:
             ready = [child for child in children if child.listen()]
             for _, group in itertools.groupby(ready, lambda child: child.job.subject):
@@ -87,7 +102,9 @@ def describe(error: BaseException) -> str:
 
 
 class _Child:
-    def __init__(self, job: Job, log: Log, deadline: float, compile_limit: float, run_limit: float) -> None:
+    def __init__(
+        self, job: Job, log: Log, deadline: float, compile_limit: float, run_limit: float
+    ) -> None:
         self.job, self.log, self.deadline = job, log, deadline
         self.limits = {COMPILING["kind"]: compile_limit, RUNNING["kind"]: run_limit}
         self.limit, self.last_heard = compile_limit, time.monotonic()

@@ -15,7 +15,11 @@ from bench.cases import Case, Peer
 
 def ours(case: Case) -> Peer:
     assert case.call is not None
-    return Peer(functools.partial(case.call, tilemax), autotunes=case.autotunes, loads_libraries=case.autotunes)
+    return Peer(
+        functools.partial(case.call, tilemax),
+        autotunes=case.autotunes,
+        loads_libraries=case.autotunes,
+    )
 
 
 def shapes(arrays: Any) -> Any:
@@ -24,13 +28,21 @@ def shapes(arrays: Any) -> Any:
 
 def _noise(like: Any, seed: int) -> jax.Array:
     """The same values in every floating dtype, so that results can be compared."""
-    return jax.random.normal(jax.random.key(seed), like.shape, jnp.float32).astype(jnp.bfloat16).astype(like.dtype)
+    return (
+        jax.random.normal(jax.random.key(seed), like.shape, jnp.float32)
+        .astype(jnp.bfloat16)
+        .astype(like.dtype)
+    )
 
 
 def input_maker(case: Case) -> Callable[[], list[jax.Array]]:
     """Values are random, as a GPU multiplies zeros faster than real data."""
     draw = jax.jit(lambda: {i: _noise(case.inputs[i], i) for i in case.random}).lower().compile()
-    return lambda: [drawn[i] if i in drawn else jnp.asarray(x) for drawn in [draw()] for i, x in enumerate(case.inputs)]
+    return lambda: [
+        drawn[i] if i in drawn else jnp.asarray(x)
+        for drawn in [draw()]
+        for i, x in enumerate(case.inputs)
+    ]
 
 
 def stages(case: Case, peer: Peer, direction: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
@@ -86,17 +98,24 @@ class Program:
 def difference(results: Sequence[jax.Array], expected: Sequence[jax.Array]) -> jax.Array:
     """The largest of `|result - expected| / |expected|` over the arrays. NaN counts as infinite.
 
-    One wrong row would be lost in the norm of a large array, so a tenth of the worst row's error counts too.
+    One wrong row would be lost in the norm of a large array, so a tenth of the worst row's error
+    counts too.
     """
     errors = []
     for pair in zip(results, expected, strict=True):
         x, y = (jnp.atleast_1d(z).astype(jnp.float32) for z in pair)
         off, size = (jnp.square(z).sum(-1) for z in (x - y, y))
-        errors += [jnp.sqrt(off.sum() / size.sum()), jnp.sqrt((off / jnp.maximum(size, size.mean())).max()) / 10]
+        errors += [
+            jnp.sqrt(off.sum() / size.sum()),
+            jnp.sqrt((off / jnp.maximum(size, size.mean())).max()) / 10,
+        ]
     return jnp.nan_to_num(jnp.stack(errors), nan=jnp.inf, posinf=jnp.inf).max()
 
 
 @jax.jit
 def excerpt(results: Sequence[jax.Array]) -> list[jax.Array]:
     """The same few elements in each process: enough to tell whether two implementations compute the same thing."""
-    return [x.ravel()[np.random.default_rng(0).integers(x.size, size=128)].astype(jnp.float32) for x in results]
+    return [
+        x.ravel()[np.random.default_rng(0).integers(x.size, size=128)].astype(jnp.float32)
+        for x in results
+    ]

@@ -21,13 +21,16 @@ METHOD = (
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     lines = (header, ["---"] * len(header), *rows)
-    return "\n".join("| " + " | ".join(str(cell).replace("|", "/") for cell in line) + " |" for line in lines)
+    return "\n".join(
+        "| " + " | ".join(str(cell).replace("|", "/") for cell in line) + " |" for line in lines
+    )
 
 
 def problems(rows: Sequence[Row]) -> list[str]:
     """What went wrong with our own code. A peer that cannot take a case is not among it."""
     return [
-        " ".join(filter(None, (row["job"], row.get("gpu"), row.get("direction")))) + f": {row['failure']}"
+        " ".join(filter(None, (row["job"], row.get("gpu"), row.get("direction"))))
+        + f": {row['failure']}"
         for row in rows
         if row.get("failure") and _is_ours(row)
     ]
@@ -39,22 +42,48 @@ def _is_ours(row: Row) -> bool:
 
 def markdown(machine: dict[str, str], rows: Sequence[Row], left: Sequence[str]) -> str:
     parts = ["# Benchmark", table(["", "this run"], machine.items()), METHOD]
-    for title, items in (("Failures", problems(rows)), ("Not reached (go on with `--resume`)", left)):
+    for title, items in (
+        ("Failures", problems(rows)),
+        ("Not reached (go on with `--resume`)", left),
+    ):
         if items:
             parts += [f"## {title}", "\n".join(f"- {item}" for item in items)]
     if checks := _grouped((row for row in rows if row["kind"] == "check"), "case"):
-        gpus = sorted({row["gpu"] for group in checks.values() for row in group}, key=lambda gpu: (len(gpu), gpu))
-        errors = {(row["case"], row["gpu"]): _error(row) for group in checks.values() for row in group}
+        gpus = sorted(
+            {row["gpu"] for group in checks.values() for row in group},
+            key=lambda gpu: (len(gpu), gpu),
+        )
+        errors = {
+            (row["case"], row["gpu"]): _error(row) for group in checks.values() for row in group
+        }
         lines = ([case, *(errors.get((case, gpu), "") for gpu in gpus)] for (case,) in checks)
-        parts += ["## Relative error against the float32 reference, by policy", table(["case", *gpus], lines)]
+        parts += [
+            "## Relative error against the float32 reference, by policy",
+            table(["case", *gpus], lines),
+        ]
     times = [row for row in rows if row["kind"] == "time"]
-    copy = next((row["bytes"] / row["seconds"] for row in times if row["family"] == "copy" and "seconds" in row), None)
+    copy = next(
+        (
+            row["bytes"] / row["seconds"]
+            for row in times
+            if row["family"] == "copy" and "seconds" in row
+        ),
+        None,
+    )
     for (family,), group in _grouped(times, "family").items():
         parts += [f"## {family}", _times(group, copy)]
     if tracing := [row for row in rows if row["kind"] == "tracing"]:
-        lines = ([r["backend"], r["layers"], f"{r['tracing']:.2f}", f"{r['lowering']:.2f}"] for r in tracing)
-        parts += ["## The gradient of equal layers", table(["backend", "layers", "tracing, s", "lowering, s"], lines)]
-    if refusals := _grouped((row for row in rows if row.get("failure") and not _is_ours(row)), "who", "failure"):
+        lines = (
+            [r["backend"], r["layers"], f"{r['tracing']:.2f}", f"{r['lowering']:.2f}"]
+            for r in tracing
+        )
+        parts += [
+            "## The gradient of equal layers",
+            table(["backend", "layers", "tracing, s", "lowering, s"], lines),
+        ]
+    if refusals := _grouped(
+        (row for row in rows if row.get("failure") and not _is_ours(row)), "who", "failure"
+    ):
         lines = ([who, len(group), failure] for (who, failure), group in refusals.items())
         parts += ["## What peers could not run", table(["peer", "cases", "reason"], lines)]
     return "\n\n".join(parts) + "\n"
@@ -92,7 +121,9 @@ def _times(rows: Sequence[Row], copy_bandwidth: float | None) -> str:
             rate = "{:.4g} {}".format(*_rate(first))
             if copy_bandwidth and not first["flops"]:
                 rate += f", {first['bytes'] / first['seconds'] / copy_bandwidth:.0%} of a copy"
-        lines.append([label, direction, rate, *(_cell(by_name.get(who), first) for who in entrants)])
+        lines.append(
+            [label, direction, rate, *(_cell(by_name.get(who), first) for who in entrants)]
+        )
     return table(["case", "direction", f"rate of {entrants[0]}", *entrants], lines)
 
 
@@ -104,7 +135,10 @@ def _cell(row: Row | None, ours: Row) -> str:
         text += f", **{row['seconds'] / ours['seconds']:.2f}x**"
     if "excerpt" in row and "excerpt" in ours:
         pairs = zip(row["excerpt"], ours["excerpt"], strict=True)
-        if any(not np.linalg.norm(np.subtract(x, y)) <= jobs.PEER_TOLERANCE * np.linalg.norm(y) for x, y in pairs):
+        if any(
+            not np.linalg.norm(np.subtract(x, y)) <= jobs.PEER_TOLERANCE * np.linalg.norm(y)
+            for x, y in pairs
+        ):
             text += ", RESULTS DIFFER"
     return text
 
@@ -113,19 +147,34 @@ def plot(title: str, rows: Sequence[Row], directory: pathlib.Path) -> None:
     """One bar chart for each family and unit."""
     from matplotlib.figure import Figure  # The tables are written first, and do not need it.
 
-    timed = [row | dict(zip(("rate", "unit"), _rate(row), strict=True)) for row in rows if "seconds" in row]
+    timed = [
+        row | dict(zip(("rate", "unit"), _rate(row), strict=True))
+        for row in rows
+        if "seconds" in row
+    ]
     colours = {who: f"C{i}" for i, who in enumerate(_entrants(timed))}
     for (family, unit), group in _grouped(timed, "family", "unit").items():
         places, entrants = list(_grouped(group, "label", "direction")), _entrants(group)
-        figure = Figure(figsize=(10, 1.5 + 0.15 * len(places) * (len(entrants) + 1)), layout="constrained")
+        figure = Figure(
+            figsize=(10, 1.5 + 0.15 * len(places) * (len(entrants) + 1)), layout="constrained"
+        )
         axes, height = figure.subplots(), 1 / (len(entrants) + 1)
         for (who,), bars in _grouped(group, "who").items():
             offset = (entrants.index(who) - (len(entrants) - 1) / 2) * height
             y = [places.index((row["label"], row["direction"])) + offset for row in bars]
             spreads = [row["rate"] * row["spread"] / 2 for row in bars]
-            axes.barh(y, [row["rate"] for row in bars], height, xerr=spreads, label=who, color=colours[who])
+            axes.barh(
+                y,
+                [row["rate"] for row in bars],
+                height,
+                xerr=spreads,
+                label=who,
+                color=colours[who],
+            )
         axes.set_yticks(range(len(places)), [", ".join(place) for place in places])
         axes.set(title=f"{family} on {title}", xlabel=unit)
         axes.invert_yaxis()
         figure.legend(loc="outside lower center", ncols=len(entrants))
-        figure.savefig(directory / f"{family} {unit.removesuffix('/s')}.png".lower().replace(" ", "-"))
+        figure.savefig(
+            directory / f"{family} {unit.removesuffix('/s')}.png".lower().replace(" ", "-")
+        )

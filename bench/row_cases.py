@@ -16,10 +16,17 @@ def _rows(scale: Scale, columns: int) -> jax.ShapeDtypeStruct:
 
 
 def _case(
-    family: str, label: str, ours: Any, plain: Callable[..., Any], inputs: tuple[Any, ...], **passes: int
+    family: str,
+    label: str,
+    ours: Any,
+    plain: Callable[..., Any],
+    inputs: tuple[Any, ...],
+    **passes: int,
 ) -> Case:
     """`passes` counts, for each direction, the full-size reads and writes that cannot be avoided."""
-    work = {direction: Work(count * size_in_bytes(inputs[0])) for direction, count in passes.items()}
+    work = {
+        direction: Work(count * size_in_bytes(inputs[0])) for direction, count in passes.items()
+    }
     return Case(family, label, ours, inputs, work, {"XLA": Peer(plain, autotunes=True)})
 
 
@@ -27,7 +34,12 @@ def copy(scale: Scale) -> Case:
     """The bandwidth that the others are a share of."""
     x = _rows(scale, scale.columns[0])
     return Case(
-        "copy", f"{x.size} elements", None, (x,), {"forward": Work(2 * size_in_bytes(x))}, {"XLA": Peer(jnp.copy)}
+        "copy",
+        f"{x.size} elements",
+        None,
+        (x,),
+        {"forward": Work(2 * size_in_bytes(x))},
+        {"XLA": Peer(jnp.copy)},
     )
 
 
@@ -57,7 +69,10 @@ def reductions(scale: Scale) -> Iterator[Case]:
     yield reduction("logsumexp", 1, forward=1, backward=2)
     yield from (reduction("sum", axis, forward=1) for axis in (1, 0, None))
     yield reduction("max", 1, forward=1, backward=2)
-    yield from (reduction(name, axis, forward=1) for name, axis in (("min", 0), ("argmax", 1), ("argmin", 0)))
+    yield from (
+        reduction(name, axis, forward=1)
+        for name, axis in (("min", 0), ("argmax", 1), ("argmin", 0))
+    )
     yield _case(
         "reductions",
         f"prod of 1 + x / 128, {x.shape[0]} x {x.shape[1]}, axis 1",
@@ -93,7 +108,10 @@ def callbacks(scale: Scale) -> Iterator[Case]:
 
 def _cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
     logits = logits.astype(jnp.float32)
-    return jax.nn.logsumexp(logits, axis=1) - jnp.take_along_axis(logits, labels[:, None], axis=1)[:, 0]
+    return (
+        jax.nn.logsumexp(logits, axis=1)
+        - jnp.take_along_axis(logits, labels[:, None], axis=1)[:, 0]
+    )
 
 
 def losses(scale: Scale) -> Iterator[Case]:
@@ -117,10 +135,17 @@ def losses(scale: Scale) -> Iterator[Case]:
     yield Case(
         "losses",
         f"linear_cross_entropy, {scale.tokens} x {scale.width} x {scale.classes}",
-        lambda ops, hidden, weight, labels: ops.linear_cross_entropy(hidden * shrink, weight, labels),
+        lambda ops, hidden, weight, labels: ops.linear_cross_entropy(
+            hidden * shrink, weight, labels
+        ),
         (hidden, weight, labels(scale.tokens)),
         {"both": Work(2 * size_in_bytes(hidden, weight), 6 * scale.tokens * weight.size)},
-        {"XLA": Peer(lambda hidden, weight, labels: _cross_entropy(hidden * shrink @ weight, labels), autotunes=True)},
+        {
+            "XLA": Peer(
+                lambda hidden, weight, labels: _cross_entropy(hidden * shrink @ weight, labels),
+                autotunes=True,
+            )
+        },
         autotunes=True,
     )
 
@@ -128,4 +153,6 @@ def losses(scale: Scale) -> Iterator[Case]:
 def beyond_32_bit_indices() -> Case:
     x = jax.ShapeDtypeStruct((16400, 131072), jnp.bfloat16)
     work = {"forward": Work(2 * size_in_bytes(x))}
-    return Case("limits", "more than 2**31 elements", lambda ops, x: ops.softmax(x)[-32:], (x,), work)
+    return Case(
+        "limits", "more than 2**31 elements", lambda ops, x: ops.softmax(x)[-32:], (x,), work
+    )

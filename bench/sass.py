@@ -18,11 +18,16 @@ from tilemax.kernels.dispatch import backends, gpus
 
 _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)(.*)")
 _LABEL = re.compile(r"^(\.L_\w+):")
-_DUMP = re.compile(r"\A(.*?)^(ptxas .*?)^(\t\.target\t.*?)?^(; ModuleID.*)", re.DOTALL | re.MULTILINE)
+_DUMP = re.compile(
+    r"\A(.*?)^(ptxas .*?)^(\t\.target\t.*?)?^(; ModuleID.*)", re.DOTALL | re.MULTILINE
+)
 # The size of shared memory follows those of the grid, the cluster and the block.
-_LAUNCH = re.compile(r"call \w+ @mosaic_gpu_(?:launch_kernel|build_kernel_spec)\([^,]+(?:, i32 [^,]+){9}, i32 (\d+)")
+_LAUNCH = re.compile(
+    r"call \w+ @mosaic_gpu_(?:launch_kernel|build_kernel_spec)\([^,]+(?:, i32 [^,]+){9}, i32 (\d+)"
+)
 
-# By GPU and kernel, as the compiler dumps each only once. It may be replaced by a mapping that outlasts the process.
+# By GPU and kernel, as the compiler dumps each only once. It may be replaced by a mapping that
+# outlasts the process.
 dumps: MutableMapping[str, str] = {}
 
 
@@ -55,7 +60,8 @@ class Kernel:
                 target = re.search(r"\.L_\w+", instruction[3])
                 if instruction[2] == "EXIT" and "@" not in line:
                     last_exit = len(opcodes) - 1
-                # ptxas moves rare paths, such as retries, behind the exit. They jump back with no condition.
+                # ptxas moves rare paths, such as retries, behind the exit. They jump back with no
+                # condition.
                 elif instruction[2].startswith("BRA") and target and target[0] in labels:
                     start = labels[target[0]]
                     if "@" in line or last_exit < start < len(opcodes) - 1:
@@ -83,18 +89,33 @@ class Program:
 
     @functools.cached_property
     def whole(self) -> compiler.Output:
-        return compiler.run(self.gpu, self.module, disassemble=self.disassembled)  # That child has the kernels already.
+        # That child has the kernels already.
+        return compiler.run(self.gpu, self.module, disassemble=self.disassembled)
 
 
-def compile_for(gpu: str | gpus.Gpu, fn: Callable[..., Any], *args: Any, disassemble: bool = True) -> Program:
-    """A name stands for the flagship of that architecture. Without `disassemble`, it is faster and has no SASS."""
+def compile_for(
+    gpu: str | gpus.Gpu, fn: Callable[..., Any], *args: Any, disassemble: bool = True
+) -> Program:
+    """A name stands for the flagship of that architecture.
+
+    Without `disassemble`, it is faster and has no SASS.
+    """
     gpu = gpus.named(gpu) if isinstance(gpu, str) else gpu
     with as_if_on(gpu) as device, backends.assumed_gpu(gpu):
         sharding = jax.sharding.make_single_device_sharding(device)
-        placed = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
+        placed = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args
+        )
         module = jax.jit(fn).lower(*placed).compiler_ir()
-    kernels = {compile_call(gpu, call, disassemble=disassemble) for call in _kernel_calls(module.operation)}
-    return Program(gpu, mlir.module_to_bytecode(module), sorted(kernels, key=lambda kernel: kernel.name), disassemble)
+    kernels = {
+        compile_call(gpu, call, disassemble=disassemble) for call in _kernel_calls(module.operation)
+    }
+    return Program(
+        gpu,
+        mlir.module_to_bytecode(module),
+        sorted(kernels, key=lambda kernel: kernel.name),
+        disassemble,
+    )
 
 
 @contextlib.contextmanager
@@ -106,7 +127,9 @@ def as_if_on(gpu: gpus.Gpu) -> Iterator[Any]:
 
 
 def _kernel_calls(op: ir.Operation) -> Iterator[ir.Operation]:
-    if op.name == "stablehlo.custom_call" and op.attributes["call_target_name"].value.startswith("mosaic_gpu"):
+    if op.name == "stablehlo.custom_call" and op.attributes["call_target_name"].value.startswith(
+        "mosaic_gpu"
+    ):
         yield op
     for inner in (inner for region in op.regions for block in region for inner in block):
         yield from _kernel_calls(inner.operation)
@@ -117,7 +140,9 @@ def compile_call(gpu: gpus.Gpu, call: ir.Operation, *, disassemble: bool) -> Ker
     kernel_hash = call.attributes["mhlo.backend_config"]["kernel_hash"].value_bytes.hex()
     key = f"{gpu.name}-{'sass' if disassemble else 'ptx'}-{kernel_hash}"
     if key not in dumps:
-        dumps[key] = compiler.run(gpus.KNOWN.get(gpu.name, gpu), _alone(call), disassemble=disassemble).dumps
+        dumps[key] = compiler.run(
+            gpus.KNOWN.get(gpu.name, gpu), _alone(call), disassemble=disassemble
+        ).dumps
     return _read_kernel(dumps[key])
 
 
@@ -129,7 +154,9 @@ def _alone(call: ir.Operation) -> bytes:
             main = func.FuncOp("main", (inputs, outputs))
         with ir.InsertionPoint(main.add_entry_block()):
             attributes = {name: call.attributes[name] for name in call.attributes}
-            func.ReturnOp(ir.Operation.create(call.name, outputs, list(main.arguments), attributes).results)
+            func.ReturnOp(
+                ir.Operation.create(call.name, outputs, list(main.arguments), attributes).results
+            )
     return mlir.module_to_bytecode(module)
 
 

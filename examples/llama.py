@@ -52,14 +52,20 @@ class Block(nnx.Module):
 class Llama(nnx.Module):
     """With `attention_fn=nnx.dot_product_attention`, the same model runs on `jax.nn`."""
 
-    def __init__(self, config, *, dtype, param_dtype=jnp.float32, attention_fn=layers.attention_fn, rngs):
+    def __init__(
+        self, config, *, dtype, param_dtype=jnp.float32, attention_fn=layers.attention_fn, rngs
+    ):
         self.dtype = dtype
         dtypes = dict(dtype=dtype, param_dtype=param_dtype)
         self.embed = nnx.Embed(config.vocab_size, config.hidden_size, rngs=rngs, **dtypes)
         # The blocks' parameters are stacked, so that one block is compiled and scanned over them.
         keys = jax.random.split(rngs.params(), config.num_hidden_layers)
-        self.blocks = nnx.vmap(lambda key: Block(config, attention_fn, rngs=nnx.Rngs(key), **dtypes))(keys)
-        self.norm = nnx.RMSNorm(config.hidden_size, epsilon=config.rms_norm_eps, rngs=rngs, **dtypes)
+        self.blocks = nnx.vmap(
+            lambda key: Block(config, attention_fn, rngs=nnx.Rngs(key), **dtypes)
+        )(keys)
+        self.norm = nnx.RMSNorm(
+            config.hidden_size, epsilon=config.rms_norm_eps, rngs=rngs, **dtypes
+        )
 
     def __call__(self, tokens, **attention_options):
         """The last hidden states, `(B, T, hidden_size)`."""
@@ -82,6 +88,7 @@ class Llama(nnx.Module):
         @nnx.vmap
         def for_each(block):
             block.attention.init_cache((batch, capacity, self.embed.features), self.dtype)
-            block.attention.cache_index.set_value(jnp.zeros(batch, jnp.int32))  # A length for each sequence.
+            # A length for each sequence.
+            block.attention.cache_index.set_value(jnp.zeros(batch, jnp.int32))
 
         for_each(self.blocks)

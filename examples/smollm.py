@@ -33,20 +33,30 @@ def load_model(dtype, **options):
 
     def stacked(name):
         """PyTorch stores a matrix as (outputs, inputs), and Flax the other way round."""
-        return np.stack([tensors[f"model.layers.{i}.{name}.weight"].T for i in range(config.num_hidden_layers)])
+        return np.stack(
+            [tensors[f"model.layers.{i}.{name}.weight"].T for i in range(config.num_hidden_layers)]
+        )
 
     projections = {"query": "q_proj", "key": "k_proj", "value": "v_proj", "out": "o_proj"}
     weights = {
         "embed": {"embedding": tensors["model.embed_tokens.weight"]},
         "blocks": {
             "attention_norm": {"scale": stacked("input_layernorm")},
-            "attention": {ours: {"kernel": stacked(f"self_attn.{theirs}")} for ours, theirs in projections.items()},
+            "attention": {
+                ours: {"kernel": stacked(f"self_attn.{theirs}")}
+                for ours, theirs in projections.items()
+            },
             "mlp_norm": {"scale": stacked("post_attention_layernorm")},
             **{name: {"kernel": stacked(f"mlp.{name}_proj")} for name in ("gate", "up", "down")},
         },
         "norm": {"scale": tensors["model.norm.weight"]},
     }
-    model = nnx.eval_shape(lambda: Llama(config, dtype=dtype, param_dtype=dtype, rngs=nnx.Rngs(0), **options))
+    model = nnx.eval_shape(
+        lambda: Llama(config, dtype=dtype, param_dtype=dtype, rngs=nnx.Rngs(0), **options)
+    )
     shapes = nnx.to_pure_dict(nnx.state(model))
-    nnx.update(model, jax.tree.map(lambda x, like: jnp.asarray(x.reshape(like.shape), dtype), weights, shapes))
+    nnx.update(
+        model,
+        jax.tree.map(lambda x, like: jnp.asarray(x.reshape(like.shape), dtype), weights, shapes),
+    )
     return model

@@ -35,21 +35,33 @@ class Rows(NamedTuple):
 
 
 def pack(documents, length):
-    """Fills one row after another. A document that does not fit starts the next row, and is cut to a row's length."""
+    """Fills one row after another.
+
+    A document that does not fit starts the next row, and is cut to a row's length.
+    """
     rows, used, numbers = [], length, None
     for document in documents:
         size = min(len(document) - 1, length)
         if used + size > length:
             rows.append(np.full((4, length), PADDING, np.int32))
             used, numbers = 0, itertools.count(1)
-        rows[-1][:, used : used + size] = document[:size], document[1 : size + 1], [next(numbers)] * size, range(size)
+        rows[-1][:, used : used + size] = (
+            document[:size],
+            document[1 : size + 1],
+            [next(numbers)] * size,
+            range(size),
+        )
         used += size
     return Rows(*np.stack(rows, axis=1))
 
 
 def token_losses(model, rows):
     # The model adds the causal mask. Tiles that pair two different documents are never visited.
-    hidden = model(rows.tokens, mask=masks.segments(rows.documents, pad_id=PADDING), input_positions=rows.positions)
+    hidden = model(
+        rows.tokens,
+        mask=masks.segments(rows.documents, pad_id=PADDING),
+        input_positions=rows.positions,
+    )
     return model.losses(hidden, rows.labels, where=rows.documents != PADDING)
 
 
@@ -73,10 +85,16 @@ def main(argv=None):
     if min(args.steps, args.batch, args.length) < 1:
         parser.error("--steps, --batch and --length must be positive")
 
-    paragraphs = (" ".join(paragraph.split()) for text in topics.values() for paragraph in text.split("\n\n"))
-    rows = pack([list(paragraph.encode()) for paragraph in paragraphs if len(paragraph) > 20], args.length)
+    paragraphs = (
+        " ".join(paragraph.split()) for text in topics.values() for paragraph in text.split("\n\n")
+    )
+    rows = pack(
+        [list(paragraph.encode()) for paragraph in paragraphs if len(paragraph) > 20], args.length
+    )
     model = Llama(CONFIG, dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
-    optimizer = nnx.Optimizer(model, optax.adamw(optax.cosine_decay_schedule(5e-3, args.steps, 0.1)), wrt=nnx.Param)
+    optimizer = nnx.Optimizer(
+        model, optax.adamw(optax.cosine_decay_schedule(5e-3, args.steps, 0.1)), wrt=nnx.Param
+    )
 
     random, losses = np.random.default_rng(0), []
     with tilemax.use_backend(args.backend), trange(args.steps, unit="step") as progress:

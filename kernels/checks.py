@@ -16,20 +16,30 @@ def is_known(tree: object) -> bool:
 def from_zeros_and_ones(array: jax.Array, given: object, name: str) -> jax.Array:
     """Integers, as tokenizers give them, become booleans. `given` is what `array` was made from.
 
-    Other known values, such as ids, are a mistake. Traced ones cannot be checked, and count as true.
+    Other known values, such as ids, are a mistake. Traced ones cannot be checked, and count as
+    true.
     """
     if not jnp.issubdtype(array.dtype, jnp.integer):
         return array
     if is_known(given):
         values = np.asarray(given)
         if (others := values[(values != 0) & (values != 1)]).size:
-            raise ValueError(f"{name} must hold booleans, or integers that are 0 or 1, got {others[0]}")
+            raise ValueError(
+                f"{name} must hold booleans, or integers that are 0 or 1, got {others[0]}"
+            )
     return array != 0
 
 
 def saturated(value: jax.typing.ArrayLike) -> jax.Array:
-    """Integers as int32, where those that do not fit become the least or the greatest. A cast would wrap them."""
-    array = np.asarray(value) if is_known(value) and not isinstance(value, jax.Array) else jnp.asarray(value)
+    """Integers as int32, where those that do not fit become the least or the greatest.
+
+    A cast would wrap them.
+    """
+    array = (
+        np.asarray(value)
+        if is_known(value) and not isinstance(value, jax.Array)
+        else jnp.asarray(value)
+    )
     own, narrow = jnp.iinfo(array.dtype), jnp.iinfo(jnp.int32)
     if own.max > narrow.max:
         array = array.clip(max(own.min, narrow.min), narrow.max)

@@ -10,7 +10,8 @@ import numpy as np
 class Cache(NamedTuple):
     key: jax.Array  # (*B, capacity, Hkv, D)
     value: jax.Array
-    # The number of tokens so far: a scalar, as in Flax, until a call passes `lengths`, and (*B,) from then on.
+    # The number of tokens so far: a scalar, as in Flax, until a call passes `lengths`, and (*B,)
+    # from then on.
     length: jax.Array
 
     @property
@@ -20,27 +21,36 @@ class Cache(NamedTuple):
     def check(self, key: jax.Array, value: jax.Array) -> None:
         for name, old, new in (("key", self.key, key), ("value", self.value, value)):
             if new.shape != (expected := (*old.shape[:-3], key.shape[-3], *old.shape[-2:])):
-                raise ValueError(f"the cache holds {old.shape}, so new {name}s must be {expected}, got {new.shape}")
+                raise ValueError(
+                    f"the cache holds {old.shape}, so new {name}s must be {expected}, got {new.shape}"
+                )
             if new.dtype != old.dtype:
                 raise TypeError(
                     f"the cache holds {old.dtype} but new {name}s are {new.dtype}: create it with dtype={new.dtype}"
                 )
         if self.length.shape not in ((), key.shape[:-3]):
-            raise ValueError(f"cache_index must have shape () or {key.shape[:-3]}, got {self.length.shape}")
+            raise ValueError(
+                f"cache_index must have shape () or {key.shape[:-3]}, got {self.length.shape}"
+            )
 
     def next_slots(self, count: int) -> jax.Array:
         """`(count,)`, or `(*B, count)` if each sequence has its own length."""
         return self.length.astype(jnp.int32)[..., None] + _range(count, self.length)
 
     def append(self, key: jax.Array, value: jax.Array, lengths: jax.Array | None) -> "Cache":
-        """Stores each sequence's first `lengths` tokens. Under `jit`, those that do not fit are counted but dropped."""
+        """Stores each sequence's first `lengths` tokens.
+
+        Under `jit`, those that do not fit are counted but dropped.
+        """
         count = key.shape[-3]
         length = self.length + (count if lengths is None else lengths.astype(self.length.dtype))
         if (
             not isinstance(length, jax.core.Tracer)
             and (longest := np.max(np.asarray(length), initial=0)) > self.capacity
         ):
-            raise ValueError(f"the cache is full: it has room for {self.capacity} tokens, and needs {longest}")
+            raise ValueError(
+                f"the cache is full: it has room for {self.capacity} tokens, and needs {longest}"
+            )
         slots = self.next_slots(count)
         if lengths is not None:
             slots = jnp.where(before(lengths, count), slots, self.capacity)

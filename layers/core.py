@@ -20,14 +20,18 @@ from tilemax.layers.functions import AttentionFunction, as_ours, checked_positio
 def sources(inputs_q: Any, inputs_k: Any, inputs_v: Any) -> tuple[jax.Array, ...]:
     """Keys come from the queries' input unless given, and values from the keys'."""
     if inputs_k is None and inputs_v is not None:
-        raise ValueError("inputs_v needs inputs_k: to use one array for both, pass it as inputs_k alone")
+        raise ValueError(
+            "inputs_v needs inputs_k: to use one array for both, pass it as inputs_k alone"
+        )
     inputs_k = inputs_q if inputs_k is None else inputs_k
     return tuple(map(jnp.asarray, (inputs_q, inputs_k, inputs_k if inputs_v is None else inputs_v)))
 
 
 def uses_rms_norm(normalize_qk: bool | str) -> bool:
     if isinstance(normalize_qk, str) and normalize_qk != "rms":
-        raise ValueError(f'normalize_qk must be False, True (a LayerNorm) or "rms", got {normalize_qk!r}')
+        raise ValueError(
+            f'normalize_qk must be False, True (a LayerNorm) or "rms", got {normalize_qk!r}'
+        )
     return normalize_qk == "rms"
 
 
@@ -49,7 +53,9 @@ def attend(
     """Rotates, appends to the cache and calls the module's `attention_fn` with the keywords that Flax would pass."""
     count = q.shape[-3]
     if (cache is not None or lengths is not None) and k.shape[:-2] != q.shape[:-2]:
-        raise ValueError(f"decoding and lengths need one key for each query, got {q.shape[:-2]} and {k.shape[:-2]}")
+        raise ValueError(
+            f"decoding and lengths need one key for each query, got {q.shape[:-2]} and {k.shape[:-2]}"
+        )
     slots = live_q = live_kv = None
     faults = []
     if lengths is not None:
@@ -72,9 +78,19 @@ def attend(
     ours, bound = as_ours(function)
     base = ours or AttentionFunction()
     own = AttentionFunction(
-        compose(base.variant, variant), base.scale, backend or base.backend, sinks, slots, live_q, live_kv
+        compose(base.variant, variant),
+        base.scale,
+        backend or base.backend,
+        sinks,
+        slots,
+        live_q,
+        live_kv,
     )
-    out = own(q, k, v, **bound | flax_options) if ours else _call_foreign(function, own, q, k, v, **flax_options)
+    out = (
+        own(q, k, v, **bound | flax_options)
+        if ours
+        else _call_foreign(function, own, q, k, v, **flax_options)
+    )
     for fault in faults:  # Under jit nothing can raise.
         out = jnp.where(fault[..., None, None], jnp.nan, out)
     return out, cache
@@ -83,11 +99,15 @@ def attend(
 def _checked_lengths(lengths: Any, batch: tuple[int, ...], count: int) -> jax.Array:
     array = typed_array(lengths, "lengths", jnp.integer)
     if array.shape != batch:
-        raise ValueError(f"lengths must have shape {batch}, one for each sequence, got {array.shape}")
+        raise ValueError(
+            f"lengths must have shape {batch}, one for each sequence, got {array.shape}"
+        )
     if is_known(lengths):
         known = np.asarray(lengths)
         if ((known < 0) | (known > count)).any():
-            raise ValueError(f"lengths must lie between 0 and the {count} tokens of this call, got {known.tolist()}")
+            raise ValueError(
+                f"lengths must lie between 0 and the {count} tokens of this call, got {known.tolist()}"
+            )
     return saturated(array)
 
 
@@ -102,13 +122,21 @@ def _rotated(
 
 
 def _call_foreign(
-    function: Callable[..., jax.Array], own: AttentionFunction, *qkv: jax.Array, mask: Any, **flax_options: Any
+    function: Callable[..., jax.Array],
+    own: AttentionFunction,
+    *qkv: jax.Array,
+    mask: Any,
+    **flax_options: Any,
 ) -> jax.Array:
     """A function that is not ours understands masks only as arrays, and none of our other additions."""
     q, k, v = qkv
-    options = own.logit_options(q, k, mask, None, flax_options.get("input_positions"), is_causal=False)
+    options = own.logit_options(
+        q, k, mask, None, flax_options.get("input_positions"), is_causal=False
+    )
     if dense.changes_logits(options) or own.sinks is not None or own.backend is not None:
-        raise ValueError("a variant's transforms and cap, sinks and backend need an attention_fn from tilemax.layers")
+        raise ValueError(
+            "a variant's transforms and cap, sinks and backend need an attention_fn from tilemax.layers"
+        )
     if options["variant"].logits_mask is not None:
         _, mask = dense.logits_of(q, k, v, options)
         k, v = dense.without_unseen(mask, k, v)

@@ -24,7 +24,9 @@ def _with_a_remedy_for_missing_positions() -> Iterator[None]:
         yield
     except ValueError as error:
         if str(error).startswith("q_positions is required"):
-            error.add_note("In Flax, give the call input_positions, or decode with the modules in tilemax.layers.")
+            error.add_note(
+                "In Flax, give the call input_positions, or decode with the modules in tilemax.layers."
+            )
         raise
 
 
@@ -68,13 +70,17 @@ class AttentionFunction:
         q, k, v = promote_dtype((query, key, value), dtype=dtype)
         dropout_rate = 0.0 if deterministic else dropout_rate
         if dropout_rate and dropout_rng is None:
-            raise ValueError("dropout_rng is required when dropout_rate is above 0 and deterministic is False")
+            raise ValueError(
+                "dropout_rng is required when dropout_rate is above 0 and deterministic is False"
+            )
         logits = self.logit_options(q, k, mask, bias, input_positions, is_causal)
 
         if module is not None or qk_attn_weights_einsum or attn_weights_value_einsum:
             flax_function: Callable[..., jax.Array] = nnx.dot_product_attention
             options: dict[str, Any] = dict(
-                broadcast_dropout=broadcast_dropout, dropout_rng=dropout_rng, dropout_rate=dropout_rate
+                broadcast_dropout=broadcast_dropout,
+                dropout_rng=dropout_rng,
+                dropout_rate=dropout_rate,
             )
             if not isinstance(module, nnx.Module):
                 flax_function = linen.dot_product_attention
@@ -84,10 +90,19 @@ class AttentionFunction:
                     attn_weights_value_einsum=attn_weights_value_einsum,
                 )
             return dense.attend(
-                flax_function, q, k, v, logits, self.sinks, precision=precision, module=module, **options
+                flax_function,
+                q,
+                k,
+                v,
+                logits,
+                self.sinks,
+                precision=precision,
+                module=module,
+                **options,
             )
 
-        # Flax hides keys with a finite logit, so a row that sees none weighs them all alike, unless a sink takes it.
+        # Flax hides keys with a finite logit, so a row that sees none weighs them all alike, unless
+        # a sink takes it.
         blind_rows = logits["mask"] is not None and self.sinks is None and k.shape[-3] > 0
         out = attention(
             q,
@@ -104,14 +119,22 @@ class AttentionFunction:
         )
         if blind_rows:
             out = fill_blind_rows(
-                out[0], jax.lax.stop_gradient(out[1]), v, self.live_q, self.live_kv, counts_padding=False
+                out[0],
+                jax.lax.stop_gradient(out[1]),
+                v,
+                self.live_q,
+                self.live_kv,
+                counts_padding=False,
             )
         return out.astype(jnp.float32) if force_fp32_for_softmax and out.dtype.itemsize < 4 else out
 
     def logit_options(
         self, q: jax.Array, k: jax.Array, mask: Any, bias: Any, positions: Any, is_causal: bool
     ) -> dict[str, Any]:
-        """The keywords of `attention` that decide the logits. Its `mask` is only ever one of Flax's arrays."""
+        """The keywords of `attention` that decide the logits.
+
+        Its `mask` is only ever one of Flax's arrays.
+        """
         rules: list[Any] = [_causal_by_index] if is_causal else []
         if callable(mask):
             rules.append(mask)
@@ -133,7 +156,11 @@ class AttentionFunction:
 
 def as_ours(function: Callable[..., Any]) -> tuple[AttentionFunction | None, dict[str, Any]]:
     """Our function and the keywords bound to it, as `functools.partial` is how Flax's users pass a bias."""
-    if isinstance(function, functools.partial) and isinstance(function.func, AttentionFunction) and not function.args:
+    if (
+        isinstance(function, functools.partial)
+        and isinstance(function.func, AttentionFunction)
+        and not function.args
+    ):
         return function.func, function.keywords
     return function if isinstance(function, AttentionFunction) else None, {}
 
@@ -141,7 +168,9 @@ def as_ours(function: Callable[..., Any]) -> tuple[AttentionFunction | None, dic
 def checked_positions(positions: Any, q: jax.Array) -> jax.Array:
     array = typed_array(positions, "input_positions", jnp.integer)
     if array.shape not in (q.shape[:-2], q.shape[-3:-2], (1,) * (q.ndim - 3) + q.shape[-3:-2]):
-        raise ValueError(f"input_positions must have shape {q.shape[:-2]} or {q.shape[-3:-2]}, got {array.shape}")
+        raise ValueError(
+            f"input_positions must have shape {q.shape[:-2]} or {q.shape[-3:-2]}, got {array.shape}"
+        )
     return array
 
 
@@ -159,10 +188,13 @@ def make_attention_fn(
     variant: Variant | None = None,
     backend: Backend | None = None,
 ) -> Callable[..., jax.Array]:
-    """A function for `attention_fn=` in Flax's own nnx and linen modules. The arguments are those of `attention`.
+    """A function for `attention_fn=` in Flax's own nnx and linen modules.
 
-    `mask` is ANDed with the one that Flax passes. Flax does not tell the function where a decoded token lies, so to
-    decode with a mask or score that reads positions, pass nnx's `input_positions` or use this package's modules.
+    The arguments are those of `attention`.
+
+    `mask` is ANDed with the one that Flax passes. Flax does not tell the function where a decoded
+    token lies, so to decode with a mask or score that reads positions, pass nnx's `input_positions`
+    or use this package's modules.
     """
     use_backend(backend)  # Refuses an unknown name now, not at the first call.
     own = Variant(logits_mask=mask, logits_transform=score, soft_cap=soft_cap)

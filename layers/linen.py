@@ -64,18 +64,26 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
         """
         if inputs_kv is not None and (inputs_k is not None or inputs_v is not None):
             raise ValueError("inputs_kv stands for both inputs_k and inputs_v: pass it or them")
-        inputs_q, inputs_k, inputs_v = core.sources(inputs_q, inputs_k if inputs_kv is None else inputs_kv, inputs_v)
+        inputs_q, inputs_k, inputs_v = core.sources(
+            inputs_q, inputs_k if inputs_kv is None else inputs_kv, inputs_v
+        )
         q, k, v = self._heads(inputs_q, inputs_k, inputs_v)
 
         stored = self._cache_variables(k, v) if self.decode else []
-        deterministic = not self.dropout_rate or nn.merge_param("deterministic", self.deterministic, deterministic)
+        deterministic = not self.dropout_rate or nn.merge_param(
+            "deterministic", self.deterministic, deterministic
+        )
         if not deterministic and dropout_rng is None:
             dropout_rng = self.make_rng("dropout")
         einsums = dict(
             qk_attn_weights_einsum=self.qk_attn_weights_einsum_cls,
             attn_weights_value_einsum=self.attn_weights_value_einsum_cls,
         )
-        sinks = self.param("sinks", nn.initializers.zeros, self.num_heads, self.param_dtype) if self.use_sinks else None
+        sinks = (
+            self.param("sinks", nn.initializers.zeros, self.num_heads, self.param_dtype)
+            if self.use_sinks
+            else None
+        )
         out, cache = core.attend(
             _with_known_keywords(self.attention_fn),
             q,
@@ -112,13 +120,19 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
         )(out)
 
     @nn.nowrap
-    def _heads(self, inputs_q: jax.Array, inputs_k: jax.Array, inputs_v: jax.Array) -> tuple[jax.Array, ...]:
+    def _heads(
+        self, inputs_q: jax.Array, inputs_k: jax.Array, inputs_v: jax.Array
+    ) -> tuple[jax.Array, ...]:
         features, heads = self.qkv_features or inputs_q.shape[-1], self.num_heads
         kv_heads = heads if self.num_kv_heads is None else self.num_kv_heads
         if features % heads:
-            raise ValueError(f"qkv_features must be a multiple of num_heads, got {features} and {heads}")
+            raise ValueError(
+                f"qkv_features must be a multiple of num_heads, got {features} and {heads}"
+            )
         if kv_heads < 1 or heads % kv_heads:
-            raise ValueError(f"num_heads must be a multiple of num_kv_heads, got {heads} and {kv_heads}")
+            raise ValueError(
+                f"num_heads must be a multiple of num_kv_heads, got {heads} and {kv_heads}"
+            )
         size = features // heads
         rotary.check(self.rope, size)
         project = functools.partial(
@@ -133,7 +147,9 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
         v = project((kv_heads, size), name="value")(inputs_v)
         if self.normalize_qk:
             norm: Any = (
-                nn.RMSNorm if core.uses_rms_norm(self.normalize_qk) else functools.partial(nn.LayerNorm, use_bias=False)
+                nn.RMSNorm
+                if core.uses_rms_norm(self.normalize_qk)
+                else functools.partial(nn.LayerNorm, use_bias=False)
             )
             q = norm(dtype=self.dtype, param_dtype=self.param_dtype, name="query_ln")(q)
             k = norm(dtype=self.dtype, param_dtype=self.param_dtype, name="key_ln")(k)
@@ -142,7 +158,10 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
     @nn.nowrap
     def _dense(self, features: int | tuple[int, int], **options: Any) -> nn.DenseGeneral:
         shared: Any = dict(
-            use_bias=self.use_bias, dtype=self.dtype, param_dtype=self.param_dtype, precision=self.precision
+            use_bias=self.use_bias,
+            dtype=self.dtype,
+            param_dtype=self.param_dtype,
+            precision=self.precision,
         )
         return nn.DenseGeneral(features, **shared, **options)
 
@@ -163,4 +182,6 @@ def _with_known_keywords(function: Callable[..., Any]) -> Callable[..., Any]:
     if functions.as_ours(function)[0]:
         return function
     known = {*inspect.signature(function).parameters, "module"}
-    return lambda *qkv, **options: function(*qkv, **{name: x for name, x in options.items() if name in known})
+    return lambda *qkv, **options: function(
+        *qkv, **{name: x for name, x in options.items() if name in known}
+    )

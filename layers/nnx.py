@@ -50,13 +50,24 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         self.fixed, self.backend, self.rope = _Fixed(variant), backend, rope
         if core.uses_rms_norm(normalize_qk):
             norm = functools.partial(
-                nnx.RMSNorm, dtype=self.dtype, param_dtype=self.param_dtype, promote_dtype=self.ln_promote_dtype
+                nnx.RMSNorm,
+                dtype=self.dtype,
+                param_dtype=self.param_dtype,
+                promote_dtype=self.ln_promote_dtype,
             )
             for name in ("query_ln", "key_ln"):
                 setattr(
-                    self, name, norm(self.head_dim, scale_metadata=kwargs.get(f"{name}_scale_metadata", {}), rngs=rngs)
+                    self,
+                    name,
+                    norm(
+                        self.head_dim,
+                        scale_metadata=kwargs.get(f"{name}_scale_metadata", {}),
+                        rngs=rngs,
+                    ),
                 )
-        self.sinks = nnx.Param(jnp.zeros(self.num_heads, self.param_dtype)) if use_sinks else nnx.data(None)
+        self.sinks = (
+            nnx.Param(jnp.zeros(self.num_heads, self.param_dtype)) if use_sinks else nnx.data(None)
+        )
 
     def __call__(
         self,
@@ -86,14 +97,18 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         """
         inputs_q, inputs_k, inputs_v = core.sources(inputs_q, inputs_k, inputs_v)
         if inputs_q.shape[-1] != self.in_features:
-            raise ValueError(f"inputs_q must have {self.in_features} features, got shape {inputs_q.shape}")
+            raise ValueError(
+                f"inputs_q must have {self.in_features} features, got shape {inputs_q.shape}"
+            )
         q = self.query(inputs_q, out_sharding=qkv_sharding)
         k = self.key(inputs_k, out_sharding=qkv_sharding)
         v = self.value(inputs_v, out_sharding=qkv_sharding)
         if self.normalize_qk and self.query_ln is not None and self.key_ln is not None:
             q, k = self.query_ln(q), self.key_ln(k)
 
-        decode = first_from(decode, self.decode, error_msg="pass decode to MultiHeadAttention or to its call")
+        decode = first_from(
+            decode, self.decode, error_msg="pass decode to MultiHeadAttention or to its call"
+        )
         stored = self._cache_variables() if decode else []
         dropout_rng = self._dropout_rng(deterministic, rngs)
         out, cache = core.attend(
@@ -127,9 +142,13 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             raise ValueError("decoding needs a cache: call init_cache first")
         return [self.cached_key, self.cached_value, self.cache_index]
 
-    def _dropout_rng(self, deterministic: bool | None, rngs: nnx.Rngs | nnx.RngStream | None) -> jax.Array | None:
+    def _dropout_rng(
+        self, deterministic: bool | None, rngs: nnx.Rngs | nnx.RngStream | None
+    ) -> jax.Array | None:
         message = "with dropout, pass deterministic to MultiHeadAttention or to its call"
-        if not self.dropout_rate or first_from(deterministic, self.deterministic, error_msg=message):
+        if not self.dropout_rate or first_from(
+            deterministic, self.deterministic, error_msg=message
+        ):
             return None
         stream = self.rngs if rngs is None else rngs.dropout if isinstance(rngs, nnx.Rngs) else rngs
         if stream is None:

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-# The base of the frequencies, or a function of (*B, T, H, D) and positions (*B, T) for any other convention.
+# The base of the frequencies, or a function of (*B, T, H, D) and positions (*B, T) for any other
+# convention.
 Rope = float | Callable[[jax.Array, jax.Array], jax.Array]
 
 
@@ -15,9 +16,13 @@ def check(rope: Rope | None, head_size: int) -> None:
     if rope is None or callable(rope):
         return
     if isinstance(rope, bool) or not isinstance(rope, numbers.Real) or not rope > 0:
-        raise ValueError(f"rope must be a positive base such as 10000.0, a function or None, got {rope!r}")
+        raise ValueError(
+            f"rope must be a positive base such as 10000.0, a function or None, got {rope!r}"
+        )
     if head_size % 2:
-        raise ValueError(f"rope turns pairs of features, so the head size must be even, got {head_size}")
+        raise ValueError(
+            f"rope turns pairs of features, so the head size must be even, got {head_size}"
+        )
 
 
 def rotate(rope: Rope, x: jax.Array, positions: jax.Array) -> jax.Array:
@@ -29,4 +34,6 @@ def rotate(rope: Rope, x: jax.Array, positions: jax.Array) -> jax.Array:
     angles = jnp.array(positions, wide, ndmin=x.ndim - 2)[..., None, None] * frequencies
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     first, second = jnp.split(x.astype(wide), 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
+    return jnp.concatenate(
+        [first * cos - second * sin, second * cos + first * sin], axis=-1
+    ).astype(x.dtype)

@@ -46,12 +46,16 @@ def attention(
 ) -> Any:
     """`softmax(scale * q k) v`. `precision` permits rounding, of which the definition has none."""
     q, k, v = jnp.asarray(q), jnp.asarray(k), jnp.asarray(v)
-    s, visible = masked_logits(q, k, mask, bias, score, scale, soft_cap, variant, q_positions, kv_positions)
+    s, visible = masked_logits(
+        q, k, mask, bias, score, scale, soft_cap, variant, q_positions, kv_positions
+    )
     out_dtype, dtype = q.dtype, s.dtype
     v = _for_each_query_head(v.astype(dtype), visible)
 
     sink = jnp.asarray(-jnp.inf if sinks is None else sinks, dtype)[..., None, None]
-    p, lse = _softmax(jnp.concatenate([s, jnp.broadcast_to(sink, (*s.shape[:-1], 1))], axis=-1), axis=-1)
+    p, lse = _softmax(
+        jnp.concatenate([s, jnp.broadcast_to(sink, (*s.shape[:-1], 1))], axis=-1), axis=-1
+    )
     p = p[..., :-1]
     if dropout_rate:
         kept = dropout.kept(dropout_key, dropout_rate, p.shape, broadcast=dropout_broadcast)
@@ -103,15 +107,21 @@ def masked_logits(
 
 def _for_each_query_head(x: jax.Array, visible: jax.Array) -> jax.Array:
     """Keys or values. Padding may hold NaN, which a zero weight would not remove."""
-    return jnp.where(visible.any(-2).mT[..., None], jnp.repeat(x, visible.shape[-3] // x.shape[-2], axis=-2), 0)
+    return jnp.where(
+        visible.any(-2).mT[..., None], jnp.repeat(x, visible.shape[-3] // x.shape[-2], axis=-2), 0
+    )
 
 
 @jax.numpy_dtype_promotion("standard")
-def merge_attention(outs: Sequence[ArrayLike], lses: Sequence[ArrayLike]) -> tuple[jax.Array, jax.Array]:
+def merge_attention(
+    outs: Sequence[ArrayLike], lses: Sequence[ArrayLike]
+) -> tuple[jax.Array, jax.Array]:
     """Each part counts for its share of the softmax's denominator."""
     out, lse = jnp.stack(list(outs)), jnp.stack(list(lses))
     share, total = _softmax(lse.astype(jnp.promote_types(lse.dtype, jnp.float32)), axis=0)
-    return jnp.sum(share[..., None] * jnp.where(lse[..., None] == -jnp.inf, 0, out), axis=0).astype(out.dtype), total
+    return jnp.sum(share[..., None] * jnp.where(lse[..., None] == -jnp.inf, 0, out), axis=0).astype(
+        out.dtype
+    ), total
 
 
 @jax.numpy_dtype_promotion("standard")
@@ -150,7 +160,9 @@ def dot_product_attention(
     values = jnp.where(live_kv.swapaxes(1, 3) | jnp.isfinite(v), v, 0).astype(lse.dtype)
     mean = jnp.repeat(values.mean(1, keepdims=True), q.shape[2] // k.shape[2], axis=2)
     empty = ~visible.any(-1).mT
-    out = jnp.where(live_q.swapaxes(1, 2), jnp.where(empty[..., None], mean, out), 0).astype(q.dtype)
+    out = jnp.where(live_q.swapaxes(1, 2), jnp.where(empty[..., None], mean, out), 0).astype(
+        q.dtype
+    )
     lse = jnp.where(empty, -0.7 * jnp.finfo(jnp.float32).max, lse).astype(q.dtype)
     if jnp.ndim(jnp.asarray(query)) < 4:
         out, lse = out.reshape(jnp.asarray(query).shape), lse.reshape(jnp.asarray(query).shape[:-1])
@@ -181,22 +193,28 @@ def paged_attention(
     return attention(q, k, v, mask=visible, q_positions=q_positions, **options)
 
 
-def _indices(q: jax.Array, k: jax.Array, q_positions: ArrayLike | None, kv_positions: ArrayLike | None) -> Index:
+def _indices(
+    q: jax.Array, k: jax.Array, q_positions: ArrayLike | None, kv_positions: ArrayLike | None
+) -> Index:
     """Arrays of the logits' shape, `(*B, H, T, S)`."""
     *batch_shape, q_len, heads, _ = q.shape
     *batch, head, i, j = jnp.indices((*batch_shape, heads, q_len, k.shape[-3]), jnp.int32)
     q_pos, kv_pos = i, j
     if q_positions is not None:
-        q_pos = jnp.broadcast_to(jnp.array(q_positions, jnp.int32, ndmin=1)[..., None, :, None], i.shape)
+        q_pos = jnp.broadcast_to(
+            jnp.array(q_positions, jnp.int32, ndmin=1)[..., None, :, None], i.shape
+        )
     if kv_positions is not None:
-        kv_pos = jnp.broadcast_to(jnp.array(kv_positions, jnp.int32, ndmin=1)[..., None, None, :], j.shape)
+        kv_pos = jnp.broadcast_to(
+            jnp.array(kv_positions, jnp.int32, ndmin=1)[..., None, None, :], j.shape
+        )
     return Index(tuple(batch), head, head // (heads // k.shape[-2]), i, j, q_pos, kv_pos)
 
 
 def _per_logit(fn: Callable[..., Any], *args: Any) -> jax.Array:
-    return jax.vmap(lambda *scalars: jnp.asarray(fn(*scalars)))(*jax.tree.map(jnp.ravel, args)).reshape(
-        args[-1].q.shape
-    )
+    return jax.vmap(lambda *scalars: jnp.asarray(fn(*scalars)))(
+        *jax.tree.map(jnp.ravel, args)
+    ).reshape(args[-1].q.shape)
 
 
 def _softmax(x: jax.Array, axis: int) -> tuple[jax.Array, jax.Array]:

@@ -52,7 +52,10 @@ def linear_cross_entropy(
     precision: jax.lax.PrecisionLike = None,
     **as_cross_entropy: Any,
 ) -> Any:
-    hidden, weight = jnp.asarray(hidden), jnp.moveaxis(jnp.asarray(weight), vocab_axis, 1)[:, :vocab_size]
+    hidden, weight = (
+        jnp.asarray(hidden),
+        jnp.moveaxis(jnp.asarray(weight), vocab_axis, 1)[:, :vocab_size],
+    )
     if where is not None:
         hidden = jnp.where(jnp.asarray(where)[..., None], hidden, 0)
     dtype = _wide(jnp.result_type(hidden, weight))

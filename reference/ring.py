@@ -11,7 +11,9 @@ from jax.typing import ArrayLike
 from tilemax.reference.attention import attention
 
 
-def ring_attention(q: ArrayLike, k: ArrayLike, v: ArrayLike, *, axis_name: Any, **options: Any) -> Any:
+def ring_attention(
+    q: ArrayLike, k: ArrayLike, v: ArrayLike, *, axis_name: Any, **options: Any
+) -> Any:
     """`attention`, whose `options` it takes, inside a `shard_map` that splits the sequence over `axis_name`."""
     q, k, v = jnp.asarray(q), jnp.asarray(k), jnp.asarray(v)
     lengths = {"q": q.shape[-3], "kv": k.shape[-3]}
@@ -20,10 +22,14 @@ def ring_attention(q: ArrayLike, k: ArrayLike, v: ArrayLike, *, axis_name: Any, 
         part = jnp.array(part, ndmin=-axis)
         shape = list(part.shape)
         shape[axis] = lengths[side]
-        return lax.all_gather(jnp.broadcast_to(part, shape), axis_name, axis=len(shape) + axis, tiled=True)
+        return lax.all_gather(
+            jnp.broadcast_to(part, shape), axis_name, axis=len(shape) + axis, tiled=True
+        )
 
     def joined_logits(part: jax.Array) -> jax.Array:
-        return joined(joined(part, "kv") if part.shape[-2:] == (1, lengths["kv"]) else part, "q", -2)
+        return joined(
+            joined(part, "kv") if part.shape[-2:] == (1, lengths["kv"]) else part, "q", -2
+        )
 
     def joined_parameter(leaf: Any) -> Any:
         """The arrays in mask objects say what they run along."""
@@ -41,8 +47,12 @@ def ring_attention(q: ArrayLike, k: ArrayLike, v: ArrayLike, *, axis_name: Any, 
         elif name == "bias" or (name == "mask" and not callable(value)):
             options[name] = joined_logits(jnp.asarray(value))
         elif name in ("mask", "variant"):
-            options[name] = jax.tree.map(joined_parameter, value, is_leaf=lambda leaf: hasattr(leaf, "along"))
+            options[name] = jax.tree.map(
+                joined_parameter, value, is_leaf=lambda leaf: hasattr(leaf, "along")
+            )
 
     results = attention(joined(q, "q", -3), joined(k, "kv", -3), joined(v, "kv", -3), **options)
     first = lax.axis_index(axis_name) * lengths["q"]
-    return jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, first, lengths["q"], q.ndim - 3), results)
+    return jax.tree.map(
+        lambda x: lax.dynamic_slice_in_dim(x, first, lengths["q"], q.ndim - 3), results
+    )

@@ -23,18 +23,24 @@ def for_each(fn: Callable[..., Any], *arrays: ArrayLike) -> jax.Array:
     return jax.vmap(fn)(*map(_wide, values), ix).reshape(shape).astype(dtype)
 
 
-def softmax(x: ArrayLike, axis: Axis = -1, where: Mask = None, *, prologue: Prologue = None) -> jax.Array:
+def softmax(
+    x: ArrayLike, axis: Axis = -1, where: Mask = None, *, prologue: Prologue = None
+) -> jax.Array:
     x = _inexact(x)
     return jnp.exp(log_softmax(_wide(x), axis, where, prologue=prologue)).astype(x.dtype)
 
 
-def log_softmax(x: ArrayLike, axis: Axis = -1, where: Mask = None, *, prologue: Prologue = None) -> jax.Array:
+def log_softmax(
+    x: ArrayLike, axis: Axis = -1, where: Mask = None, *, prologue: Prologue = None
+) -> jax.Array:
     x = _inexact(x)
     values, seen = _read(x, where, prologue)
     top = jax.lax.stop_gradient(jnp.max(values, axis, keepdims=True, where=seen, initial=-jnp.inf))
     shifted = jnp.where(seen, values - top, -jnp.inf)
     total = jnp.sum(jnp.exp(shifted), axis, keepdims=True)
-    return jnp.where(seen, shifted - jnp.log(jnp.where(total == 0, 1, total)), -jnp.inf).astype(x.dtype)
+    return jnp.where(seen, shifted - jnp.log(jnp.where(total == 0, 1, total)), -jnp.inf).astype(
+        x.dtype
+    )
 
 
 def logsumexp(
@@ -51,21 +57,38 @@ def logsumexp(
     dtype = jnp.result_type(a, b)
     values, seen = _read(a.astype(dtype), where, prologue)
     counts = seen & (b != 0)
-    top = jax.lax.stop_gradient(jnp.max(values, axis, keepdims=True, where=counts, initial=-jnp.inf))
+    top = jax.lax.stop_gradient(
+        jnp.max(values, axis, keepdims=True, where=counts, initial=-jnp.inf)
+    )
     top = jnp.where(jnp.isfinite(top), top, 0)
-    terms = jnp.where(counts, b, 0).astype(values.dtype) * jnp.exp(jnp.where(counts, values - top, 0))
+    terms = jnp.where(counts, b, 0).astype(values.dtype) * jnp.exp(
+        jnp.where(counts, values - top, 0)
+    )
     total = jnp.sum(terms, axis, keepdims=True)
     size = jnp.abs(total) if return_sign else total
     result = jnp.where(total == 0, -jnp.inf, top + jnp.log(jnp.where(total == 0, 1, size)))
-    result, sign = (x.astype(dtype) if keepdims else x.astype(dtype).squeeze(axis) for x in (result, jnp.sign(total)))
+    result, sign = (
+        x.astype(dtype) if keepdims else x.astype(dtype).squeeze(axis)
+        for x in (result, jnp.sign(total))
+    )
     return (result, sign) if return_sign else result
 
 
-def _reduction(function: Callable[..., jax.Array], lowest: bool | None = None) -> Callable[..., jax.Array]:
-    """A `jnp` reduction. An extremum sees the `lowest` or highest value of the dtype where `where` is False."""
+def _reduction(
+    function: Callable[..., jax.Array], lowest: bool | None = None
+) -> Callable[..., jax.Array]:
+    """A `jnp` reduction.
+
+    An extremum sees the `lowest` or highest value of the dtype where `where` is False.
+    """
 
     def reduce(
-        x: ArrayLike, axis: Axis = None, *, keepdims: bool = False, where: Mask = None, prologue: Prologue = None
+        x: ArrayLike,
+        axis: Axis = None,
+        *,
+        keepdims: bool = False,
+        where: Mask = None,
+        prologue: Prologue = None,
     ) -> jax.Array:
         x = jnp.asarray(x) if prologue is None else _inexact(x)
         values, seen = _read(x, where, prologue)
@@ -79,7 +102,9 @@ def _reduction(function: Callable[..., jax.Array], lowest: bool | None = None) -
 
 
 def _position_of(extremum: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-    def first(x: jax.Array, axis: Axis, *, keepdims: bool, where: Any = True, initial: Any = None) -> jax.Array:
+    def first(
+        x: jax.Array, axis: Axis, *, keepdims: bool, where: Any = True, initial: Any = None
+    ) -> jax.Array:
         """Positions count through the reduced axes, as if those were flattened."""
         axes = range(x.ndim) if axis is None else [axis] if isinstance(axis, int) else axis
         axes = sorted(n % x.ndim for n in axes)
@@ -100,7 +125,10 @@ def _limit(dtype: Any, lowest: bool) -> Any:
 
 
 def _read(x: jax.Array, where: Mask, prologue: Prologue) -> tuple[jax.Array, jax.Array]:
-    """The values after the prologue, and which of them count. The others take no gradient, whatever they hold."""
+    """The values after the prologue, and which of them count.
+
+    The others take no gradient, whatever they hold.
+    """
     seen = jnp.broadcast_to(jnp.asarray(True if where is None else where, bool), x.shape)
     values = _wide(x)
     if prologue is not None:
@@ -116,7 +144,11 @@ def _is_float(x: jax.Array) -> bool:
 
 def _inexact(x: ArrayLike) -> jax.Array:
     x = jnp.asarray(x)
-    return x if jnp.issubdtype(x.dtype, jnp.inexact) else x.astype(jnp.float64 if x.itemsize == 8 else jnp.float32)
+    return (
+        x
+        if jnp.issubdtype(x.dtype, jnp.inexact)
+        else x.astype(jnp.float64 if x.itemsize == 8 else jnp.float32)
+    )
 
 
 def _wide(x: jax.Array) -> jax.Array:

@@ -1,7 +1,8 @@
 """The backends that the shared suites run on.
 
-Without a GPU they are XLA, the interpreter and `ptx`: `backend="pallas"`, compiled for Hopper and executed on the CPU.
-With one, pytest runs the cases that take a backend, on that GPU. `JAX_PLATFORMS=cpu` then runs all the rest.
+Without a GPU they are XLA, the interpreter and `ptx`: `backend="pallas"`, compiled for Hopper and
+executed on the CPU. With one, pytest runs the cases that take a backend, on that GPU.
+`JAX_PLATFORMS=cpu` then runs all the rest.
 """
 
 import contextlib
@@ -28,14 +29,24 @@ jax.config.update("jax_default_matmul_precision", "highest")
 jax.config.update("jax_traceback_in_locations_limit", 0)
 
 hypothesis.settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
 
 PRESENT = gpus.present()
-COMPILED = ["pallas"] if PRESENT else [pytest.param("ptx", marks=[pytest.mark.ptx, pytest.mark.compiles])]
+COMPILED = (
+    ["pallas"] if PRESENT else [pytest.param("ptx", marks=[pytest.mark.ptx, pytest.mark.compiles])]
+)
 KERNELS = COMPILED if PRESENT else ["interpret", *COMPILED]
-BACKEND_FIXTURES = {"backend": ["xla", *KERNELS], "kernel_backend": KERNELS, "compiled_backend": COMPILED}
+BACKEND_FIXTURES = {
+    "backend": ["xla", *KERNELS],
+    "kernel_backend": KERNELS,
+    "compiled_backend": COMPILED,
+}
 
 
 def _backend_fixture(name):
@@ -63,9 +74,15 @@ def running_device(request):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--policies", choices=gpus.KNOWN, help="run the kernels that this GPU would get")
-    parser.addoption("--share", choices=shares.SHARES, help="one run's part of the suite, unless tests are named")
-    parser.addoption("--unfused", action="store_true", help="execute PTX without fusing products into sums")
+    parser.addoption(
+        "--policies", choices=gpus.KNOWN, help="run the kernels that this GPU would get"
+    )
+    parser.addoption(
+        "--share", choices=shares.SHARES, help="one run's part of the suite, unless tests are named"
+    )
+    parser.addoption(
+        "--unfused", action="store_true", help="execute PTX without fusing products into sums"
+    )
 
 
 def pytest_report_header():
@@ -77,11 +94,17 @@ def pytest_report_header():
 def pytest_collection_modifyitems(config, items):
     if PRESENT:
         wanted = ["running_device" in item.fixturenames for item in items]
-    elif config.option.share and config.args_source != config.ArgsSource.ARGS and not config.option.keyword:
+    elif (
+        config.option.share
+        and config.args_source != config.ArgsSource.ARGS
+        and not config.option.keyword
+    ):
         wanted = [config.option.share in runs for runs in shares.deal(items)]
     else:
         return
-    config.hook.pytest_deselected(items=[item for item, keep in zip(items, wanted, strict=True) if not keep])
+    config.hook.pytest_deselected(
+        items=[item for item, keep in zip(items, wanted, strict=True) if not keep]
+    )
     items[:] = itertools.compress(items, wanted)
 
 
@@ -89,7 +112,8 @@ def pytest_collection_finish(session):
     if not compiler.missing() and hasattr(session.config, "cache"):
         versions = "-".join(map(importlib.metadata.version, ("jaxlib", "nvidia-cuda-nvcc")))
         sass.dumps = DumpsOnDisk(session.config.cache.mkdir(f"kernels-{versions}"))
-    # Tracing makes many objects, and each full collection would go through all of JAX's modules again.
+    # Tracing makes many objects, and each full collection would go through all of JAX's modules
+    # again.
     gc.freeze()
     gc.set_threshold(100_000)
 

@@ -23,7 +23,10 @@ def run_page(page):
 
 
 def with_its_needs(page):
-    uses_flax = any(re.search(r"flax|tilemax\.layers|examples", code) for code in BLOCK.findall(page.read_text()))
+    uses_flax = any(
+        re.search(r"flax|tilemax\.layers|examples", code)
+        for code in BLOCK.findall(page.read_text())
+    )
     return pytest.param(page, id=page.name, marks=[pytest.mark.flax] * uses_flax)
 
 
@@ -44,7 +47,9 @@ def test_links_lead_to_files(page):
 
 def test_a_broken_block_fails_at_its_line(tmp_path):
     page = tmp_path / "page.md"
-    page.write_text("# Title\n```python\nx = 0\n```\n```sh\nnot python\n```\n```python\n1 / x\n```\n")
+    page.write_text(
+        "# Title\n```python\nx = 0\n```\n```sh\nnot python\n```\n```python\n1 / x\n```\n"
+    )
     with pytest.raises(ZeroDivisionError) as failure:
         run_page(page)
     assert failure.traceback[-1].lineno + 1 == 9

@@ -38,12 +38,16 @@ PUBLIC = {
 
 
 def python(*args, **options):
-    result = subprocess.run([sys.executable, *args], capture_output=True, text=True, timeout=500, **options)
+    result = subprocess.run(
+        [sys.executable, *args], capture_output=True, text=True, timeout=500, **options
+    )
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 
 
-@pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.flax] * ("layers" in x)) for x in PUBLIC])
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.flax] * ("layers" in x)) for x in PUBLIC]
+)
 def test_public_names(name):
     module = importlib.import_module(name)
     submodules = {each for each in module.__all__ if f"{name}.{each}" in PUBLIC}
@@ -87,7 +91,10 @@ def test_the_demo_fails_on_a_mismatch(fault, status, monkeypatch, capsys):
 def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(
-        ROOT, source, symlinks=True, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
+        ROOT,
+        source,
+        symlinks=True,
+        ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__"),
     )
     # This makes the wheel from the source distribution, and so tests both.
     python("-m", "uv", "build", "--python", sys.executable, "--out-dir", tmp_path, source)
@@ -98,15 +105,24 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     assert (site / "tilemax/py.typed").exists()
 
     def files(root):
-        paths = (path for folder in ("kernels", "layers", "reference") for path in (root / folder).rglob("*.*"))
+        paths = (
+            path
+            for folder in ("kernels", "layers", "reference")
+            for path in (root / folder).rglob("*.*")
+        )
         return {path.relative_to(root) for path in paths if "__pycache__" not in path.parts}
 
     # An editable install would otherwise supply from the checkout whatever the wheel lacks.
     assert files(site / "tilemax") == files(ROOT)
 
     outside = dict(
-        cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site), "JAX_PLATFORMS": "cpu", "TILEMAX_BACKEND": ""}
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": str(site), "JAX_PLATFORMS": "cpu", "TILEMAX_BACKEND": ""},
     )
     assert python("-c", "import tilemax; print(tilemax.__file__)", **outside).startswith(str(site))
-    rows = [line.split() for line in python("-m", "tilemax", **outside).splitlines() if line.endswith("ok")]
+    rows = [
+        line.split()
+        for line in python("-m", "tilemax", **outside).splitlines()
+        if line.endswith("ok")
+    ]
     assert [row[-4] for row in rows] == ["interpret"] * len(demo.CHECKS)

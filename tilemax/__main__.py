@@ -30,7 +30,9 @@ class Check:
 def cross_entropy(nn: Any, logits: jax.Array) -> jax.Array:
     rows = np.arange(len(logits))
     labels = rows * 97
-    return nn.cross_entropy(logits, labels) if nn is tilemax else -nn.log_softmax(logits)[rows, labels]
+    return (
+        nn.cross_entropy(logits, labels) if nn is tilemax else -nn.log_softmax(logits)[rows, labels]
+    )
 
 
 CHECKS = [
@@ -50,7 +52,9 @@ CHECKS = [
     ),
     Check(
         "decoding from a part-filled cache",
-        lambda nn, q, k, v: nn.dot_product_attention(q, k, v, key_value_seq_lengths=jnp.array([700, 45], jnp.int32)),
+        lambda nn, q, k, v: nn.dot_product_attention(
+            q, k, v, key_value_seq_lengths=jnp.array([700, 45], jnp.int32)
+        ),
         [(2, 1, 4, 64), (2, 1024, 1, 64), (2, 1024, 1, 64)],
     ),
 ]
@@ -72,7 +76,8 @@ def run(check: Check) -> tuple[str, float, float]:
         return value_and_gradients(*(x.astype(dtype) for x in (cotangent, *arrays)))
 
     [record] = tilemax.explain(
-        functools.partial(check.call, tilemax), *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays)
+        functools.partial(check.call, tilemax),
+        *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays),
     )
     ours = evaluate(tilemax, jnp.bfloat16)
     with jax.default_matmul_precision("highest"):
@@ -94,8 +99,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     backend, gpu = parser.parse_args(argv).backend, gpus.present()
     if backend == "pallas" and gpu is None:
-        parser.error('JAX sees no NVIDIA GPU, which the pallas backend needs: install the "cuda" extra')
-    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}" + (f" ({gpu.name})" if gpu else ""))
+        parser.error(
+            'JAX sees no NVIDIA GPU, which the pallas backend needs: install the "cuda" extra'
+        )
+    print(
+        f"JAX {jax.__version__} on {jax.devices()[0].device_kind}"
+        + (f" ({gpu.name})" if gpu else "")
+    )
     if backend is None and gpu is None:
         backend = "interpret"
         print("JAX sees no NVIDIA GPU, so the kernels run in the interpreter, which is slow.")
@@ -107,7 +117,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             used, value, gradient = run(check)
         agrees = value <= TOLERANCE and gradient <= TOLERANCE  # False for NaN.
         mismatches += not agrees
-        print(f"{check.name:36}{used:11}{value:<9.4f}{gradient:<10.4f}{'ok' if agrees else 'MISMATCH'}", flush=True)
+        print(
+            f"{check.name:36}{used:11}{value:<9.4f}{gradient:<10.4f}{'ok' if agrees else 'MISMATCH'}",
+            flush=True,
+        )
     print(f"\n{len(CHECKS) - mismatches} of {len(CHECKS)} checks agree with jax.nn.")
     return 1 if mismatches else 0
 

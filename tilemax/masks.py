@@ -12,4 +12,14 @@ from tilemax.kernels.attention.masking.masks import (
 )
 from tilemax.kernels.attention.masking.pictures import show
 
-__all__ = ["causal", "chunked", "dense", "from_function", "prefix", "segments", "show", "valid", "window"]
+__all__ = [
+    "causal",
+    "chunked",
+    "dense",
+    "from_function",
+    "prefix",
+    "segments",
+    "show",
+    "valid",
+    "window",
+]

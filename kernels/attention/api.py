@@ -44,8 +44,9 @@ def attention(
 ) -> Any:
     """Softmax attention of `q (*B, T, H, D)` over `k (*B, S, Hkv, D)` and `v (*B, S, Hkv, Dv)`, as `(*B, T, H, Dv)`.
 
-    The steps are: the variant's query transform, `scale * q.k`, `soft_cap * tanh(s / soft_cap)`, `+ bias`, `score`,
-    `mask`, the softmax with `sinks`, dropout, and the product with `v`. A query that sees no key gives 0.
+    The steps are: the variant's query transform, `scale * q.k`, `soft_cap * tanh(s / soft_cap)`,
+    `+ bias`, `score`, `mask`, the softmax with `sinks`, dropout, and the product with `v`. A query
+    that sees no key gives 0.
 
     Args:
         mask: a mask from `tilemax.masks`, or a bool array of shape (*B, H, T, S) with 1 on any axis.
@@ -79,7 +80,9 @@ def attention(
     if kv_positions is None and q.shape[-3] == k.shape[-3]:
         arguments.warn_if_restarting(q_positions)
     results = run(*prepare("attention", (q, k, v), keywords, precision, backend))
-    out, lse = arguments.unless_positions_overflow(results, q_positions=q_positions, kv_positions=kv_positions)
+    out, lse = arguments.unless_positions_overflow(
+        results, q_positions=q_positions, kv_positions=kv_positions
+    )
     return (out.astype(q.dtype), lse) if return_lse else out.astype(q.dtype)
 
 
@@ -92,7 +95,9 @@ def prepare(
     q = arguments.transformed_queries(q, keywords.hooks())
     rules, operands = arguments.state(keywords, q, key_length(k, *page_table), k.shape[-2])
     corrected = dtype.itemsize == 2 and arguments.is_highest(precision)
-    rules = dataclasses.replace(rules, paged=bool(page_table), precision=of_products, corrected=corrected)
+    rules = dataclasses.replace(
+        rules, paged=bool(page_table), precision=of_products, corrected=corrected
+    )
     inputs = [*(x.astype(dtype) for x in (q, k, v)), *page_table, *operands]
     problem = Problem.of(rules, inputs)
     choice = backends.choose(op, backend, functools.partial(policy.obstacle, problem))
@@ -119,7 +124,9 @@ def _report(op: str, problem: Problem, choice: backends.Choice, *, counts: bool)
         return [kinds(dataclasses.replace(problem, mask=mask)) != schedule.EMPTY]
 
     def count() -> jax.Array:
-        return unchecked.call(visited, sharding.vary_alike(jax.lax.stop_gradient([problem.q, *operands])))[0]
+        return unchecked.call(
+            visited, sharding.vary_alike(jax.lax.stop_gradient([problem.q, *operands]))
+        )[0]
 
     return explain.report(op, choice, tiles, count if counts else None)
 
@@ -133,6 +140,8 @@ def run(operation: Attention, inputs: Sequence[jax.Array]) -> tuple[jax.Array, j
     rows = problem.q.shape[:-1]
     if _is_empty(problem):
         sinks = -jnp.inf if problem.sinks is None else problem.sinks[..., None, :]
-        return jnp.zeros((*rows, problem.v.shape[-1]), problem.q.dtype), jnp.full(rows, sinks, problem.dtype)
+        return jnp.zeros((*rows, problem.v.shape[-1]), problem.q.dtype), jnp.full(
+            rows, sinks, problem.dtype
+        )
     out, lse = operation(*inputs)
     return out, lse

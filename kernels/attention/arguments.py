@@ -12,7 +12,14 @@ from jax import lax
 
 from tilemax.kernels import callbacks
 from tilemax.kernels.attention.masking import dropout
-from tilemax.kernels.attention.masking.formulas import Formula, Indices, Parameter, integers, reals, typed_array
+from tilemax.kernels.attention.masking.formulas import (
+    Formula,
+    Indices,
+    Parameter,
+    integers,
+    reals,
+    typed_array,
+)
 from tilemax.kernels.attention.masking.masks import as_mask
 from tilemax.kernels.attention.masking.scores import Score, as_score
 from tilemax.kernels.attention.masking.variants import Variant, known_scalar
@@ -32,9 +39,14 @@ _NARROWING = {
 }
 
 
-def checked_arrays(q: Any, k: Any, v: Any, *, paged: bool = False) -> tuple[jax.Array, jax.Array, jax.Array]:
+def checked_arrays(
+    q: Any, k: Any, v: Any, *, paged: bool = False
+) -> tuple[jax.Array, jax.Array, jax.Array]:
     k_name, v_name = ("k_pages", "v_pages") if paged else ("k", "v")
-    q, k, v = (typed_array(x, name, jnp.floating) for x, name in zip((q, k, v), ("q", k_name, v_name), strict=True))
+    q, k, v = (
+        typed_array(x, name, jnp.floating)
+        for x, name in zip((q, k, v), ("q", k_name, v_name), strict=True)
+    )
     if q.dtype not in _DTYPES:
         raise ValueError(f"q must be bfloat16, float16, float32 or float64, got {q.dtype}")
     if q.ndim < 3 or (paged and q.ndim != 4):
@@ -42,18 +54,26 @@ def checked_arrays(q: Any, k: Any, v: Any, *, paged: bool = False) -> tuple[jax.
     for name, x in ((k_name, k), (v_name, v)):
         if x.dtype != q.dtype:
             raise ValueError(f"{name} must have q's dtype, {q.dtype}, got {x.dtype}")
-    if k.ndim != q.ndim or k.shape[-1] != q.shape[-1] or (not paged and k.shape[:-3] != q.shape[:-3]):
+    if (
+        k.ndim != q.ndim
+        or k.shape[-1] != q.shape[-1]
+        or (not paged and k.shape[:-3] != q.shape[:-3])
+    ):
         leading = ("pages", "page_size") if paged else (*map(str, q.shape[:-3]), "S")
         raise ValueError(
             f"{k_name} must have shape ({', '.join(leading)}, Hkv, {q.shape[-1]}) to match q {q.shape}, got {k.shape}"
         )
     if v.shape[:-1] != k.shape[:-1]:
-        raise ValueError(f"{v_name} must match {k_name} {k.shape} on all axes but the last, got {v.shape}")
+        raise ValueError(
+            f"{v_name} must match {k_name} {k.shape} on all axes but the last, got {v.shape}"
+        )
     heads, kv_heads = q.shape[-2], k.shape[-2]
     if heads % kv_heads if kv_heads else heads:
         raise ValueError(f"q's heads must be a multiple of {k_name}'s, got {heads} and {kv_heads}")
     if any(isinstance(n, int) and n >= INDEX_LIMIT for n in (q.shape[-3], k.shape[-3])):
-        raise ValueError(f"q and {k_name} must have fewer than {INDEX_LIMIT:,} tokens, got {q.shape} and {k.shape}")
+        raise ValueError(
+            f"q and {k_name} must have fewer than {INDEX_LIMIT:,} tokens, got {q.shape} and {k.shape}"
+        )
     return q, k, v
 
 
@@ -70,7 +90,10 @@ def warn_if_restarting(q_positions: Any) -> None:
 
 
 def unless_positions_overflow(results: Sequence[jax.Array], **given: Any) -> Sequence[jax.Array]:
-    """Positions are int32. Others raise, or if they are traced make their sequence's output and lse NaN."""
+    """Positions are int32.
+
+    Others raise, or if they are traced make their sequence's output and lse NaN.
+    """
     for name, value in given.items():
         if value is None or (isinstance(value, jax.Array) and np.can_cast(value.dtype, np.int32)):
             continue
@@ -79,7 +102,9 @@ def unless_positions_overflow(results: Sequence[jax.Array], **given: Any) -> Seq
             fits = (wide == saturated(wide).astype(wide.dtype)).all(-1)[..., None, None]
             results = jnp.where(fits[..., None], out, jnp.nan), jnp.where(fits, lse, jnp.nan)
         elif (large := beyond_int32(value)) is not None:
-            raise ValueError(f"{name} must fit in int32, got {large}: index wider values in a mask or score function")
+            raise ValueError(
+                f"{name} must fit in int32, got {large}: index wider values in a mask or score function"
+            )
     return results
 
 
@@ -98,7 +123,9 @@ def working_dtype(dtype: Any, precision: Any) -> tuple[Any, Any]:
     try:
         jax.eval_shape(lambda: lax.dot(jnp.ones(1), jnp.ones(1), precision=precision))
     except (TypeError, ValueError) as error:
-        raise ValueError(f"precision must be None, a lax.Precision or a dot algorithm, got {precision!r}") from error
+        raise ValueError(
+            f"precision must be None, a lax.Precision or a dot algorithm, got {precision!r}"
+        ) from error
     if dtype.itemsize == 2:
         return dtype, None
     # Left to itself, XLA rounds float32 to 16 bits on a TPU.
@@ -148,7 +175,9 @@ def transformed_queries(q: jax.Array, hooks: Variant) -> jax.Array:
     return transformed.astype(q.dtype)
 
 
-def state(keywords: Keywords, q: jax.Array, key_length: int, kv_heads: int) -> tuple[Rules, list[jax.Array]]:
+def state(
+    keywords: Keywords, q: jax.Array, key_length: int, kv_heads: int
+) -> tuple[Rules, list[jax.Array]]:
     """The rules, and the inputs that go with them: any sinks, and then the programs' operands."""
     hooks, dtype = keywords.hooks(), arithmetic_dtype(q.dtype)
     *batch_shape, length, heads, width = q.shape
@@ -156,7 +185,9 @@ def state(keywords: Keywords, q: jax.Array, key_length: int, kv_heads: int) -> t
     rules, score = _logits(keywords, hooks, max(width, 1) ** -0.5)
     rate = _checked_rate(keywords.dropout_rate)
     survivors = (
-        dropout.survivors(rate, keywords.dropout_key, q.shape[:-3], keywords.dropout_broadcast) if rate else None
+        dropout.survivors(rate, keywords.dropout_key, q.shape[:-3], keywords.dropout_broadcast)
+        if rate
+        else None
     )
 
     splitter = _Splitter(keywords, sizes, heads // kv_heads if heads else 1)
@@ -205,7 +236,10 @@ def _logits(keywords: Keywords, hooks: Variant, default_scale: float) -> tuple[R
             return Rules(factor=scale, slope=slope), None
         if isinstance(cap, float):
             return Rules(factor=cap, slope=slope), Score.of(_squashed, scale / cap)
-    scalars = [x if x is None or isinstance(x, numbers.Real) else reals(x, "scale", "nothing") for x in (scale, cap)]
+    scalars = [
+        x if x is None or isinstance(x, numbers.Real) else reals(x, "scale", "nothing")
+        for x in (scale, cap)
+    ]
     bias = None if keywords.bias is None else reals(keywords.bias, "bias", "all")
     return Rules(factor=1.0, slope=slope, bounded_logits=False), Score.of(
         _logit, *scalars, bias, hooks.logits_transform
@@ -216,8 +250,12 @@ def _squashed(product: Any, ix: Indices, slope: float) -> Any:
     return _tanh(product * slope)
 
 
-def _logit(product: Any, ix: Indices, scale: Any, cap: Any, bias: Any, transform: Callable[..., Any] | None) -> Any:
-    scale, cap, bias = (x if x is None else jnp.asarray(x, product.dtype) for x in (scale, cap, bias))
+def _logit(
+    product: Any, ix: Indices, scale: Any, cap: Any, bias: Any, transform: Callable[..., Any] | None
+) -> Any:
+    scale, cap, bias = (
+        x if x is None else jnp.asarray(x, product.dtype) for x in (scale, cap, bias)
+    )
     logit = product * scale if cap is None else cap * _tanh(product * (scale / cap))
     logit = logit if bias is None else logit + bias
     return logit if transform is None else transform(logit, ix)
@@ -253,14 +291,24 @@ class _Splitter:
         q, kv = given.get("q_indices", q), given.get("kv_indices", kv)
         q_pos = given.get("q_positions", q if self.sizes[-2] == self.sizes[-1] else None)
         return Indices(
-            tuple(batch), head, lax.div(head, jnp.int32(self.group)), q, kv, given.get("kv_positions", kv), q_pos
+            tuple(batch),
+            head,
+            lax.div(head, jnp.int32(self.group)),
+            q,
+            kv,
+            given.get("kv_positions", kv),
+            q_pos,
         )
 
     def aligned(self, parameter: Parameter) -> jax.Array:
         spans = parameter.along == "all" and parameter.array.shape[-2:] != (1, self.sizes[-1])
-        return parameter.aligned((*self.sizes[:-1], self.sizes[-1] * self.key_shards) if spans else self.sizes)
+        return parameter.aligned(
+            (*self.sizes[:-1], self.sizes[-1] * self.key_shards) if spans else self.sizes
+        )
 
-    def split(self, formula: Formula, values: Sequence[Any], name: str) -> tuple[callbacks.Program, list[jax.Array]]:
+    def split(
+        self, formula: Formula, values: Sequence[Any], name: str
+    ) -> tuple[callbacks.Program, list[jax.Array]]:
         def on_scalars(*args: Any) -> Any:
             elements = iter(args[len(values) + 1 :])
             ix = self.indices(args[len(values)], elements)
@@ -269,7 +317,16 @@ class _Splitter:
         parameters: list[Parameter] = list(formula.parameters())
         arrays = [*self.places, *map(self.aligned, parameters)]
         q, kv = len(self.sizes) - 2, len(self.sizes) - 1
-        extents = [length * self.key_shards for length in self.sizes[-2:]] if self.key_shards > 1 else []
+        extents = (
+            [length * self.key_shards for length in self.sizes[-2:]] if self.key_shards > 1 else []
+        )
         return callbacks.split(
-            on_scalars, values, self.sizes, arrays=arrays, extents=extents, native=(q, kv), sides=([q], [kv]), name=name
+            on_scalars,
+            values,
+            self.sizes,
+            arrays=arrays,
+            extents=extents,
+            native=(q, kv),
+            sides=([q], [kv]),
+            name=name,
         )

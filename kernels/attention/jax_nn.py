@@ -55,7 +55,11 @@ def dot_product_attention(
       backend: As for `attention`.
     """
     shape = jnp.asarray(query).shape
-    q, k, v = _with_four_axes(query, "query"), _with_four_axes(key, "key"), _with_four_axes(value, "value")
+    q, k, v = (
+        _with_four_axes(query, "query"),
+        _with_four_axes(key, "key"),
+        _with_four_axes(value, "value"),
+    )
     (batch, q_len), kv_len = q.shape[:2], k.shape[1]
     live_q = _before(query_seq_lengths, batch, q_len, "query_seq_lengths")
     live_kv = _before(key_value_seq_lengths, batch, kv_len, "key_value_seq_lengths")
@@ -72,7 +76,9 @@ def dot_product_attention(
     if bias is not None:
         bias = _with_four_axes(bias, "bias")
         bias = bias if jnp.issubdtype(bias.dtype, jnp.inexact) else bias.astype(jnp.float32)
-    blind_rows = mask is not None or live_kv is not None or not _reaches_every_row(window, q_len, kv_len)
+    blind_rows = (
+        mask is not None or live_kv is not None or not _reaches_every_row(window, q_len, kv_len)
+    )
 
     result = attention(
         q,
@@ -89,7 +95,9 @@ def dot_product_attention(
         return result.reshape(*shape[:-1], result.shape[-1])
     out, lse = result
     if blind_rows and kv_len:
-        out = fill_blind_rows(out, jax.lax.stop_gradient(lse), v, live_q, live_kv, counts_padding=True)
+        out = fill_blind_rows(
+            out, jax.lax.stop_gradient(lse), v, live_q, live_kv, counts_padding=True
+        )
     out = out.reshape(*shape[:-1], out.shape[-1])
     if not return_residual:
         return out
@@ -108,7 +116,10 @@ def fill_blind_rows(
     *,
     counts_padding: bool,
 ) -> jax.Array:
-    """Gives the mean of `v` to the live queries that saw no key. Padding that does not count is taken as zeros."""
+    """Gives the mean of `v` to the live queries that saw no key.
+
+    Padding that does not count is taken as zeros.
+    """
     blind = lse == -jnp.inf
     if live_q is not None:
         blind &= live_q[..., None]
@@ -122,14 +133,20 @@ def fill_blind_rows(
     # Such rows are rare, and a short sequence in a long cache should not pay for reading all of it.
     means = jax.lax.cond(blind.any(), mean, lambda v: jnp.zeros_like(v[..., 0, :, :], lse.dtype), v)
     *batch, kv_heads, size = means.shape
-    means = jnp.broadcast_to(means[..., None, :], (*batch, kv_heads, out.shape[-2] // kv_heads, size))
-    return jnp.where(blind[..., None], means.reshape(*batch, 1, *out.shape[-2:]), out).astype(out.dtype)
+    means = jnp.broadcast_to(
+        means[..., None, :], (*batch, kv_heads, out.shape[-2] // kv_heads, size)
+    )
+    return jnp.where(blind[..., None], means.reshape(*batch, 1, *out.shape[-2:]), out).astype(
+        out.dtype
+    )
 
 
 def _with_four_axes(x: ArrayLike, name: str) -> jax.Array:
     x = jnp.asarray(x)
     if x.ndim > 4:
-        raise ValueError(f"{name} must have at most 4 axes, got shape {x.shape}: tilemax.attention takes more")
+        raise ValueError(
+            f"{name} must have at most 4 axes, got shape {x.shape}: tilemax.attention takes more"
+        )
     return jnp.expand_dims(x, range(4 - x.ndim))
 
 
@@ -138,7 +155,9 @@ def _before(lengths: ArrayLike | None, batch: int, size: int, name: str) -> jax.
         return None
     lengths = integers(lengths, name, "batch").array
     if lengths.shape != (batch,):
-        raise ValueError(f"{name} must have shape {(batch,)}, one length for each sequence, got {lengths.shape}")
+        raise ValueError(
+            f"{name} must have shape {(batch,)}, one length for each sequence, got {lengths.shape}"
+        )
     return jnp.arange(size, dtype=jnp.int32)[None] < lengths[:, None]
 
 
@@ -147,19 +166,26 @@ def _window(size: Any) -> tuple[Any, Any] | None:
         return None
     sides = tuple(size) if isinstance(size, tuple | list) or jnp.ndim(size) else (size, size)
     if len(sides) != 2:
-        raise ValueError(f"local_window_size must be an integer or a pair (left, right), got {size!r}")
+        raise ValueError(
+            f"local_window_size must be an integer or a pair (left, right), got {size!r}"
+        )
     return sides
 
 
 def _reaches_every_row(window: tuple[Any, Any] | None, q_len: int, kv_len: int) -> bool:
     if window is None:
         return True
-    return all(isinstance(side, int | np.integer) and side >= 0 for side in window) and q_len - kv_len <= window[0]
+    return (
+        all(isinstance(side, int | np.integer) and side >= 0 for side in window)
+        and q_len - kv_len <= window[0]
+    )
 
 
 def _backend(implementation: str | None, backend: Backend | None) -> Backend | None:
     if implementation not in (None, "xla", "cudnn"):
         raise ValueError(f'implementation must be "xla", "cudnn" or None, got {implementation!r}')
     if implementation == "xla" and backend not in (None, "xla"):
-        raise ValueError(f'implementation="xla" means backend="xla", but got backend={backend!r}: leave one out')
+        raise ValueError(
+            f'implementation="xla" means backend="xla", but got backend={backend!r}: leave one out'
+        )
     return "xla" if implementation == "xla" else backend

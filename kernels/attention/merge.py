@@ -13,11 +13,13 @@ from tilemax.kernels.transforms.settings import relaxed_promotion
 
 
 @opaque
-def merge_attention(outs: Sequence[ArrayLike], lses: Sequence[ArrayLike]) -> tuple[jax.Array, jax.Array]:
+def merge_attention(
+    outs: Sequence[ArrayLike], lses: Sequence[ArrayLike]
+) -> tuple[jax.Array, jax.Array]:
     """The `(out, lse)` of attention over all the keys, from those of `attention(..., return_lse=True)` over parts.
 
-    Each of `outs` is `(*B, T, H, Dv)` and each of `lses` is `(*B, T, H)`. A part whose lse is -inf has no effect,
-    whatever its output holds. Give `sinks` to one part only.
+    Each of `outs` is `(*B, T, H, Dv)` and each of `lses` is `(*B, T, H)`. A part whose lse is -inf
+    has no effect, whatever its output holds. Give `sinks` to one part only.
     """
     parts, logs = [jnp.asarray(x) for x in outs], [jnp.asarray(x) for x in lses]
     if not parts or len(parts) != len(logs):

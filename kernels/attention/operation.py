@@ -41,12 +41,25 @@ class Attention(Operation):
     @property
     def signature(self) -> Signature:
         rules = self.rules
-        queries, keys = ("query", "head", "feature"), ("page",) * rules.paged + ("key", "head", "feature")
+        queries, keys = (
+            ("query", "head", "feature"),
+            ("page",) * rules.paged + ("key", "head", "feature"),
+        )
         operands = [
-            ("head", "query", "key") + (None,) * table for x in rules.programs if x is not None for table in x.tables
+            ("head", "query", "key") + (None,) * table
+            for x in rules.programs
+            if x is not None
+            for table in x.tables
         ]
         return Signature(
-            inputs=(queries, keys, keys, *[("page",)] * rules.paged, *[("head",)] * rules.has_sinks, *operands),
+            inputs=(
+                queries,
+                keys,
+                keys,
+                *[("page",)] * rules.paged,
+                *[("head",)] * rules.has_sinks,
+                *operands,
+            ),
             results=(queries, ("query", "head")),
             extras=(("head", "query"),) * 2,
             full=1 if rules.paged else 3,
@@ -69,41 +82,66 @@ class Attention(Operation):
         logarithm = log_total(self.rules, maximum, total, problem.sinks)
         lse = log_sum_exp(self.rules, maximum, logarithm)
         if self.rules.paged:
-            is_broken = (problem.missing_pages & schedule.pages_seen(problem)).any(-1)[..., None, None]
-            out, lse = jnp.where(is_broken[..., None], jnp.nan, out), jnp.where(is_broken, jnp.nan, lse)
+            is_broken = (problem.missing_pages & schedule.pages_seen(problem)).any(-1)[
+                ..., None, None
+            ]
+            out, lse = (
+                jnp.where(is_broken[..., None], jnp.nan, out),
+                jnp.where(is_broken, jnp.nan, lse),
+            )
         return out, lse, *(origin(maximum), total) * extras
 
     def backward(
-        self, inputs: Arrays, outputs: Arrays, cotangents: Sequence[Any], wanted: tuple[int, ...], split: Split
+        self,
+        inputs: Arrays,
+        outputs: Arrays,
+        cotangents: Sequence[Any],
+        wanted: tuple[int, ...],
+        split: Split,
     ) -> Arrays:
         rules, problem = self.rules, Problem.of(self.rules, inputs)
         if rules.paged:
-            raise TypeError("paged_attention is forward only: to train, call attention on contiguous keys and values")
+            raise TypeError(
+                "paged_attention is forward only: to train, call attention on contiguous keys and values"
+            )
         (out, _, maximum, total), (d_out, d_lse) = outputs, cotangents
         d_out = jnp.zeros_like(out) if d_out is None else d_out
         empty, logarithm = total == 0, log_total(rules, maximum, total, problem.sinks)
-        delta = jnp.where(empty, 0, jnp.swapaxes((out.astype(problem.dtype) * d_out).sum(-1), -1, -2))
+        delta = jnp.where(
+            empty, 0, jnp.swapaxes((out.astype(problem.dtype) * d_out).sum(-1), -1, -2)
+        )
         d_lse = 0 if d_lse is None else jnp.swapaxes(d_lse, -1, -2)
         delta, to_sink = delta - d_lse, _weight_of_sink(problem, maximum, logarithm)
         expected_sum = jnp.where(empty, 0, delta * to_sink + d_lse)
-        rows = Rows(maximum, jnp.where(empty, jnp.inf, logarithm), jnp.where(empty, 0, delta), expected_sum)
+        rows = Rows(
+            maximum, jnp.where(empty, jnp.inf, logarithm), jnp.where(empty, 0, delta), expected_sum
+        )
 
         first, count = rules.first_operand, len(problem.score.operands) if problem.score else 0
         trained = [i for i in wanted if first <= i < first + count]
-        pull = functools.partial(self.pull, problem, d_out=d_out, operands=[i - first for i in trained])
+        pull = functools.partial(
+            self.pull, problem, d_out=d_out, operands=[i - first for i in trained]
+        )
         found = pull(rows)
         if found.row_sums is not None:
             excess = found.row_sums - expected_sum
             found, delta = found.corrected_by(pull(rows._replace(excess=excess))), delta + excess
-        # Where one key has all the weight, dQ is 0, and what was computed is the difference of two roundings.
+        # Where one key has all the weight, dQ is 0, and what was computed is the difference of two
+        # roundings.
         saturated = (jnp.abs(logarithm) < _SATURATED * jnp.finfo(problem.dtype).eps) & (d_lse == 0)
         dq = found.q * jnp.swapaxes(~saturated, -1, -2)[..., None].astype(found.q.dtype)
-        gradients = {0: dq, 1: found.k, 2: found.v, **dict(zip(trained, found.operands, strict=True))}
+        gradients = {
+            0: dq,
+            1: found.k,
+            2: found.v,
+            **dict(zip(trained, found.operands, strict=True)),
+        }
         if problem.sinks is not None:
             d_sinks = jnp.where(logarithm == -jnp.inf, 0, -to_sink * delta)
             gradients[3] = summed_to(d_sinks.sum(-1), problem.sinks.shape)
         return tuple(
-            gradients[i].astype(inputs[i].dtype) if i in gradients else jnp.zeros_like(inputs[i]) for i in wanted
+            gradients[i].astype(inputs[i].dtype) if i in gradients else jnp.zeros_like(inputs[i])
+            for i in wanted
         )
 
     def attend(self, problem: Problem) -> Attended:
@@ -114,7 +152,9 @@ class Attention(Operation):
         tiles = policy.choose(policy.forward_pass(problem), problem, self.choice.gpu, self.forced)
         return forward(problem, tiles, self.choice)
 
-    def pull(self, problem: Problem, rows: Rows, d_out: jax.Array, operands: Sequence[int]) -> Cotangents:
+    def pull(
+        self, problem: Problem, rows: Rows, d_out: jax.Array, operands: Sequence[int]
+    ) -> Cotangents:
         if not self.choice.uses_kernel:
             return blockwise.backward(problem, rows, d_out, operands)
         from tilemax.kernels.attention.gpu.backward.launch import backward
@@ -126,7 +166,9 @@ class Attention(Operation):
         return blockwise.differentiable(Problem.of(self.rules, inputs), _PLAIN_QUERIES)
 
 
-def _weight_of_sink(problem: Problem, maximum: jax.Array, logarithm: jax.Array) -> jax.Array | float:
+def _weight_of_sink(
+    problem: Problem, maximum: jax.Array, logarithm: jax.Array
+) -> jax.Array | float:
     if problem.sinks is None:
         return 0.0
     weight = jnp.exp(problem.sinks[..., None] - maximum * problem.rules.factor - logarithm)

@@ -38,10 +38,13 @@ def paged_attention(
     return_lse: bool = False,
     backend: str | None = None,
 ) -> Any:
-    """`attention` of `q (B, T, H, D)` over a paged cache, which is read in place. It has no gradient.
+    """`attention` of `q (B, T, H, D)` over a paged cache, which is read in place.
 
-    No mask is implied, so pass `masks.causal()` if T is above 1. Whatever lies past a length has no effect.
-    If a query would see a page that the table does not name, the call raises, or under `jit` gives that sequence NaN.
+    It has no gradient.
+
+    No mask is implied, so pass `masks.causal()` if T is above 1. Whatever lies past a length has no
+    effect. If a query would see a page that the table does not name, the call raises, or under
+    `jit` gives that sequence NaN.
 
     Args:
         k_pages: `(pages, page_size, Hkv, D)`.
@@ -56,19 +59,32 @@ def paged_attention(
     if q_positions is None:
         q_positions = lengths[:, None] + jnp.arange(-q.shape[1], 0, dtype=jnp.int32)[None]
     hooks = Keywords(mask=mask, score=score, soft_cap=soft_cap, variant=variant).hooks()
-    keywords = Keywords(variant=hooks, mask=masks.prefix(lengths), scale=scale, sinks=sinks, q_positions=q_positions)
-    keywords = _spread_out(keywords, (q.shape[0], q.shape[2], q.shape[1]), table.shape[1], k_pages.shape[1])
+    keywords = Keywords(
+        variant=hooks, mask=masks.prefix(lengths), scale=scale, sinks=sinks, q_positions=q_positions
+    )
+    keywords = _spread_out(
+        keywords, (q.shape[0], q.shape[2], q.shape[1]), table.shape[1], k_pages.shape[1]
+    )
     arrays = q, k_pages[None], v_pages[None], table
     operation, inputs = api.prepare("paged_attention", arrays, keywords, precision, backend)
     _refuse_missing_pages(Problem.of(operation.rules, inputs), lengths)
-    out, lse = arguments.unless_positions_overflow(api.run(operation, inputs), q_positions=q_positions)
+    out, lse = arguments.unless_positions_overflow(
+        api.run(operation, inputs), q_positions=q_positions
+    )
     return (out.astype(q.dtype), lse) if return_lse else out.astype(q.dtype)
 
 
-def _checked_table(table: Any, lengths: Any, batch: int, page_size: int) -> tuple[jax.Array, jax.Array]:
-    table, lengths = integers(table, "page_table", "nothing").array, integers(lengths, "kv_lengths", "batch").array
+def _checked_table(
+    table: Any, lengths: Any, batch: int, page_size: int
+) -> tuple[jax.Array, jax.Array]:
+    table, lengths = (
+        integers(table, "page_table", "nothing").array,
+        integers(lengths, "kv_lengths", "batch").array,
+    )
     if table.ndim != 2 or table.shape[0] != batch:
-        raise ValueError(f"page_table must have shape (B, max_pages) with B = {batch}, got {table.shape}")
+        raise ValueError(
+            f"page_table must have shape (B, max_pages) with B = {batch}, got {table.shape}"
+        )
     if lengths.shape != (batch,):
         raise ValueError(f"kv_lengths must have shape (B,) = {(batch,)}, got {lengths.shape}")
     capacity = table.shape[1] * page_size
@@ -76,7 +92,9 @@ def _checked_table(table: Any, lengths: Any, batch: int, page_size: int) -> tupl
         # A sequence that has outgrown its row of the table counts as having no page.
         return jnp.where(lengths[:, None] > capacity, -1, table), jnp.minimum(lengths, capacity)
     if (((known := np.asarray(lengths)) < 0) | (known > capacity)).any():
-        raise ValueError(f"kv_lengths must be between 0 and max_pages * page_size = {capacity}, got {known}")
+        raise ValueError(
+            f"kv_lengths must be between 0 and max_pages * page_size = {capacity}, got {known}"
+        )
     return table, lengths
 
 
@@ -84,7 +102,9 @@ def _refuse_missing_pages(problem: Problem, lengths: jax.Array) -> None:
     if not is_known((problem.page_table, problem.mask)) or 0 in problem.q.shape[:-1]:
         return
     table, (pages, page_size) = np.asarray(problem.page_table), problem.k.shape[1:3]
-    missing = ((table < 0) | (table >= pages)) & (np.arange(table.shape[1]) * page_size < np.asarray(lengths)[:, None])
+    missing = ((table < 0) | (table >= pages)) & (
+        np.arange(table.shape[1]) * page_size < np.asarray(lengths)[:, None]
+    )
     if not missing.any():
         return
     on_host = dataclasses.replace(problem, mask=jax.tree.map(np.asarray, problem.mask))
@@ -100,15 +120,25 @@ def _spread_out(keywords: Keywords, sizes: tuple[int, ...], pages: int, page_siz
     """Moves what runs along the keys to their places, where `places_per_page` leaves gaps between pages."""
     if places_per_page(page_size) == page_size:
         return keywords
-    page, row = jnp.divmod(jnp.arange(pages * places_per_page(page_size), dtype=jnp.int32), places_per_page(page_size))
+    page, row = jnp.divmod(
+        jnp.arange(pages * places_per_page(page_size), dtype=jnp.int32), places_per_page(page_size)
+    )
     key = page * page_size + jnp.minimum(row, page_size - 1)
 
     def spread(part: Any) -> Any:
-        if not isinstance(part, Parameter) or part.aligned((*sizes, pages * page_size)).shape[-1] == 1:
+        if (
+            not isinstance(part, Parameter)
+            or part.aligned((*sizes, pages * page_size)).shape[-1] == 1
+        ):
             return part
         return dataclasses.replace(part, array=part.array[..., key])
 
-    variant = jax.tree.map(spread, keywords.variant, is_leaf=lambda part: isinstance(part, Parameter))
+    variant = jax.tree.map(
+        spread, keywords.variant, is_leaf=lambda part: isinstance(part, Parameter)
+    )
     return dataclasses.replace(
-        keywords, variant=variant, mask=keywords.mask & masks.valid(kv=row < page_size), kv_indices=key
+        keywords,
+        variant=variant,
+        mask=keywords.mask & masks.valid(kv=row < page_size),
+        kv_indices=key,
     )

@@ -20,13 +20,21 @@ _REFUSALS = (
 
 @opaque
 def append_to_pages(
-    k_pages: ArrayLike, v_pages: ArrayLike, page_table: ArrayLike, kv_lengths: ArrayLike, k: ArrayLike, v: ArrayLike
+    k_pages: ArrayLike,
+    v_pages: ArrayLike,
+    page_table: ArrayLike,
+    kv_lengths: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Stores `k` and `v` after each sequence's last token. Under `jit`, donated pages are updated in place.
+    """Stores `k` and `v` after each sequence's last token.
 
-    A live entry is never overwritten. If a sequence has no free slots for all its new tokens, concrete arguments raise
-    a `ValueError`. Under `jit` nothing of that sequence is written, and its length comes back negative, as `~length`.
-    Later appends refuse it too, until the length is restored.
+    Under `jit`, donated pages are updated in place.
+
+    A live entry is never overwritten. If a sequence has no free slots for all its new tokens,
+    concrete arguments raise a `ValueError`. Under `jit` nothing of that sequence is written, and
+    its length comes back negative, as `~length`. Later appends refuse it too, until the length is
+    restored.
 
     Args:
         k_pages: `(pages, page_size, Hkv, D)`.
@@ -39,10 +47,14 @@ def append_to_pages(
     Returns:
         The new `k_pages`, `v_pages` and `kv_lengths`.
     """
-    k_pages, v_pages, table, lengths, k, v = map(jnp.asarray, (k_pages, v_pages, page_table, kv_lengths, k, v))
+    k_pages, v_pages, table, lengths, k, v = map(
+        jnp.asarray, (k_pages, v_pages, page_table, kv_lengths, k, v)
+    )
     _check(k_pages, v_pages, table, lengths, k, v)
     pages, page_size = k_pages.shape[:2]
-    page, offset, new_lengths, refusals = _place(_replicated(table), _replicated(lengths), pages, page_size, k.shape[1])
+    page, offset, new_lengths, refusals = _place(
+        _replicated(table), _replicated(lengths), pages, page_size, k.shape[1]
+    )
     if not isinstance(refusals, jax.core.Tracer):
         for sequence, refusal in np.argwhere(np.asarray(refusals)):
             raise ValueError(
@@ -59,10 +71,13 @@ def append_to_pages(
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
-def _place(table: jax.Array, lengths: jax.Array, pages: int, page_size: int, count: int) -> tuple[jax.Array, ...]:
+def _place(
+    table: jax.Array, lengths: jax.Array, pages: int, page_size: int, count: int
+) -> tuple[jax.Array, ...]:
     """Each new token's page and offset, the new lengths, and which of `_REFUSALS` apply to each sequence."""
     table, start = saturated(table), saturated(lengths)
-    table = jnp.where((table >= 0) & (table < pages), table, pages)  # Every missing page becomes one past the last.
+    # Every missing page becomes one past the last.
+    table = jnp.where((table >= 0) & (table < pages), table, pages)
     first_slots = page_size * jnp.arange(table.shape[1], dtype=jnp.int32)[None]
 
     def slots_filled(length: jax.Array) -> jax.Array:
@@ -72,7 +87,10 @@ def _place(table: jax.Array, lengths: jax.Array, pages: int, page_size: int, cou
     filled = slots_filled(jnp.maximum(start, ~start))
     receives = (start >= 0)[:, None] & (slots_filled(start + count) > filled)
     per_page = jnp.zeros(pages + 1, jnp.int32)
-    in_use, writers = per_page.at[table].max(filled), per_page.at[table].add(receives.astype(jnp.int32))
+    in_use, writers = (
+        per_page.at[table].max(filled),
+        per_page.at[table].add(receives.astype(jnp.int32)),
+    )
     refusals = jnp.stack(
         [
             start < 0,
@@ -101,7 +119,12 @@ def _replicated(x: jax.Array) -> jax.Array:
 
 
 def _check(
-    k_pages: jax.Array, v_pages: jax.Array, table: jax.Array, lengths: jax.Array, k: jax.Array, v: jax.Array
+    k_pages: jax.Array,
+    v_pages: jax.Array,
+    table: jax.Array,
+    lengths: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
 ) -> None:
     if k_pages.ndim != 4 or v_pages.ndim != 4 or k_pages.shape[:3] != v_pages.shape[:3]:
         raise ValueError(
@@ -119,6 +142,10 @@ def _check(
         raise ValueError(f"k must be (batch, tokens, heads, features), got {k.shape}")
     for name, new, old in (("k", k, k_pages), ("v", v, v_pages)):
         if new.shape != (expected := (table.shape[0], k.shape[1], *old.shape[2:])):
-            raise ValueError(f"{name} must have shape {expected} to fit page_table and {name}_pages, got {new.shape}")
+            raise ValueError(
+                f"{name} must have shape {expected} to fit page_table and {name}_pages, got {new.shape}"
+            )
         if new.dtype != old.dtype:
-            raise TypeError(f"{name} must have the dtype of {name}_pages, {old.dtype}, got {new.dtype}")
+            raise TypeError(
+                f"{name} must have the dtype of {name}_pages, {old.dtype}, got {new.dtype}"
+            )

@@ -49,25 +49,33 @@ def ring_attention(
 ) -> Any:
     """This device's rows of `attention` over a sequence that `shard_map` has split along `axis_name`.
 
-    `q`, `k`, `v`, positions, segment ids and `masks.valid` are this device's part. A bias or a boolean mask has this
-    device's queries and all the keys, (*B, H, T, devices * S); one without a query axis may have only its keys.
+    `q`, `k`, `v`, positions, segment ids and `masks.valid` are this device's part. A bias or a
+    boolean mask has this device's queries and all the keys, (*B, H, T, devices * S); one without a
+    query axis may have only its keys.
 
-    `ix.q` and `ix.kv` count along the whole sequence, so the arrays that callbacks index with them must be whole.
-    Positions default to those indices. Pass positions for any other split, such as a zigzag.
+    `ix.q` and `ix.kv` count along the whole sequence, so the arrays that callbacks index with them
+    must be whole. Positions default to those indices. Pass positions for any other split, such as a
+    zigzag.
     """
     q, k, v = arguments.checked_arrays(q, k, v)
     axes = axis_name if isinstance(axis_name, tuple) else (axis_name,)
     manual = jax.sharding.get_abstract_mesh().manual_axes
     if not axes or not set(axes) <= set(manual):
-        raise ValueError(f"axis_name must be among the axes of an enclosing shard_map, {manual}, got {axis_name!r}")
+        raise ValueError(
+            f"axis_name must be among the axes of an enclosing shard_map, {manual}, got {axis_name!r}"
+        )
     if axes != tuple(axis for axis in manual if axis in axes):
-        raise ValueError(f"axis_name must list its axes once each in the mesh's order, {manual}, got {axis_name!r}")
+        raise ValueError(
+            f"axis_name must list its axes once each in the mesh's order, {manual}, got {axis_name!r}"
+        )
     devices, device = lax.axis_size(axes), lax.axis_index(axes)
     if k.shape[-3] == 1 and devices > 1:
         raise ValueError(
             f"k must have at least 2 keys on each device, got shape {k.shape}: gather it, and use attention"
         )
-    q_indices, kv_indices = (device * x.shape[-3] + jnp.arange(x.shape[-3], dtype=jnp.int32) for x in (q, k))
+    q_indices, kv_indices = (
+        device * x.shape[-3] + jnp.arange(x.shape[-3], dtype=jnp.int32) for x in (q, k)
+    )
     keywords = Keywords(
         mask=mask,
         bias=bias,
@@ -88,14 +96,18 @@ def ring_attention(
     q, _ = sharding.vary_alike([q, device])
     step, inputs = api.prepare("ring_attention", (q, k, v), keywords, precision, backend)
     results = api.run(Ring(**vars(step), axes=axes) if devices > 1 else step, inputs)
-    out, lse = arguments.unless_positions_overflow(results, q_positions=q_positions, kv_positions=kv_positions)
+    out, lse = arguments.unless_positions_overflow(
+        results, q_positions=q_positions, kv_positions=kv_positions
+    )
     return (out.astype(q.dtype), lse) if return_lse else out.astype(q.dtype)
 
 
 def _unless_hidden(problem: Problem, work: Callable[[Any], Any], state: Any) -> Any:
     if problem.mask is None:
         return work(state)
-    return lax.cond(schedule.in_use(problem.mask, problem.lengths, 0).any(), work, lambda state: state, state)
+    return lax.cond(
+        schedule.in_use(problem.mask, problem.lengths, 0).any(), work, lambda state: state, state
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -119,7 +131,9 @@ class Ring(Attention):
         rules = dataclasses.replace(self.rules, dropout_gain=1.0)
         return merged.finish(dataclasses.replace(problem, rules=rules))
 
-    def pull(self, problem: Problem, rows: Rows, d_out: Array, operands: Sequence[int]) -> Cotangents:
+    def pull(
+        self, problem: Problem, rows: Rows, d_out: Array, operands: Sequence[int]
+    ) -> Cotangents:
         rows = rows._replace(expected_sum=None)  # No step sees all the keys.
         route, numbers = Route.of(problem, self.axes), [0, 1, *(2 + i for i in operands)]
         travelling = {i: _zeros(route.arrays[i]) for i in numbers if i in route.travelling}
@@ -127,10 +141,15 @@ class Ring(Attention):
 
         def add(step: Problem, first: Array, state: Any) -> Any:
             (per_query, sums), own = state, Attention.pull(self, step, rows, d_out, operands)
-            parts = {i: x.astype(sums[i].dtype) for i, x in zip(numbers, (own.k, own.v, *own.operands), strict=True)}
+            parts = {
+                i: x.astype(sums[i].dtype)
+                for i, x in zip(numbers, (own.k, own.v, *own.operands), strict=True)
+            }
             for i, part in parts.items():
                 if i in route.spanning:
-                    parts[i] = lax.dynamic_update_slice_in_dim(sums[i], part, first, route.spanning[i])
+                    parts[i] = lax.dynamic_update_slice_in_dim(
+                        sums[i], part, first, route.spanning[i]
+                    )
                 elif i not in route.travelling:
                     parts[i] = sums[i] + part
             return jax.tree.map(jnp.add, per_query, (own.q, own.row_sums)), parts
@@ -150,7 +169,9 @@ class Ring(Attention):
         """Forward mode and higher derivatives gather the keys."""
         route, first = Route.of(Problem.of(self.rules, inputs), self.axes), self.rules.first_operand
         k, v, *operands = (
-            lax.all_gather(x, self.axes, axis=route.travelling[i], tiled=True) if i in route.travelling else x
+            lax.all_gather(x, self.axes, axis=route.travelling[i], tiled=True)
+            if i in route.travelling
+            else x
             for i, x in enumerate(route.arrays)
         )
         return super().plain((inputs[0], k, v, *inputs[3:first], *operands))

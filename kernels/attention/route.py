@@ -19,7 +19,8 @@ Numbered = dict[int, Array]
 class Route:
     """What becomes of `arrays`, which are k, v and the programs' operands, as the ring turns.
 
-    Those with this device's keys travel. Those with all the keys are cut for each step. The rest stay as they are.
+    Those with this device's keys travel. Those with all the keys are cut for each step. The rest
+    stay as they are.
     """
 
     problem: Problem
@@ -35,7 +36,11 @@ class Route:
         from_end = [3, 3, *(1 + table for x in callbacks for table in x.program.tables)]
         key_axes = {i: x.ndim - n for i, (x, n) in enumerate(zip(arrays, from_end, strict=True))}
         travelling, spanning = (
-            {i: axis for i, axis in key_axes.items() if arrays[i].shape[axis] == shards * problem.lengths[1]}
+            {
+                i: axis
+                for i, axis in key_axes.items()
+                if arrays[i].shape[axis] == shards * problem.lengths[1]
+            }
             for shards in (1, lax.axis_size(axes))
         )
         return cls(problem, axes, arrays, travelling, spanning)
@@ -43,7 +48,9 @@ class Route:
     def with_arrays(self, replaced: dict[int, Array]) -> Problem:
         """The problem without its sinks, which count once and not at every step."""
         rules = dataclasses.replace(self.problem.rules, has_sinks=False)
-        return Problem.of(rules, [self.problem.q, *(replaced.get(i, x) for i, x in enumerate(self.arrays))])
+        return Problem.of(
+            rules, [self.problem.q, *(replaced.get(i, x) for i, x in enumerate(self.arrays))]
+        )
 
     def pass_on(self, tree: Any) -> Any:
         """Gives arrays to the next device in one message, as XLA overlaps only one at a time with a kernel."""
@@ -51,30 +58,47 @@ class Route:
         if not arrays:
             return tree
         words, devices = [*map(_as_words, arrays)], lax.axis_size(self.axes)
-        message = lax.ppermute(jnp.concatenate(words), self.axes, [(i, (i + 1) % devices) for i in range(devices)])
-        return structure.unflatten(map(_from_words, jnp.split(message, np.cumsum([*map(len, words)])[:-1]), arrays))
+        message = lax.ppermute(
+            jnp.concatenate(words), self.axes, [(i, (i + 1) % devices) for i in range(devices)]
+        )
+        return structure.unflatten(
+            map(_from_words, jnp.split(message, np.cumsum([*map(len, words)])[:-1]), arrays)
+        )
 
-    def fold(self, step: Callable[[Problem, Array, Any], Any], state: Any, sums: Numbered) -> tuple[Any, Numbered]:
+    def fold(
+        self, step: Callable[[Problem, Array, Any], Any], state: Any, sums: Numbered
+    ) -> tuple[Any, Numbered]:
         """Calls `step(problem, first key, state) -> (state, terms)` for each device's keys, this one's first.
 
-        Each block's `sums` follow it round, one step behind, and collect its terms. They end one device short of home.
+        Each block's `sums` follow it round, one step behind, and collect its terms. They end one
+        device short of home.
         """
         length, devices = self.problem.lengths[1], lax.axis_size(self.axes)
 
         @jax.jit  # The last step, which sends no block, shares its trace with the loop.
         def visit(turns: Array, block: Numbered, state: Any) -> Any:
             first = (lax.axis_index(self.axes) - turns) % devices * length
-            cut = {i: lax.dynamic_slice_in_dim(self.arrays[i], first, length, x) for i, x in self.spanning.items()}
+            cut = {
+                i: lax.dynamic_slice_in_dim(self.arrays[i], first, length, x)
+                for i, x in self.spanning.items()
+            }
             return step(self.with_arrays(block | cut), first, state)
 
-        def turn(turns: Array, block: Numbered, state: Any, sums: Numbered, *, is_last: bool = False) -> Any:
+        def turn(
+            turns: Array, block: Numbered, state: Any, sums: Numbered, *, is_last: bool = False
+        ) -> Any:
             # Neither depends on the other, so the next block travels while this one is computed.
             following, sums = self.pass_on(({} if is_last else block, sums))
             state, terms = visit(turns, block, state)
             return following, state, {i: x + terms[i] for i, x in sums.items()}
 
-        own, turns = {i: self.arrays[i] for i in self.travelling}, jnp.arange(devices, dtype=jnp.int32)
-        carry, _ = lax.scan(lambda carry, n: (turn(n, *carry), None), (own, state, sums), turns[:-1])
+        own, turns = (
+            {i: self.arrays[i] for i in self.travelling},
+            jnp.arange(devices, dtype=jnp.int32),
+        )
+        carry, _ = lax.scan(
+            lambda carry, n: (turn(n, *carry), None), (own, state, sums), turns[:-1]
+        )
         return turn(turns[-1], *carry, is_last=True)[1:]
 
 
@@ -84,4 +108,8 @@ def _as_words(array: Array) -> Array:
 
 
 def _from_words(words: Array, like: Array) -> Array:
-    return (words.astype(jnp.uint8) if like.itemsize == 1 else words).view(like.dtype).reshape(like.shape)
+    return (
+        (words.astype(jnp.uint8) if like.itemsize == 1 else words)
+        .view(like.dtype)
+        .reshape(like.shape)
+    )

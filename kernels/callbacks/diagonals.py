@@ -11,7 +11,8 @@ _COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 
 def on_diagonals(nodes: Sequence[Node], sizes: Sequence[int], row: int, column: int) -> set[Node]:
     """Those of the ordered `nodes`."""
-    drifts: dict[Node, int | None] = {}  # How much a value grows when both indices grow by 1, where that is constant.
+    # How much a value grows when both indices grow by 1, where that is constant.
+    drifts: dict[Node, int | None] = {}
     sizes_of: dict[Node, float] = {}  # A bound on each value, were it not to wrap.
     for node in nodes:
         args = [drifts[arg] for arg in node.inputs]
@@ -23,8 +24,15 @@ def on_diagonals(nodes: Sequence[Node], sizes: Sequence[int], row: int, column: 
         elif node.eqn is None:
             drift = None if node.index is None else 1
         else:
-            drift = _drift(node, known, wraps=any(sizes_of[arg] >= 2**31 for arg in node.inputs)) if any(known) else 0
-        drifts[node], sizes_of[node] = drift, _size(node, sizes, [sizes_of[arg] for arg in node.inputs])
+            drift = (
+                _drift(node, known, wraps=any(sizes_of[arg] >= 2**31 for arg in node.inputs))
+                if any(known)
+                else 0
+            )
+        drifts[node], sizes_of[node] = (
+            drift,
+            _size(node, sizes, [sizes_of[arg] for arg in node.inputs]),
+        )
     return {node for node in nodes if drifts[node] == 0}
 
 
@@ -55,5 +63,9 @@ def _drift(node: Node, args: Sequence[int], *, wraps: bool) -> int | None:
         case name if name in _COMPARISONS and not wraps and args[0] == args[1]:
             return 0
         case "convert_element_type" if _is_wide_integer(node):
-            return None if wraps and node.aval.dtype.itemsize > node.inputs[0].aval.dtype.itemsize else args[0]
+            return (
+                None
+                if wraps and node.aval.dtype.itemsize > node.inputs[0].aval.dtype.itemsize
+                else args[0]
+            )
     return None

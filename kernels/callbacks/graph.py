@@ -34,7 +34,8 @@ class Node:
     inputs: tuple["Node", ...] = ()
     position: int = 0
     literal: Any = None
-    array: Any = None  # A captured array, or one with the problem's rank of which this is an element.
+    # A captured array, or one with the problem's rank of which this is an element.
+    array: Any = None
     index: int | None = None  # It is the index along this axis.
     extent: int = 0  # If not 0, it is an element that stands for the index along an axis this long.
     source: source_info_util.SourceInfo | None = None  # The line of the callback that made it.
@@ -46,7 +47,10 @@ class Node:
     @property
     def uncast(self) -> "Node":
         """The value before casts that leave its dtype, such as those that mark it as varying inside `shard_map`."""
-        is_cast = self.name in ("pvary", "convert_element_type") and self.inputs[0].aval.dtype == self.aval.dtype
+        is_cast = (
+            self.name in ("pvary", "convert_element_type")
+            and self.inputs[0].aval.dtype == self.aval.dtype
+        )
         return self.inputs[0].uncast if is_cast else self
 
     @property
@@ -79,19 +83,28 @@ def definition(composite: core.JaxprEqn) -> core.Jaxpr:
 
 
 def apply(
-    fn: Callable[..., Sequence[jax.Array]], inputs: Sequence[Node], source: source_info_util.SourceInfo | None
+    fn: Callable[..., Sequence[jax.Array]],
+    inputs: Sequence[Node],
+    source: source_info_util.SourceInfo | None,
 ) -> list[Node]:
     """The nodes of `fn(*inputs)`."""
     return build(jax.make_jaxpr(fn)(*(node.aval for node in inputs)), inputs, source)
 
 
-def build(jaxpr: Any, inputs: Sequence[Node], source: source_info_util.SourceInfo | None = None) -> list[Node]:
-    """The nodes of a jaxpr's results, with calls inlined. A cached call's own lines may be another caller's."""
+def build(
+    jaxpr: Any, inputs: Sequence[Node], source: source_info_util.SourceInfo | None = None
+) -> list[Node]:
+    """The nodes of a jaxpr's results, with calls inlined.
+
+    A cached call's own lines may be another caller's.
+    """
     constants = [Node(jax.typeof(array), array=array) for array in getattr(jaxpr, "consts", ())]
     nodes = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
 
     def read(atoms: Sequence[Any]) -> tuple[Node, ...]:
-        return tuple(Node(x.aval, literal=x.val) if isinstance(x, core.Literal) else nodes[x] for x in atoms)
+        return tuple(
+            Node(x.aval, literal=x.val) if isinstance(x, core.Literal) else nodes[x] for x in atoms
+        )
 
     for eqn in jaxpr.eqns:
         args, line = read(eqn.invars), source or eqn.source_info
@@ -102,7 +115,10 @@ def build(jaxpr: Any, inputs: Sequence[Node], source: source_info_util.SourceInf
         else:
             axes = frozenset().union(*(arg.axes for arg in args))
             per_element = any(arg.per_element for arg in args)
-            results = [Node(x.aval, axes, per_element, eqn, args, i, source=line) for i, x in enumerate(eqn.outvars)]
+            results = [
+                Node(x.aval, axes, per_element, eqn, args, i, source=line)
+                for i, x in enumerate(eqn.outvars)
+            ]
         nodes.update(zip(eqn.outvars, results, strict=True))
     return list(read(jaxpr.outvars))
 
@@ -113,8 +129,13 @@ def _is_negative_index(node: Node) -> bool:
     return node.inputs[0].index is not None or node.inputs[0].extent > 0
 
 
-def in_order(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda node: False) -> list[Node]:
-    """The nodes that `roots` need, each after its inputs. The inputs of a node that `stop` accepts are left out."""
+def in_order(
+    roots: Iterable[Node], stop: Callable[[Node], bool] = lambda node: False
+) -> list[Node]:
+    """The nodes that `roots` need, each after its inputs.
+
+    The inputs of a node that `stop` accepts are left out.
+    """
     ordered: dict[Node, None] = {}
     stack = [(root, False) for root in reversed(list(roots))]
     while stack:
@@ -132,7 +153,9 @@ def components(node: Node) -> list[Node] | None:
         return components(node.inputs[0])
     if node.is_scalar:
         return [node]
-    if node.name == "convert_element_type" and np.can_cast(node.inputs[0].aval.dtype, node.aval.dtype):
+    if node.name == "convert_element_type" and np.can_cast(
+        node.inputs[0].aval.dtype, node.aval.dtype
+    ):
         return components(node.inputs[0])
     if node.name not in ("concatenate", "stack"):
         return None

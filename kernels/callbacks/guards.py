@@ -1,7 +1,7 @@
 """Keeps a derivative that is NaN or infinite where a mask hides it out of the gradients.
 
-What XLA computes beforehand knows nothing of the mask. But a hidden element's cotangent is exactly 0, so there each
-primitive is differentiated as if 0 times anything were 0.
+What XLA computes beforehand knows nothing of the mask. But a hidden element's cotangent is exactly
+0, so there each primitive is differentiated as if 0 times anything were 0.
 """
 
 import functools
@@ -24,8 +24,30 @@ _CUSTOM = frozenset({"custom_jvp_call", "custom_vjp_call", "cond"})
 _MIXING = frozenset({"dot_general", "reduce_max", "reduce_min", "reduce_prod", "custom_jvp_call"})
 # Their derivatives are finite constants.
 _LINEAR = frozenset(
-    {"add", "add_any", "sub", "neg", "abs", "sign", "max", "min", "clamp", "select_n", "floor", "ceil", "round"}
-    | {"convert_element_type", "copy", "stop_gradient", "pvary", "name", "bitcast_convert_type", "nextafter"}
+    {
+        "add",
+        "add_any",
+        "sub",
+        "neg",
+        "abs",
+        "sign",
+        "max",
+        "min",
+        "clamp",
+        "select_n",
+        "floor",
+        "ceil",
+        "round",
+    }
+    | {
+        "convert_element_type",
+        "copy",
+        "stop_gradient",
+        "pvary",
+        "name",
+        "bitcast_convert_type",
+        "nextafter",
+    }
 )
 
 
@@ -51,7 +73,9 @@ def _is_real(x: Array | jax.core.ShapedArray) -> bool:
 
 def _broadcast(x: Array, like: jax.core.ShapedArray) -> Array:
     sharded = None if like.sharding.mesh.empty else like.sharding
-    return x if jnp.shape(x) == like.shape else jnp.broadcast_to(x, like.shape, out_sharding=sharded)
+    return (
+        x if jnp.shape(x) == like.shape else jnp.broadcast_to(x, like.shape, out_sharding=sharded)
+    )
 
 
 def _elementwise(fn: Function) -> Function:
@@ -60,8 +84,15 @@ def _elementwise(fn: Function) -> Function:
         return pull(jnp.ones_like(result))[0]
 
     def rule(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
-        result, moving = guarded(*primals), [i for i, x in enumerate(tangents) if not isinstance(x, SymbolicZero)]
-        slopes = {i: _elementwise(functools.partial(slope, i))(*primals) for i in moving if _is_real(primals[i])}
+        result, moving = (
+            guarded(*primals),
+            [i for i, x in enumerate(tangents) if not isinstance(x, SymbolicZero)],
+        )
+        slopes = {
+            i: _elementwise(functools.partial(slope, i))(*primals)
+            for i in moving
+            if _is_real(primals[i])
+        }
         terms = [_times(tangents[i], x).astype(result.dtype) for i, x in slopes.items()]
         return result, functools.reduce(jnp.add, terms) if terms else jnp.zeros_like(result)
 
@@ -75,9 +106,13 @@ def _mixing(fn: Function, is_ordinary: Function) -> Function:
 
     def rule(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
         result = guarded(*primals)
-        cleaned = [jnp.where(is_ordinary(x), x, 1) if _is_real(jax.typeof(x)) else x for x in primals]
+        cleaned = [
+            jnp.where(is_ordinary(x), x, 1) if _is_real(jax.typeof(x)) else x for x in primals
+        ]
         tangent = jax.jvp(fn, cleaned, list(tangents))[1]
-        return result, _times(tangent, jnp.where(is_ordinary(result), jnp.ones_like(result), jnp.nan))
+        return result, _times(
+            tangent, jnp.where(is_ordinary(result), jnp.ones_like(result), jnp.nan)
+        )
 
     guarded = jax.custom_jvp(lambda *args: fn(*args))
     guarded.defjvp(rule)
@@ -94,10 +129,14 @@ def _product(a: Array, b: Array) -> Array:
     return jnp.where(is_zero, 0, a) * jnp.where(is_zero, 0, b)
 
 
-def _batch(axis: MappedAxis, args: Sequence[Array], dims: Sequence[int | None]) -> tuple[Array, int | None]:
+def _batch(
+    axis: MappedAxis, args: Sequence[Array], dims: Sequence[int | None]
+) -> tuple[Array, int | None]:
     if all(dim is None for dim in dims):
         return _times_p.bind(*args), None
-    spread = functools.partial(batching.bdim_at_front, size=axis.size, mesh_axis=axis.explicit_mesh_axis)
+    spread = functools.partial(
+        batching.bdim_at_front, size=axis.size, mesh_axis=axis.explicit_mesh_axis
+    )
     return _times(*map(spread, args, dims)), 0
 
 
@@ -105,5 +144,9 @@ _times_p = core.Primitive("tilemax_times")
 _times_p.def_impl(_product)
 _times_p.def_abstract_eval(lambda a, b: a.update(weak_type=a.weak_type and b.weak_type))
 mlir.register_lowering(_times_p, mlir.lower_fun(_product, multiple_results=False))
-ad.defbilinear(_times_p, lambda cotangent, a, b: _times(cotangent, b), lambda cotangent, a, b: _times(a, cotangent))
+ad.defbilinear(
+    _times_p,
+    lambda cotangent, a, b: _times(cotangent, b),
+    lambda cotangent, a, b: _times(a, cotangent),
+)
 batching.fancy_primitive_batchers[_times_p] = _batch

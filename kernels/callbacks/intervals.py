@@ -16,7 +16,10 @@ from tilemax.kernels.callbacks.program import Program, over_axes
 
 
 class Interval(NamedTuple):
-    """Inclusive bounds, with False < True. Those of floats mean something only where they are equal."""
+    """Inclusive bounds, with False < True.
+
+    Those of floats mean something only where they are equal.
+    """
 
     low: Any
     high: Any
@@ -25,8 +28,13 @@ class Interval(NamedTuple):
 def bound(
     program: Program, index: Mapping[int, Interval], operands: Sequence[Interval | None], rank: int
 ) -> list[Interval]:
-    """Bounds the results. All arrays have this `rank` and broadcast together. None stands for a table, or no bounds."""
-    return _Bounder(rank).run(program.jaxpr, [*(index.get(axis) for axis in range(program.rank)), *operands])
+    """Bounds the results.
+
+    All arrays have this `rank` and broadcast together. None stands for a table, or no bounds.
+    """
+    return _Bounder(rank).run(
+        program.jaxpr, [*(index.get(axis) for axis in range(program.rank)), *operands]
+    )
 
 
 def over(array: jax.Array, axes: tuple[int, ...]) -> Interval | None:
@@ -37,8 +45,13 @@ def over(array: jax.Array, axes: tuple[int, ...]) -> Interval | None:
         return Interval(array.min(axes), array.max(axes))
     # As floats, -0 would pass for 0, and XLA's reductions may drop NaN.
     bits = lax.bitcast_convert_type(array, f"uint{jax.dtypes.itemsize_bits(array.dtype)}")
-    value, is_constant = lax.bitcast_convert_type(bits.min(axes), array.dtype), bits.min(axes) == bits.max(axes)
-    return _where(is_constant, Interval(value, value), Interval(jnp.ones_like(value), jnp.full_like(value, 2)))
+    value, is_constant = (
+        lax.bitcast_convert_type(bits.min(axes), array.dtype),
+        bits.min(axes) == bits.max(axes),
+    )
+    return _where(
+        is_constant, Interval(value, value), Interval(jnp.ones_like(value), jnp.full_like(value, 2))
+    )
 
 
 class _Bounder:
@@ -55,7 +68,9 @@ class _Bounder:
             return known[atom]
 
         for eqn in jaxpr.eqns:
-            known.update(zip(eqn.outvars, self.step(eqn, [read(atom) for atom in eqn.invars]), strict=True))
+            known.update(
+                zip(eqn.outvars, self.step(eqn, [read(atom) for atom in eqn.invars]), strict=True)
+            )
         return [read(atom) for atom in jaxpr.outvars]
 
     def step(self, eqn: Any, args: Sequence[Any]) -> Sequence[Any]:
@@ -66,17 +81,27 @@ class _Bounder:
         if eqn.primitive.name in graph.RESHAPES:
             return args[:1]
         if eqn.primitive.name in _RULES and all(aval.dtype.kind in "bi" for aval in avals):
-            (result, sound), (otherwise,) = _RULES[eqn.primitive.name](*args, dtype=avals[-1].dtype), unknown
+            (result, sound), (otherwise,) = (
+                _RULES[eqn.primitive.name](*args, dtype=avals[-1].dtype),
+                unknown,
+            )
             if sound is not False:
                 return [_where(sound, result, otherwise)]
 
         def exactly(*values: jax.Array) -> list[jax.Array]:
-            results = graph.bind(eqn, [x.reshape(aval.shape) for x, aval in zip(values, avals, strict=False)])
+            results = graph.bind(
+                eqn, [x.reshape(aval.shape) for x, aval in zip(values, avals, strict=False)]
+            )
             return [jnp.reshape(x, ()) for x in results]
 
         points = over_axes(exactly, self.rank, [x.low for x in args])
-        all_points = functools.reduce(jnp.logical_and, [x.low == x.high for x in args], jnp.bool_(True))
-        return [_where(all_points, Interval(x, x), otherwise) for x, otherwise in zip(points, unknown, strict=True)]
+        all_points = functools.reduce(
+            jnp.logical_and, [x.low == x.high for x in args], jnp.bool_(True)
+        )
+        return [
+            _where(all_points, Interval(x, x), otherwise)
+            for x, otherwise in zip(points, unknown, strict=True)
+        ]
 
     def between(self, low: Any, high: Any, dtype: Any) -> Interval:
         return Interval(*(jnp.asarray(x, dtype).reshape((1,) * self.rank) for x in (low, high)))
@@ -95,7 +120,9 @@ _Ruling = tuple[Interval, Any]
 
 def _where(condition: Any, a: Interval, b: Interval) -> Interval:
     return (
-        a if condition is True else Interval(jnp.where(condition, a.low, b.low), jnp.where(condition, a.high, b.high))
+        a
+        if condition is True
+        else Interval(jnp.where(condition, a.low, b.low), jnp.where(condition, a.high, b.high))
     )
 
 
@@ -107,7 +134,9 @@ def _at_corners(function: Callable[..., jax.Array]) -> Callable[..., _Ruling]:
     """For arithmetic that is monotonic in each argument unless it overflows, which a float32 estimate detects."""
 
     def rule(a: Interval, b: Interval, *, dtype: np.dtype) -> _Ruling:
-        estimate = _spanning([function(x.astype(jnp.float32), y.astype(jnp.float32)) for x in a for y in b])
+        estimate = _spanning(
+            [function(x.astype(jnp.float32), y.astype(jnp.float32)) for x in a for y in b]
+        )
         fits = jnp.maximum(-estimate.low, estimate.high) < 0.999 * jnp.iinfo(dtype).max
         return _spanning([function(x, y) for x in a for y in b]), fits
 
@@ -126,7 +155,9 @@ def _comparison(function: Callable[..., jax.Array]) -> Callable[..., _Ruling]:
 
 
 def _equal(a: Interval, b: Interval, *, dtype: np.dtype) -> _Ruling:
-    return Interval((a.low == b.high) & (a.high == b.low), (a.low <= b.high) & (b.low <= a.high)), True
+    return Interval(
+        (a.low == b.high) & (a.high == b.low), (a.low <= b.high) & (b.low <= a.high)
+    ), True
 
 
 def _not(a: Interval, *, dtype: np.dtype) -> _Ruling:
@@ -153,7 +184,9 @@ def _quotient(a: Interval, b: Interval, *, dtype: np.dtype) -> _Ruling:
 def _remainder(a: Interval, b: Interval, *, dtype: np.dtype) -> _Ruling:
     one_period = (b.low == b.high) & (lax.div(a.low, b.low) == lax.div(a.high, b.low))
     any_period = Interval(jnp.where(a.low < 0, 1 - b.high, 0), b.high - 1)
-    return _where(one_period, Interval(lax.rem(a.low, b.low), lax.rem(a.high, b.low)), any_period), b.low > 0
+    return _where(
+        one_period, Interval(lax.rem(a.low, b.low), lax.rem(a.high, b.low)), any_period
+    ), b.low > 0
 
 
 def _shift(a: Interval, bits: Interval, *, dtype: np.dtype) -> _Ruling:
@@ -168,7 +201,9 @@ def _select(which: Interval, *cases: Interval, dtype: np.dtype) -> _Ruling:
 
 
 def _convert(a: Interval, *, dtype: np.dtype) -> _Ruling:
-    return Interval(a.low.astype(dtype), a.high.astype(dtype)), bool(np.can_cast(a.low.dtype, dtype))
+    return Interval(a.low.astype(dtype), a.high.astype(dtype)), bool(
+        np.can_cast(a.low.dtype, dtype)
+    )
 
 
 _RULES: dict[str, Callable[..., _Ruling]] = {

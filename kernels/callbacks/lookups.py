@@ -50,7 +50,8 @@ class View:
     def read(self, flat_table: jax.Array, value_of: Callable[[Node], jax.Array]) -> jax.Array:
         indices = [jnp.reshape(value_of(term.index), ()) for term in self.terms]
         clamped = [
-            jnp.clip(x, 0, min(term.last, jnp.iinfo(x.dtype).max)) for term, x in zip(self.terms, indices, strict=True)
+            jnp.clip(x, 0, min(term.last, jnp.iinfo(x.dtype).max))
+            for term, x in zip(self.terms, indices, strict=True)
         ]
         flat_index = jnp.int32(self.offset)
         for term, index in zip(self.terms, clamped, strict=True):
@@ -67,7 +68,11 @@ def view_of(node: Node, is_table: Callable[[Node], bool]) -> View | None:
     if node.name not in (*graph.RESHAPES, "dynamic_slice", "slice", "gather"):
         return None
     source = node.inputs[0]
-    parent = View(source, tuple(_long(source.aval.shape))) if is_table(source) else view_of(source, is_table)
+    parent = (
+        View(source, tuple(_long(source.aval.shape)))
+        if is_table(source)
+        else view_of(source, is_table)
+    )
     if parent is None:
         return None
     if node.name in graph.RESHAPES:
@@ -101,9 +106,17 @@ def _window(node: Node) -> tuple[dict[int, Any], Sequence[int], Any] | None:
         return dict(enumerate(node.inputs[1:])), params["slice_sizes"], None
     if node.name == "slice":
         contiguous = set(params["strides"] or [1]) == {1}
-        return (dict(enumerate(params["start_indices"])), node.aval.shape, None) if contiguous else None
+        return (
+            (dict(enumerate(params["start_indices"])), node.aval.shape, None)
+            if contiguous
+            else None
+        )
     numbers, indices = params["dimension_numbers"], graph.components(node.inputs[1])
-    if indices is None or len(indices) != len(numbers.start_index_map) or numbers.operand_batching_dims:
+    if (
+        indices is None
+        or len(indices) != len(numbers.start_index_map)
+        or numbers.operand_batching_dims
+    ):
         return None
     fill = params["fill_value"] if params["mode"] == lax.GatherScatterMode.FILL_OR_DROP else None
     return dict(zip(numbers.start_index_map, indices, strict=True)), params["slice_sizes"], fill

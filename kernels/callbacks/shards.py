@@ -1,7 +1,7 @@
 """Keeps a captured array sharded where a callback indexes it by one of the problem's own axes.
 
-Taking elements at computed indices needs the whole array on every device. So that axis of the array becomes an axis
-of an operand, which is then sharded as the problem is.
+Taking elements at computed indices needs the whole array on every device. So that axis of the array
+becomes an axis of an operand, which is then sharded as the problem is.
 """
 
 import math
@@ -22,9 +22,15 @@ def lookups_on_a_mesh(roots: Sequence[Node], elements: Collection[Node]) -> list
     constants: set[Node] = set()
     found = []
     for node in graph.in_order(roots):
-        if not (node.per_element or node.axes or node in elements) and constants.issuperset(node.inputs):
+        if not (node.per_element or node.axes or node in elements) and constants.issuperset(
+            node.inputs
+        ):
             constants.add(node)
-        elif node.name == "dynamic_slice" and node.inputs[0] in constants and _on_a_mesh(source := node.inputs[0]):
+        elif (
+            node.name == "dynamic_slice"
+            and node.inputs[0] in constants
+            and _on_a_mesh(source := node.inputs[0])
+        ):
             node.inputs = Node(source.aval, array=_value(source)), *node.inputs[1:]
             found.append(node)
     return found
@@ -44,8 +50,13 @@ def _value(constant: Node) -> Any:
     return known[constant]
 
 
-def peel(node: Node, sizes: tuple[int, ...], may_vary: Callable[[Collection[int]], bool]) -> Node | None:
-    """Has a slice read from this batch entry's or head's own part of its array. Returns that part, as an element."""
+def peel(
+    node: Node, sizes: tuple[int, ...], may_vary: Callable[[Collection[int]], bool]
+) -> Node | None:
+    """Has a slice read from this batch entry's or head's own part of its array.
+
+    Returns that part, as an element.
+    """
     source, *starts = node.inputs
     shape = source.aval.shape
     dims: dict[int, int] = {}  # The problem's axis -> the array's.

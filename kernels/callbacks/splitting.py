@@ -15,7 +15,20 @@ from tilemax.kernels.transforms.settings import relaxed_promotion
 
 # A kernel does these as exactly as XLA, and for less than a load costs.
 _CHEAP = frozenset(
-    {"add", "sub", "mul", "neg", "abs", "sign", "min", "max", "clamp", "select_n", "convert_element_type", "pvary"}
+    {
+        "add",
+        "sub",
+        "mul",
+        "neg",
+        "abs",
+        "sign",
+        "min",
+        "max",
+        "clamp",
+        "select_n",
+        "convert_element_type",
+        "pvary",
+    }
     | {"eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor", "not"}
     | {"shift_left", "shift_right_logical", "shift_right_arithmetic", "tilemax_multiply_high"}
 )
@@ -35,19 +48,23 @@ def split(
 ) -> tuple[Program, list[jax.Array]]:
     """Traces `fn(*values, index, *elements)` on scalars, for a problem whose axes have these `sizes`.
 
-    `index` is a tuple with an int32 per axis. `elements` are those of `arrays`, which have the problem's rank and may
-    be broadcast. `fn` returns a scalar or a tuple of them. The first arrays may be parts of the indices along longer
-    axes, whose lengths are then `extents`.
+    `index` is a tuple with an int32 per axis. `elements` are those of `arrays`, which have the
+    problem's rank and may be broadcast. `fn` returns a scalar or a tuple of them. The first arrays
+    may be parts of the indices along longer axes, whose lengths are then `extents`.
 
-    The kernel supplies the indices along the `native` axes itself; the others become operands. `sides` are the axes
-    along a tile's rows and along its columns: nothing that varies along both is computed beforehand. A look-up that
-    does reads from a table inside the program or, without `tables`, becomes an operand of the full size after all.
+    The kernel supplies the indices along the `native` axes itself; the others become operands.
+    `sides` are the axes along a tile's rows and along its columns: nothing that varies along both
+    is computed beforehand. A look-up that does reads from a table inside the program or, without
+    `tables`, becomes an operand of the full size after all.
 
-    Returns the program and its operands. Those have the problem's rank, with size 1 where they do not vary, and
-    tables have one more axis.
+    Returns the program and its operands. Those have the problem's rank, with size 1 where they do
+    not vary, and tables have one more axis.
     """
     values = [Node(jax.core.ShapedArray((), dtype), per_element=True) for dtype in value_dtypes]
-    indices = [Node(jax.core.ShapedArray((), jnp.int32), frozenset({i}), index=i) for i in range(len(sizes))]
+    indices = [
+        Node(jax.core.ShapedArray((), jnp.int32), frozenset({i}), index=i)
+        for i in range(len(sizes))
+    ]
     elements = [Node(sharding.scalar_like(x), _varying_axes(x), array=x) for x in arrays]
     for node, extent in zip(elements, extents, strict=False):
         node.extent = extent
@@ -85,8 +102,14 @@ class _Splitter:
         for node in shards.lookups_on_a_mesh(roots, elements):
             if self.as_is(node) is None and (part := shards.peel(node, sizes, self.may_vary)):
                 self.elements.add(part)
-        if tables and len(self.rows) == len(self.columns) == 1 and self.rows | self.columns <= native:
-            self.diagonal = diagonals.on_diagonals(graph.in_order(roots), sizes, *self.rows, *self.columns)
+        if (
+            tables
+            and len(self.rows) == len(self.columns) == 1
+            and self.rows | self.columns <= native
+        ):
+            self.diagonal = diagonals.on_diagonals(
+                graph.in_order(roots), sizes, *self.rows, *self.columns
+            )
         self.roots = unrolling.unrolled(roots, self.is_operand, self.is_table)
 
     def two_sided(self, node: Node) -> bool:
@@ -94,7 +117,9 @@ class _Splitter:
 
     def may_vary(self, axes: Collection[int]) -> bool:
         """Whether a table may differ along these axes, and be sharded along them."""
-        return self.native.isdisjoint(axes) and (self.rows.isdisjoint(axes) or self.columns.isdisjoint(axes))
+        return self.native.isdisjoint(axes) and (
+            self.rows.isdisjoint(axes) or self.columns.isdisjoint(axes)
+        )
 
     def is_table(self, node: Node) -> bool:
         return not (node.per_element or self.two_sided(node))
@@ -104,7 +129,9 @@ class _Splitter:
             return False
         if node.eqn is None:
             return True
-        cheap = node.name in _CHEAP or (node.name in ("div", "rem") and node.aval.dtype.kind in "iu")
+        cheap = node.name in _CHEAP or (
+            node.name in ("div", "rem") and node.aval.dtype.kind in "iu"
+        )
         if cheap and node.is_scalar:
             return False
         if not self.two_sided(node):
@@ -114,7 +141,9 @@ class _Splitter:
         view = lookups.view_of(node, self.is_table)
         if view is None and node.name in graph.RESHAPES:
             return False
-        return node in self.diagonal or (view is not None and (not self.tables or self.as_is(node) is not None))
+        return node in self.diagonal or (
+            view is not None and (not self.tables or self.as_is(node) is not None)
+        )
 
     def as_is(self, node: Node) -> jax.Array | None:
         """If `node` is `array[ix.a, ix.b, ...]` over the whole of a captured array, that array, with our axes."""
@@ -124,14 +153,20 @@ class _Splitter:
         shape = view.table.aval.shape
         targets = {term.table_axis: term.index.index for term in view.terms}
         long = [dim for dim, size in enumerate(shape) if size != 1]
-        axes = [axis for dim in long if (axis := targets.get(dim)) is not None and self.sizes[axis] == shape[dim]]
+        axes = [
+            axis
+            for dim in long
+            if (axis := targets.get(dim)) is not None and self.sizes[axis] == shape[dim]
+        ]
         if not len(set(axes)) == len(long) == len(view.terms):
             return None
         array = jnp.reshape(view.table.array, [shape[dim] for dim in long])
         array = jnp.transpose(array, sorted(range(len(axes)), key=axes.__getitem__))
         return jnp.expand_dims(array, [axis for axis in range(len(self.sizes)) if axis not in axes])
 
-    def split(self, value_nodes: Sequence[Node], indices: Sequence[Node]) -> tuple[Program, list[jax.Array]]:
+    def split(
+        self, value_nodes: Sequence[Node], indices: Sequence[Node]
+    ) -> tuple[Program, list[jax.Array]]:
         nodes = graph.in_order(self.roots, stop=self.is_operand)
         hoisted = [node for node in nodes if self.is_operand(node)]
         operands = [self.widened(self.compute(node)) for node in hoisted]
@@ -139,8 +174,12 @@ class _Splitter:
         def is_flat(node: Node) -> bool:
             return node in hoisted and node.aval.size < lookups.TABLE_LIMIT
 
-        def program(values: Sequence[Any], index: Sequence[Any], given: Sequence[Any]) -> list[jax.Array]:
-            known: dict[Node, Any] = dict(zip([*value_nodes, *indices], [*values, *index], strict=True))
+        def program(
+            values: Sequence[Any], index: Sequence[Any], given: Sequence[Any]
+        ) -> list[jax.Array]:
+            known: dict[Node, Any] = dict(
+                zip([*value_nodes, *indices], [*values, *index], strict=True)
+            )
             flat = dict(zip(hoisted, given, strict=True))
             for node in nodes:
                 with source_info_util.user_context(node.source and node.source.traceback):
@@ -155,7 +194,9 @@ class _Splitter:
 
         rank = len(self.sizes)
         element_types = [jax.ShapeDtypeStruct(x.shape[rank:], x.dtype) for x in operands]
-        traced, used = Program.trace(program, [meshless.type_of(x.aval) for x in value_nodes], rank, element_types)
+        traced, used = Program.trace(
+            program, [meshless.type_of(x.aval) for x in value_nodes], rank, element_types
+        )
         return traced, [x for x, keep in zip(operands, used, strict=True) if keep]
 
     def along_diagonal(self, node: Node) -> bool:
@@ -171,7 +212,10 @@ class _Splitter:
 
     def widened(self, operand: jax.Array) -> jax.Array:
         """Many elements add to each entry of a table's cotangent, which 16 bits could not hold."""
-        narrow_table = operand.ndim > len(self.sizes) and operand.dtype in (jnp.bfloat16, jnp.float16)
+        narrow_table = operand.ndim > len(self.sizes) and operand.dtype in (
+            jnp.bfloat16,
+            jnp.float16,
+        )
         return operand.astype(jnp.float32) if narrow_table else operand
 
     def compute(self, node: Node) -> jax.Array:
@@ -181,21 +225,36 @@ class _Splitter:
             return node.array
         if (array := self.as_is(node)) is not None:
             return array
-        nodes = graph.in_order([node], stop=lambda x: x in self.elements or self.as_is(x) is not None)
-        sources = {x: array for x in nodes if (array := self.source(x, self.along_diagonal(node))) is not None}
+        nodes = graph.in_order(
+            [node], stop=lambda x: x in self.elements or self.as_is(x) is not None
+        )
+        sources = {
+            x: array
+            for x in nodes
+            if (array := self.source(x, self.along_diagonal(node))) is not None
+        }
 
         def element(*given: jax.Array) -> jax.Array:
-            known = {x: jnp.reshape(value, x.aval.shape) for x, value in zip(sources, given, strict=True)}
+            known = {
+                x: jnp.reshape(value, x.aval.shape) for x, value in zip(sources, given, strict=True)
+            }
             for x in nodes:
                 if x not in known:
                     known[x] = _evaluate(x, known, guards.bind)
             return jnp.reshape(known[node], () if node.is_scalar else -1)
 
         result = over_axes(element, rank, sharding.shard_alike(list(sources.values()), rank))
-        return jnp.swapaxes(result[..., None], max(self.rows), -1) if self.along_diagonal(node) else result
+        return (
+            jnp.swapaxes(result[..., None], max(self.rows), -1)
+            if self.along_diagonal(node)
+            else result
+        )
 
     def source(self, node: Node, diagonal: bool) -> jax.Array | None:
-        """The array whose elements a node takes. For a diagonal, the row axis runs over every difference."""
+        """The array whose elements a node takes.
+
+        For a diagonal, the row axis runs over every difference.
+        """
         if node.index is None:
             return node.array if node in self.elements else self.as_is(node)
         axis, index = node.index, jnp.arange(self.sizes[node.index], dtype=jnp.int32)
@@ -210,6 +269,7 @@ def _evaluate(node: Node, known: dict[Node, Any], bind: Callable[..., Sequence[A
     if node.eqn is None:
         return node.array if node.literal is None else node.literal
     args = [known[arg] for arg in node.inputs]
-    if node.name == "dynamic_slice":  # Mapped over indices it is a gather, which takes no sharded operand.
+    # Mapped over indices it is a gather, which takes no sharded operand.
+    if node.name == "dynamic_slice":
         args[0] = sharding.whole(args[0])
     return bind(node.eqn, args)[node.position]

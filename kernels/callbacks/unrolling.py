@@ -17,12 +17,19 @@ Array = jax.Array
 # The most elements of a vector, and steps of a loop. Each becomes code for each element of a tile.
 LIMIT = 64
 _FOLDS = {
-    **{"reduce_sum": jnp.add, "reduce_prod": jnp.multiply, "reduce_max": jnp.maximum, "reduce_min": jnp.minimum},
+    **{
+        "reduce_sum": jnp.add,
+        "reduce_prod": jnp.multiply,
+        "reduce_max": jnp.maximum,
+        "reduce_min": jnp.minimum,
+    },
     **{"reduce_and": jnp.bitwise_and, "reduce_or": jnp.bitwise_or, "reduce_xor": jnp.bitwise_xor},
 }
 
 
-def unrolled(roots: Sequence[Node], is_operand: Callable[[Node], bool], is_table: Callable[[Node], bool]) -> list[Node]:
+def unrolled(
+    roots: Sequence[Node], is_operand: Callable[[Node], bool], is_table: Callable[[Node], bool]
+) -> list[Node]:
     """The same values. What `is_operand`, and what cannot be unrolled, stays as it is."""
     done: dict[Node, Node] = {}
     inlined: dict[tuple[int, tuple[Node, ...]], list[Node]] = {}
@@ -45,7 +52,10 @@ def unrolled(roots: Sequence[Node], is_operand: Callable[[Node], bool], is_table
 
 
 def _body(eqn: core.JaxprEqn) -> Callable[..., Sequence[Array]] | None:
-    """What to put in an equation's place. A composite on scalars stays, as it may have a derivative of its own."""
+    """What to put in an equation's place.
+
+    A composite on scalars stays, as it may have a derivative of its own.
+    """
     if graph.is_composite(eqn) and any(aval.shape for aval in graph.types(*eqn.invars)):
         return functools.partial(eqn.primitive.to_lojax, **eqn.params)
     if eqn.primitive.name == "scan" and 0 < eqn.params["length"] <= LIMIT:
@@ -55,8 +65,12 @@ def _body(eqn: core.JaxprEqn) -> Callable[..., Sequence[Array]] | None:
 
 def _each_step(scan: core.JaxprEqn, *args: Array) -> list[Array]:
     body, length = scan.params["jaxpr"], scan.params["length"]
-    carried = sum(x.ndim == y.ndim for x, y in zip(graph.types(*scan.outvars), body.out_avals, strict=True))
-    whole = sum(x.ndim == y.ndim for x, y in zip(graph.types(*scan.invars), body.in_avals, strict=True))
+    carried = sum(
+        x.ndim == y.ndim for x, y in zip(graph.types(*scan.outvars), body.out_avals, strict=True)
+    )
+    whole = sum(
+        x.ndim == y.ndim for x, y in zip(graph.types(*scan.invars), body.in_avals, strict=True)
+    )
     constants, carry, stacked = args[: whole - carried], args[whole - carried : whole], {}
     for step in range(length)[:: -1 if scan.params["reverse"] else 1]:
         results = core.jaxpr_as_fun(body)(*constants, *carry, *(x[step] for x in args[whole:]))
@@ -68,7 +82,9 @@ def _from_vectors(scalar: Node, is_table: Callable[[Node], bool]) -> Node | None
     """The same value from scalars alone, if it is made from small vectors by operations that have a rule."""
 
     def is_leaf(node: Node) -> bool:
-        is_spread = node.name == "broadcast_in_dim" and node.inputs[0].aval.size < node.aval.size <= LIMIT
+        is_spread = (
+            node.name == "broadcast_in_dim" and node.inputs[0].aval.size < node.aval.size <= LIMIT
+        )
         is_read = is_table(node) or lookups.view_of(node, is_table) is not None
         return (node.is_scalar and node is not scalar) or (is_read and not is_spread)
 
@@ -76,14 +92,18 @@ def _from_vectors(scalar: Node, is_table: Callable[[Node], bool]) -> Node | None
         return None
     nodes = graph.in_order([scalar], stop=is_leaf)
     leaves = [*filter(is_leaf, nodes)]
-    if not all(0 < node.aval.size <= LIMIT and (node in leaves or has_rule(node.eqn)) for node in nodes):
+    if not all(
+        0 < node.aval.size <= LIMIT and (node in leaves or has_rule(node.eqn)) for node in nodes
+    ):
         return None
 
     def compute(*arrays: Array) -> list[Array]:
         known = dict(zip(leaves, map(_elements, arrays), strict=True))
         for node in nodes:
             if node not in known:
-                known[node] = _on_elements(node, *(known[x] for x in node.inputs)).reshape(node.aval.shape)
+                known[node] = _on_elements(node, *(known[x] for x in node.inputs)).reshape(
+                    node.aval.shape
+                )
         return [known[scalar].item().reshape(scalar.aval.shape)]
 
     return graph.apply(compute, leaves, scalar.source)[0]
@@ -91,7 +111,12 @@ def _from_vectors(scalar: Node, is_table: Callable[[Node], bool]) -> Node | None
 
 def has_rule(eqn: core.JaxprEqn) -> bool:
     name = eqn.primitive.name
-    return name in graph.ELEMENTWISE or name in _FOLDS or name in _MOVES or name in ("argmax", "argmin", "dot_general")
+    return (
+        name in graph.ELEMENTWISE
+        or name in _FOLDS
+        or name in _MOVES
+        or name in ("argmax", "argmin", "dot_general")
+    )
 
 
 def _objects(scalars: Sequence[Array], shape: tuple[int, ...]) -> np.ndarray:
@@ -100,22 +125,36 @@ def _objects(scalars: Sequence[Array], shape: tuple[int, ...]) -> np.ndarray:
 
 
 def _elements(array: Array) -> np.ndarray:
-    parts = [array if array.size == 1 else lax.slice(array, at, [i + 1 for i in at]) for at in np.ndindex(array.shape)]
+    parts = [
+        array if array.size == 1 else lax.slice(array, at, [i + 1 for i in at])
+        for at in np.ndindex(array.shape)
+    ]
     return _objects([x.reshape(()) for x in parts], array.shape)
 
 
 def _on_elements(node: Node, *args: np.ndarray) -> np.ndarray:
-    name, params, shape, dtype = node.eqn.primitive.name, node.eqn.params, node.aval.shape, node.aval.dtype
+    name, params, shape, dtype = (
+        node.eqn.primitive.name,
+        node.eqn.params,
+        node.aval.shape,
+        node.aval.dtype,
+    )
     if name in _MOVES:
         return _MOVES[name](node, *args, **params)
     if name == "dot_general":
-        return _objects([_dot(a, b, dtype) for a, b in _paired(args[0], args[1], *params["dimension_numbers"])], shape)
+        return _objects(
+            [_dot(a, b, dtype) for a, b in _paired(args[0], args[1], *params["dimension_numbers"])],
+            shape,
+        )
     if name in graph.ELEMENTWISE:
         each = zip(*(np.broadcast_to(x, shape).flat for x in args), strict=True)
-        if name == "convert_element_type":  # Its parameters may hold a sharding of the vector's rank.
+        # Its parameters may hold a sharding of the vector's rank.
+        if name == "convert_element_type":
             return _objects([x.astype(dtype) for (x,) in each], shape)
         return _objects([graph.bind(node.eqn, scalars)[0] for scalars in each], shape)
-    rows = np.moveaxis(args[0], params["axes"], range(-len(params["axes"]), 0)).reshape(math.prod(shape), -1)
+    rows = np.moveaxis(args[0], params["axes"], range(-len(params["axes"]), 0)).reshape(
+        math.prod(shape), -1
+    )
     return _objects([_fold(name, [*row]).astype(dtype) for row in rows], shape)
 
 
@@ -140,14 +179,21 @@ def _extreme(pick: Callable[[Array, Array], Array], *row: Array) -> Array:
 
 
 @_extreme.defjvp
-def _extreme_jvp(pick: Callable[..., Array], row: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
+def _extreme_jvp(
+    pick: Callable[..., Array], row: Sequence[Array], tangents: Sequence[Array]
+) -> tuple[Array, Array]:
     best = _extreme(pick, *row)
     ties = [(x == best).astype(best.dtype) for x in row]
-    return best, functools.reduce(jnp.add, map(jnp.multiply, tangents, ties)) / functools.reduce(jnp.add, ties)
+    return best, functools.reduce(jnp.add, map(jnp.multiply, tangents, ties)) / functools.reduce(
+        jnp.add, ties
+    )
 
 
 def _paired(
-    a: np.ndarray, b: np.ndarray, contracted: Sequence[Sequence[int]], batch: Sequence[Sequence[int]]
+    a: np.ndarray,
+    b: np.ndarray,
+    contracted: Sequence[Sequence[int]],
+    batch: Sequence[Sequence[int]],
 ) -> list[tuple[np.ndarray, np.ndarray]]:
     """The two vectors whose inner product is each element of a `dot_general`."""
 
@@ -158,15 +204,24 @@ def _paired(
             [math.prod(x.shape[i] for i in group) for group in groups]
         )
 
-    return [(x, y) for left, right in zip(matrices(a, 0), matrices(b, 1), strict=True) for x in left for y in right]
+    return [
+        (x, y)
+        for left, right in zip(matrices(a, 0), matrices(b, 1), strict=True)
+        for x in left
+        for y in right
+    ]
 
 
 def _dot(a: np.ndarray, b: np.ndarray, dtype: np.dtype) -> Array:
     wide = jnp.promote_types(dtype, jnp.float32) if jnp.issubdtype(dtype, jnp.floating) else dtype
-    return functools.reduce(jnp.add, (x.astype(wide) * y.astype(wide) for x, y in zip(a, b, strict=True))).astype(dtype)
+    return functools.reduce(
+        jnp.add, (x.astype(wide) * y.astype(wide) for x, y in zip(a, b, strict=True))
+    ).astype(dtype)
 
 
-def _spread(node: Node, x: np.ndarray, *, broadcast_dimensions: Sequence[int], **_: object) -> np.ndarray:
+def _spread(
+    node: Node, x: np.ndarray, *, broadcast_dimensions: Sequence[int], **_: object
+) -> np.ndarray:
     new_axes = tuple(axis for axis in range(node.aval.ndim) if axis not in broadcast_dimensions)
     return np.broadcast_to(np.expand_dims(x, new_axes), node.aval.shape)
 
@@ -174,7 +229,9 @@ def _spread(node: Node, x: np.ndarray, *, broadcast_dimensions: Sequence[int], *
 _MOVES: dict[str, Callable[..., np.ndarray]] = {
     "broadcast_in_dim": _spread,
     "concatenate": lambda node, *parts, dimension: np.concatenate(parts, dimension),
-    "reshape": lambda node, x, *, dimensions, **_: x if dimensions is None else x.transpose(dimensions),
+    "reshape": lambda node, x, *, dimensions, **_: (
+        x if dimensions is None else x.transpose(dimensions)
+    ),
     "rev": lambda node, x, *, dimensions: np.flip(x, dimensions),
     "slice": lambda node, x, *, start_indices, limit_indices, strides: x[
         tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))

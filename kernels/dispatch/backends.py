@@ -61,12 +61,16 @@ def is_deterministic() -> bool:
 
 
 def choose(
-    op: str, backend: str | None, obstacle: Callable[[gpus.Gpu], str | None], *, xla_is_as_fast: str | None = None
+    op: str,
+    backend: str | None,
+    obstacle: Callable[[gpus.Gpu], str | None],
+    *,
+    xla_is_as_fast: str | None = None,
 ) -> Choice:
     """Picks the backend for a call of `op`.
 
-    `obstacle(gpu)` says why no kernel can take the call on that GPU and what to do about it, or None if one can.
-    `xla_is_as_fast` is a reason to prefer XLA without a warning.
+    `obstacle(gpu)` says why no kernel can take the call on that GPU and what to do about it, or
+    None if one can. `xla_is_as_fast` is a reason to prefer XLA without a warning.
     """
     gpu = assumed_gpu.value or gpus.present()
     name, source = _requested(backend)
@@ -114,10 +118,14 @@ def _requested(backend: str | None) -> tuple[Backend | None, str]:
         return _checked(backend, "backend"), "named in the call"
     if _default_backend.value is not None:
         return _default_backend.value, "set by use_backend"
-    return _checked(os.environ.get("TILEMAX_BACKEND") or None, "TILEMAX_BACKEND"), "set by TILEMAX_BACKEND"
+    return _checked(
+        os.environ.get("TILEMAX_BACKEND") or None, "TILEMAX_BACKEND"
+    ), "set by TILEMAX_BACKEND"
 
 
 def _checked(backend: object, argument: str) -> Backend | None:
     if backend is not None and (not isinstance(backend, str) or backend not in get_args(Backend)):
-        raise ValueError(f'{argument} must be "pallas", "interpret", "xla" or None, got {backend!r}')
+        raise ValueError(
+            f'{argument} must be "pallas", "interpret", "xla" or None, got {backend!r}'
+        )
     return cast(Backend | None, backend)

@@ -48,18 +48,26 @@ _listener = jax.make_user_context(None)
 def explain(fn: Callable[..., Any], *args: Any, gpu: str | None = None) -> Records:
     """Traces `fn(*args)` and returns one record per tilemax operation in it.
 
-    Arguments may be `jax.ShapeDtypeStruct`s. If none is, attention's records also count the tiles that it visits, for
-    which only the masks are computed. `gpu="sm_90"` answers for a GPU that is not here.
+    Arguments may be `jax.ShapeDtypeStruct`s. If none is, attention's records also count the tiles
+    that it visits, for which only the masks are computed. `gpu="sm_90"` answers for a GPU that is
+    not here.
     """
     leaves, tree = jax.tree.flatten(args)
-    traced = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.Array | np.ndarray | jax.ShapeDtypeStruct)}
+    traced = {
+        i: x
+        for i, x in enumerate(leaves)
+        if isinstance(x, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
+    }
     concrete = not any(isinstance(x, jax.ShapeDtypeStruct | jax.core.Tracer) for x in leaves)
 
     def discard_results(traced: dict[int, Any]) -> None:
         fn(*tree.unflatten(traced.get(i, leaf) for i, leaf in enumerate(leaves)))
 
     listener = _Listener(Records(), concrete)
-    with _listener(listener), backends.assumed_gpu(gpus.named(gpu)) if gpu is not None else contextlib.nullcontext():
+    with (
+        _listener(listener),
+        backends.assumed_gpu(gpus.named(gpu)) if gpu is not None else contextlib.nullcontext(),
+    ):
         program = jax.jit(discard_results).trace(traced)
         if concrete:
             program.lower().compile()(traced)
@@ -68,11 +76,15 @@ def explain(fn: Callable[..., Any], *args: Any, gpu: str | None = None) -> Recor
 
 
 def report(
-    op: str, choice: backends.Choice, tiles: Any = None, visited: Callable[[], jax.Array] | None = None
+    op: str,
+    choice: backends.Choice,
+    tiles: Any = None,
+    visited: Callable[[], jax.Array] | None = None,
 ) -> backends.Choice:
     """Tells a running `explain` of a call. `visited()` gives one boolean per tile.
 
-    Returns the choice to go on with: `explain` may need this call's result for a later mask, on a machine with no GPU.
+    Returns the choice to go on with: `explain` may need this call's result for a later mask, on a
+    machine with no GPU.
     """
     listener = _listener.value
     if listener is None:
@@ -82,7 +94,8 @@ def report(
 
     lock = threading.Lock()
 
-    def count(flags: Any) -> None:  # Runs once per step of an enclosing scan or vmap, and per device of a shard_map.
+    # Runs once per step of an enclosing scan or vmap, and per device of a shard_map.
+    def count(flags: Any) -> None:
         with lock:
             record.tiles_visited = (record.tiles_visited or 0) + int(np.sum(flags))
             record.tiles_total = (record.tiles_total or 0) + int(np.size(flags))

@@ -44,7 +44,9 @@ __all__ = [
 ]
 
 
-def fragments(registers: np.ndarray, layout: mgpu.FragmentedLayout, is_signed: bool | None) -> mgpu.FragmentedArray:
+def fragments(
+    registers: np.ndarray, layout: mgpu.FragmentedLayout, is_signed: bool | None
+) -> mgpu.FragmentedArray:
     return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=is_signed)
 
 

@@ -38,19 +38,28 @@ class Targets:
 
     @classmethod
     def checked(cls, labels: Any, where: Any, shape: tuple[int, ...], classes: int) -> "Targets":
-        if isinstance(labels, np.ndarray | np.generic) and labels.dtype.kind in "iu" and labels.itemsize == 8:
-            labels = np.clip(labels.astype(np.int64), -1, classes)  # Without x64, JAX would wrap them around.
+        if (
+            isinstance(labels, np.ndarray | np.generic)
+            and labels.dtype.kind in "iu"
+            and labels.itemsize == 8
+        ):
+            # Without x64, JAX would wrap them around.
+            labels = np.clip(labels.astype(np.int64), -1, classes)
         labels = arguments.array(labels, "labels")
         if not jnp.issubdtype(labels.dtype, jnp.integer):
             raise TypeError(f"labels must be integer class indices, got {labels.dtype}")
         if labels.shape != shape:
-            raise ValueError(f"labels must have shape {shape}, one for each row, got shape {labels.shape}")
+            raise ValueError(
+                f"labels must have shape {shape}, one for each row, got shape {labels.shape}"
+            )
         if where is not None:
             if (given := arguments.array(where, "where").shape) != shape:
                 raise ValueError(f"where must have the shape of labels, {shape}, got shape {given}")
             where = arguments.mask(where, shape)
         labels = labels.astype(jnp.int32) if labels.dtype.itemsize < 4 else labels
-        return cls(jnp.where((labels >= 0) & (labels < classes), labels.astype(jnp.int32), -1), where)
+        return cls(
+            jnp.where((labels >= 0) & (labels < classes), labels.astype(jnp.int32), -1), where
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,11 +77,18 @@ class Options:
         names: Any = [aux] if isinstance(aux, str) else aux
         if not isinstance(names, Sequence) or any(name not in _AUX for name in names):
             raise ValueError(f"aux must be a sequence of names from {_AUX}, got {aux!r}")
-        return cls(**{name: _scalar(value, name, dtype) for name, value in numbers.items()}, aux=tuple(names))
+        return cls(
+            **{name: _scalar(value, name, dtype) for name, value in numbers.items()},
+            aux=tuple(names),
+        )
 
     @property
     def quantities(self) -> tuple[Quantity, ...]:
-        needed: dict[Quantity, bool] = {"nll": True, "lse": _on(self.z_loss), "uniform": _on(self.label_smoothing)}
+        needed: dict[Quantity, bool] = {
+            "nll": True,
+            "lse": _on(self.z_loss),
+            "uniform": _on(self.label_smoothing),
+        }
         return tuple(sorted({*self.aux, *(name for name in needed if needed[name])}))
 
     def prologue(
@@ -86,12 +102,17 @@ class Options:
             x = x + bias[0].astype(x.dtype) if bias else x
             if self.soft_cap is not None:
                 x = self.soft_cap * jnp.tanh(x * (1 / self.soft_cap))
-            if isinstance(self.temperature, jax.Array):  # A class hidden by -inf must not make its gradient NaN.
-                return jnp.where(x == -jnp.inf, x, jnp.where(x == -jnp.inf, 0, x) * (1 / self.temperature))
+            # A class hidden by -inf must not make its gradient NaN.
+            if isinstance(self.temperature, jax.Array):
+                return jnp.where(
+                    x == -jnp.inf, x, jnp.where(x == -jnp.inf, 0, x) * (1 / self.temperature)
+                )
             return x if self.temperature is None else x * (1 / self.temperature)
 
         axes, arrays = range(logits.ndim), [] if bias is None else [bias]
-        return callbacks.split(transform, [logits.dtype], logits.shape, arrays=arrays, sides=(axes[:-1], axes[-1:]))
+        return callbacks.split(
+            transform, [logits.dtype], logits.shape, arrays=arrays, sides=(axes[:-1], axes[-1:])
+        )
 
     def finish(self, results: Sequence[jax.Array], targets: Targets) -> Any:
         found = {name: x[..., 0] for name, x in zip(self.quantities, results, strict=True)}
@@ -100,10 +121,14 @@ class Options:
         loss = found["nll"]
         if _on(self.label_smoothing):
             share, uniform = self.label_smoothing, found["uniform"]
-            loss = (1 - share) * loss + share * jnp.where((share == 0) & jnp.isinf(uniform), 0, uniform)
+            loss = (1 - share) * loss + share * jnp.where(
+                (share == 0) & jnp.isinf(uniform), 0, uniform
+            )
         if _on(self.z_loss):
             loss += self.z_loss * found["lse"] ** 2
-        invalid = targets.labels < 0 if targets.where is None else (targets.labels < 0) & targets.where
+        invalid = (
+            targets.labels < 0 if targets.where is None else (targets.labels < 0) & targets.where
+        )
         loss = jnp.where(invalid, jnp.nan, loss)
         return (loss, {name: found[name] for name in self.aux}) if self.aux else loss
 

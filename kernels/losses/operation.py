@@ -34,7 +34,10 @@ Quantity = Literal["nll", "lse", "uniform", "entropy", "argmax"]
 
 @dataclasses.dataclass(frozen=True)
 class CrossEntropy(Reduction):
-    """The inputs start with the logits and the labels. There is a result for each of `quantities`."""
+    """The inputs start with the logits and the labels.
+
+    There is a result for each of `quantities`.
+    """
 
     name = "cross_entropy"
     classes: int  # Over all shards, without padding.
@@ -54,13 +57,17 @@ class CrossEntropy(Reduction):
 
     @property
     def signature(self) -> Signature:
-        return self.signature_with([self.row_axes] * len(self.quantities), extras=len(self.exponentials.empty))
+        return self.signature_with(
+            [self.row_axes] * len(self.quantities), extras=len(self.exponentials.empty)
+        )
 
     @property
     def streamed(self) -> tuple[Summary, ...]:
         """The exponentials, and if they are wanted the mean logit and the greatest."""
         optional: dict[Quantity, Summary] = {"uniform": Fold("sum"), "argmax": Extremum("max")}
-        return self.exponentials, *(summary for name, summary in optional.items() if name in self.quantities)
+        return self.exponentials, *(
+            summary for name, summary in optional.items() if name in self.quantities
+        )
 
     @property
     def summary(self) -> Summary:
@@ -78,16 +85,26 @@ class CrossEntropy(Reduction):
         return terms
 
     def label_logit(self, inputs: Arrays) -> jax.Array:
-        """Looking it up costs less than comparing every class with the label. It is 0 if the label is elsewhere."""
+        """Looking it up costs less than comparing every class with the label.
+
+        It is 0 if the label is elsewhere.
+        """
         labels, classes = inputs[1], inputs[0].shape[-1]
         if classes == 0:
             return jnp.zeros(labels.shape, wide_dtype(inputs[0].dtype))
-        picked = [x if x.shape[-1] == 1 else jnp.take_along_axis(x, labels, -1, mode="clip") for x in inputs]
-        return jnp.where((labels >= 0) & (labels < classes), self.read(WholeArrays(picked, labels.shape)), 0)
+        picked = [
+            x if x.shape[-1] == 1 else jnp.take_along_axis(x, labels, -1, mode="clip")
+            for x in inputs
+        ]
+        return jnp.where(
+            (labels >= 0) & (labels < classes), self.read(WholeArrays(picked, labels.shape)), 0
+        )
 
     def statistics(self, inputs: Arrays) -> Statistics:
         """Those of `summary`, for some classes. The labels count from the first of them."""
-        streamed = self.rows(inputs[0].shape, {}).reduce(inputs, Together(self.streamed), self.terms)
+        streamed = self.rows(inputs[0].shape, {}).reduce(
+            inputs, Together(self.streamed), self.terms
+        )
         return *streamed, jnp.broadcast_to(self.label_logit(inputs), streamed[0].shape)
 
     def results(self, statistics: Statistics, *, extras: bool) -> Arrays:
@@ -109,11 +126,17 @@ class CrossEntropy(Reduction):
         statistics = self.statistics(starting_at(rows.offset(-1), inputs))
         return self.results(rows.across_devices(self.summary, statistics), extras=extras)
 
-    def coefficients(self, rows: Rows, extras: Arrays, cotangents: Sequence[Any]) -> Sequence[jax.Array]:
+    def coefficients(
+        self, rows: Rows, extras: Arrays, cotangents: Sequence[Any]
+    ) -> Sequence[jax.Array]:
         """With `gap = x - maximum`, the gradient is `exp(gap) * (scale - slope * gap) - at_label - everywhere`."""
         maximum, total, *moment = extras
-        given = {name: x for name, x in zip(self.quantities, cotangents, strict=True) if x is not None}
-        nll, lse, uniform, entropy = (given.get(x, jnp.zeros_like(total)) for x in ("nll", "lse", "uniform", "entropy"))
+        given = {
+            name: x for name, x in zip(self.quantities, cotangents, strict=True) if x is not None
+        }
+        nll, lse, uniform, entropy = (
+            given.get(x, jnp.zeros_like(total)) for x in ("nll", "lse", "uniform", "entropy")
+        )
         inverse = normalizer(maximum, total)
         scale = (nll + lse + uniform + (entropy * moment[0] * inverse if moment else 0)) * inverse
         everywhere = [uniform / max(self.classes, 1)] if "uniform" in self.quantities else []
@@ -129,7 +152,12 @@ class CrossEntropy(Reduction):
         return {0: jnp.where(elements.is_at(-1, elements.values[1]), gradient - at_label, gradient)}
 
     def backward(
-        self, inputs: Arrays, outputs: Arrays, cotangents: Sequence[Any], wanted: tuple[int, ...], split: Split
+        self,
+        inputs: Arrays,
+        outputs: Arrays,
+        cotangents: Sequence[Any],
+        wanted: tuple[int, ...],
+        split: Split,
     ) -> Arrays:
         offset = self.rows(inputs[0].shape, split).offset(-1)
         return super().backward(starting_at(offset, inputs), outputs, cotangents, wanted, split)
@@ -137,7 +165,9 @@ class CrossEntropy(Reduction):
     def plain(self, inputs: Arrays) -> Arrays:
         x, where = self.read_plainly(inputs, -jnp.inf)
         bare = dataclasses.replace(self, choice=Choice("xla"), prologue=None)
-        return self.results(bare.statistics((x, inputs[1], *([] if where is None else [where]))), extras=False)
+        return self.results(
+            bare.statistics((x, inputs[1], *([] if where is None else [where]))), extras=False
+        )
 
 
 def starting_at(first_class: Any, inputs: Sequence[jax.Array]) -> Arrays:

@@ -61,7 +61,8 @@ def scheduling_fence(*values: jax.Array) -> None:
     """Has these floats computed before anything that follows.
 
     ptxas orders a run of code as it likes, so this ends one. It branches, to a pause, on all bits
-    being set: a NaN that no arithmetic yields. To end a run and wait for nothing, give it a counter.
+    being set: a NaN that no arithmetic yields. To end a run and wait for nothing, give it a
+    counter.
     """
     _fence_p.bind(*values)
 
@@ -71,7 +72,9 @@ def address(barriers: mgpu.BarrierRef, index: Fragments) -> ir.Value:
     return llvm.ptrtoint(integer(32), barriers[scalar(index)].get_ptr())
 
 
-def _lower_wait(ctx: Context, barriers: mgpu.BarrierRef, index: Fragments, phase: Fragments) -> None:
+def _lower_wait(
+    ctx: Context, barriers: mgpu.BarrierRef, index: Fragments, phase: Fragments
+) -> None:
     test = "try_wait" if mgpu.utils.get_arch().major >= 9 else "test_wait"
     attempt = f"mbarrier.{test}.parity.shared.b64 open, [$0], $1;"
     parity = arith.andi(scalar(phase), constant(1))

@@ -1,7 +1,7 @@
 """How threads talk to each other: shuffles within a warp, and the hardware barriers of a block and of a cluster.
 
-Pallas's `ClusterBarrier` orders memory only within a block, which is too little for reading another block's shared
-memory. Every thread of the warp, block or cluster must make each of these calls.
+Pallas's `ClusterBarrier` orders memory only within a block, which is too little for reading another
+block's shared memory. Every thread of the warp, block or cluster must make each of these calls.
 """
 
 import jax
@@ -25,7 +25,10 @@ def synchronize_block() -> None:
 
 
 def arrive() -> None:
-    """Publishes what this thread wrote to its own block's shared memory. `arrive` and `wait` must alternate."""
+    """Publishes what this thread wrote to its own block's shared memory.
+
+    `arrive` and `wait` must alternate.
+    """
     _arrive_p.bind()
 
 
@@ -50,8 +53,10 @@ def _instructions(name: str, code: str) -> Primitive:
 _shuffle_p = pure("shuffle", _shuffled)
 intrinsics.lower(_shuffle_p, _lower_shuffle)
 _block_barrier_p = _instructions("block_barrier", "bar.sync 0;")
-# A releasing arrival would also wait for every store to global memory. These fences order shared memory alone.
+# A releasing arrival would also wait for every store to global memory. These fences order shared
+# memory alone.
 _arrive_p = _instructions(
-    "cluster_arrive", "fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed;"
+    "cluster_arrive",
+    "fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed;",
 )
 _wait_p = _instructions("cluster_wait", "barrier.cluster.wait.acquire;")

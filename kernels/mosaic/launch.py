@@ -44,8 +44,9 @@ def launch[Inputs, Outputs, Sums, Scratch](
 ) -> tuple[Any, Any]:
     """Calls `body(inputs, outputs, accumulators, scratch)` with refs, and returns `(outputs, accumulators)`.
 
-    All four are pytrees: of arrays, of `ShapeDtypeStruct`s (twice) and of Pallas scratch types. Accumulators start at
-    zero. The grid has one axis, as only the first may pass 65,535. No barrier is inserted behind the kernel's back.
+    All four are pytrees: of arrays, of `ShapeDtypeStruct`s (twice) and of Pallas scratch types.
+    Accumulators start at zero. The grid has one axis, as only the first may pass 65,535. No barrier
+    is inserted behind the kernel's back.
     """
     if blocks * cluster >= 2**31:
         raise ValueError(f"{name} needs {blocks * cluster:,} blocks, and a grid holds under 2**31")
@@ -64,11 +65,18 @@ def launch[Inputs, Outputs, Sums, Scratch](
 
     flat_body.__name__ = f"tilemax_{name}"
 
-    def run(*arrays: jax.Array, interpret: plgpu.InterpretGPUParams | None = None) -> list[jax.Array]:
+    def run(
+        *arrays: jax.Array, interpret: plgpu.InterpretGPUParams | None = None
+    ) -> list[jax.Array]:
         zeros = [jnp.zeros((), x.dtype) for x in sums]
-        if sums:  # Otherwise XLA may clear every layer's sums at the start of a program, and hold them all at once.
+        # Otherwise XLA may clear every layer's sums at the start of a program, and hold them all at
+        # once.
+        if sums:
             arrays, zeros = lax.optimization_barrier((arrays, zeros))
-        refs = [jax.new_ref(jnp.broadcast_to(zero, x.shape)) for zero, x in zip(zeros, sums, strict=True)]
+        refs = [
+            jax.new_ref(jnp.broadcast_to(zero, x.shape))
+            for zero, x in zip(zeros, sums, strict=True)
+        ]
         kernel = plgpu.kernel(
             flat_body,
             out_type=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in output_types],
@@ -88,7 +96,8 @@ def launch[Inputs, Outputs, Sums, Scratch](
         )
         return [*kernel(*arrays, *refs), *map(jax.freeze, refs)]
 
-    # Only what a callback asks for has 64 bits. JAX's cache of traced branches holds the refs, which looks like a leak.
+    # Only what a callback asks for has 64 bits. JAX's cache of traced branches holds the refs,
+    # which looks like a leak.
     with jax.enable_x64(False), explicit_x64_dtypes("allow"), jax.check_tracer_leaks(False):
         results = interpreter.call(run, arrays) if choice.backend == "interpret" else run(*arrays)
     count = len(output_types)

@@ -1,10 +1,14 @@
-"""Loads, stores and atomic adds at computed addresses, with predicates. Pallas has only whole slices.
+"""Loads, stores and atomic adds at computed addresses, with predicates.
 
-An address is a sum of terms `index * stride`, in elements from the start of the flattened ref, added up in 64 bits.
-Each index is an int32 scalar or a tile. All tiles of one access share a shape and a layout.
+Pallas has only whole slices.
 
-`vector=(axis, length)` describes the elements that the layout keeps in one register. It promises that their addresses
-are consecutive and aligned to their total size, so that one instruction moves them. The interpreter checks this.
+An address is a sum of terms `index * stride`, in elements from the start of the flattened ref,
+added up in 64 bits. Each index is an int32 scalar or a tile. All tiles of one access share a shape
+and a layout.
+
+`vector=(axis, length)` describes the elements that the layout keeps in one register. It promises
+that their addresses are consecutive and aligned to their total size, so that one instruction moves
+them. The interpreter checks this.
 """
 
 import math
@@ -53,12 +57,19 @@ def address(ref: Ref, index: Sequence[Index]) -> Address:
 
 
 def gather(
-    ref: Ref, address: Address, *, where: Predicate = True, vector: Vector = None, block: jax.Array | None = None
+    ref: Ref,
+    address: Address,
+    *,
+    where: Predicate = True,
+    vector: Vector = None,
+    block: jax.Array | None = None,
 ) -> jax.Array:
-    """The elements at `address`, and 0 where `where` is False. With `vector`, `where` is the same along a register.
+    """The elements at `address`, and 0 where `where` is False.
 
-    Global memory must not change while the kernel runs. An aligned vector may hang over the end of the array.
-    For shared memory, `block` picks the block of the cluster to read from.
+    With `vector`, `where` is the same along a register.
+
+    Global memory must not change while the kernel runs. An aligned vector may hang over the end of
+    the array. For shared memory, `block` picks the block of the cluster to read from.
     """
     indices, strides = terms(address)
     peer = jnp.int32(0) if block is None else block
@@ -79,25 +90,39 @@ def scatter(
     vector: Vector = None,
     ragged: bool = False,
 ) -> None:
-    """Stores `values` where `where` holds. Along a `vector` it is all or nothing, unless the access is `ragged`."""
+    """Stores `values` where `where` holds.
+
+    Along a `vector` it is all or nothing, unless the access is `ragged`.
+    """
     indices, strides = terms(address)
     params = dict(strides=strides, vector=vector, ragged=ragged)
     scatter_p.bind(ref, jnp.asarray(where), values, *indices, **params)
 
 
 def scatter_add(
-    ref: Ref, address: Address, values: jax.Array, *, where: Predicate = True, uniform: tuple[int, ...] = ()
+    ref: Ref,
+    address: Address,
+    values: jax.Array,
+    *,
+    where: Predicate = True,
+    uniform: tuple[int, ...] = (),
 ) -> None:
-    """Adds float32 `values` to global memory atomically. Where a layout replicates an element, one thread adds it.
+    """Adds float32 `values` to global memory atomically.
 
-    Within a warp, neither the address nor `where` may vary along the `uniform` axes: the warp sums those first.
+    Where a layout replicates an element, one thread adds it.
+
+    Within a warp, neither the address nor `where` may vary along the `uniform` axes: the warp sums
+    those first.
     """
     indices, strides = terms(address)
     scatter_add_p.bind(ref, jnp.asarray(where), values, *indices, strides=strides, uniform=uniform)
 
 
 def bulk_copy(array: Ref, address: Address, buffer: Ref, filled: Barriers, slot: Index) -> None:
-    """Starts a bulk copy to `buffer[slot]` from `address` on. It counts as one arrival on `filled[slot]`."""
+    """Starts a bulk copy to `buffer[slot]` from `address` on.
+
+    It counts as one arrival on `filled[slot]`.
+    """
     indices, strides = terms(address)
     bulk_copy_p.bind(array, buffer, filled, slot, *indices, strides=strides)
 
@@ -111,11 +136,15 @@ def terms(address: Address) -> tuple[list[jax.Array], tuple[int, ...]]:
     return int32s(*(index for index, _ in address)), tuple(int(stride) for _, stride in address)
 
 
-def _gathered(ref: AbstractRef, *operands: jax.core.ShapedArray, **params: object) -> list[jax.ShapeDtypeStruct]:
+def _gathered(
+    ref: AbstractRef, *operands: jax.core.ShapedArray, **params: object
+) -> list[jax.ShapeDtypeStruct]:
     return [jax.ShapeDtypeStruct(jnp.broadcast_shapes(*(x.shape for x in operands)), ref.dtype)]
 
 
-def _scattered(ref: AbstractRef, *operands: jax.core.ShapedArray, **params: object) -> list[jax.ShapeDtypeStruct]:
+def _scattered(
+    ref: AbstractRef, *operands: jax.core.ShapedArray, **params: object
+) -> list[jax.ShapeDtypeStruct]:
     if operands[1].dtype != ref.dtype:
         raise TypeError(f"cannot store {operands[1].dtype} in a ref of {ref.dtype}")
     return []

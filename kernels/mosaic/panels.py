@@ -102,7 +102,9 @@ def bind_product(
     return primitive.bind(*operands, a=form, b=b.form, accumulate=onto is not None, **params)[0]
 
 
-def product_type(*avals: jax.core.ShapedArray, a: Form | None, b: Form, **params: bool) -> list[jax.ShapeDtypeStruct]:
+def product_type(
+    *avals: jax.core.ShapedArray, a: Form | None, b: Form, **params: bool
+) -> list[jax.ShapeDtypeStruct]:
     (rows, depth), (b_depth, columns) = avals[4].shape if a is None else a.as_used, b.as_used
     assert depth == b_depth and rows % 64 == 0, (a, b)
     return [jax.ShapeDtypeStruct((rows, columns), jnp.float32)]

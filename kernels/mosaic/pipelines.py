@@ -1,7 +1,10 @@
-"""The barrier protocols between warpgroups. Each type is made as scratch, and reaches the kernel holding refs.
+"""The barrier protocols between warpgroups.
 
-A wait on a barrier tells only that its phase has flipped, so no thread may fall two phases behind. In every protocol
-here, a barrier's next phase needs an arrival, direct or not, from each thread that waits on it.
+Each type is made as scratch, and reaches the kernel holding refs.
+
+A wait on a barrier tells only that its phase has flipped, so no thread may fall two phases behind.
+In every protocol here, a barrier's next phase needs an arrival, direct or not, from each thread
+that waits on it.
 """
 
 import contextlib
@@ -23,7 +26,10 @@ from tilemax.kernels.mosaic.panels import Matrix
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Ring:
-    """Slots of shared memory that are filled and read in order. Use number `n` of the ring takes slot `n % slots`."""
+    """Slots of shared memory that are filled and read in order.
+
+    Use number `n` of the ring takes slot `n % slots`.
+    """
 
     buffer: Ref
     filled: Barriers
@@ -32,7 +38,9 @@ class Ring:
     @classmethod
     def of(cls, buffer: Ref, *, arrivals: int, readers: int) -> "Ring":
         """`arrivals` fill a slot, and that many warpgroups read it."""
-        filled, emptied = (barriers.allocate(buffer.shape[0], arrivals=n) for n in (arrivals, readers))
+        filled, emptied = (
+            barriers.allocate(buffer.shape[0], arrivals=n) for n in (arrivals, readers)
+        )
         return cls(buffer, filled, emptied)
 
     def slot(self, n: Index) -> jax.Array:
@@ -148,7 +156,10 @@ class Tickets:
 
 
 def for_each_item(
-    items: int, blocks: int, body: Callable[..., jax.Array], ticket: Callable[[jax.Array], jax.Array] | None = None
+    items: int,
+    blocks: int,
+    body: Callable[..., jax.Array],
+    ticket: Callable[[jax.Array], jax.Array] | None = None,
 ) -> None:
     """Goes through this block's items: its own index, and then every `blocks`-th or the next that is not taken.
 

@@ -26,10 +26,14 @@ def pure(name: str, meaning: Callable[..., Array]) -> Primitive:
 def transformable(name: str, meaning: Callable[..., Array]) -> Primitive:
     """A pure primitive that becomes its meaning under `vmap` and `grad`."""
 
-    def batch(args: Sequence[Array], dims: Sequence[int | None], **params: object) -> tuple[Array, int]:
+    def batch(
+        args: Sequence[Array], dims: Sequence[int | None], **params: object
+    ) -> tuple[Array, int]:
         return jax.vmap(functools.partial(meaning, **params), tuple(dims))(*args), 0
 
-    def jvp(primals: Sequence[Array], tangents: Sequence[Array], **params: object) -> tuple[Array, Array]:
+    def jvp(
+        primals: Sequence[Array], tangents: Sequence[Array], **params: object
+    ) -> tuple[Array, Array]:
         given = tuple(map(ad.instantiate_zeros, tangents))
         return jax.jvp(functools.partial(meaning, **params), tuple(primals), given)
 

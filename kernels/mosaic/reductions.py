@@ -20,7 +20,9 @@ def product(tile: jax.Array, axis: int) -> jax.Array:
     return product_p.bind(tile, axes=(axis,))
 
 
-def extremum(kind: Literal["max", "min"], x: jax.Array, axes: tuple[int, ...], initial: ArrayLike | None) -> jax.Array:
+def extremum(
+    kind: Literal["max", "min"], x: jax.Array, axes: tuple[int, ...], initial: ArrayLike | None
+) -> jax.Array:
     """`jnp.max` or `jnp.min`, keeping the axes. On a CPU, 0.11 may overlook a NaN in a long row."""
     result = getattr(jnp, kind)(x, axes, keepdims=True, initial=initial)
     if IS_NEEDED and jnp.issubdtype(x.dtype, jnp.floating):

@@ -73,7 +73,9 @@ def _iota(like: Array, *, axis: int) -> Array:
     return lax.broadcasted_iota(jnp.int32, like.shape, axis)
 
 
-def _iota_jvp(primals: Sequence[Array], tangents: Sequence[Array], *, axis: int) -> tuple[Array, ad.Zero]:
+def _iota_jvp(
+    primals: Sequence[Array], tangents: Sequence[Array], *, axis: int
+) -> tuple[Array, ad.Zero]:
     index = iota(primals[0], axis)
     return index, ad.Zero(jax.typeof(index).to_tangent_aval())
 

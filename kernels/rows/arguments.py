@@ -27,7 +27,9 @@ def array(value: Any, argument: str) -> jax.Array:
     try:
         return jnp.asarray(value)
     except (TypeError, ValueError) as error:
-        raise TypeError(f"{argument} must be an array of numbers, got {type(value).__name__}") from error
+        raise TypeError(
+            f"{argument} must be an array of numbers, got {type(value).__name__}"
+        ) from error
 
 
 def inexact(value: Any, argument: str) -> jax.Array:
@@ -45,7 +47,9 @@ def reduced_axes(axis: Axis, rank: int) -> tuple[int, ...]:
     try:
         given = [operator.index(x) for x in (axis if isinstance(axis, Sequence) else [axis])]
     except TypeError:
-        raise TypeError(f"axis must be an integer, a tuple of integers or None, got {axis!r}") from None
+        raise TypeError(
+            f"axis must be an integer, a tuple of integers or None, got {axis!r}"
+        ) from None
     if any(not -rank <= x < rank for x in given):
         raise ValueError(f"axis {axis} is out of range for an array with {rank} axes")
     axes = sorted({x % rank - rank for x in given})
@@ -56,7 +60,9 @@ def reduced_axes(axis: Axis, rank: int) -> tuple[int, ...]:
 
 def with_rank_of(shape: tuple[int, ...], x: jax.Array, argument: str) -> jax.Array:
     """`x` with leading axes of size 1, once it is known to broadcast to `shape`."""
-    if x.ndim > len(shape) or any(n not in (1, size) for n, size in zip(x.shape[::-1], shape[::-1], strict=False)):
+    if x.ndim > len(shape) or any(
+        n not in (1, size) for n, size in zip(x.shape[::-1], shape[::-1], strict=False)
+    ):
         raise ValueError(f"{argument} must broadcast to shape {shape}, got shape {x.shape}")
     return jnp.expand_dims(x, range(len(shape) - x.ndim))
 
@@ -77,9 +83,16 @@ def mask(where: Any, shape: tuple[int, ...]) -> jax.Array:
 
 
 def trace(
-    fn: Callable[..., Any], dtypes: Sequence[Any], shape: tuple[int, ...], arrays: Sequence[jax.Array], name: str
+    fn: Callable[..., Any],
+    dtypes: Sequence[Any],
+    shape: tuple[int, ...],
+    arrays: Sequence[jax.Array],
+    name: str,
 ) -> tuple[callbacks.Program, list[jax.Array]]:
-    """Splits `fn(*values, ix)`, a callback over `arrays`. A shard cannot count its own indices, so it loads them."""
+    """Splits `fn(*values, ix)`, a callback over `arrays`.
+
+    A shard cannot count its own indices, so it loads them.
+    """
     rank = len(shape)
     native = () if sharding.spans_devices(*arrays) else range(rank)
     sides = range(rank)[:-1], range(rank)[-1:]
@@ -112,7 +125,9 @@ def choose(
             return cause
         if gpu.capability < 80:
             return f"the kernels need sm_80 or later, and this GPU is {gpu.name}; use a later one"
-        rows = math.prod(size for axis, size in enumerate(x.shape[:-1], -x.ndim) if axis not in axes)
+        rows = math.prod(
+            size for axis, size in enumerate(x.shape[:-1], -x.ndim) if axis not in axes
+        )
         rows *= x.shape[-1] if axes and -1 not in axes else 1
         if max(rows, *x.shape, 0) >= INDEX_LIMIT:
             return f"the kernels count rows and each axis in 32 bits, too few for shape {x.shape}; reshape or split it"
@@ -131,7 +146,10 @@ def apply(
     backend: str | None,
     **settings: Any,
 ) -> tuple[jax.Array, ...]:
-    """Runs an operation on its own `inputs`, of which the first is `x`. The results keep the reduced axes."""
+    """Runs an operation on its own `inputs`, of which the first is `x`.
+
+    The results keep the reduced axes.
+    """
     x = inputs[0]
     kind.check(x.shape, axes, prologue is not None)
     masks = [] if where is None else [mask(where, x.shape)]
@@ -143,7 +161,11 @@ def apply(
     def on(choice: backends.Choice) -> RowOperation:
         return kind(choice, x.ndim, axes, where is not None, program, **settings)
 
-    operation = on(choose(kind.name, backend, x, axes, obstacle, lambda c: on(c).tiling(inputs), as_fast=as_fast))
+    operation = on(
+        choose(
+            kind.name, backend, x, axes, obstacle, lambda c: on(c).tiling(inputs), as_fast=as_fast
+        )
+    )
     if jnp.issubdtype(x.dtype, jnp.floating):
         return operation(*inputs)
     with relaxed_promotion():
@@ -151,7 +173,13 @@ def apply(
 
 
 def reduce(
-    kind: type[RowOperation], x: Any, axis: Axis, keepdims: bool, where: Any, prologue: Any, backend: str | None
+    kind: type[RowOperation],
+    x: Any,
+    axis: Axis,
+    keepdims: bool,
+    where: Any,
+    prologue: Any,
+    backend: str | None,
 ) -> jax.Array:
     """`apply`, with the arguments of a `jnp` reduction."""
     x = array(x, "x") if prologue is None else inexact(x, "x")
@@ -159,12 +187,16 @@ def reduce(
     return without(axes, apply(kind, [x], axes, where, prologue, backend)[0], keepdims)
 
 
-def _split_prologue(prologue: Prologue | None, x: jax.Array) -> tuple[callbacks.Program | None, list[jax.Array]]:
+def _split_prologue(
+    prologue: Prologue | None, x: jax.Array
+) -> tuple[callbacks.Program | None, list[jax.Array]]:
     if prologue is None:
         return None, []
     taking(prologue, "prologue", "x", "ix")
     dtype = wide_dtype(x.dtype)
-    return trace(lambda x, ix: jnp.asarray(prologue(x, ix)).astype(dtype), [dtype], x.shape, [x], "prologue")
+    return trace(
+        lambda x, ix: jnp.asarray(prologue(x, ix)).astype(dtype), [dtype], x.shape, [x], "prologue"
+    )
 
 
 def without(axes: tuple[int, ...], result: jax.Array, keepdims: bool) -> jax.Array:

@@ -17,7 +17,8 @@ from tilemax.kernels.tile.reducers import wide_dtype, widen
 from tilemax.kernels.tile.summaries import Fold, Together
 from tilemax.kernels.transforms.operation import Arrays
 
-# What elements contribute to some operands: one value to each, or an index and a value for each look-up in a table.
+# What elements contribute to some operands: one value to each, or an index and a value for each
+# look-up in a table.
 Contributions = Callable[[Elements], Sequence[jax.Array]]
 
 
@@ -25,13 +26,24 @@ def count_lookups(program: Program | None, numbers: Sequence[int]) -> dict[int, 
     """How often the program reads each of its tables, by the `numbers` that its operands have among the inputs."""
     if program is None:
         return {}
-    return {i: program.lookups_in(program.values + n) for n, i in enumerate(numbers) if program.tables[n]}
+    return {
+        i: program.lookups_in(program.values + n)
+        for n, i in enumerate(numbers)
+        if program.tables[n]
+    }
 
 
 def of_program(
-    elements: Elements, program: Program, values: Sequence[jax.Array], operands: Sequence[Any], wanted: Sequence[int]
+    elements: Elements,
+    program: Program,
+    values: Sequence[jax.Array],
+    operands: Sequence[Any],
+    wanted: Sequence[int],
 ) -> list[list[jax.Array]]:
-    """The contributions to each `wanted` argument of a callback. The last of `values` is its result's cotangent."""
+    """The contributions to each `wanted` argument of a callback.
+
+    The last of `values` is its result's cotangent.
+    """
     results = iter(elements.run(program.pullback(tuple(wanted)), values, operands))
     lookups = count_lookups(program, range(program.values, len(program.arguments)))
     return [list(itertools.islice(results, 2 * lookups[i] if i in lookups else 1)) for i in wanted]
@@ -51,14 +63,23 @@ def summed(
     """
     rows = dataclasses.replace(rows, name=f"{rows.name}_backward", split={})
     types = {i: dtypes.get(i, operands[i].dtype) for i in wanted}
-    found = {i: _into_table(rows, operands, contributions([i]), i, lookups[i]) for i in wanted if i in lookups}
+    found = {
+        i: _into_table(rows, operands, contributions([i]), i, lookups[i])
+        for i in wanted
+        if i in lookups
+    }
     for shape in dict.fromkeys(operands[i].shape for i in wanted if i not in lookups):
         numbers = [i for i in wanted if operands[i].shape == shape]
         if shape == rows.shape:
             results = rows.map(operands, contributions(numbers), [types[i] for i in numbers])
         else:
-            broadcast = tuple(axis for axis in range(-len(shape), 0) if shape[axis] != rows.shape[axis])
-            sums, terms = Together((Fold("sum"),) * len(numbers)), functools.partial(_or_zero, contributions(numbers))
+            broadcast = tuple(
+                axis for axis in range(-len(shape), 0) if shape[axis] != rows.shape[axis]
+            )
+            sums, terms = (
+                Together((Fold("sum"),) * len(numbers)),
+                functools.partial(_or_zero, contributions(numbers)),
+            )
             results = dataclasses.replace(rows, axes=broadcast).reduce(operands, sums, terms)
         found.update(zip(numbers, results, strict=True))
     return tuple(found[i].astype(types[i]) for i in wanted)
@@ -68,7 +89,9 @@ def _or_zero(contributions: Contributions, elements: Elements) -> list[jax.Array
     return [elements.masked(widen(x), 0) for x in contributions(elements)]
 
 
-def _into_table(rows: Rows, operands: Arrays, contributions: Contributions, number: int, lookups: int) -> jax.Array:
+def _into_table(
+    rows: Rows, operands: Arrays, contributions: Contributions, number: int, lookups: int
+) -> jax.Array:
     """A kernel writes each element's index and value, and XLA adds them up."""
     *leading, length = operands[number].shape
     dtype = jnp.float32 if rows.uses_kernel else wide_dtype(operands[number].dtype)

@@ -17,7 +17,8 @@ from tilemax.kernels.tile.summaries import Statistics
 Arrays = Sequence[jax.Array]
 # Each element's own statistics, which for one that is not valid must have no effect on the summary.
 Terms = Callable[["Elements"], Sequence[Any]]
-# From the statistics of a row and of the part of it at hand, the values for that row that `Finish` takes.
+# From the statistics of a row and of the part of it at hand, the values for that row that `Finish`
+# takes.
 Coefficients = Callable[[Statistics, Statistics], Arrays]
 # The elements of each result, from the operands' elements and any coefficients.
 Finish = Callable[..., Arrays]
@@ -41,9 +42,13 @@ class Elements(abc.ABC):
         return self.index(axis) == index
 
     @abc.abstractmethod
-    def _evaluate(self, program: Program, values: Any, index: Any, operands: Any) -> list[jax.Array]: ...
+    def _evaluate(
+        self, program: Program, values: Any, index: Any, operands: Any
+    ) -> list[jax.Array]: ...
 
-    def run(self, program: Program, values: Sequence[jax.Array], operands: Sequence[jax.Array]) -> list[jax.Array]:
+    def run(
+        self, program: Program, values: Sequence[jax.Array], operands: Sequence[jax.Array]
+    ) -> list[jax.Array]:
         """A user's callback on these elements."""
         index = {axis: self.index(axis - program.rank) for axis in program.axes}
         return self._evaluate(program, values, index, operands)
@@ -55,13 +60,19 @@ class Elements(abc.ABC):
         return narrowed
 
     def masked(self, values: jax.Array, fill: Any) -> jax.Array:
-        return values if self.valid is None else jnp.where(self.valid, values, jnp.asarray(fill, values.dtype))
+        return (
+            values
+            if self.valid is None
+            else jnp.where(self.valid, values, jnp.asarray(fill, values.dtype))
+        )
 
 
 class WholeArrays(Elements):
     """Each of these broadcasts to `shape`, and so does whatever is computed from them."""
 
-    def __init__(self, values: Sequence[jax.Array], shape: tuple[int, ...], axes: Sequence[int] = ()) -> None:
+    def __init__(
+        self, values: Sequence[jax.Array], shape: tuple[int, ...], axes: Sequence[int] = ()
+    ) -> None:
         self.values, self.shape, self.axes = values, shape, axes
 
     def position(self) -> jax.Array:
@@ -71,8 +82,12 @@ class WholeArrays(Elements):
 
     def index(self, axis: int) -> jax.Array:
         axis %= len(self.shape)
-        return lax.broadcasted_iota(jnp.int32, [size if i == axis else 1 for i, size in enumerate(self.shape)], axis)
+        return lax.broadcasted_iota(
+            jnp.int32, [size if i == axis else 1 for i, size in enumerate(self.shape)], axis
+        )
 
-    def _evaluate(self, program: Program, values: Any, index: Any, operands: Any) -> list[jax.Array]:
+    def _evaluate(
+        self, program: Program, values: Any, index: Any, operands: Any
+    ) -> list[jax.Array]:
         results = program.on_arrays(values, index, operands, self.valid)
         return [lax.broadcast_to_rank(result, len(self.shape)) for result in results]

@@ -37,7 +37,10 @@ def max(
     prologue: Prologue | None = None,
     backend: Backend | None = None,
 ) -> jax.Array:
-    """The maximum along `axis`, as `jnp.max`. Ties share the gradient, and a row that `where` empties gives -inf."""
+    """The maximum along `axis`, as `jnp.max`.
+
+    Ties share the gradient, and a row that `where` empties gives -inf.
+    """
     return arguments.reduce(Max, x, axis, keepdims, where, prologue, backend)
 
 
@@ -51,7 +54,10 @@ def min(
     prologue: Prologue | None = None,
     backend: Backend | None = None,
 ) -> jax.Array:
-    """The minimum along `axis`, as `jnp.min`. Ties share the gradient, and a row that `where` empties gives +inf."""
+    """The minimum along `axis`, as `jnp.min`.
+
+    Ties share the gradient, and a row that `where` empties gives +inf.
+    """
     return arguments.reduce(Min, x, axis, keepdims, where, prologue, backend)
 
 
@@ -102,9 +108,17 @@ class _Selection(RowOperation):
     def check(cls, shape: tuple[int, ...], axes: tuple[int, ...], has_prologue: bool) -> None:
         length = math.prod(shape[axis] for axis in axes)
         if length == 0:
-            raise ValueError(f"{cls.name} needs at least one element along axis, but x has shape {shape}")
-        if not jax.export.is_symbolic_dim(length) and length >= INDEX_LIMIT and (has_prologue or cls.name != cls.kind):
-            raise ValueError(f"{cls.name} counts positions in int32, too few for {length:,}: reduce fewer axes at once")
+            raise ValueError(
+                f"{cls.name} needs at least one element along axis, but x has shape {shape}"
+            )
+        if (
+            not jax.export.is_symbolic_dim(length)
+            and length >= INDEX_LIMIT
+            and (has_prologue or cls.name != cls.kind)
+        ):
+            raise ValueError(
+                f"{cls.name} counts positions in int32, too few for {length:,}: reduce fewer axes at once"
+            )
 
     def candidates(self, elements: Elements) -> Arrays:
         """The terms of an `Extremum`."""
@@ -116,7 +130,8 @@ class _Selection(RowOperation):
 class Max(_Selection, Reduction):
     """The backward pass finds the maximum again by its value.
 
-    A prologue may round differently there, as compilers fuse as they please, so then the position is kept as well.
+    A prologue may round differently there, as compilers fuse as they please, so then the position
+    is kept as well.
     """
 
     name = "max"
@@ -133,7 +148,9 @@ class Max(_Selection, Reduction):
     def forward(self, inputs: Arrays, split: Split, *, extras: bool) -> Arrays:
         rows, dtype = self.rows(inputs[0].shape, split), inputs[0].dtype
         if not extras:
-            (best,) = rows.reduce(inputs, Fold(self.kind), lambda elements: self.candidates(elements)[:1])
+            (best,) = rows.reduce(
+                inputs, Fold(self.kind), lambda elements: self.candidates(elements)[:1]
+            )
             return (best.astype(dtype),)
 
         def terms(elements: Elements) -> Sequence[Any]:
@@ -141,11 +158,15 @@ class Max(_Selection, Reduction):
             count = self.visible(elements).masked(jnp.ones((), x.dtype), 0)
             return (x, count, x, position) if self.prologue else (x, count)
 
-        summary = Together((Ties(self.kind), Extremum(self.kind))) if self.prologue else Ties(self.kind)
+        summary = (
+            Together((Ties(self.kind), Extremum(self.kind))) if self.prologue else Ties(self.kind)
+        )
         best, count, *located = rows.reduce(inputs, summary, terms)
         return best.astype(dtype), best, count, *located[1:]
 
-    def coefficients(self, rows: Rows, extras: Arrays, cotangents: Sequence[Any]) -> Sequence[jax.Array]:
+    def coefficients(
+        self, rows: Rows, extras: Arrays, cotangents: Sequence[Any]
+    ) -> Sequence[jax.Array]:
         best, count, *position = extras
         return cotangents[0] / count, best, *(rows.local_indices(*position) if position else ())
 
@@ -153,7 +174,9 @@ class Max(_Selection, Reduction):
         share, best, *indices = coefficients
         chosen = self.read(elements) == best
         if indices:
-            matches = (elements.is_at(axis, index) for axis, index in zip(self.axes, indices, strict=True))
+            matches = (
+                elements.is_at(axis, index) for axis, index in zip(self.axes, indices, strict=True)
+            )
             chosen |= functools.reduce(jnp.bitwise_and, matches) & (best == best)
         return {0: share * indicator(chosen, share.dtype)}
 
@@ -179,7 +202,9 @@ class ArgMax(_Selection):
         return self.signature_with([self.row_axes])
 
     def forward(self, inputs: Arrays, split: Split, *, extras: bool) -> Arrays:
-        _, position = self.rows(inputs[0].shape, split).reduce(inputs, Extremum(self.kind), self.candidates)
+        _, position = self.rows(inputs[0].shape, split).reduce(
+            inputs, Extremum(self.kind), self.candidates
+        )
         return (first_position(position),)
 
     def backward(self, *args: Any, **kwargs: Any) -> Arrays:
@@ -189,7 +214,9 @@ class ArgMax(_Selection):
         x, where = self.read_plainly(inputs, identity(self.kind, inputs[0].dtype))
         position = jnp.broadcast_to(WholeArrays([x], x.shape, self.axes).position(), x.shape)
         position = position if where is None else jnp.where(where, position, NO_POSITION)
-        return (first_position(Extremum(self.kind).merge([(x, position)], AlongAxes(self.axes))[1]),)
+        return (
+            first_position(Extremum(self.kind).merge([(x, position)], AlongAxes(self.axes))[1]),
+        )
 
 
 @dataclasses.dataclass(frozen=True)

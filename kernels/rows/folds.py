@@ -62,22 +62,26 @@ class Sum(Reduction):
         (total,) = rows.reduce(inputs, Fold("sum"), lambda elements: (self.read_or(elements, 0.0),))
         return (total.astype(inputs[0].dtype),)
 
-    def coefficients(self, rows: Rows, extras: Arrays, cotangents: Sequence[Any]) -> Sequence[jax.Array]:
+    def coefficients(
+        self, rows: Rows, extras: Arrays, cotangents: Sequence[Any]
+    ) -> Sequence[jax.Array]:
         return cotangents
 
     def gradients(self, elements: Elements, *coefficients: Any) -> dict[int, jax.Array]:
         return {0: coefficients[0]}
 
     def plain(self, inputs: Arrays) -> Arrays:
-        return (_narrowed(self.read_plainly(inputs, 0)[0].sum(self.axes, keepdims=True), inputs[0]),)
+        return (
+            _narrowed(self.read_plainly(inputs, 0)[0].sum(self.axes, keepdims=True), inputs[0]),
+        )
 
 
 @dataclasses.dataclass(frozen=True)
 class Prod(Reduction):
     """An element's gradient is the product of the others, and a zero or an infinity cannot be divided out.
 
-    So those are counted instead, NaN as one of each. The product of the rest is kept as a logarithm too, for when it
-    leaves the range of floats.
+    So those are counted instead, NaN as one of each. The product of the rest is kept as a logarithm
+    too, for when it leaves the range of floats.
     """
 
     name = "prod"
@@ -90,7 +94,11 @@ class Prod(Reduction):
         """The part that can be divided out, its logarithm, and whether `x` counts as a zero and as an infinity."""
         positive, finite = jnp.abs(x) > 0, jnp.abs(x) < jnp.inf
         ordinary = jnp.where(positive & finite, x, 1 - 2 * indicator(x < 0, x.dtype))
-        return ordinary, registers.log2(jnp.abs(ordinary)), *(1 - indicator(y, x.dtype) for y in (positive, finite))
+        return (
+            ordinary,
+            registers.log2(jnp.abs(ordinary)),
+            *(1 - indicator(y, x.dtype) for y in (positive, finite)),
+        )
 
     def forward(self, inputs: Arrays, split: Split, *, extras: bool) -> Arrays:
         def terms(elements: Elements) -> Arrays:
@@ -98,10 +106,14 @@ class Prod(Reduction):
             return (x, *self.factors(x)) if extras else (x,)
 
         folds = (Fold("prod"), Fold("prod"), *[Fold("sum")] * 3) if extras else (Fold("prod"),)
-        product, *statistics = self.rows(inputs[0].shape, split).reduce(inputs, Together(folds), terms)
+        product, *statistics = self.rows(inputs[0].shape, split).reduce(
+            inputs, Together(folds), terms
+        )
         return product.astype(inputs[0].dtype), *statistics
 
-    def coefficients(self, rows: Rows, extras: Arrays, cotangents: Sequence[Any]) -> Sequence[jax.Array]:
+    def coefficients(
+        self, rows: Rows, extras: Arrays, cotangents: Sequence[Any]
+    ) -> Sequence[jax.Array]:
         product, logarithm, zeros, infinities = extras
         in_range = (jnp.abs(product) >= jnp.finfo(product.dtype).tiny) & jnp.isfinite(product)
         signed = jnp.where(jnp.signbit(product), -cotangents[0], cotangents[0])
@@ -110,13 +122,21 @@ class Prod(Reduction):
     def gradients(self, elements: Elements, *coefficients: Any) -> dict[int, jax.Array]:
         cotangent, size, logarithm, zeros, infinities = coefficients
         ordinary, own_logarithm, zero, infinity = self.factors(self.read(elements))
-        rest = jnp.where(size > 0, registers.divide(size, jnp.abs(ordinary)), registers.exp2(logarithm - own_logarithm))
+        rest = jnp.where(
+            size > 0,
+            registers.divide(size, jnp.abs(ordinary)),
+            registers.exp2(logarithm - own_logarithm),
+        )
         beside_infinity = jnp.where(zeros > zero, jnp.nan, jnp.inf).astype(rest.dtype)
-        others = jnp.where(infinities > infinity, beside_infinity, jnp.where(zeros > zero, 0.0, rest))
+        others = jnp.where(
+            infinities > infinity, beside_infinity, jnp.where(zeros > zero, 0.0, rest)
+        )
         return {0: jnp.where(ordinary < 0, -cotangent, cotangent) * others}
 
     def plain(self, inputs: Arrays) -> Arrays:
-        return (_narrowed(self.read_plainly(inputs, 1)[0].prod(self.axes, keepdims=True), inputs[0]),)
+        return (
+            _narrowed(self.read_plainly(inputs, 1)[0].prod(self.axes, keepdims=True), inputs[0]),
+        )
 
 
 def _narrowed(result: jax.Array, x: jax.Array) -> jax.Array:

@@ -16,7 +16,13 @@ from tilemax.kernels.checks import taking
 from tilemax.kernels.dispatch.backends import Backend
 from tilemax.kernels.rows import arguments, cotangents
 from tilemax.kernels.rows.elements import Elements, WholeArrays
-from tilemax.kernels.rows.operation import UNSEEN_MESH, axis_names, indexed_axes, operand_axes, splittable
+from tilemax.kernels.rows.operation import (
+    UNSEEN_MESH,
+    axis_names,
+    indexed_axes,
+    operand_axes,
+    splittable,
+)
 from tilemax.kernels.rows.skeleton import Rows
 from tilemax.kernels.tile.reducers import wide_dtype, widen
 from tilemax.kernels.transforms import sharding
@@ -29,11 +35,16 @@ _LOADED = (*arguments.KERNEL_DTYPES, jnp.int32, jnp.uint32, jnp.bool_)
 
 
 @opaque
-def for_each(fn: Callable[..., Any], *arrays: ArrayLike, backend: Backend | None = None) -> jax.Array:
-    """`fn(*values, ix)` at every element of `arrays`, which broadcast together. `ix` has one index per axis.
+def for_each(
+    fn: Callable[..., Any], *arrays: ArrayLike, backend: Backend | None = None
+) -> jax.Array:
+    """`fn(*values, ix)` at every element of `arrays`, which broadcast together.
 
-    `fn` is elementwise `jnp` code, and may index arrays that it closes over. It gets floats as float32, and its result
-    is rounded once, to the dtype that it would have given on the arrays themselves.
+    `ix` has one index per axis.
+
+    `fn` is elementwise `jnp` code, and may index arrays that it closes over. It gets floats as
+    float32, and its result is rounded once, to the dtype that it would have given on the arrays
+    themselves.
     """
     if not arrays:
         raise TypeError("for_each needs at least one array, to give the result its shape")
@@ -49,14 +60,20 @@ def for_each(fn: Callable[..., Any], *arrays: ArrayLike, backend: Backend | None
     def reordered(*args: Any) -> Any:
         return fn(*(args[order.index(i)] for i in range(len(order))), args[-1])
 
-    program, operands = arguments.trace(reordered, [wide_dtype(x.dtype) for x in values], shape, values, "fn")
+    program, operands = arguments.trace(
+        reordered, [wide_dtype(x.dtype) for x in values], shape, values, "fn"
+    )
     dtype = _result_dtype(fn, given, len(shape))
     refused = [x.dtype for x in values if x.dtype not in _LOADED]
     obstacle = arguments.dtype_obstacle(refused[0]) if refused else program.obstacle
     inputs, whole = (*values, *operands), jax.ShapeDtypeStruct(shape, values[0].dtype)
-    on = functools.partial(ForEach, program=program, dtype=dtype, full=sum(x.shape == shape for x in values))
+    on = functools.partial(
+        ForEach, program=program, dtype=dtype, full=sum(x.shape == shape for x in values)
+    )
     operation = on(
-        arguments.choose("for_each", backend, whole, (), obstacle, lambda c: on(c).rows(inputs).tiling(inputs))
+        arguments.choose(
+            "for_each", backend, whole, (), obstacle, lambda c: on(c).rows(inputs).tiling(inputs)
+        )
     )
     if any(jnp.issubdtype(x, jnp.complexfloating) for x in (dtype, *refused)):
         return operation.plain(inputs)[0]
@@ -66,7 +83,11 @@ def for_each(fn: Callable[..., Any], *arrays: ArrayLike, backend: Backend | None
 def _result_dtype(fn: Callable[..., Any], arrays: Sequence[jax.Array], rank: int) -> Any:
     values = [sharding.scalar_like(x).update(weak_type=jax.typeof(x).weak_type) for x in arrays]
     with relaxed_promotion():
-        return jax.make_jaxpr(fn)(*values, (jax.ShapeDtypeStruct((), jnp.int32),) * rank).out_avals[0].dtype
+        return (
+            jax.make_jaxpr(fn)(*values, (jax.ShapeDtypeStruct((), jnp.int32),) * rank)
+            .out_avals[0]
+            .dtype
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,7 +119,9 @@ class ForEach(Operation):
 
     def arguments(self, elements: Elements) -> tuple[list[jax.Array], Sequence[Any]]:
         values = self.program.values
-        return [widen(x) for x in elements.values[:values]], elements.values[values : len(self.program.arguments)]
+        return [widen(x) for x in elements.values[:values]], elements.values[
+            values : len(self.program.arguments)
+        ]
 
     def evaluate(self, elements: Elements) -> list[jax.Array]:
         return elements.run(self.program, *self.arguments(elements))
@@ -110,12 +133,19 @@ class ForEach(Operation):
         return (rows.map(inputs, self.evaluate, [stored])[0].astype(self.dtype),)
 
     def backward(
-        self, inputs: Arrays, outputs: Arrays, given: Sequence[Any], wanted: tuple[int, ...], split: Split
+        self,
+        inputs: Arrays,
+        outputs: Arrays,
+        given: Sequence[Any],
+        wanted: tuple[int, ...],
+        split: Split,
     ) -> Arrays:
         def contributions(numbers: Sequence[int]) -> cotangents.Contributions:
             def of_elements(elements: Elements) -> list[jax.Array]:
                 values, operands = self.arguments(elements)
-                found = cotangents.of_program(elements, self.program, [*values, elements.values[-1]], operands, numbers)
+                found = cotangents.of_program(
+                    elements, self.program, [*values, elements.values[-1]], operands, numbers
+                )
                 return [x for group in found for x in group]
 
             return of_elements
@@ -126,4 +156,8 @@ class ForEach(Operation):
 
     def plain(self, inputs: Arrays) -> Arrays:
         shape = self.shape(inputs)
-        return (jnp.broadcast_to(self.evaluate(WholeArrays(inputs, shape))[0].astype(self.dtype), shape),)
+        return (
+            jnp.broadcast_to(
+                self.evaluate(WholeArrays(inputs, shape))[0].astype(self.dtype), shape
+            ),
+        )

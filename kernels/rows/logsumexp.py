@@ -37,8 +37,9 @@ def logsumexp(
 ) -> Any:
     """`log(sum(b * exp(a)))` along `axis`, as `jax.nn.logsumexp`.
 
-    With `return_sign` the result is the logarithm of the sum's size, and its sign. Elements where `where` is False or
-    `b` is 0 take no part. `prologue(x, ix)` transforms each element of `a` as it is loaded.
+    With `return_sign` the result is the logarithm of the sum's size, and its sign. Elements where
+    `where` is False or `b` is 0 take no part. `prologue(x, ix)` transforms each element of `a` as
+    it is loaded.
     """
     inputs = [arguments.inexact(a, "a")] if b is None else _with_weights(a, b)
     axes = arguments.reduced_axes(axis, inputs[0].ndim)
@@ -75,7 +76,11 @@ class LogSumExp(Reduction):
 
     def forward(self, inputs: Arrays, split: Split, *, extras: bool) -> Arrays:
         def terms(elements: Elements) -> Sequence[Any]:
-            weight = self.visible(elements).masked(widen(elements.values[1]), 0.0) if self.weighted else 1.0
+            weight = (
+                self.visible(elements).masked(widen(elements.values[1]), 0.0)
+                if self.weighted
+                else 1.0
+            )
             return self.read_or(elements, -jnp.inf), weight
 
         maximum, total = self.rows(inputs[0].shape, split).reduce(inputs, Exponentials(), terms)
@@ -84,14 +89,23 @@ class LogSumExp(Reduction):
     def results(self, maximum: jax.Array, total: jax.Array, dtype: Any) -> Arrays:
         size = jnp.abs(total) if self.signed else total
         # A sum of nothing has no logarithm to differentiate.
-        result = jnp.where(size == 0, -jnp.inf, finite(maximum) + jnp.log(jnp.where(size == 0, 1, size)))
+        result = jnp.where(
+            size == 0, -jnp.inf, finite(maximum) + jnp.log(jnp.where(size == 0, 1, size))
+        )
         if not self.signed:
             return (result.astype(dtype),)
-        return result.astype(jnp.finfo(dtype).dtype), jnp.sign(total).astype(dtype)  # A complex number's size is real.
+        # A complex number's size is real.
+        return result.astype(jnp.finfo(dtype).dtype), jnp.sign(total).astype(dtype)
 
-    def coefficients(self, rows: Rows, extras: Arrays, cotangents: Sequence[Any]) -> Sequence[jax.Array]:
+    def coefficients(
+        self, rows: Rows, extras: Arrays, cotangents: Sequence[Any]
+    ) -> Sequence[jax.Array]:
         maximum, total = extras
-        scale = jnp.zeros_like(total) if cotangents[0] is None else cotangents[0] * normalizer(maximum, total)
+        scale = (
+            jnp.zeros_like(total)
+            if cotangents[0] is None
+            else cotangents[0] * normalizer(maximum, total)
+        )
         return finite(maximum), scale
 
     def gradients(self, elements: Elements, *coefficients: Any) -> dict[int, jax.Array]:

@@ -16,7 +16,8 @@ from tilemax.kernels.tile.reducers import widen
 from tilemax.kernels.transforms.operation import Arrays, Operation, Signature
 from tilemax.kernels.transforms.sharding import Axes, Split
 
-# Each element's contribution to the cotangents of some inputs, by their number, from elements and coefficients.
+# Each element's contribution to the cotangents of some inputs, by their number, from elements and
+# coefficients.
 Gradients = Callable[..., Mapping[int, jax.Array]]
 UNSEEN_MESH = "a callback reads indices along it, so show the mesh to tracing with jax.set_mesh"
 
@@ -70,7 +71,10 @@ class RowOperation(Operation):
 
     @property
     def row_axes(self) -> Axes:
-        return tuple(None if axis in self.axes else name for axis, name in enumerate(self.full_axes, -self.rank))
+        return tuple(
+            None if axis in self.axes else name
+            for axis, name in enumerate(self.full_axes, -self.rank)
+        )
 
     @property
     def indexed_axes(self) -> frozenset[int]:
@@ -79,7 +83,8 @@ class RowOperation(Operation):
 
     def signature_with(self, results: Sequence[Axes], extras: int = 0) -> Signature:
         return Signature(
-            inputs=(self.full_axes,) * self.operand_numbers.start + operand_axes(self.prologue, self.full_axes),
+            inputs=(self.full_axes,) * self.operand_numbers.start
+            + operand_axes(self.prologue, self.full_axes),
             results=tuple(results),
             extras=(self.row_axes,) * extras,
             splittable=splittable(self.prologue, self.full_axes),
@@ -88,8 +93,18 @@ class RowOperation(Operation):
         )
 
     def rows(self, shape: tuple[int, ...], split: Split) -> Rows:
-        shared = {axis: split[name] for axis in self.axes if (name := self.full_axes[axis]) in split}
-        return Rows(self.name, self.choice, shape, self.axes, self.indexed_axes, shared, self.prologue is not None)
+        shared = {
+            axis: split[name] for axis in self.axes if (name := self.full_axes[axis]) in split
+        }
+        return Rows(
+            self.name,
+            self.choice,
+            shape,
+            self.axes,
+            self.indexed_axes,
+            shared,
+            self.prologue is not None,
+        )
 
     def tiling(self, inputs: Sequence[Any]) -> Any:
         """Of the forward pass on one device, for `explain`."""
@@ -103,21 +118,30 @@ class RowOperation(Operation):
         x = widen(elements.values[0])
         if self.prologue is None:
             return x
-        (result,) = elements.run(self.prologue, [x], [elements.values[i] for i in self.operand_numbers])
+        (result,) = elements.run(
+            self.prologue, [x], [elements.values[i] for i in self.operand_numbers]
+        )
         return result.astype(x.dtype)
 
     def read_or(self, elements: Elements, fill: Any) -> jax.Array:
         return self.visible(elements).masked(self.read(elements), fill)
 
     def read_plainly(self, inputs: Arrays, fill: Any) -> tuple[jax.Array, jax.Array | None]:
-        """The whole of `x` after the prologue, and `where`. A hidden NaN reaches no derivative of any order."""
+        """The whole of `x` after the prologue, and `where`.
+
+        A hidden NaN reaches no derivative of any order.
+        """
         shape = inputs[0].shape
         where = inputs[self.own_inputs] if self.masked else None
         x = self.read(self.visible(WholeArrays(inputs, shape)))
-        x = jnp.broadcast_to(x if where is None else jnp.where(where, x, jnp.asarray(fill, x.dtype)), shape)
+        x = jnp.broadcast_to(
+            x if where is None else jnp.where(where, x, jnp.asarray(fill, x.dtype)), shape
+        )
         return x, where
 
-    def through_prologue(self, gradients: Gradients, wanted: Sequence[int]) -> Callable[..., list[jax.Array]]:
+    def through_prologue(
+        self, gradients: Gradients, wanted: Sequence[int]
+    ) -> Callable[..., list[jax.Array]]:
         """Carries `gradients`, whose entry 0 is for what `read` gave, on to the `wanted` inputs."""
         arguments = [0, *self.operand_numbers]
         pulled = [i for i in wanted if i in arguments]
@@ -127,7 +151,9 @@ class RowOperation(Operation):
             if self.prologue is not None and pulled:
                 x, *operands = (elements.values[i] for i in arguments)
                 numbers = [arguments.index(i) for i in pulled]
-                results = cotangents.of_program(elements, self.prologue, [widen(x), *found[0]], operands, numbers)
+                results = cotangents.of_program(
+                    elements, self.prologue, [widen(x), *found[0]], operands, numbers
+                )
                 found.update(zip(pulled, results, strict=True))
             return [self.visible(elements).masked(x, 0) for i in wanted for x in found[i]]
 
@@ -148,7 +174,9 @@ class RowOperation(Operation):
             return with_coefficients(self.through_prologue(gradients, numbers), len(coefficients))
 
         lookups = cotangents.count_lookups(self.prologue, self.operand_numbers)
-        return cotangents.summed(rows, (*operands, *coefficients), contributions, wanted, lookups, dtypes or {})
+        return cotangents.summed(
+            rows, (*operands, *coefficients), contributions, wanted, lookups, dtypes or {}
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -156,14 +184,27 @@ class Reduction(RowOperation):
     """An operation whose gradient at an element follows from that element and a few coefficients of its row."""
 
     @abc.abstractmethod
-    def coefficients(self, rows: Rows, extras: Arrays, cotangents: Sequence[Any]) -> Sequence[jax.Array]: ...
+    def coefficients(
+        self, rows: Rows, extras: Arrays, cotangents: Sequence[Any]
+    ) -> Sequence[jax.Array]: ...
 
     @abc.abstractmethod
     def gradients(self, elements: Elements, *coefficients: Any) -> Mapping[int, jax.Array]: ...
 
     def backward(
-        self, inputs: Arrays, outputs: Arrays, cotangents: Sequence[Any], wanted: tuple[int, ...], split: Split
+        self,
+        inputs: Arrays,
+        outputs: Arrays,
+        cotangents: Sequence[Any],
+        wanted: tuple[int, ...],
+        split: Split,
     ) -> Arrays:
         rows = self.rows(inputs[0].shape, split)
         wide = [None if x is None else widen(x) for x in cotangents]
-        return self.pull_back(rows, inputs, self.coefficients(rows, outputs[len(wide) :], wide), self.gradients, wanted)
+        return self.pull_back(
+            rows,
+            inputs,
+            self.coefficients(rows, outputs[len(wide) :], wide),
+            self.gradients,
+            wanted,
+        )

@@ -28,8 +28,9 @@ _HALVES = (jnp.bfloat16, jnp.float16)
 class Rows:
     """One device's shard of an array, as rows along `axes`. Axes count from the end.
 
-    Operands have the array's rank and broadcast to its shape; a callback's table has one more axis. The first operand
-    sets the width of the accesses. Statistics have that rank too, with size 1 along `axes`.
+    Operands have the array's rank and broadcast to its shape; a callback's table has one more axis.
+    The first operand sets the width of the accesses. Statistics have that rank too, with size 1
+    along `axes`.
     """
 
     name: str
@@ -37,9 +38,11 @@ class Rows:
     shape: Shape
     axes: tuple[int, ...]
     apart: Collection[int] = ()  # The axes whose index is read.
-    split: Mapping[int, tuple[str, ...]] = dataclasses.field(default_factory=dict)  # Mesh axes, for those of `axes`.
+    # Mesh axes, for those of `axes`.
+    split: Mapping[int, tuple[str, ...]] = dataclasses.field(default_factory=dict)
     transformed: bool = True  # Whether the values reduced may differ from the first operand's.
-    least_held: int = 0  # Registers to an element, if the work takes more than one for each operand.
+    # Registers to an element, if the work takes more than one for each operand.
+    least_held: int = 0
 
     @property
     def uses_kernel(self) -> bool:
@@ -51,7 +54,10 @@ class Rows:
             statistics = self._merge_partials(summary, partials)
         else:
             first, *others = terms(WholeArrays(operands, self.shape, self.axes))
-            parts = [first, *(jnp.asarray(x, first.dtype) if isinstance(x, float) else x for x in others)]
+            parts = [
+                first,
+                *(jnp.asarray(x, first.dtype) if isinstance(x, float) else x for x in others),
+            ]
             narrow = operands[0].dtype in _HALVES and not self.transformed
             over = AlongAxes(self.axes, operands[0].dtype if narrow else None)
             statistics = summary.merge([[jnp.broadcast_to(x, self.shape) for x in parts]], over)
@@ -60,7 +66,10 @@ class Rows:
     def map(self, operands: Arrays, finish: Finish, dtypes: Sequence[Any]) -> Arrays:
         if not self.uses_kernel:
             results = finish(WholeArrays(operands, self.shape, self.axes))
-            return [jnp.broadcast_to(x.astype(dtype), self.shape) for x, dtype in zip(results, dtypes, strict=True)]
+            return [
+                jnp.broadcast_to(x.astype(dtype), self.shape)
+                for x, dtype in zip(results, dtypes, strict=True)
+            ]
         return self._pass("map", operands).map(_loadable(operands), finish, dtypes)
 
     def normalize(
@@ -78,7 +87,14 @@ class Rows:
         """Reduces each row and then maps it, in one pass if it fits in registers and otherwise in two."""
         if self.uses_kernel and not self.split and self._request("resident", operands).tiling():
             return self._pass("resident", operands).resident(
-                _loadable(operands), summary, terms, coefficients, finish, dtypes, keep_statistics, recompute
+                _loadable(operands),
+                summary,
+                terms,
+                coefficients,
+                finish,
+                dtypes,
+                keep_statistics,
+                recompute,
             )
         statistics = self.reduce(operands, summary, terms)
         per_row = coefficients(statistics, statistics)
@@ -112,9 +128,15 @@ class Rows:
         return self.shape[axis] * (lax.axis_size(self.split[axis]) if axis in self.split else 1)
 
     def local_indices(self, position: jax.Array) -> list[jax.Array]:
-        """This shard's index along each of `axes` for a global position. They are out of range in other shards."""
+        """This shard's index along each of `axes` for a global position.
+
+        They are out of range in other shards.
+        """
         indices = jnp.unravel_index(position, [self.global_size(axis) for axis in self.axes])
-        return [index.astype(jnp.int32) - self.offset(axis) for axis, index in zip(self.axes, indices, strict=True)]
+        return [
+            index.astype(jnp.int32) - self.offset(axis)
+            for axis, index in zip(self.axes, indices, strict=True)
+        ]
 
     def _global_position(self, position: jax.Array) -> jax.Array:
         local = jnp.unravel_index(position, [self.shape[axis] for axis in self.axes])
@@ -124,7 +146,9 @@ class Rows:
         return jnp.where(position == NO_POSITION, position, flat)
 
     def _request(self, kind: policy.Kind, operands: Sequence[Any]) -> policy.Request:
-        axes, apart = ({axis % len(self.shape) for axis in group} for group in (self.axes, self.apart))
+        axes, apart = (
+            {axis % len(self.shape) for axis in group} for group in (self.axes, self.apart)
+        )
         itemsize = 2 if operands[0].dtype in _HALVES else 4
         problem = Problem.of(self.shape, axes, [x.shape for x in operands], itemsize, apart)
         if kind == "map" and not self.axes:
@@ -139,8 +163,11 @@ class Rows:
         from tilemax.kernels.rows.gpu.passes import Pass  # It imports Pallas.
 
         request = self._request(kind, operands)
-        if request.problem.rows >= INDEX_LIMIT:  # The call itself was checked, but `vmap` may have added rows since.
-            raise ValueError(f"{self.name} counts rows in 32 bits, too few for shape {self.shape}: split the batch")
+        # The call itself was checked, but `vmap` may have added rows since.
+        if request.problem.rows >= INDEX_LIMIT:
+            raise ValueError(
+                f"{self.name} counts rows in 32 bits, too few for shape {self.shape}: split the batch"
+            )
         tuning.announce(request)
         tiling = request.tiling()
         assert tiling is not None

@@ -33,7 +33,8 @@ def softmax(
 ) -> jax.Array:
     """`exp(x) / sum(exp(x))` along `axis`, as `jax.nn.softmax`.
 
-    Elements where `where` is False take no part and give 0. `prologue(x, ix)` transforms each element as it is loaded.
+    Elements where `where` is False take no part and give 0. `prologue(x, ix)` transforms each
+    element as it is loaded.
     """
     return _apply(Softmax, x, axis, where, prologue, backend)
 
@@ -49,12 +50,15 @@ def log_softmax(
 ) -> jax.Array:
     """`x - logsumexp(x)` along `axis`, as `jax.nn.log_softmax`.
 
-    Elements where `where` is False take no part and give -inf. `prologue(x, ix)` transforms each as it is loaded.
+    Elements where `where` is False take no part and give -inf. `prologue(x, ix)` transforms each as
+    it is loaded.
     """
     return _apply(LogSoftmax, x, axis, where, prologue, backend)
 
 
-def _apply(kind: type["Softmax"], x: Any, axis: Axis, where: Any, prologue: Any, backend: Any) -> jax.Array:
+def _apply(
+    kind: type["Softmax"], x: Any, axis: Axis, where: Any, prologue: Any, backend: Any
+) -> jax.Array:
     x = arguments.inexact(x, "x")
     axes = arguments.reduced_axes(axis, x.ndim)
     return arguments.apply(kind, [x], axes, where, prologue, backend)[0]
@@ -88,7 +92,9 @@ class Softmax(RowOperation):
         return 1 if self.reuses_exponentials and not (self.masked or self.prologue) else 2
 
     def rows(self, shape: tuple[int, ...], split: Split) -> Rows:
-        return dataclasses.replace(super().rows(shape, split), least_held=self.registers_per_element)
+        return dataclasses.replace(
+            super().rows(shape, split), least_held=self.registers_per_element
+        )
 
     def coefficients(self, row: Statistics, part: Statistics) -> Arrays:
         """The exponentials that went into the part's total are relative to its own maximum, and are used again."""
@@ -100,7 +106,11 @@ class Softmax(RowOperation):
         return (self.hide(elements, result),)
 
     def hide(self, elements: Elements, result: jax.Array) -> jax.Array:
-        return jnp.where(elements.values[self.own_inputs], result, self.hidden_result) if self.masked else result
+        return (
+            jnp.where(elements.values[self.own_inputs], result, self.hidden_result)
+            if self.masked
+            else result
+        )
 
     def forward(self, inputs: Arrays, split: Split, *, extras: bool) -> Arrays:
         rows = self.rows(inputs[0].shape, split)
@@ -126,7 +136,11 @@ class Softmax(RowOperation):
         total = jnp.exp(shifted).sum(self.axes, keepdims=True)
         result = self.hide(elements, self.normalized(shifted, total))
         # A row that is all hidden has the total 0, as it has from a kernel, and not NaN.
-        return result.astype(elements.values[0].dtype), maximum, jnp.where(maximum == -jnp.inf, 0, total)
+        return (
+            result.astype(elements.values[0].dtype),
+            maximum,
+            jnp.where(maximum == -jnp.inf, 0, total),
+        )
 
     def normalized(self, shifted: jax.Array, total: jax.Array) -> jax.Array:
         """A product with the reciprocal would split XLA's one loop on a CPU into several."""
@@ -137,11 +151,17 @@ class Softmax(RowOperation):
         return probability * cotangent
 
     def backward(
-        self, inputs: Arrays, outputs: Arrays, cotangents: Sequence[Any], wanted: tuple[int, ...], split: Split
+        self,
+        inputs: Arrays,
+        outputs: Arrays,
+        cotangents: Sequence[Any],
+        wanted: tuple[int, ...],
+        split: Split,
     ) -> Arrays:
         _, maximum, total = outputs
         rows = self.rows(inputs[0].shape, split)
-        # A kernel multiplies, which is cheaper. XLA gets the forward pass's quotient, so that it can share it.
+        # A kernel multiplies, which is cheaper. XLA gets the forward pass's quotient, so that it
+        # can share it.
         scale, scaled = (1 / total, jnp.multiply) if rows.uses_kernel else (total, jnp.divide)
         operands = (*inputs, cotangents[0], maximum, scale)
 
@@ -185,7 +205,9 @@ class Softmax(RowOperation):
 
     def shifted_plainly(self, inputs: Arrays) -> tuple[jax.Array, jax.Array | None]:
         x, where = self.read_plainly(inputs, 0)
-        shifted = x - jax.lax.stop_gradient(jnp.max(x, self.axes, keepdims=True, where=where, initial=-jnp.inf))
+        shifted = x - jax.lax.stop_gradient(
+            jnp.max(x, self.axes, keepdims=True, where=where, initial=-jnp.inf)
+        )
         return shifted if where is None else jnp.where(where, shifted, 0), where
 
     def total_plainly(self, weights: jax.Array, where: jax.Array | None) -> jax.Array:
@@ -216,4 +238,8 @@ class LogSoftmax(Softmax):
     def plain(self, inputs: Arrays) -> Arrays:
         shifted, where = self.shifted_plainly(inputs)
         result = shifted - jnp.log(self.total_plainly(jnp.exp(shifted), where))
-        return ((result if where is None else jnp.where(where, result, -jnp.inf)).astype(inputs[0].dtype),)
+        return (
+            (result if where is None else jnp.where(where, result, -jnp.inf)).astype(
+                inputs[0].dtype
+            ),
+        )

@@ -60,7 +60,9 @@ def _reduction(kind: Kind, axis: int) -> Callable[[ArrayLike], jax.Array]:
         result = AlongTile(tile, axis).within(kind, widen(tile))
         return result.astype(tile.dtype) if jnp.issubdtype(tile.dtype, jnp.floating) else result
 
-    return _named(reduce, axis, kind, f"The {kind} of each {{line}}. 16-bit floats are combined in float32.")
+    return _named(
+        reduce, axis, kind, f"The {kind} of each {{line}}. 16-bit floats are combined in float32."
+    )
 
 
 def _position(kind: Literal["max", "min"], axis: int) -> Callable[[ArrayLike], jax.Array]:
@@ -68,13 +70,20 @@ def _position(kind: Literal["max", "min"], axis: int) -> Callable[[ArrayLike], j
         tile = widen(as_tile(x, "x"))
         return Extremum(kind).merge([(tile, registers.iota(tile, axis))], AlongTile(tile, axis))[1]
 
-    return _named(position, axis, f"arg{kind}", f"The int32 index of each {{line}}'s first NaN, or else first {kind}.")
+    return _named(
+        position,
+        axis,
+        f"arg{kind}",
+        f"The int32 index of each {{line}}'s first NaN, or else first {kind}.",
+    )
 
 
 def _spread(v: ArrayLike, tile: jax.Array, axis: int) -> jax.Array:
     vector, length = jnp.asarray(v), tile.shape[1 - axis]
     if vector.shape != (length,):
-        raise ValueError(f"v must have shape {(length,)}, one value for each {_LINES[axis]}, got shape {vector.shape}")
+        raise ValueError(
+            f"v must have shape {(length,)}, one value for each {_LINES[axis]}, got shape {vector.shape}"
+        )
     return AlongTile(tile, axis).spread(vector)
 
 
@@ -82,7 +91,12 @@ def _expansion(axis: int) -> Callable[[ArrayLike, ArrayLike], jax.Array]:
     def expand(v: ArrayLike, like: ArrayLike) -> jax.Array:
         return _spread(v, as_tile(like, "like"), axis)
 
-    return _named(expand, axis, "expand", "A tile with the shape and layout of `like`, whose {line} `i` is all `v[i]`.")
+    return _named(
+        expand,
+        axis,
+        "expand",
+        "A tile with the shape and layout of `like`, whose {line} `i` is all `v[i]`.",
+    )
 
 
 def _expdif(axis: int) -> Callable[[ArrayLike, ArrayLike], jax.Array]:
@@ -90,11 +104,16 @@ def _expdif(axis: int) -> Callable[[ArrayLike, ArrayLike], jax.Array]:
         tile = _floats(x)
         values = widen(tile)
         shift = _spread(jnp.asarray(v).astype(values.dtype), values, axis)
-        return registers.exp(values - jnp.where((values == -jnp.inf) & (shift == -jnp.inf), 0.0, shift)).astype(
-            tile.dtype
-        )
+        return registers.exp(
+            values - jnp.where((values == -jnp.inf) & (shift == -jnp.inf), 0.0, shift)
+        ).astype(tile.dtype)
 
-    return _named(expdif, axis, "expand_expdif", "`exp(x - v)` with a `v` for each {line}, and 0 where both are -inf.")
+    return _named(
+        expdif,
+        axis,
+        "expand_expdif",
+        "`exp(x - v)` with a `v` for each {line}, and 0 where both are -inf.",
+    )
 
 
 row_max, col_max = _reduction("max", 1), _reduction("max", 0)

@@ -1,7 +1,7 @@
 """Conversions with a choice of rounding.
 
-A value's size is counted in steps of the target type, as a whole number and a fraction. All of that arithmetic is
-exact, so the only rounding is the mode's choice of whether to add one more step.
+A value's size is counted in steps of the target type, as a whole number and a fraction. All of that
+arithmetic is exact, so the only rounding is the mode's choice of whether to add one more step.
 """
 
 from typing import Any, Literal, get_args
@@ -19,11 +19,13 @@ Mode = Literal["rint", "round", "floor", "ceil", "trunc", "odd"]
 
 
 def cast(x: ArrayLike, dtype: DTypeLike, mode: Mode = "rint") -> jax.Array:
-    """`x` as `dtype`. A value that lies between two of that type's goes to the one that `mode` picks.
+    """`x` as `dtype`.
 
-    "rint" is the nearest, with ties to even; "round" the nearest, with ties away from zero; "floor" the lower; "ceil"
-    the higher; "trunc" the one nearer zero; and "odd" the one whose last bit is 1. A float that is out of an integer
-    type's range saturates, and NaN becomes 0.
+    A value that lies between two of that type's goes to the one that `mode` picks.
+
+    "rint" is the nearest, with ties to even; "round" the nearest, with ties away from zero; "floor"
+    the lower; "ceil" the higher; "trunc" the one nearer zero; and "odd" the one whose last bit is
+    1. A float that is out of an integer type's range saturates, and NaN becomes 0.
     """
     if mode not in get_args(Mode):
         raise ValueError(f"mode must be one of {', '.join(get_args(Mode))}, got {mode!r}")
@@ -49,8 +51,11 @@ def cast(x: ArrayLike, dtype: DTypeLike, mode: Mode = "rint") -> jax.Array:
         return x.astype(target)
     x = x.astype(jnp.int32) if x.dtype.itemsize < 4 else x
     size = registers.bitcast(jnp.where(x < 0, 0 - x, x), jnp.uint32)
-    low = jnp.where(size >= 2**24, size & np.uint32(255), np.uint32(0))  # What float32 cannot hold beside the rest.
-    return _to_float((size - low).astype(jnp.float32), low.astype(jnp.float32), x < 0, target, mode).astype(target)
+    # What float32 cannot hold beside the rest.
+    low = jnp.where(size >= 2**24, size & np.uint32(255), np.uint32(0))
+    return _to_float(
+        (size - low).astype(jnp.float32), low.astype(jnp.float32), x < 0, target, mode
+    ).astype(target)
 
 
 def _to_integer(x: jax.Array, target: Any, mode: Mode) -> jax.Array:
@@ -59,14 +64,20 @@ def _to_integer(x: jax.Array, target: Any, mode: Mode) -> jax.Array:
     wide = np.dtype(target if np.dtype(target).itemsize >= 4 else np.int32)
     low, high = value <= float(limits.min), value >= float(limits.max)
     inside = jnp.where(low | high | (value != value), 0.0, value).astype(wide)
-    return jnp.where(low, wide.type(limits.min), jnp.where(high, wide.type(limits.max), inside)).astype(target)
+    return jnp.where(
+        low, wide.type(limits.min), jnp.where(high, wide.type(limits.max), inside)
+    ).astype(target)
 
 
-def _to_float(size: jax.Array, low: jax.Array | None, negative: jax.Array, target: Any, mode: Mode) -> jax.Array:
+def _to_float(
+    size: jax.Array, low: jax.Array | None, negative: jax.Array, target: Any, mode: Mode
+) -> jax.Array:
     """The value of the target type, in the type of `size`, for a number whose size is `size + low`."""
     source, limits = jnp.finfo(size.dtype), jnp.finfo(target)
     bits = lax.bitcast_convert_type(size, np.dtype(f"int{source.bits}"))
-    power = jnp.maximum(lax.bitcast_convert_type(bits & -(1 << source.nmant), size.dtype), float(limits.tiny))
+    power = jnp.maximum(
+        lax.bitcast_convert_type(bits & -(1 << source.nmant), size.dtype), float(limits.tiny)
+    )
     whole, fraction = _split(size / power * 2.0**limits.nmant)
     if low is not None:
         more, finer = _split(low / power * 2.0**limits.nmant)
@@ -75,7 +86,11 @@ def _to_float(size: jax.Array, low: jax.Array | None, negative: jax.Array, targe
     # Only a mode that rounds this value away from zero may reach infinity.
     clamped = jnp.minimum(result, float(limits.max))
     if mode in ("floor", "ceil"):
-        result = jnp.where(negative, result, clamped) if mode == "floor" else jnp.where(negative, clamped, result)
+        result = (
+            jnp.where(negative, result, clamped)
+            if mode == "floor"
+            else jnp.where(negative, clamped, result)
+        )
     elif mode in ("trunc", "odd"):
         result = clamped
     return jnp.where(negative, -result, result)

@@ -21,7 +21,8 @@ _INEXACT_SHIFT = 2.0**24
 class OnlineSoftmax:
     """For each row, `maximum` of the values seen and `total` of `exp(scale * (value - maximum))`.
 
-    A row that has seen only -inf has maximum -inf and total 0. `scale` is positive and known when tracing.
+    A row that has seen only -inf has maximum -inf and total 0. `scale` is positive and known when
+    tracing.
     """
 
     maximum: jax.Array
@@ -35,14 +36,16 @@ class OnlineSoftmax:
             raise ValueError(f"scale must be positive, got {scale}")
         rows = like if like.ndim == 1 else like.max(axis=1)
         dtype = jnp.promote_types(like.dtype, jnp.float32)
-        maximum, total = (registers.expand(jnp.asarray(start, dtype), rows) for start in (-jnp.inf, 0))
+        maximum, total = (
+            registers.expand(jnp.asarray(start, dtype), rows) for start in (-jnp.inf, 0)
+        )
         return cls(maximum, total, scale)
 
     def update(self, tile: jax.Array) -> tuple[Self, jax.Array, jax.Array]:
         """Takes in a tile of shape (rows, columns).
 
-        Returns the new state, the tile's weights relative to the new maximum, and the factor for each row that brings
-        sums weighted relative to the old maximum up to date.
+        Returns the new state, the tile's weights relative to the new maximum, and the factor for
+        each row that brings sums weighted relative to the old maximum up to date.
         """
         tile = tile.astype(self.total.dtype)
         maximum = jnp.maximum(self.maximum, tile.max(axis=1))
@@ -63,7 +66,8 @@ class OnlineSoftmax:
         return self.maximum * self.scale + jnp.log(self.total)
 
     def _weights(self, values: jax.Array, maximum: jax.Array) -> jax.Array:
-        # Subtracting comes first because the least float32, which people mask with, times log2(e) is -inf.
+        # Subtracting comes first because the least float32, which people mask with, times log2(e)
+        # is -inf.
         shifted = values - _along_rows(origin(maximum), values)
         return registers.exp(shifted if self.scale == 1 else shifted * self.scale)
 
@@ -71,11 +75,14 @@ class OnlineSoftmax:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class FusedOnlineSoftmax(OnlineSoftmax):
-    """Scales and shifts in one FMA, for kernels whose values stay finite when scaled. Call `exact` at the end.
+    """Scales and shifts in one FMA, for kernels whose values stay finite when scaled.
 
-    The shift is `maximum * scale` rounded, so a row's weights and total share a small factor, which cancels. It would
-    overflow for huge logits; they are scaled by the next power of two instead, which is exact. Float32 cannot tell
-    apart logits that large and within 1 of each other, so no weight changes by more than their own rounding does.
+    Call `exact` at the end.
+
+    The shift is `maximum * scale` rounded, so a row's weights and total share a small factor, which
+    cancels. It would overflow for huge logits; they are scaled by the next power of two instead,
+    which is exact. Float32 cannot tell apart logits that large and within 1 of each other, so no
+    weight changes by more than their own rounding does.
     """
 
     # The rounded `maximum * scale`, in base 2.
@@ -92,18 +99,27 @@ class FusedOnlineSoftmax(OnlineSoftmax):
         maximum = jnp.maximum(self.maximum, tile.max(axis=1))
         slope = self._slope(maximum)
         shift = _product(maximum, slope)
-        weights = registers.exp2(registers.fma(tile, _along_rows(slope, tile), _along_rows(-shift, tile)))
+        weights = registers.exp2(
+            registers.fma(tile, _along_rows(slope, tile), _along_rows(-shift, tile))
+        )
         correction = registers.exp2(self.shift - shift)
         total = registers.add_rows_in_thread(self.total, correction, weights)
-        return dataclasses.replace(self, maximum=maximum, total=total, shift=shift), weights, correction
+        return (
+            dataclasses.replace(self, maximum=maximum, total=total, shift=shift),
+            weights,
+            correction,
+        )
 
     def exact(self, dtype: jax.typing.DTypeLike) -> tuple[OnlineSoftmax, jax.Array]:
         """The state without the shared factor, and what to multiply weighted sums by to remove it from them.
 
-        Those sums were of weights rounded to `dtype`. The greatest weight is the shared factor and not 1, so it was
-        rounded too. That is undone here, or a row with one key of any weight would not give that key's value.
+        Those sums were of weights rounded to `dtype`. The greatest weight is the shared factor and
+        not 1, so it was rounded too. That is undone here, or a row with one key of any weight would
+        not give that key's value.
         """
-        greatest = registers.exp2(registers.fma(self.maximum, self._slope(self.maximum), -self.shift))
+        greatest = registers.exp2(
+            registers.fma(self.maximum, self._slope(self.maximum), -self.shift)
+        )
         total = registers.join_threads(self.total)
         as_rounded = total + (greatest.astype(dtype).astype(total.dtype) - greatest)
         total = registers.divide(total, greatest)

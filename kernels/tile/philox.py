@@ -13,8 +13,13 @@ _MULTIPLIERS: tuple[Any, Any] = (np.uint32(0xD2511F53), np.uint32(0xCD9E8D57))
 _KEY_STEPS = (np.uint32(0x9E3779B9), np.uint32(0xBB67AE85))
 
 
-def philox(key: Sequence[Any], counter: Sequence[Any], *, rounds: int = 10) -> tuple[jax.Array, ...]:
-    """Four random uint32 values from a `key` of two and a `counter` of four. Each may be a scalar or a tile."""
+def philox(
+    key: Sequence[Any], counter: Sequence[Any], *, rounds: int = 10
+) -> tuple[jax.Array, ...]:
+    """Four random uint32 values from a `key` of two and a `counter` of four.
+
+    Each may be a scalar or a tile.
+    """
     if len(key) != 2 or len(counter) != 4:
         raise ValueError(f"key must have 2 words and counter 4, got {len(key)} and {len(counter)}")
     if rounds < 1:

@@ -1,6 +1,7 @@
 """Where the values of a row lie: along an axis of a tile, in the lanes of a warp, or just in a list of parts.
 
-A summary (see `summaries.py`) is written once against this interface, and then runs at every level of a reduction.
+A summary (see `summaries.py`) is written once against this interface, and then runs at every level
+of a reduction.
 """
 
 import dataclasses
@@ -15,7 +16,12 @@ import numpy as np
 from tilemax.kernels.mosaic import reductions, registers
 
 Kind = Literal["sum", "prod", "max", "min"]
-PAIRWISE: dict[Kind, Any] = {"sum": jnp.add, "prod": jnp.multiply, "max": jnp.maximum, "min": jnp.minimum}
+PAIRWISE: dict[Kind, Any] = {
+    "sum": jnp.add,
+    "prod": jnp.multiply,
+    "max": jnp.maximum,
+    "min": jnp.minimum,
+}
 
 
 def wide_dtype(dtype: Any) -> np.dtype:
@@ -40,7 +46,10 @@ def identity(kind: Kind, dtype: Any) -> Any:
 
 
 class Reducer:
-    """Combines the parts with each other, element by element. Subclasses go on to reduce within the combination."""
+    """Combines the parts with each other, element by element.
+
+    Subclasses go on to reduce within the combination.
+    """
 
     def reduce(self, kind: Kind, parts: Iterable[jax.Array]) -> jax.Array:
         return self.within(kind, functools.reduce(PAIRWISE[kind], parts))
@@ -78,7 +87,8 @@ class AlongAxes(Reducer):
     """Reduces axes of ordinary arrays, keeping them with size 1."""
 
     axes: tuple[int, ...]
-    # A narrower type that holds the values exactly. Comparing in it spares XLA a widened copy on a CPU.
+    # A narrower type that holds the values exactly. Comparing in it spares XLA a widened copy on a
+    # CPU.
     exact_in: Any = None
 
     def upper_bound(self, parts: Iterable[jax.Array]) -> jax.Array:

@@ -1,7 +1,8 @@
 """What a reduction keeps of a row, and how the summaries of a row's parts merge into that of the whole.
 
-A single element is a part too, so `merge` is all there is to a reduction: it runs over a thread's registers, a warp's
-lanes, the blocks of a cluster, the devices of a mesh and, on the XLA backend, whole arrays.
+A single element is a part too, so `merge` is all there is to a reduction: it runs over a thread's
+registers, a warp's lanes, the blocks of a cluster, the devices of a mesh and, on the XLA backend,
+whole arrays.
 """
 
 import abc
@@ -29,7 +30,10 @@ class Summary(abc.ABC):
     @property
     @abc.abstractmethod
     def empty(self) -> Empty:
-        """The statistics of no elements. The one that is a position is a NumPy int32, the others are floats."""
+        """The statistics of no elements.
+
+        The one that is a position is a NumPy int32, the others are floats.
+        """
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,9 +52,12 @@ class Fold(Summary):
 
 @dataclasses.dataclass(frozen=True)
 class Exponentials(Summary):
-    """The statistics of `OnlineSoftmax`: the maximum, and the total of `exp(x - maximum)`. An element is `(x, 1)`.
+    """The statistics of `OnlineSoftmax`: the maximum, and the total of `exp(x - maximum)`.
 
-    With `moment` there is a third, the total of `(x - maximum) * exp(x - maximum)`, which for an element is 0.
+    An element is `(x, 1)`.
+
+    With `moment` there is a third, the total of `(x - maximum) * exp(x - maximum)`, which for an
+    element is 0.
     """
 
     moment: bool = False
@@ -60,7 +67,9 @@ class Exponentials(Summary):
     def empty(self) -> Empty:
         return (-np.inf, 0.0, 0.0)[: 2 + self.moment]
 
-    def rescale(self, parts: Sequence[Part], over: Reducer) -> tuple[jax.Array, jax.Array, list[jax.Array]]:
+    def rescale(
+        self, parts: Sequence[Part], over: Reducer
+    ) -> tuple[jax.Array, jax.Array, list[jax.Array]]:
         """The maximum and the total, and for each part the factor that brings its sums to those."""
         maximum = over.upper_bound(part[0] for part in parts)
         factors = [*map(registers.exp, self._gaps(parts, maximum, over))]
@@ -98,7 +107,9 @@ class Extremum(Summary):
     def merge(self, parts: Sequence[Part], over: Reducer) -> Statistics:
         best = over.reduce(self.kind, (value for value, _ in parts))
         target = over.spread(best)
-        positions = (jnp.where((value == target) | (value != value), at, NO_POSITION) for value, at in parts)
+        positions = (
+            jnp.where((value == target) | (value != value), at, NO_POSITION) for value, at in parts
+        )
         return best, over.reduce("min", positions)
 
 
@@ -115,7 +126,9 @@ class Ties(Summary):
     def merge(self, parts: Sequence[Part], over: Reducer) -> Statistics:
         best = over.reduce(self.kind, (value for value, _ in parts))
         target = over.spread(best)
-        return best, over.reduce("sum", (count * indicator(value == target, best.dtype) for value, count in parts))
+        return best, over.reduce(
+            "sum", (count * indicator(value == target, best.dtype) for value, count in parts)
+        )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,8 +6,13 @@ from collections.abc import Callable
 import jax
 
 
-def opaque[**Parameters, Results](fn: Callable[Parameters, Results]) -> Callable[Parameters, Results]:
-    """Outside `jit` those steps run one by one. They make constants, and NaN or -inf where a mask will hide it."""
+def opaque[**Parameters, Results](
+    fn: Callable[Parameters, Results],
+) -> Callable[Parameters, Results]:
+    """Outside `jit` those steps run one by one.
+
+    They make constants, and NaN or -inf where a mask will hide it.
+    """
 
     @functools.wraps(fn)
     def call(*args: Parameters.args, **keywords: Parameters.kwargs) -> Results:
@@ -17,7 +22,9 @@ def opaque[**Parameters, Results](fn: Callable[Parameters, Results]) -> Callable
             try:
                 return jax.tree.map(jax.lax.copy_p.bind, results)
             except FloatingPointError as error:
-                raise FloatingPointError(f"invalid value (nan or inf) in the result of {fn.__name__}") from error
+                raise FloatingPointError(
+                    f"invalid value (nan or inf) in the result of {fn.__name__}"
+                ) from error
         return results
 
     return call

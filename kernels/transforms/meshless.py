@@ -1,6 +1,7 @@
 """Replays traced code with no trace left of the mesh that it was traced under.
 
-A callback is traced in its caller's context, and then runs on shards and inside kernels, under other meshes or none.
+A callback is traced in its caller's context, and then runs on shards and inside kernels, under
+other meshes or none.
 """
 
 import functools
@@ -25,7 +26,11 @@ def type_of(aval: Any) -> jax.ShapeDtypeStruct:
 def value(x: Any) -> Any:
     """Even a literal remembers its mesh."""
     aval = jax.typeof(x)
-    return x if isinstance(x, jax.core.Tracer) or aval.sharding.mesh.empty else np.asarray(x, aval.dtype)
+    return (
+        x
+        if isinstance(x, jax.core.Tracer) or aval.sharding.mesh.empty
+        else np.asarray(x, aval.dtype)
+    )
 
 
 def bind(eqn: Any, args: Sequence[Any]) -> Sequence[Any]:
@@ -33,10 +38,15 @@ def bind(eqn: Any, args: Sequence[Any]) -> Sequence[Any]:
     params, args = eqn.params, [*map(value, args)]
     if eqn.primitive.name in _CASTS:
         return args
-    if avals := [atom.aval for atom in (*eqn.invars, *eqn.outvars) if not atom.aval.sharding.mesh.empty]:
+    if avals := [
+        atom.aval for atom in (*eqn.invars, *eqn.outvars) if not atom.aval.sharding.mesh.empty
+    ]:
         if eqn.primitive.name == "jit":
             return _evaluate(params["jaxpr"], params["jaxpr"].consts, *args)
-        params = {name: _thunk(x, avals) if name in _THUNKS else _parameter(x) for name, x in params.items()}
+        params = {
+            name: _thunk(x, avals) if name in _THUNKS else _parameter(x)
+            for name, x in params.items()
+        }
         if "bwd" in params:
             params["bwd"] = _without_type_checks(params["bwd"])
     results = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(params))
@@ -47,7 +57,9 @@ def _evaluate(jaxpr: Any, consts: Sequence[Any], *args: Any) -> list[Any]:
     known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
 
     def read(atoms: Sequence[Any]) -> list[Any]:
-        return [value(atom.val) if isinstance(atom, core.Literal) else known[atom] for atom in atoms]
+        return [
+            value(atom.val) if isinstance(atom, core.Literal) else known[atom] for atom in atoms
+        ]
 
     for eqn in jaxpr.eqns:
         known.update(zip(eqn.outvars, bind(eqn, read(eqn.invars)), strict=True))
@@ -55,7 +67,9 @@ def _evaluate(jaxpr: Any, consts: Sequence[Any], *args: Any) -> list[Any]:
 
 
 def _retraced(jaxpr: Any, consts: Sequence[Any]) -> Any:
-    return jax.make_jaxpr(functools.partial(_evaluate, jaxpr, consts))(*(type_of(x.aval) for x in jaxpr.invars))
+    return jax.make_jaxpr(functools.partial(_evaluate, jaxpr, consts))(
+        *(type_of(x.aval) for x in jaxpr.invars)
+    )
 
 
 def _parameter(x: Any) -> Any:

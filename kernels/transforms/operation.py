@@ -1,10 +1,11 @@
 """The one wrapper that gives every operation its derivative, batching and sharding rules.
 
-An operation takes arrays that all have the same number of leading batch axes, followed by the axes that it names. An
-input that is not `full` may have size 1 on any axis. Operations hold no shapes, so `vmap` is one more batch axis.
+An operation takes arrays that all have the same number of leading batch axes, followed by the axes
+that it names. An input that is not `full` may have size 1 on any axis. Operations hold no shapes,
+so `vmap` is one more batch axis.
 
-Differentiation yields a linear primitive. Transposing it (reverse mode) runs the operation's fused `backward`;
-evaluating it (forward mode) or differentiating it again runs the plain JAX `tangents`.
+Differentiation yields a linear primitive. Transposing it (reverse mode) runs the operation's fused
+`backward`; evaluating it (forward mode) or differentiating it again runs the plain JAX `tangents`.
 """
 
 import abc
@@ -37,19 +38,25 @@ class Signature:
     full: int = 1
     # Inputs that may be broadcast, and decide the sharding of axes that the full ones lack.
     deciding: frozenset[int] = frozenset()
-    # Inputs that may have one entry on a named axis for each group of the first input's, as key heads do.
+    # Inputs that may have one entry on a named axis for each group of the first input's, as key
+    # heads do.
     grouped: frozenset[int] = frozenset()
-    # The named axes that may be split over devices, as batch axes always may; and what to tell users of the others.
+    # The named axes that may be split over devices, as batch axes always may; and what to tell
+    # users of the others.
     splittable: frozenset[str] = frozenset()
     remedy: str = "reshard it first"
-    # The full inputs, and the results, that `backward` and `tangents` do not read. They get None in their place.
+    # The full inputs, and the results, that `backward` and `tangents` do not read. They get None in
+    # their place.
     unused_inputs: frozenset[int] = frozenset()
     unused_results: frozenset[int] = frozenset()
 
 
 @dataclasses.dataclass(frozen=True)
 class Operation(abc.ABC):
-    """The static settings of a call. Equal operations share one trace, so fields must compare by value."""
+    """The static settings of a call.
+
+    Equal operations share one trace, so fields must compare by value.
+    """
 
     choice: Choice
 
@@ -63,7 +70,12 @@ class Operation(abc.ABC):
 
     @abc.abstractmethod
     def backward(
-        self, inputs: Arrays, outputs: Arrays, cotangents: Sequence[Any], wanted: tuple[int, ...], split: Split
+        self,
+        inputs: Arrays,
+        outputs: Arrays,
+        cotangents: Sequence[Any],
+        wanted: tuple[int, ...],
+        split: Split,
     ) -> Arrays:
         """The cotangent of each `wanted` input, in its shape and dtype, from this shard alone.
 
@@ -74,7 +86,9 @@ class Operation(abc.ABC):
     def plain(self, inputs: Arrays) -> Arrays:
         """The results in plain JAX that can be differentiated any number of times."""
 
-    def tangents(self, inputs: Arrays, results: Arrays, tangents: Arrays, wanted: tuple[int, ...]) -> Arrays:
+    def tangents(
+        self, inputs: Arrays, results: Arrays, tangents: Arrays, wanted: tuple[int, ...]
+    ) -> Arrays:
         """The results' tangents from those of the `wanted` inputs, in plain JAX."""
 
         def of_wanted(*values: jax.Array) -> Arrays:
@@ -91,7 +105,8 @@ class Operation(abc.ABC):
 class _Call:
     """One of an operation's three functions, over flat arrays.
 
-    `tangents` and `backward` take the saved arrays first, then the tangents of `wanted` or the cotangents of `given`.
+    `tangents` and `backward` take the saved arrays first, then the tangents of `wanted` or the
+    cotangents of `given`.
     """
 
     operation: Operation
@@ -99,7 +114,8 @@ class _Call:
     extras: bool = False
     wanted: tuple[int, ...] = ()
     given: tuple[int, ...] = ()
-    # On an automatic mesh, a shard is traced while XLA compiles, when the caller's `with` blocks have ended.
+    # On an automatic mesh, a shard is traced while XLA compiles, when the caller's `with` blocks
+    # have ended.
     settings: Settings = dataclasses.field(default_factory=Settings.current)
 
     def __repr__(self) -> str:
@@ -109,8 +125,14 @@ class _Call:
     def saved(self) -> list[int]:
         """Which of the inputs, results and extras a derivative needs."""
         signature = self.operation.signature
-        unused = signature.unused_inputs | {len(signature.inputs) + i for i in signature.unused_results}
-        return [i for i in range(len(signature.inputs + signature.results + signature.extras)) if i not in unused]
+        unused = signature.unused_inputs | {
+            len(signature.inputs) + i for i in signature.unused_results
+        }
+        return [
+            i
+            for i in range(len(signature.inputs + signature.results + signature.extras))
+            if i not in unused
+        ]
 
     @property
     def layout(self) -> sharding.Layout:
@@ -125,13 +147,19 @@ class _Call:
             sources = [*self.saved, *(len(inputs) + i for i in self.given)]
             outputs = tuple(inputs[i] for i in self.wanted)
         full = [not signature.full <= i < len(inputs) for i in sources]
-        # A broadcast input's cotangent is laid out as that input, and summed over the shards that share it.
-        mirrors = [self.kind == "backward" and (i >= signature.full or i in signature.grouped) for i in self.wanted]
+        # A broadcast input's cotangent is laid out as that input, and summed over the shards that
+        # share it.
+        mirrors = [
+            self.kind == "backward" and (i >= signature.full or i in signature.grouped)
+            for i in self.wanted
+        ]
         return sharding.Layout(
             inputs=tuple(every[i] for i in sources),
             outputs=outputs,
             full=tuple(full),
-            decides=tuple(is_full or i in signature.deciding for i, is_full in zip(sources, full, strict=True)),
+            decides=tuple(
+                is_full or i in signature.deciding for i, is_full in zip(sources, full, strict=True)
+            ),
             mirrors=tuple((n, sources.index(i)) for n, i in enumerate(self.wanted) if mirrors[n]),
             splittable=signature.splittable,
             remedy=signature.remedy,
@@ -141,8 +169,15 @@ class _Call:
         """The inputs, the outputs and the linear arguments of a derivative."""
         signature = self.operation.signature
         saved = dict(zip(self.saved, arrays, strict=False))
-        every = tuple(saved.get(i) for i in range(len(signature.inputs + signature.results + signature.extras)))
-        return every[: len(signature.inputs)], every[len(signature.inputs) :], tuple(arrays[len(saved) :])
+        every = tuple(
+            saved.get(i)
+            for i in range(len(signature.inputs + signature.results + signature.extras))
+        )
+        return (
+            every[: len(signature.inputs)],
+            every[len(signature.inputs) :],
+            tuple(arrays[len(saved) :]),
+        )
 
     def local(self, split: Split, *arrays: jax.Array) -> Arrays:
         if self.kind == "forward":
@@ -164,7 +199,9 @@ class _Call:
         with relaxed_promotion():
             if self.kind == "tangents":
                 return push(*linear)
-            zeros = (jnp.zeros_like(linear[0] if inputs[i] is None else inputs[i]) for i in self.wanted)
+            zeros = (
+                jnp.zeros_like(linear[0] if inputs[i] is None else inputs[i]) for i in self.wanted
+            )
             return jax.vjp(push, *zeros)[1](linear)
 
 
@@ -178,9 +215,13 @@ def _jitted(call: _Call) -> Any:
 
 
 def _trace(call: _Call, avals: Sequence[Any]) -> Any:
-    """The call's jaxpr. Which mesh axes a value varies over is the primitive's concern, so it is left out here."""
+    """The call's jaxpr.
+
+    Which mesh axes a value varies over is the primitive's concern, so it is left out here.
+    """
     with relaxed_promotion(), sharding.unchecked(avals), sharding.outside_vmap(avals):
-        # Lowering does not look inside our primitive for composite ones, such as `searchsorted`, so they go now.
+        # Lowering does not look inside our primitive for composite ones, such as `searchsorted`, so
+        # they go now.
         return _jitted(call).trace(*map(sharding.without_variation, avals)).lojax.jaxpr
 
 
@@ -189,7 +230,9 @@ def _bind(call: _Call, arrays: Sequence[Any]) -> Sequence[jax.Array]:
 
 
 def _on_xla(call: _Call) -> _Call:
-    return dataclasses.replace(call, operation=dataclasses.replace(call.operation, choice=Choice("xla")))
+    return dataclasses.replace(
+        call, operation=dataclasses.replace(call.operation, choice=Choice("xla"))
+    )
 
 
 def _bind_or_fall_back(call: _Call, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
@@ -225,7 +268,9 @@ def _eager(call: _Call, jaxpr: Any) -> Callable[..., Sequence[jax.Array]]:
 
 def _lower_call(ctx: Any, *args: Any, call: _Call, jaxpr: Any) -> Any:
     choice = call.operation.choice
-    if choice.backend == "pallas" and tuple(ctx.platforms or ctx.module_context.platforms) != ("cuda",):
+    if choice.backend == "pallas" and tuple(ctx.platforms or ctx.module_context.platforms) != (
+        "cuda",
+    ):
         if not choice.automatic:
             raise ValueError(
                 f'backend="pallas" needs an NVIDIA GPU, but this call runs on {ctx.module_context.platforms[0]}: '
@@ -251,10 +296,16 @@ def _zero_like(x: jax.Array) -> ad.Zero:
 
 
 def _plainly(call: _Call, arrays: Sequence[Any]) -> Arrays:
-    return tuple(unchecked.call(lambda *arrays: sharding.automatically(call.plain, call.layout, arrays), arrays))
+    return tuple(
+        unchecked.call(
+            lambda *arrays: sharding.automatically(call.plain, call.layout, arrays), arrays
+        )
+    )
 
 
-def _jvp_of_plain(call: _Call, primals: Sequence[Any], tangents: Sequence[Any]) -> Sequence[jax.Array]:
+def _jvp_of_plain(
+    call: _Call, primals: Sequence[Any], tangents: Sequence[Any]
+) -> Sequence[jax.Array]:
     moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
 
     def of_moving(*values: jax.Array) -> Arrays:
@@ -266,10 +317,14 @@ def _jvp_of_plain(call: _Call, primals: Sequence[Any], tangents: Sequence[Any]) 
 
 def _call_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: _Call, jaxpr: Any) -> Any:
     if call.kind == "backward":
-        return _call_p.bind(*primals, call=call, jaxpr=jaxpr), list(_jvp_of_plain(call, primals, tangents))
+        return _call_p.bind(*primals, call=call, jaxpr=jaxpr), list(
+            _jvp_of_plain(call, primals, tangents)
+        )
     outputs = _bind(dataclasses.replace(call, extras=True), primals)
     results = outputs[: len(call.operation.signature.results)]
-    wanted = tuple(i for i, x in enumerate(primals) if _is_inexact(x) and not isinstance(tangents[i], ad.Zero))
+    wanted = tuple(
+        i for i, x in enumerate(primals) if _is_inexact(x) and not isinstance(tangents[i], ad.Zero)
+    )
     given = tuple(i for i, result in enumerate(results) if _is_inexact(result))
     pushed = {}
     if wanted and given:
@@ -277,7 +332,11 @@ def _call_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: _Call, j
         saved = [(*primals, *outputs)[i] for i in linear.saved]
         avals = tuple(jax.typeof(results[i]) for i in given)
         pushed = dict(
-            zip(given, _tangents_p.bind(*saved, *(tangents[i] for i in wanted), call=linear, avals=avals), strict=True)
+            zip(
+                given,
+                _tangents_p.bind(*saved, *(tangents[i] for i in wanted), call=linear, avals=avals),
+                strict=True,
+            )
         )
     outputs = outputs[: len(jaxpr.out_avals)]
     return outputs, [pushed[i] if i in pushed else _zero_like(x) for i, x in enumerate(outputs)]
@@ -287,25 +346,37 @@ def _tangents_impl(*arrays: Any, call: _Call, avals: Any) -> list[jax.Array]:
     return list(_plainly(call, arrays))
 
 
-def _tangents_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: _Call, avals: Any) -> Any:
-    return _tangents_p.bind(*primals, call=call, avals=avals), list(_jvp_of_plain(call, primals, tangents))
+def _tangents_jvp(
+    primals: Sequence[Any], tangents: Sequence[Any], *, call: _Call, avals: Any
+) -> Any:
+    return _tangents_p.bind(*primals, call=call, avals=avals), list(
+        _jvp_of_plain(call, primals, tangents)
+    )
 
 
-def _tangents_transpose(cotangents: Sequence[Any], *args: Any, call: _Call, avals: Any) -> list[Any]:
+def _tangents_transpose(
+    cotangents: Sequence[Any], *args: Any, call: _Call, avals: Any
+) -> list[Any]:
     saved, linear = args[: len(call.saved)], args[len(call.saved) :]
-    given = {i: x for i, x in zip(call.given, cotangents, strict=True) if not isinstance(x, ad.Zero)}
+    given = {
+        i: x for i, x in zip(call.given, cotangents, strict=True) if not isinstance(x, ad.Zero)
+    }
     wanted = tuple(i for i, x in zip(call.wanted, linear, strict=True) if ad.is_undefined_primal(x))
     pulled = {}
     if given:
         backward = _Call(call.operation, "backward", wanted=wanted, given=tuple(given))
-        pulled = dict(zip(wanted, _bind_or_fall_back(backward, [*saved, *given.values()]), strict=True))
+        pulled = dict(
+            zip(wanted, _bind_or_fall_back(backward, [*saved, *given.values()]), strict=True)
+        )
     return [None] * len(saved) + [
         sharding.as_cotangent_of(x.aval, pulled[i]) if i in pulled else None
         for i, x in zip(call.wanted, linear, strict=True)
     ]
 
 
-def _with_batch_axis(axis: Any, call: _Call, args: Sequence[Any], dims: Sequence[int | None]) -> list[jax.Array]:
+def _with_batch_axis(
+    axis: Any, call: _Call, args: Sequence[Any], dims: Sequence[int | None]
+) -> list[jax.Array]:
     """Gives every array a new first axis, of size 1 where the operation can broadcast it."""
     expanded = [full or dim is not None for full, dim in zip(call.layout.full, dims, strict=True)]
     for n, i in enumerate(call.wanted):
@@ -316,23 +387,31 @@ def _with_batch_axis(axis: Any, call: _Call, args: Sequence[Any], dims: Sequence
             else:
                 expanded[primal] = expanded[tangent] = expanded[primal] or expanded[tangent]
     return [
-        batching.bdim_at_front(x, dim, axis.size, axis.explicit_mesh_axis) if expand else jnp.expand_dims(x, 0)
+        batching.bdim_at_front(x, dim, axis.size, axis.explicit_mesh_axis)
+        if expand
+        else jnp.expand_dims(x, 0)
         for x, dim, expand in zip(args, dims, expanded, strict=True)
     ]
 
 
-def _call_batch(axis: Any, args: Sequence[Any], dims: Sequence[int | None], *, call: _Call, jaxpr: Any) -> Any:
+def _call_batch(
+    axis: Any, args: Sequence[Any], dims: Sequence[int | None], *, call: _Call, jaxpr: Any
+) -> Any:
     if all(dim is None for dim in dims):
         return _call_p.bind(*args, call=call, jaxpr=jaxpr), [None] * len(jaxpr.out_avals)
     outputs = _bind(call, _with_batch_axis(axis, call, args, dims))
     return outputs, [0] * len(outputs)
 
 
-def _tangents_batch(axis: Any, args: Sequence[Any], dims: Sequence[int | None], *, call: _Call, avals: Any) -> Any:
+def _tangents_batch(
+    axis: Any, args: Sequence[Any], dims: Sequence[int | None], *, call: _Call, avals: Any
+) -> Any:
     if all(dim is None for dim in dims):
         return _tangents_p.bind(*args, call=call, avals=avals), [None] * len(avals)
     avals = tuple(core.unmapped_aval(axis.size, 0, aval, axis.explicit_mesh_axis) for aval in avals)
-    return _tangents_p.bind(*_with_batch_axis(axis, call, args, dims), call=call, avals=avals), [0] * len(avals)
+    return _tangents_p.bind(*_with_batch_axis(axis, call, args, dims), call=call, avals=avals), [
+        0
+    ] * len(avals)
 
 
 _call_p = core.Primitive("tilemax_call")

@@ -1,8 +1,9 @@
 """Runs an operation on each device's own shard when XLA, not the arrays' types, decides the sharding.
 
-The call is lowered to a placeholder with a sharding rule. Once XLA has propagated the shardings, it asks for the code
-of one shard. `jax.custom_partitioning` uses the same hook, but it cannot hold the interpreter's host callbacks, and it
-puts an address into the program, which defeats the persistent compilation cache.
+The call is lowered to a placeholder with a sharding rule. Once XLA has propagated the shardings, it
+asks for the code of one shard. `jax.custom_partitioning` uses the same hook, but it cannot hold the
+interpreter's host callbacks, and it puts an address into the program, which defeats the persistent
+compilation cache.
 """
 
 import dataclasses
@@ -30,7 +31,8 @@ from tilemax.kernels.transforms import sharding, tilings
 from tilemax.kernels.transforms.settings import Settings
 
 _TARGET = "TilemaxPartitioning"
-# XLA takes a program's host callbacks before it partitions, so places are kept for this many kernels in a call.
+# XLA takes a program's host callbacks before it partitions, so places are kept for this many
+# kernels in a call.
 _HOST_KERNELS = 32
 
 
@@ -63,42 +65,67 @@ _placeholders: weakref.WeakValueDictionary[bytes, _Placeholder] = weakref.WeakVa
 def lower(ctx: Any, args: Sequence[Any], call: Any, *, on_host: bool) -> Sequence[Any]:
     """Emits the placeholder for a call."""
     module, mesh = ctx.module_context, sharding.mesh_for_lowering(ctx)
-    platforms, types = tuple(ctx.platforms or module.platforms), [(x.shape, x.dtype) for x in ctx.avals_in]
+    platforms, types = (
+        tuple(ctx.platforms or module.platforms),
+        [(x.shape, x.dtype) for x in ctx.avals_in],
+    )
     text = repr((_sources(), jax.__version__, _identity(call), mesh, types, platforms))
     key = uuid.uuid4().hex if on_host else hashlib.sha256(text.encode()).hexdigest()
-    fresh = _Placeholder(call, mesh, ctx.avals_in, platforms, module.backend, [], len(module.host_callbacks))
+    fresh = _Placeholder(
+        call, mesh, ctx.avals_in, platforms, module.backend, [], len(module.host_callbacks)
+    )
     placeholder = _placeholders.setdefault(key.encode(), fresh)
     module.add_keepalive(placeholder)
     for number in range(fresh.first_callback, fresh.first_callback + _HOST_KERNELS * on_host):
-        module.add_host_callback(lambda *arrays, number=number: placeholder.callbacks[number](*arrays))
+        module.add_host_callback(
+            lambda *arrays, number=number: placeholder.callbacks[number](*arrays)
+        )
 
     results = [mlir.aval_to_ir_type(module, aval) for aval in ctx.avals_out]
     op = partitioner.custom_call(_TARGET, result_types=results, operands=args, backend_config=key)
-    rule = _rule(call.layout, [aval.shape for aval in ctx.avals_in], [aval.shape for aval in ctx.avals_out])
-    op.attributes["sdy.sharding_rule"] = partitioner.sdy_sharding_rule_to_mlir(rule, [x.type for x in args], results)
-    return [lower_with_sharding_in_types(ctx, x, aval) for x, aval in zip(op.results, ctx.avals_out, strict=True)]
+    rule = _rule(
+        call.layout, [aval.shape for aval in ctx.avals_in], [aval.shape for aval in ctx.avals_out]
+    )
+    op.attributes["sdy.sharding_rule"] = partitioner.sdy_sharding_rule_to_mlir(
+        rule, [x.type for x in args], results
+    )
+    return [
+        lower_with_sharding_in_types(ctx, x, aval)
+        for x, aval in zip(op.results, ctx.avals_out, strict=True)
+    ]
 
 
 @functools.cache
 def _sources() -> str:
     """The program holds none of a shard's code, so its key has to change whenever that code may."""
-    files = sorted(x for x in pathlib.Path(kernels.__file__).parent.rglob("*") if x.suffix in (".py", ".json"))
+    files = sorted(
+        x for x in pathlib.Path(kernels.__file__).parent.rglob("*") if x.suffix in (".py", ".json")
+    )
     return hashlib.sha256(b"".join(x.read_bytes() for x in files)).hexdigest()
 
 
 def _identity(value: Any) -> Any:
     """What equality looks at, all of it in the `repr`."""
     if dataclasses.is_dataclass(value):
-        return type(value).__name__, [_identity(getattr(value, x.name)) for x in dataclasses.fields(value) if x.compare]
+        return type(value).__name__, [
+            _identity(getattr(value, x.name)) for x in dataclasses.fields(value) if x.compare
+        ]
     return [*map(_identity, value)] if isinstance(value, tuple) else value
 
 
-def _rule(layout: sharding.Layout, inputs: Sequence[tuple[int, ...]], outputs: Sequence[tuple[int, ...]]) -> Any:
-    """Shardings spread among axes of one name and size. Key heads that are too few thus never take the queries'."""
+def _rule(
+    layout: sharding.Layout, inputs: Sequence[tuple[int, ...]], outputs: Sequence[tuple[int, ...]]
+) -> Any:
+    """Shardings spread among axes of one name and size.
+
+    Key heads that are too few thus never take the queries'.
+    """
     factors: dict[Any, str] = {}
 
     def factor(name: str | None, size: int) -> str:
-        return factors.setdefault((name, size) if layout.may_split(name) else object(), f"f{len(factors)}")
+        return factors.setdefault(
+            (name, size) if layout.may_split(name) else object(), f"f{len(factors)}"
+        )
 
     return SdyShardingRule(
         *(
@@ -113,7 +140,10 @@ def _plan(placeholder: _Placeholder, given: Sequence[Any]) -> tuple[AbstractMesh
     mesh, specs = tilings.to_specs(placeholder.mesh, given, [*map(len, shapes)])
 
     def object_to(i: int, name: str, axis: str) -> None:
-        fault = "unevenly " * layout.may_split(name) + f"sharded over mesh axis {axis!r}, which no kernel can take"
+        fault = (
+            "unevenly " * layout.may_split(name)
+            + f"sharded over mesh axis {axis!r}, which no kernel can take"
+        )
         remedy = "pad it to a multiple of the devices" if layout.may_split(name) else layout.remedy
         warn_once(f"the {name} axis is {fault}, so it is gathered: {remedy}")
 

@@ -17,7 +17,8 @@ from jax.sharding import AbstractMesh, AxisType, PartitionSpec
 from tilemax.kernels import jax_internals
 from tilemax.kernels.dispatch.backends import warn_once
 
-# The names of an array's last axes. None is an axis that is never split, such as one that was reduced away.
+# The names of an array's last axes. None is an axis that is never split, such as one that was
+# reduced away.
 Axes = tuple[str | None, ...]
 # Named axis -> the mesh axes that it is split over. Only split axes appear.
 Split = Mapping[str, tuple[str, ...]]
@@ -33,13 +34,17 @@ class MappedAxis(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """The axes of a function's arguments and results. Those before the named ones are batch axes."""
+    """The axes of a function's arguments and results.
+
+    Those before the named ones are batch axes.
+    """
 
     inputs: tuple[Axes, ...]
     outputs: tuple[Axes, ...]
     full: tuple[bool, ...]  # Which inputs are never broadcast.
     decides: tuple[bool, ...]  # Which inputs' sharding is followed.
-    mirrors: tuple[tuple[int, int], ...]  # (output, the broadcast or grouped input whose cotangent it is)
+    # (output, the broadcast or grouped input whose cotangent it is)
+    mirrors: tuple[tuple[int, int], ...]
     splittable: frozenset[str]
     remedy: str
 
@@ -47,11 +52,16 @@ class Layout:
         """A name for every axis of every input and output, or None where an input is broadcast."""
         batch = tuple(f"batch{i}" for i in range(len(shapes[0]) - len(self.inputs[0])))
         inputs: list[Axes] = [
-            tuple(None if size == 1 else name for name, size in zip(batch + axes, shape, strict=True))
+            tuple(
+                None if size == 1 else name for name, size in zip(batch + axes, shape, strict=True)
+            )
             for axes, shape in zip(self.inputs, shapes, strict=True)
         ]
         mirrors = dict(self.mirrors)
-        return inputs, [inputs[mirrors[i]] if i in mirrors else batch + axes for i, axes in enumerate(self.outputs)]
+        return inputs, [
+            inputs[mirrors[i]] if i in mirrors else batch + axes
+            for i, axes in enumerate(self.outputs)
+        ]
 
     def may_split(self, name: str | None) -> bool:
         return name is not None and (name.startswith("batch") or name in self.splittable)
@@ -62,7 +72,8 @@ class Plan:
     split: dict[str, tuple[str, ...]]
     inputs: tuple[PartitionSpec, ...]
     outputs: tuple[PartitionSpec, ...]
-    # Grouped input -> its axis that has too few entries to go round, and the mesh axes that it is whole along.
+    # Grouped input -> its axis that has too few entries to go round, and the mesh axes that it is
+    # whole along.
     repeated: dict[int, tuple[int, tuple[str, ...]]]
 
 
@@ -95,7 +106,11 @@ def _entries(array: jax.Array) -> tuple[Any, ...]:
 
 def whole(array: jax.Array, *, but: Collection[int] = ()) -> jax.Array:
     """The array with no explicit sharding except on these axes."""
-    return _with_spec(array, [x if dim in but else None for dim, x in enumerate(_entries(array))], mesh_of([array]))
+    return _with_spec(
+        array,
+        [x if dim in but else None for dim, x in enumerate(_entries(array))],
+        mesh_of([array]),
+    )
 
 
 def shard_alike(arrays: Sequence[jax.Array], rank: int) -> list[jax.Array]:
@@ -103,9 +118,14 @@ def shard_alike(arrays: Sequence[jax.Array], rank: int) -> list[jax.Array]:
     common: list[Any] = [None] * rank
     for array in arrays:
         for dim, entry in enumerate(_entries(array)[:rank]):
-            if common[dim] is None and not set(mesh_axes(entry)) & {x for taken in common for x in mesh_axes(taken)}:
+            if common[dim] is None and not set(mesh_axes(entry)) & {
+                x for taken in common for x in mesh_axes(taken)
+            }:
                 common[dim] = entry
-    entries = [[None if size == 1 else entry for size, entry in zip(x.shape, common, strict=False)] for x in arrays]
+    entries = [
+        [None if size == 1 else entry for size, entry in zip(x.shape, common, strict=False)]
+        for x in arrays
+    ]
     return [_with_spec(*pair, mesh_of(arrays)) for pair in zip(arrays, entries, strict=True)]
 
 
@@ -122,7 +142,10 @@ def plan(
     """
     input_names, output_names = layout.names(shapes)
     given = [
-        [tuple(axis for axis in mesh_axes(entry) if mesh.shape[axis] > 1) for entry in (*spec, *[None] * len(shape))]
+        [
+            tuple(axis for axis in mesh_axes(entry) if mesh.shape[axis] > 1)
+            for entry in (*spec, *[None] * len(shape))
+        ]
         for spec, shape in zip(specs, shapes, strict=True)
     ]
 
@@ -136,11 +159,14 @@ def plan(
                 continue
             if not layout.may_split(name) or size % count(axes):
                 object_to(i, name, axes[0])
-            elif layout.decides[i] and not any(axis in taken for taken in split.values() for axis in axes):
+            elif layout.decides[i] and not any(
+                axis in taken for taken in split.values() for axis in axes
+            ):
                 split[name] = axes
 
     inputs, outputs = (
-        [[split.get(x) if x else None for x in names] for names in xs] for xs in (input_names, output_names)
+        [[split.get(x) if x else None for x in names] for names in xs]
+        for xs in (input_names, output_names)
     )
     repeated = {}
     for i, entries in enumerate(inputs):
@@ -151,25 +177,38 @@ def plan(
                 entries[dim], repeated[i] = own or None, (dim, wanted[len(own) :])
     for output, i in layout.mirrors:
         outputs[output] = inputs[i]
-    return Plan(split, tuple(PartitionSpec(*x) for x in inputs), tuple(PartitionSpec(*x) for x in outputs), repeated)
+    return Plan(
+        split,
+        tuple(PartitionSpec(*x) for x in inputs),
+        tuple(PartitionSpec(*x) for x in outputs),
+        repeated,
+    )
 
 
 def _own_groups(array: jax.Array, dim: int, axes: tuple[str, ...]) -> tuple[Any, ...]:
     """The index of this device's share of an axis whose entries are repeated until the devices divide them."""
     size, devices = array.shape[dim], lax.axis_size(axes)
     total = math.lcm(size, devices)
-    entries = lax.axis_index(axes) * (total // devices) + jnp.arange(total // devices, dtype=jnp.int32)
+    entries = lax.axis_index(axes) * (total // devices) + jnp.arange(
+        total // devices, dtype=jnp.int32
+    )
     return *[slice(None)] * dim, entries // (total // size)
 
 
-def on_one_shard(local: Local, layout: Layout, plan: Plan, *arrays: jax.Array) -> tuple[jax.Array, ...]:
+def on_one_shard(
+    local: Local, layout: Layout, plan: Plan, *arrays: jax.Array
+) -> tuple[jax.Array, ...]:
     shares = {i: _own_groups(arrays[i], *how) for i, how in plan.repeated.items()}
-    outputs = list(local(plan.split, *(x[shares[i]] if i in shares else x for i, x in enumerate(arrays))))
+    outputs = list(
+        local(plan.split, *(x[shares[i]] if i in shares else x for i, x in enumerate(arrays)))
+    )
     for output, i in layout.mirrors:
         if i in shares:
             outputs[output] = jnp.zeros_like(arrays[i]).at[shares[i]].add(outputs[output])
         own = {axis for entry in plan.outputs[output] for axis in mesh_axes(entry)}
-        if shared := tuple(axis for axes in plan.split.values() for axis in axes if axis not in own):
+        if shared := tuple(
+            axis for axes in plan.split.values() for axis in axes if axis not in own
+        ):
             outputs[output] = lax.psum(outputs[output], shared)
     return tuple(outputs)
 
@@ -186,13 +225,24 @@ def _explicit_plan(layout: Layout, arrays: Sequence[Any], mesh: Any) -> Plan:
         fault = f"is sharded over mesh axis {axis!r}, which no kernel can take"
         if layout.decides[i]:
             raise ValueError(f"the {name} axis {fault}: {layout.remedy}")
-        warn_once(f"the {name} axis of a mask, bias or captured array {fault}, so it is gathered: {layout.remedy}")
+        warn_once(
+            f"the {name} axis of a mask, bias or captured array {fault}, so it is gathered: {layout.remedy}"
+        )
 
-    return plan(layout, [x.shape for x in arrays], [jax.typeof(x).sharding.spec for x in arrays], mesh, object_to)
+    return plan(
+        layout,
+        [x.shape for x in arrays],
+        [jax.typeof(x).sharding.spec for x in arrays],
+        mesh,
+        object_to,
+    )
 
 
 def on_shards(local: Local, layout: Layout, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
-    """`local(split, *shards)` on every device, as far as explicit axes go. `partitioning` sees to automatic ones."""
+    """`local(split, *shards)` on every device, as far as explicit axes go.
+
+    `partitioning` sees to automatic ones.
+    """
     mesh = mesh_of(arrays)
     if not mesh.explicit_axes:
         return local({}, *arrays)
@@ -207,14 +257,18 @@ def on_shards(local: Local, layout: Layout, arrays: Sequence[jax.Array]) -> Sequ
         )(*map(jax.reshard, arrays, plan.inputs))
 
 
-def automatically(plain: Local, layout: Layout, arrays: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
+def automatically(
+    plain: Local, layout: Layout, arrays: Sequence[jax.Array]
+) -> tuple[jax.Array, ...]:
     """`plain(*arrays)`, with the sharding in between left to XLA."""
     mesh = mesh_of(arrays)
     if not mesh.explicit_axes:
         return tuple(plain(*arrays))
     with jax.sharding.use_abstract_mesh(mesh):
         outputs = _explicit_plan(layout, arrays, mesh).outputs
-        return jax.sharding.auto_axes(lambda *arrays: tuple(plain(*arrays)), out_sharding=outputs)(*arrays)
+        return jax.sharding.auto_axes(lambda *arrays: tuple(plain(*arrays)), out_sharding=outputs)(
+            *arrays
+        )
 
 
 def as_cotangent_of(aval: Any, cotangent: jax.Array) -> jax.Array:
@@ -287,13 +341,18 @@ def vary_alike(arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
 
 
 def without_variation(aval: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=None if aval.sharding.mesh.empty else aval.sharding)
+    return jax.ShapeDtypeStruct(
+        aval.shape, aval.dtype, sharding=None if aval.sharding.mesh.empty else aval.sharding
+    )
 
 
 def varying_as(aval: Any, other: Any) -> Any:
     if other.manual_axis_type.empty:
         return aval
-    return aval.update(sharding=aval.sharding.update(mesh=other.sharding.mesh), manual_axis_type=other.manual_axis_type)
+    return aval.update(
+        sharding=aval.sharding.update(mesh=other.sharding.mesh),
+        manual_axis_type=other.manual_axis_type,
+    )
 
 
 def scalar_like(array: jax.Array) -> Any:

@@ -1,6 +1,7 @@
 """Translates between `PartitionSpec`s and the tilings in which XLA's partitioner speaks of shardings.
 
-A tiling lists devices, and names no axes. Inside a `shard_map`, it numbers those of the remaining axes alone.
+A tiling lists devices, and names no axes. Inside a `shard_map`, it numbers those of the remaining
+axes alone.
 """
 
 import itertools
@@ -32,7 +33,9 @@ def from_specs(mesh: AbstractMesh, specs: Sequence[PartitionSpec]) -> list[Any]:
     return [named_sharding_to_xla_hlo_sharding(_sharding(mesh, x), len(x)) for x in specs]
 
 
-def to_specs(mesh: AbstractMesh, tilings: Sequence[Any], ranks: Sequence[int]) -> tuple[AbstractMesh, list[Any]]:
+def to_specs(
+    mesh: AbstractMesh, tilings: Sequence[Any], ranks: Sequence[int]
+) -> tuple[AbstractMesh, list[Any]]:
     """XLA may split an array over part of a mesh axis, so the specs are for a mesh that is cut up to match."""
     runs, sizes = [_runs(*pair) for pair in zip(tilings, ranks, strict=True)], _remaining(mesh)
     # An axis runs from its stride in the list of devices up to the stride of the axis before it.
@@ -43,16 +46,26 @@ def to_specs(mesh: AbstractMesh, tilings: Sequence[Any], ranks: Sequence[int]) -
             cuts.add(cut)
     parts: dict[str, tuple[int, int]] = {}
     for name, size in mesh.shape.items():
-        own = sorted((x for x in cuts if name in ends and ends[name] // size <= x <= ends[name]), reverse=True)
+        own = sorted(
+            (x for x in cuts if name in ends and ends[name] // size <= x <= ends[name]),
+            reverse=True,
+        )
         for n, (high, low) in enumerate(itertools.pairwise(own if len(own) > 1 else (size, 1))):
             parts[f"{name} (part {n + 1})" if n else name] = low, high
 
     def entry(axis: Sequence[tuple[int, int]]) -> tuple[str, ...] | None:
         if not all(cuts.issuperset(run) for run in axis):
-            warn_once("an array is sharded in another order of devices than its mesh's, so it is gathered: reshard it")
+            warn_once(
+                "an array is sharded in another order of devices than its mesh's, so it is gathered: reshard it"
+            )
             return None
         free = [(name, *strides) for name, strides in parts.items() if name not in mesh.manual_axes]
-        return tuple(name for run in axis for name, low, high in free if run[0] <= low < high <= run[1]) or None
+        return (
+            tuple(
+                name for run in axis for name, low, high in free if run[0] <= low < high <= run[1]
+            )
+            or None
+        )
 
     types = tuple(AxisType.Manual if name in mesh.manual_axes else AxisType.Auto for name in parts)
     finer = AbstractMesh(tuple(high // low for low, high in parts.values()), tuple(parts), types)

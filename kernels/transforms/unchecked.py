@@ -1,7 +1,8 @@
 """Runs plain JAX inside a checked `shard_map`, although its values' types do not say which mesh axes they vary over.
 
-A callback's program is traced once, for no mesh, and loops start from constants. So such code runs as one primitive,
-with the checks off inside. That is sound, as all its arguments and results vary over the same axes.
+A callback's program is traced once, for no mesh, and loops start from constants. So such code runs
+as one primitive, with the checks off inside. That is sound, as all its arguments and results vary
+over the same axes.
 """
 
 import functools
@@ -19,7 +20,10 @@ Function = Callable[..., Sequence[jax.Array]]
 
 
 def call(fn: Function, arrays: Sequence[Any]) -> Sequence[jax.Array]:
-    """`fn(*arrays)`, whose results are floating. It can be differentiated and mapped any number of times."""
+    """`fn(*arrays)`, whose results are floating.
+
+    It can be differentiated and mapped any number of times.
+    """
     if jax.typeof(arrays[0]).manual_axis_type.empty:
         return fn(*arrays)
     avals = [*map(jax.typeof, arrays)]
@@ -29,11 +33,16 @@ def call(fn: Function, arrays: Sequence[Any]) -> Sequence[jax.Array]:
 
 
 def _of_some(jaxpr: Any, fixed: Sequence[Any], numbers: Sequence[int]) -> Function:
-    """The jaxpr as a function of the arguments with these numbers. `fixed` has the others, in order."""
+    """The jaxpr as a function of the arguments with these numbers.
+
+    `fixed` has the others, in order.
+    """
 
     def fn(*values: jax.Array) -> Sequence[jax.Array]:
         given, rest = dict(zip(numbers, values, strict=True)), iter(fixed)
-        return core.jaxpr_as_fun(jaxpr)(*(given[i] if i in given else next(rest) for i in range(len(jaxpr.in_avals))))
+        return core.jaxpr_as_fun(jaxpr)(
+            *(given[i] if i in given else next(rest) for i in range(len(jaxpr.in_avals)))
+        )
 
     return fn
 
@@ -43,9 +52,13 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: Any) -> Any:
 
     def push(*arrays: jax.Array) -> Sequence[jax.Array]:
         fixed = [x for i, x in enumerate(arrays[: len(primals)]) if i not in moving]
-        return jax.jvp(_of_some(jaxpr, fixed, moving), tuple(arrays[i] for i in moving), arrays[len(primals) :])[1]
+        return jax.jvp(
+            _of_some(jaxpr, fixed, moving), tuple(arrays[i] for i in moving), arrays[len(primals) :]
+        )[1]
 
-    return _unchecked_p.bind(*primals, jaxpr=jaxpr), call(push, [*primals, *(tangents[i] for i in moving)])
+    return _unchecked_p.bind(*primals, jaxpr=jaxpr), call(
+        push, [*primals, *(tangents[i] for i in moving)]
+    )
 
 
 def _transpose(cotangents: Sequence[Any], *args: Any, jaxpr: Any) -> list[Any]:
@@ -56,9 +69,9 @@ def _transpose(cotangents: Sequence[Any], *args: Any, jaxpr: Any) -> list[Any]:
     def pull(*arrays: jax.Array) -> Sequence[jax.Array]:
         fn = _of_some(jaxpr, arrays[: len(fixed)], linear)
         zeros = (jnp.zeros_like(sharding.without_variation(args[i].aval)) for i in linear)
-        return jax.vjp(lambda *values: tuple(x for i, x in enumerate(fn(*values)) if i in given), *zeros)[1](
-            arrays[len(fixed) :]
-        )
+        return jax.vjp(
+            lambda *values: tuple(x for i, x in enumerate(fn(*values)) if i in given), *zeros
+        )[1](arrays[len(fixed) :])
 
     pulled = dict(zip(linear, call(pull, [*fixed, *given.values()]), strict=True)) if given else {}
     return [pulled.get(i) for i in range(len(args))]
@@ -77,8 +90,12 @@ def lower(ctx: Any, *args: Any, jaxpr: Any) -> Any:
 
 _unchecked_p = core.Primitive("tilemax_unchecked")
 _unchecked_p.multiple_results = True
-_unchecked_p.def_abstract_eval(lambda *avals, jaxpr: [sharding.varying_as(x, avals[0]) for x in jaxpr.out_avals])
-_unchecked_p.def_impl(lambda *arrays, jaxpr: jax.jit(functools.partial(_unchecked_p.bind, jaxpr=jaxpr))(*arrays))
+_unchecked_p.def_abstract_eval(
+    lambda *avals, jaxpr: [sharding.varying_as(x, avals[0]) for x in jaxpr.out_avals]
+)
+_unchecked_p.def_impl(
+    lambda *arrays, jaxpr: jax.jit(functools.partial(_unchecked_p.bind, jaxpr=jaxpr))(*arrays)
+)
 mlir.register_lowering(_unchecked_p, lower)
 ad.primitive_jvps[_unchecked_p] = _jvp
 ad.primitive_transposes[_unchecked_p] = _transpose

@@ -35,15 +35,33 @@ def trace(backend, q=Q, k=K, v=V, **options):
         ({"q": Q.astype(np.int32)}, "q must .*float.* got int32"),
         ({"q": Q.astype(jnp.float8_e4m3fn)}, "q must .* got float8_e4m3fn"),
         ({"v": V.astype(np.float16)}, "v must have q's dtype, bfloat16, got float16"),
-        ({"mask": np.ones((2, 4, 8, 7), bool)}, r"mask must .*\(2, 4, 8, 8\).* got shape \(2, 4, 8, 7\)"),
+        (
+            {"mask": np.ones((2, 4, 8, 7), bool)},
+            r"mask must .*\(2, 4, 8, 8\).* got shape \(2, 4, 8, 7\)",
+        ),
         ({"mask": np.ones((8, 8), bool)}, r"mask must .*\(2, 4, 8, 8\).* got shape \(8, 8\)"),
         ({"mask": np.ones((1, 1, 8, 8), np.float32)}, "mask must have the bool dtype, got float32"),
-        ({"mask": masks.segments(np.zeros((2, 7), int))}, r"q_ids must .*\(2, 8\).* got shape \(2, 7\)"),
-        ({"mask": masks.valid(kv=np.ones((3, 8), bool))}, r"kv must .*\(2, 8\).* got shape \(3, 8\)"),
+        (
+            {"mask": masks.segments(np.zeros((2, 7), int))},
+            r"q_ids must .*\(2, 8\).* got shape \(2, 7\)",
+        ),
+        (
+            {"mask": masks.valid(kv=np.ones((3, 8), bool))},
+            r"kv must .*\(2, 8\).* got shape \(3, 8\)",
+        ),
         ({"mask": masks.prefix([1, 2, 3])}, r"length must .*\(2,\).* got shape \(3,\)"),
-        ({"mask": masks.from_function(lambda ix: ix.q - ix.kv)}, "mask function must have the bool dtype, got int32"),
-        ({"mask": masks.from_function(lambda ix: ix.q > jnp.arange(3))}, r"elementwise.*shape \(3,\)"),
-        ({"bias": np.zeros((2, 2, 8, 8), np.float32)}, r"bias must .*\(2, 4, 8, 8\).* got shape \(2, 2, 8, 8\)"),
+        (
+            {"mask": masks.from_function(lambda ix: ix.q - ix.kv)},
+            "mask function must have the bool dtype, got int32",
+        ),
+        (
+            {"mask": masks.from_function(lambda ix: ix.q > jnp.arange(3))},
+            r"elementwise.*shape \(3,\)",
+        ),
+        (
+            {"bias": np.zeros((2, 2, 8, 8), np.float32)},
+            r"bias must .*\(2, 4, 8, 8\).* got shape \(2, 2, 8, 8\)",
+        ),
         ({"bias": np.zeros((1, 1, 8, 8), bool)}, "bias must .* got bool"),
         ({"score": scores.alibi([1.0, 2.0])}, r"slopes must .*\(4,\).* got shape \(2,\)"),
         ({"score": 2.0}, "score must be a function"),
@@ -52,14 +70,23 @@ def trace(backend, q=Q, k=K, v=V, **options):
         ({"soft_cap": 0}, "soft_cap must be positive"),
         ({"soft_cap": 3.0, "variant": Variant(soft_cap=5.0)}, "only one soft_cap.* 5.0 and 3.0"),
         ({"variant": masks.causal()}, "variant must be a Variant"),
-        ({"variant": Variant(query_transform=lambda q: q[..., :2])}, "query_transform must keep q's shape"),
+        (
+            {"variant": Variant(query_transform=lambda q: q[..., :2])},
+            "query_transform must keep q's shape",
+        ),
         ({"q_positions": np.arange(7)}, r"q_positions must .*\(2, 8\).* got shape \(7,\)"),
-        ({"kv_positions": np.zeros(8, np.float32)}, "kv_positions must have an integer dtype, got float32"),
+        (
+            {"kv_positions": np.zeros(8, np.float32)},
+            "kv_positions must have an integer dtype, got float32",
+        ),
         ({"q": Q[:, :3], "mask": masks.causal()}, "q_positions is required"),
         ({"q": Q[:, :3], "score": scores.alibi(np.ones(4))}, "q_positions is required"),
         ({"dropout_rate": 0.1}, "dropout_key is required"),
         ({"dropout_rate": 0.1, "dropout_key": 3}, "dropout_key must be"),
-        ({"dropout_rate": 1.5, "dropout_key": jax.random.key(0)}, "dropout_rate must be between 0 and 1, got 1.5"),
+        (
+            {"dropout_rate": 1.5, "dropout_key": jax.random.key(0)},
+            "dropout_rate must be between 0 and 1, got 1.5",
+        ),
         ({"precision": "fp7"}, "precision must be .* got 'fp7'"),
     ],
 )
@@ -77,10 +104,22 @@ def test_bad_arguments(backend, options, message):
         (lambda: masks.prefix(-1), "length must be at least 0"),
         (lambda: masks.segments([0.5]), "q_ids must have an integer dtype"),
         (lambda: masks.valid(q=[1, 2]), "q must hold booleans, or integers that are 0 or 1, got 2"),
-        (lambda: trace("xla", mask=masks.causal), r"calling masks.causal\(...\), got the function itself"),
-        (lambda: trace("xla", score=scores.alibi), r"calling scores.alibi\(slopes\), got the function itself"),
-        (lambda: trace("xla", score=lambda s: s), r"score must be a function of \(s, ix\), got one of \(s\)"),
-        (lambda: masks.from_function(lambda b, h, q, kv: q > kv), r"of \(ix\), got one of \(b, h, q, kv\)"),
+        (
+            lambda: trace("xla", mask=masks.causal),
+            r"calling masks.causal\(...\), got the function itself",
+        ),
+        (
+            lambda: trace("xla", score=scores.alibi),
+            r"calling scores.alibi\(slopes\), got the function itself",
+        ),
+        (
+            lambda: trace("xla", score=lambda s: s),
+            r"score must be a function of \(s, ix\), got one of \(s\)",
+        ),
+        (
+            lambda: masks.from_function(lambda b, h, q, kv: q > kv),
+            r"of \(ix\), got one of \(b, h, q, kv\)",
+        ),
         (lambda: masks.segments(np.int64([2**32, 0])), "q_ids.* 4294967296"),
         (lambda: trace("xla", q_positions=np.arange(8) + 2**31), "q_positions.* 2147483648"),
         (lambda: trace("xla", *[abstract(1, 2**31, 1, 8)] * 3), "fewer than 2,130,706,432 tokens"),
@@ -160,6 +199,19 @@ def test_zeros_and_ones_are_booleans():
 
 def test_lists_and_numpy_scalars_without_jit():
     q, k, v = (x.tolist() for x in qkv(float, 3, 3, size=2))
-    mask = masks.causal(window_size=np.int64(2)) & masks.segments([[0, 0, 1]]) & masks.valid(kv=[True, False, True])
-    options = {"mask": mask, "scale": np.float64(0.5), "soft_cap": 3, "sinks": [0, 1], "kv_positions": [0, 1, 2]}
-    assert_close(tilemax.attention(q, k, v, **options), jax.jit(lambda: reference.attention(q, k, v, **options))())
+    mask = (
+        masks.causal(window_size=np.int64(2))
+        & masks.segments([[0, 0, 1]])
+        & masks.valid(kv=[True, False, True])
+    )
+    options = {
+        "mask": mask,
+        "scale": np.float64(0.5),
+        "soft_cap": 3,
+        "sinks": [0, 1],
+        "kv_positions": [0, 1, 2],
+    }
+    assert_close(
+        tilemax.attention(q, k, v, **options),
+        jax.jit(lambda: reference.attention(q, k, v, **options))(),
+    )

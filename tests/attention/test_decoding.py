@@ -30,21 +30,42 @@ def test_a_cache_with_a_length_for_each_sequence(backend, q_len, heads, kv_heads
         "q_positions": lengths[:, None] + np.arange(-q_len, 0),
         "return_lse": True,
     }
-    check(backend, lambda attention, *x: attention(*x, **options), q, *with_garbage(k, v, lengths), gradients=False)
+    check(
+        backend,
+        lambda attention, *x: attention(*x, **options),
+        q,
+        *with_garbage(k, v, lengths),
+        gradients=False,
+    )
 
 
 def test_every_feature_with_gradients(backend):
     def call(attention, q, k, v, sinks, bias):
-        options = {"dropout_rate": 0.2, "dropout_key": jax.random.key(0), "q_positions": [900, 901], "soft_cap": 4.0}
+        options = {
+            "dropout_rate": 0.2,
+            "dropout_key": jax.random.key(0),
+            "q_positions": [900, 901],
+            "soft_cap": 4.0,
+        }
         mask = masks.causal(window_size=300) | masks.from_function(lambda ix: ix.kv < ix.head)
         score = scores.alibi([0.01, 0.02, 0.0, 0.03])
-        return attention(q, k, v, sinks=sinks, bias=bias, mask=mask, score=score, return_lse=True, **options)
+        return attention(
+            q, k, v, sinks=sinks, bias=bias, mask=mask, score=score, return_lse=True, **options
+        )
 
-    check(backend, call, *qkv(bf16, 2, 1000, heads=4, kv_heads=2), normal(np.float32, 4), normal(bf16, 1, 4, 2, 1000))
+    check(
+        backend,
+        call,
+        *qkv(bf16, 2, 1000, heads=4, kv_heads=2),
+        normal(np.float32, 4),
+        normal(bf16, 1, 4, 2, 1000),
+    )
 
 
 def test_no_mask(backend):
-    check(backend, lambda attention, *x: attention(*x), *qkv(bf16, 1, 2048, heads=4), gradients=False)
+    check(
+        backend, lambda attention, *x: attention(*x), *qkv(bf16, 1, 2048, heads=4), gradients=False
+    )
 
 
 def paged(call, page_size, lengths, q_len, dtype=bf16, **shape):
@@ -52,7 +73,10 @@ def paged(call, page_size, lengths, q_len, dtype=bf16, **shape):
     per_sequence = -(-max(lengths) // page_size) + 1
     q, k, v = qkv(dtype, q_len, per_sequence * page_size, batch=(len(lengths),), **shape)
     table = np.random.default_rng(0).permutation(len(lengths) * per_sequence)
-    k, v = (x.reshape(-1, page_size, *x.shape[2:])[np.argsort(table)] for x in with_garbage(k, v, lengths))
+    k, v = (
+        x.reshape(-1, page_size, *x.shape[2:])[np.argsort(table)]
+        for x in with_garbage(k, v, lengths)
+    )
     unused = np.arange(per_sequence) * page_size >= np.asarray(lengths)[:, None]
     table = np.where(unused, np.resize([-1, 2**30, 0], unused.shape), table.reshape(unused.shape))
     return Case(call, q, k, v, table, np.int32(lengths), op="paged_attention", gradients=False)
@@ -81,8 +105,15 @@ def test_pages_imply_no_mask(backend):
 def test_pages_with_every_feature(backend):
     def call(attention, *arrays):
         variant = Variant(query_transform=jnp.tanh, logits_mask=masks.causal(window_size=100))
-        options = {"sinks": [1.0, 3.0], "soft_cap": 2.0, "scale": 0.3, "q_positions": [[250, 299], [5, 20]]}
-        return attention(*arrays, variant=variant, score=scores.alibi([0.01, 0.1]), return_lse=True, **options)
+        options = {
+            "sinks": [1.0, 3.0],
+            "soft_cap": 2.0,
+            "scale": 0.3,
+            "q_positions": [[250, 299], [5, 20]],
+        }
+        return attention(
+            *arrays, variant=variant, score=scores.alibi([0.01, 0.1]), return_lse=True, **options
+        )
 
     paged(call, 16, [300, 33], q_len=2).check(backend)
 
@@ -97,7 +128,9 @@ def test_sequences_share_pages_under_vmap(backend):
 
 
 def test_float32_pages():
-    paged(lambda attention, *arrays: attention(*arrays), 5, [700, 9], q_len=2, dtype=np.float32).check("xla")
+    paged(
+        lambda attention, *arrays: attention(*arrays), 5, [700, 9], q_len=2, dtype=np.float32
+    ).check("xla")
 
 
 def test_the_cache_is_not_gathered():

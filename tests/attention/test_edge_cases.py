@@ -23,14 +23,20 @@ def attend(backend, *arrays, **options):
 
 
 def assert_all(array, value, rtol=2**-8):
-    np.testing.assert_allclose(np.asarray(array, float), np.broadcast_to(value, array.shape), rtol=rtol)
+    np.testing.assert_allclose(
+        np.asarray(array, float), np.broadcast_to(value, array.shape), rtol=rtol
+    )
 
 
 @pytest.mark.parametrize("through", ["bias", "score"])
 def test_a_huge_finite_bias_leaves_the_row_uniform(backend, through):
     q, k, v = uniform(2, [1, 10, 100])
     bias = np.float32([np.finfo(np.float32).min, -1e9]).repeat(3).reshape(1, 2, 3)
-    options = {"bias": bias} if through == "bias" else {"score": lambda s, ix: s + jnp.asarray(bias)[0, ix.q, 0]}
+    options = (
+        {"bias": bias}
+        if through == "bias"
+        else {"score": lambda s, ix: s + jnp.asarray(bias)[0, ix.q, 0]}
+    )
 
     @jax.jit
     def run(v):
@@ -56,7 +62,11 @@ def test_tiles_that_see_only_minus_infinity(backend):
 @pytest.mark.parametrize("length", [1, 7, 192, 197, 203])
 def test_a_length_that_no_tile_divides(backend, length):
     mask = masks.causal() if length in (7, 197) else None
-    check(backend, lambda attention, *x: attention(*x, mask=mask, return_lse=True), *qkv(bf16, length, length))
+    check(
+        backend,
+        lambda attention, *x: attention(*x, mask=mask, return_lse=True),
+        *qkv(bf16, length, length),
+    )
 
 
 @pytest.mark.slow
@@ -71,7 +81,12 @@ def test_more_keys_than_queries(backend):
 
 def test_the_corner_that_causal_starts_from(backend):
     arrays = uniform(1, range(4))
-    assert_all(jax.jit(lambda *x: tilemax.dot_product_attention(*x, is_causal=True, backend=backend))(*arrays), 0)
+    assert_all(
+        jax.jit(lambda *x: tilemax.dot_product_attention(*x, is_causal=True, backend=backend))(
+            *arrays
+        ),
+        0,
+    )
     assert_all(attend(backend, *arrays, mask=masks.causal(), q_positions=[3]), 1.5)
     with pytest.raises(ValueError, match="q_positions"):
         attend(backend, *arrays, mask=masks.causal())
@@ -84,7 +99,9 @@ def test_a_causal_window_counts_the_token_itself(backend):
 
 def test_a_window_alone_is_not_ignored(backend):
     q, k, v = qkv(bf16, 8, 8, kv_heads=2)
-    out = jax.jit(lambda *x: tilemax.dot_product_attention(*x, local_window_size=(0, 0), backend=backend))(q, k, v)
+    out = jax.jit(
+        lambda *x: tilemax.dot_product_attention(*x, local_window_size=(0, 0), backend=backend)
+    )(q, k, v)
     assert_all(out, v.astype(float))
 
 
@@ -95,10 +112,15 @@ def test_the_widest_window_does_not_overflow(backend):
 
 
 @pytest.mark.parametrize(
-    ("size", "value_size"), [(1, 1), (31, 31), (72, 80), (80, 72), (96, 96), (192, 128), (256, 256), (32, 256)]
+    ("size", "value_size"),
+    [(1, 1), (31, 31), (72, 80), (80, 72), (96, 96), (192, 128), (256, 256), (32, 256)],
 )
 def test_odd_head_sizes(backend, size, value_size):
-    check(backend, lambda attention, *x: attention(*x), *qkv(bf16, 70, 90, heads=1, size=size, value_size=value_size))
+    check(
+        backend,
+        lambda attention, *x: attention(*x),
+        *qkv(bf16, 70, 90, heads=1, size=size, value_size=value_size),
+    )
 
 
 def test_heads_that_do_not_divide(backend):
@@ -107,32 +129,47 @@ def test_heads_that_do_not_divide(backend):
 
 
 def test_the_cap_does_not_lift_a_masked_key(backend):
-    assert_all(attend(backend, *uniform(1, [0, 1]), bias=np.float32([[[0, -np.inf]]]), soft_cap=1.0), 0)
+    assert_all(
+        attend(backend, *uniform(1, [0, 1]), bias=np.float32([[[0, -np.inf]]]), soft_cap=1.0), 0
+    )
 
 
 def test_the_gradient_of_a_saturated_cap(backend):
     q, k, v = qkv(bf16, 128, 128)
     q = (q.astype(float) * 40).astype(bf16)
-    assert 150 < np.abs(np.einsum("bthd,bsgd->ths", q.astype(float), k.astype(float))).max() / 8 < 200
+    assert (
+        150 < np.abs(np.einsum("bthd,bsgd->ths", q.astype(float), k.astype(float))).max() / 8 < 200
+    )
     check(backend, lambda attention, *x: attention(*x, mask=masks.causal(), soft_cap=30.0), q, k, v)
 
 
 @pytest.mark.slow
 def test_a_float32_bias_with_16_bit_input(backend):
-    arrays = *qkv(bf16, 128, 128, heads=4, kv_heads=4, size=32, batch=(8,)), normal(np.float32, 1, 4, 128, 128)
-    _, (*_, dbias) = check(backend, lambda attention, q, k, v, bias: attention(q, k, v, bias=bias), *arrays)
+    arrays = (
+        *qkv(bf16, 128, 128, heads=4, kv_heads=4, size=32, batch=(8,)),
+        normal(np.float32, 1, 4, 128, 128),
+    )
+    _, (*_, dbias) = check(
+        backend, lambda attention, q, k, v, bias: attention(q, k, v, bias=bias), *arrays
+    )
     assert (dbias.shape, dbias.dtype) == ((1, 4, 128, 128), np.float32)
 
 
 def test_a_key_padding_mask(backend):
     mask = np.arange(150) < np.reshape([140, 30], (2, 1, 1, 1))
-    check(backend, lambda attention, *x: attention(*x, mask=mask), *qkv(bf16, 70, 150, heads=1, batch=(2,)))
+    check(
+        backend,
+        lambda attention, *x: attention(*x, mask=mask),
+        *qkv(bf16, 70, 150, heads=1, batch=(2,)),
+    )
 
 
 @pytest.mark.parametrize("q_len", [1, 128])
 def test_garbage_in_padding(backend, q_len):
     q, k, v = qkv(bf16, q_len, 128)
-    exact, plain = Case(lambda attention, q, k, v: attention(q, k[:, :48], v[:, :48], soft_cap=9.0), q, k, v).oracle
+    exact, plain = Case(
+        lambda attention, q, k, v: attention(q, k[:, :48], v[:, :48], soft_cap=9.0), q, k, v
+    ).oracle
     k[:, 48:], v[:, 48:] = np.nan, np.nan
     k[:, 100], v[:, 101] = np.inf, -np.inf
     mask = masks.valid(kv=np.arange(128)[None] < 48)
@@ -165,7 +202,14 @@ def test_a_row_that_sees_nothing(backend, hidden_by):
 def test_a_hidden_logit_does_not_leak(backend):
     q, k, v, bias = *qkv(bf16, 70, 70), normal(np.float32, 1, 1, 70, 70)
     bias[..., ~np.tri(70, dtype=bool)] = np.resize([500, np.nan, np.inf], 70 * 69 // 2)
-    check(backend, lambda attention, q, k, v, bias: attention(q, k, v, bias=bias, mask=masks.causal()), q, k, v, bias)
+    check(
+        backend,
+        lambda attention, q, k, v, bias: attention(q, k, v, bias=bias, mask=masks.causal()),
+        q,
+        k,
+        v,
+        bias,
+    )
 
 
 def test_nan_in_a_visible_key_is_not_hidden(backend):

@@ -1,4 +1,7 @@
-"""Every argument of `attention`, in values and gradients. A case joins several, as each costs seconds to trace."""
+"""Every argument of `attention`, in values and gradients.
+
+A case joins several, as each costs seconds to trace.
+"""
 
 import functools
 
@@ -31,18 +34,24 @@ def unmasked():
 
 @case
 def float16_causal_grouped_heads():
-    return with_options(*qkv(np.float16, 300, 300, heads=4, kv_heads=2), mask=masks.causal(), scale=0.2)
+    return with_options(
+        *qkv(np.float16, 300, 300, heads=4, kv_heads=2), mask=masks.causal(), scale=0.2
+    )
 
 
 @case
 def no_batch_axis_and_a_two_sided_window():
-    return with_options(*qkv(bf16, 400, 400, heads=1, batch=()), mask=masks.window(left=150, right=9), soft_cap=2.0)
+    return with_options(
+        *qkv(bf16, 400, 400, heads=1, batch=()), mask=masks.window(left=150, right=9), soft_cap=2.0
+    )
 
 
 @case
 def three_batch_axes_with_ids_and_lengths():
     ids = np.sort(np.random.default_rng(0).integers(0, 3, (2, 1, 2, 40)))
-    mask = (masks.causal() | masks.prefix(np.int32([[[3, 9]], [[0, 30]]]))) & masks.segments(ids, pad_id=2)
+    mask = (masks.causal() | masks.prefix(np.int32([[[3, 9]], [[0, 30]]]))) & masks.segments(
+        ids, pad_id=2
+    )
     return with_options(*qkv(bf16, 40, 40, heads=1, batch=(2, 1, 2)), mask=mask)
 
 
@@ -51,7 +60,9 @@ def a_negative_traced_scale_and_traced_sizes():
     def call(attention, q, k, v, scale):
         size = (scale * -400).astype(jnp.int32)
         mask = (
-            masks.causal(window_size=size) | masks.prefix(size // 10) | masks.window(left=size // 50, right=size // 9)
+            masks.causal(window_size=size)
+            | masks.prefix(size // 10)
+            | masks.window(left=size // 50, right=size // 9)
         )
         return attention(q, k, v, scale=scale, mask=mask)
 
@@ -72,21 +83,34 @@ def a_zero_scale():
 def a_ring_cache():
     kv_positions = np.stack([np.roll(np.arange(300), 77), 1000 + np.roll(np.arange(300), 200)])
     q_positions = np.array([[230], [1230]]) + np.arange(70)[None]
-    options = {"q_positions": q_positions, "kv_positions": kv_positions, "score": scores.alibi([0.05])}
-    return with_options(*qkv(bf16, 70, 300, heads=1, batch=(2,)), mask=masks.causal(window_size=100), **options)
+    options = {
+        "q_positions": q_positions,
+        "kv_positions": kv_positions,
+        "score": scores.alibi([0.05]),
+    }
+    return with_options(
+        *qkv(bf16, 70, 300, heads=1, batch=(2,)), mask=masks.causal(window_size=100), **options
+    )
 
 
 @case
 def shuffled_and_negative_positions():
     q_positions, kv_positions = (np.random.default_rng(n).permutation(n) - 60 for n in (140, 200))
     mask = masks.chunked(50) & ~masks.window(left=2, right=2)
-    return with_options(*qkv(bf16, 140, 200, heads=1), mask=mask, q_positions=q_positions, kv_positions=kv_positions)
+    return with_options(
+        *qkv(bf16, 140, 200, heads=1), mask=mask, q_positions=q_positions, kv_positions=kv_positions
+    )
 
 
 @case
 def segments_across_two_sequences():
-    q_ids, kv_ids = np.repeat([[5, -1, 2, 9]], [60, 10, 60, 10], 1), np.repeat([[2, 5, -1, 2]], [130, 130, 20, 20], 1)
-    return with_options(*qkv(bf16, 140, 300), mask=masks.segments(q_ids, kv_ids, pad_id=-1), return_lse=True)
+    q_ids, kv_ids = (
+        np.repeat([[5, -1, 2, 9]], [60, 10, 60, 10], 1),
+        np.repeat([[2, 5, -1, 2]], [130, 130, 20, 20], 1),
+    )
+    return with_options(
+        *qkv(bf16, 140, 300), mask=masks.segments(q_ids, kv_ids, pad_id=-1), return_lse=True
+    )
 
 
 @case
@@ -94,7 +118,9 @@ def a_function_of_every_index():
     allowed = jnp.asarray(normal(float, 2, 2, 70) > 0)
 
     def mask(ix):
-        return allowed[ix.batch[0], ix.kv_head, ix.kv] | ((ix.q + ix.head) % 3 == 0) & (ix.kv_pos < ix.q_pos)
+        return allowed[ix.batch[0], ix.kv_head, ix.kv] | ((ix.q + ix.head) % 3 == 0) & (
+            ix.kv_pos < ix.q_pos
+        )
 
     arrays = qkv(bf16, 30, 70, heads=4, kv_heads=2, batch=(2,))
     return with_options(*arrays, mask=masks.from_function(mask), q_positions=np.arange(30) * 2)
@@ -104,7 +130,10 @@ def a_function_of_every_index():
 def a_dense_mask_with_empty_and_full_tiles():
     visible = normal(float, 1, 2, 260, 270) > 0
     visible[0, 0, :128, :128], visible[0, 1, :256, 128:256] = False, True
-    return with_options(*qkv(bf16, 260, 270), mask=masks.dense(visible) | masks.from_function(lambda ix: ix.kv == 269))
+    return with_options(
+        *qkv(bf16, 260, 270),
+        mask=masks.dense(visible) | masks.from_function(lambda ix: ix.kv == 269),
+    )
 
 
 def _bias_case(shape, dtype):
@@ -121,7 +150,9 @@ for _shape, _dtype in [
     ((2, 1, 35, 1), np.float16),
     ((1, 1, 1, 1), np.float32),
 ]:
-    CASES["bias_" + "x".join(map(str, _shape))] = functools.cache(functools.partial(_bias_case, _shape, _dtype))
+    CASES["bias_" + "x".join(map(str, _shape))] = functools.cache(
+        functools.partial(_bias_case, _shape, _dtype)
+    )
 
 
 @case
@@ -135,7 +166,10 @@ def sinks_are_neither_scaled_nor_capped_nor_masked():
 
 @case
 def the_gradient_of_lse_alone():
-    return Case(lambda attention, *x: attention(*x, mask=masks.causal(), return_lse=True)[1], *qkv(bf16, 140, 140))
+    return Case(
+        lambda attention, *x: attention(*x, mask=masks.causal(), return_lse=True)[1],
+        *qkv(bf16, 140, 140),
+    )
 
 
 @case
@@ -144,7 +178,12 @@ def dropout_with_sinks_and_bias():
         options = {"dropout_rate": 0.3, "dropout_key": KEY, "return_lse": True}
         return attention(q, k, v, sinks=sinks, bias=bias, mask=masks.causal(), **options)
 
-    return Case(call, *qkv(bf16, 150, 150, batch=(2, 1)), normal(bf16, 2), normal(np.float32, 1, 1, 2, 1, 150))
+    return Case(
+        call,
+        *qkv(bf16, 150, 150, batch=(2, 1)),
+        normal(bf16, 2),
+        normal(np.float32, 1, 1, 2, 1, 150),
+    )
 
 
 @case
@@ -163,7 +202,11 @@ def a_forgetting_gate():
     def call(attention, q, k, v, forget):
         gate = jnp.cumsum(jax.nn.log_sigmoid(forget + 3), axis=1)
         return attention(
-            q, k, v, score=lambda s, ix: s + gate[ix.head, ix.q] - gate[ix.head, ix.kv], mask=masks.causal()
+            q,
+            k,
+            v,
+            score=lambda s, ix: s + gate[ix.head, ix.q] - gate[ix.head, ix.kv],
+            mask=masks.causal(),
         )
 
     return Case(call, *qkv(bf16, 200, 200), normal(np.float32, 2, 200))
@@ -173,19 +216,29 @@ def a_forgetting_gate():
 def a_score_that_is_not_linear_in_anything():
     def call(attention, q, k, v, temperature, weights):
         def score(s, ix):
-            return jax.nn.softplus(s * temperature) * weights[ix.batch[0], ix.kv] + jnp.log1p(s * s) - s**3 / 50
+            return (
+                jax.nn.softplus(s * temperature) * weights[ix.batch[0], ix.kv]
+                + jnp.log1p(s * s)
+                - s**3 / 50
+            )
 
         return attention(q, k, v, score=score)
 
-    return Case(call, *qkv(bf16, 70, 140, heads=1, batch=(2,)), np.float32(0.7), normal(np.float32, 2, 140))
+    return Case(
+        call, *qkv(bf16, 70, 140, heads=1, batch=(2,)), np.float32(0.7), normal(np.float32, 2, 140)
+    )
 
 
 @case
 def a_table_looked_up_by_both_sides():
-    q_kind, kv_kind = (jnp.asarray(np.random.default_rng(n).integers(0, 5, n), jnp.int32) for n in (70, 140))
+    q_kind, kv_kind = (
+        jnp.asarray(np.random.default_rng(n).integers(0, 5, n), jnp.int32) for n in (70, 140)
+    )
 
     def call(attention, q, k, v, table):
-        return attention(q, k, v, score=lambda s, ix: s + table[ix.head, q_kind[ix.q], kv_kind[ix.kv]])
+        return attention(
+            q, k, v, score=lambda s, ix: s + table[ix.head, q_kind[ix.q], kv_kind[ix.kv]]
+        )
 
     return Case(call, *qkv(bf16, 70, 140), normal(np.float32, 2, 5, 5))
 
@@ -196,11 +249,17 @@ def trained_arrays_in_16_bits():
 
     def call(attention, q, k, v, by_distance, by_parity, gains):
         def score(s, ix):
-            return s + by_distance[(ix.q - ix.kv) % 7] + by_parity[(ix.q * ix.kv) % 3] * gains[ix.head, ix.kv]
+            return (
+                s
+                + by_distance[(ix.q - ix.kv) % 7]
+                + by_parity[(ix.q * ix.kv) % 3] * gains[ix.head, ix.kv]
+            )
 
         return attention(q, k, v, score=score)
 
-    tables = (np.round(normal(float, *shape) * 4).astype(bf16) / 4 for shape in [(7,), (3,), (2, 260)])
+    tables = (
+        np.round(normal(float, *shape) * 4).astype(bf16) / 4 for shape in [(7,), (3,), (2, 260)]
+    )
     return Case(call, *qkv(bf16, 260, 260), *tables)
 
 
@@ -217,20 +276,28 @@ def a_relative_table_at_given_positions():
 
 @case
 def a_score_that_hides_keys_itself():
-    return with_options(*qkv(bf16, 140, 140), score=lambda s, ix: jnp.where(ix.kv > ix.q, s, -jnp.inf), return_lse=True)
+    return with_options(
+        *qkv(bf16, 140, 140),
+        score=lambda s, ix: jnp.where(ix.kv > ix.q, s, -jnp.inf),
+        return_lse=True,
+    )
 
 
 @case
 def variants_compose_in_order():
     def call(attention, q, k, v, gain, bias):
-        first = Variant(query_transform=lambda q: q * gain, logits_transform=lambda s, ix: s * 2, soft_cap=3.0)
+        first = Variant(
+            query_transform=lambda q: q * gain, logits_transform=lambda s, ix: s * 2, soft_cap=3.0
+        )
         second = Variant(
             query_transform=jnp.tanh,
             logits_transform=lambda s, ix: jnp.sin(s - 1),
             logits_mask=lambda ix: ix.kv % 5 > 0,
         )
         variant = first & second & Variant(logits_mask=masks.causal())
-        return attention(q, k, v, variant=variant, bias=bias, score=lambda s, ix: -s, mask=masks.chunked(100))
+        return attention(
+            q, k, v, variant=variant, bias=bias, score=lambda s, ix: -s, mask=masks.chunked(100)
+        )
 
     q, k, v = qkv(bf16, 140, 140)
     return Case(call, q, k, v, np.asarray(1.5, bf16), normal(np.float32, 1, 2, 1, 140))
@@ -250,10 +317,29 @@ def test_deterministic_gradients(kernel_backend, name):
 
 def test_float32_is_not_rounded():
     def call(attention, q, k, v, bias, sinks, scale):
-        options = {"score": scores.alibi([0.1, 0.01]), "dropout_rate": 0.1, "dropout_key": KEY, "return_lse": True}
-        return attention(q, k, v, bias=bias, sinks=sinks, scale=scale, mask=masks.causal(), soft_cap=4.0, **options)
+        options = {
+            "score": scores.alibi([0.1, 0.01]),
+            "dropout_rate": 0.1,
+            "dropout_key": KEY,
+            "return_lse": True,
+        }
+        return attention(
+            q,
+            k,
+            v,
+            bias=bias,
+            sinks=sinks,
+            scale=scale,
+            mask=masks.causal(),
+            soft_cap=4.0,
+            **options,
+        )
 
-    arrays = *qkv(np.float32, 300, 300, size=24), normal(np.float32, 1, 1, 300, 300), normal(np.float32, 2)
+    arrays = (
+        *qkv(np.float32, 300, 300, size=24),
+        normal(np.float32, 1, 1, 300, 300),
+        normal(np.float32, 2),
+    )
     check("xla", call, *arrays, np.float32(0.3))
 
 
@@ -272,7 +358,8 @@ def test_merged_parts_are_the_whole(backend):
     def in_parts(attention, q, k, v):
         options = {"mask": masks.causal(), "q_positions": np.arange(140), "return_lse": True}
         parts = [
-            attention(q, k[:, keys], v[:, keys], kv_positions=keys, **options) for keys in np.arange(140).reshape(2, 70)
+            attention(q, k[:, keys], v[:, keys], kv_positions=keys, **options)
+            for keys in np.arange(140).reshape(2, 70)
         ]
         return tilemax.merge_attention(*zip(*parts, strict=True))
 

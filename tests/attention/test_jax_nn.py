@@ -9,7 +9,14 @@ import numpy as np
 import pytest
 
 import tilemax
-from tests.helpers.attention import JAX_NN_CALLS, assert_as_accurate, assert_close, bf16, qkv, value_and_cotangents
+from tests.helpers.attention import (
+    JAX_NN_CALLS,
+    assert_as_accurate,
+    assert_close,
+    bf16,
+    qkv,
+    value_and_cotangents,
+)
 
 
 def run(fn, arrays, options):
@@ -32,7 +39,9 @@ def test_float32(name):
     assert_close(ours, run(jax.nn.dot_product_attention, arrays, options))
 
 
-@pytest.mark.parametrize("name", ["causal from the top left", "rows that see nothing", "lengths", "lower ranks"])
+@pytest.mark.parametrize(
+    "name", ["causal from the top left", "rows that see nothing", "lengths", "lower ranks"]
+)
 @pytest.mark.compile_once
 def test_bfloat16_on_the_kernels(kernel_backend, name):
     arrays, options = JAX_NN_CALLS[name](bf16)
@@ -46,7 +55,9 @@ def test_bfloat16_on_the_kernels(kernel_backend, name):
 def test_garbage_past_the_lengths_reaches_nothing():
     """Not even the rows that see no key, which take the mean of the values."""
     (q, k, v), options = JAX_NN_CALLS["lengths"](np.float32)
-    hidden_q, hidden_kv = (np.arange(20) >= options[f"{x}_seq_lengths"][:, None] for x in ("query", "key_value"))
+    hidden_q, hidden_kv = (
+        np.arange(20) >= options[f"{x}_seq_lengths"][:, None] for x in ("query", "key_value")
+    )
     v[hidden_kv] = 0
     expected = run(jax.nn.dot_product_attention, (q, k, v), options)
     q[hidden_q], k[hidden_kv], v[hidden_kv] = np.nan, np.nan, np.nan
@@ -58,7 +69,12 @@ def test_garbage_past_the_lengths_reaches_nothing():
 def test_lists_scalars_and_integer_biases():
     arrays, bias = qkv(np.float32, 6, 6, size=8, batch=(2,)), np.arange(6)
     ours = tilemax.dot_product_attention(
-        *arrays, bias, True, key_value_seq_lengths=[3, 6], local_window_size=np.int64(2), implementation="cudnn"
+        *arrays,
+        bias,
+        True,
+        key_value_seq_lengths=[3, 6],
+        local_window_size=np.int64(2),
+        implementation="cudnn",
     )
     theirs = jax.jit(functools.partial(jax.nn.dot_product_attention, local_window_size=2))
     assert_close(ours, theirs(*arrays, bias, True, key_value_seq_lengths=np.int32([3, 6])))
@@ -71,7 +87,9 @@ def test_traced_windows_and_vmap():
         def one(q, k, v, length, left):
             return attention(q, k, v, key_value_seq_lengths=length, local_window_size=(left, 1))
 
-        return value_and_cotangents(lambda *x: jax.vmap(one)(*x, lengths, np.int32([1, 2, 30])), q, k, v)
+        return value_and_cotangents(
+            lambda *x: jax.vmap(one)(*x, lengths, np.int32([1, 2, 30])), q, k, v
+        )
 
     assert_close(mapped(tilemax.dot_product_attention), mapped(jax.nn.dot_product_attention))
 
@@ -96,7 +114,9 @@ def test_unused_habits_cost_nothing(options, native):
 def test_implementation_chooses_the_backend():
     def backend_of(implementation):
         call = functools.partial(tilemax.dot_product_attention, implementation=implementation)
-        return tilemax.explain(call, *[jax.ShapeDtypeStruct((1, 512, 2, 64), bf16)] * 3, gpu="sm_90")[0].backend
+        return tilemax.explain(
+            call, *[jax.ShapeDtypeStruct((1, 512, 2, 64), bf16)] * 3, gpu="sm_90"
+        )[0].backend
 
     assert [backend_of(name) for name in ("xla", "cudnn", None)] == ["xla", "pallas", "pallas"]
 
@@ -107,7 +127,10 @@ def test_implementation_chooses_the_backend():
         ({"implementation": "triton"}, "implementation must be .* got 'triton'"),
         ({"implementation": "xla", "backend": "interpret"}, "leave one out"),
         ({"query_seq_lengths": [1, 2]}, r"query_seq_lengths must have shape \(1,\).* got \(2,\)"),
-        ({"key_value_seq_lengths": [1.0]}, "key_value_seq_lengths must have an integer dtype, got float32"),
+        (
+            {"key_value_seq_lengths": [1.0]},
+            "key_value_seq_lengths must have an integer dtype, got float32",
+        ),
         ({"local_window_size": (1, 2, 3)}, r"local_window_size must be .* got \(1, 2, 3\)"),
         ({"mask": np.ones((8, 8), np.float32)}, "mask must have the bool dtype, got float32"),
         ({"mask": np.ones((8, 7), bool)}, r"mask must .*\(1, 2, 8, 8\).* got shape \(1, 1, 8, 7\)"),

@@ -53,4 +53,6 @@ def test_parts_must_match(outs, lses, message):
 
 def test_parts_must_share_a_dtype():
     with pytest.raises(TypeError, match=r"float32 for outs\[0\], bfloat16 for outs\[1\]"):
-        tilemax.merge_attention([np.zeros((1, 2), np.float32), np.zeros((1, 2), bf16)], [np.zeros(1)] * 2)
+        tilemax.merge_attention(
+            [np.zeros((1, 2), np.float32), np.zeros((1, 2), bf16)], [np.zeros(1)] * 2
+        )

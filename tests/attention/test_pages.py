@@ -35,7 +35,12 @@ def test_tokens_go_through_the_table():
 
 
 @hypothesis.settings(max_examples=25)
-@hypothesis.given(st.permutations(range(9)), st.sampled_from([0, 1, 6]), st.sampled_from([-1, 0, 2**30]), st.data())
+@hypothesis.given(
+    st.permutations(range(9)),
+    st.sampled_from([0, 1, 6]),
+    st.sampled_from([-1, 0, 2**30]),
+    st.data(),
+)
 def test_agrees_with_the_reference_whatever_unused_entries_hold(order, count, unused, data):
     lengths = np.int32(data.draw(st.lists(st.integers(0, 12 - count), min_size=3, max_size=3)))
     table = np.where(4 * np.arange(3) < lengths[:, None] + count, np.reshape(order, (3, 3)), unused)
@@ -65,7 +70,9 @@ def test_live_entries_are_never_overwritten(row, length, message):
         append_to_pages(*args)
 
     *pages, new_lengths = jitted(*args)
-    assert_same(pages, reference.append_to_pages(k_pages, v_pages, table[:1], lengths[:1], k[:1], v[:1])[:2])
+    assert_same(
+        pages, reference.append_to_pages(k_pages, v_pages, table[:1], lengths[:1], k[:1], v[:1])[:2]
+    )
     assert new_lengths.tolist() == [7, ~length]
 
 
@@ -84,7 +91,9 @@ def test_a_refused_sequence_attends_to_nothing(backend):
     @jax.jit
     def step(table, lengths):
         k_pages, v_pages, lengths = append_to_pages(pages, pages, table, lengths, new, new)
-        return paged_attention(np.zeros_like(new), k_pages, v_pages, table, lengths, backend=backend)
+        return paged_attention(
+            np.zeros_like(new), k_pages, v_pages, table, lengths, backend=backend
+        )
 
     assert step(np.int32([[0], [1]]), np.int32([3, 16]))[:, 0, 0, 0].tolist() == [0.25, 0]
 
@@ -93,7 +102,13 @@ def pages_with_a_gap(page_size):
     """The second sequence has freed its second page, and page 0 holds garbage."""
     q, pages = normal(bf16, 2, 2, 2, 64), normal(bf16, 9, page_size, 1, 64)
     pages[0] = np.nan
-    return q, pages, pages, np.int32([[1, 2, 3, 4], [5, -1, 7, 8]]), np.int32([4 * page_size - 1] * 2)
+    return (
+        q,
+        pages,
+        pages,
+        np.int32([[1, 2, 3, 4], [5, -1, 7, 8]]),
+        np.int32([4 * page_size - 1] * 2),
+    )
 
 
 @pytest.mark.compile_once
@@ -106,9 +121,13 @@ def test_a_missing_page_matters_only_if_a_query_sees_it(page_size, backend):
 
     ours = quick_jit(functools.partial(attend, functools.partial(paged_attention, backend=backend)))
     hiding = 2 * page_size - 2
-    expected = np.float32(attend(reference.paged_attention, np.where(table < 0, 6, table), lengths, hiding))
+    expected = np.float32(
+        attend(reference.paged_attention, np.where(table < 0, 6, table), lengths, hiding)
+    )
     for entry in (-1, 9):
-        np.testing.assert_allclose(ours(np.where(table < 0, entry, table), lengths, hiding), expected, atol=0.02)
+        np.testing.assert_allclose(
+            ours(np.where(table < 0, entry, table), lengths, hiding), expected, atol=0.02
+        )
         first, second = np.float32(ours(np.where(table < 0, entry, table), lengths, hiding + 1))
         assert np.isfinite(first).all() and np.isnan(second).all()
     first, second = np.float32(ours(table, lengths + np.int32([2, 0]), hiding))
@@ -116,9 +135,13 @@ def test_a_missing_page_matters_only_if_a_query_sees_it(page_size, backend):
 
 
 def test_outside_jit_a_missing_page_is_an_error():
-    with pytest.raises(ValueError, match=r"page_table must name pages from 0 to 8 .* got -1 at \[1, 1\]"):
+    with pytest.raises(
+        ValueError, match=r"page_table must name pages from 0 to 8 .* got -1 at \[1, 1\]"
+    ):
         paged_attention(*pages_with_a_gap(4), mask=masks.causal(window_size=7))
-    assert np.isfinite(np.float32(paged_attention(*pages_with_a_gap(4), mask=masks.causal(window_size=6)))).all()
+    assert np.isfinite(
+        np.float32(paged_attention(*pages_with_a_gap(4), mask=masks.causal(window_size=6)))
+    ).all()
 
 
 def test_two_sequences_cannot_append_to_one_page():
@@ -130,9 +153,16 @@ def test_two_sequences_cannot_append_to_one_page():
 
 @pytest.mark.parametrize("dtype", [np.float32, bf16])
 def test_donated_pages_are_not_copied(dtype):
-    pages, new = jax.ShapeDtypeStruct((4096, 16, 8, 128), dtype), jax.ShapeDtypeStruct((8, 3, 8, 128), dtype)
+    pages, new = (
+        jax.ShapeDtypeStruct((4096, 16, 8, 128), dtype),
+        jax.ShapeDtypeStruct((8, 3, 8, 128), dtype),
+    )
     table, lengths = jax.ShapeDtypeStruct((8, 512), np.int32), jax.ShapeDtypeStruct((8,), np.int32)
-    program = jax.jit(append_to_pages, donate_argnums=(0, 1)).lower(pages, pages, table, lengths, new, new).compile()
+    program = (
+        jax.jit(append_to_pages, donate_argnums=(0, 1))
+        .lower(pages, pages, table, lengths, new, new)
+        .compile()
+    )
     memory, page_bytes = program.memory_analysis(), pages.size * pages.dtype.itemsize
     assert memory.alias_size_in_bytes == 2 * page_bytes
     assert memory.temp_size_in_bytes < page_bytes / 100
@@ -144,8 +174,12 @@ def test_heads_may_be_sharded(axis_type, batch):
     args = arguments([[0, 1], [3, 2]], [3, 0], 2)
     expected = reference.append_to_pages(*args)
     pages, new = PartitionSpec(None, None, "heads"), PartitionSpec(batch, None, "heads")
-    with jax.set_mesh(jax.make_mesh((2, 2), ("data", "heads"), (axis_type,) * 2, devices=jax.devices("cpu"))):
-        args = jax.device_put(args, (pages, pages, PartitionSpec(batch), PartitionSpec(batch), new, new))
+    with jax.set_mesh(
+        jax.make_mesh((2, 2), ("data", "heads"), (axis_type,) * 2, devices=jax.devices("cpu"))
+    ):
+        args = jax.device_put(
+            args, (pages, pages, PartitionSpec(batch), PartitionSpec(batch), new, new)
+        )
         program = jitted.lower(*args).compile()
         results = program(*args)
     assert_same(results, expected)
@@ -159,7 +193,10 @@ def test_strict_promotion_and_wide_integers(x64):
     k_pages, v_pages, table, lengths, k, v = args = arguments([[0, 1]], [3], 2)
     expected = reference.append_to_pages(*args)
     with jax.enable_x64(x64), jax.numpy_dtype_promotion("strict"):
-        assert_same(jitted(k_pages, v_pages, table.astype(np.int64), lengths.astype(np.uint8), k, v), expected)
+        assert_same(
+            jitted(k_pages, v_pages, table.astype(np.int64), lengths.astype(np.uint8), k, v),
+            expected,
+        )
 
 
 @pytest.mark.parametrize(

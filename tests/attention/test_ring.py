@@ -28,12 +28,25 @@ def on_ring(options, library, specs, axis_name="seq", **manual):
     """`options(*others)` gives the keywords, from the arguments after q, k and v."""
 
     def local(q, k, v, *others):
-        return library.ring_attention(q, k, v, axis_name=axis_name, return_lse=True, **options(*others))
+        return library.ring_attention(
+            q, k, v, axis_name=axis_name, return_lse=True, **options(*others)
+        )
 
     return jax.shard_map(local, in_specs=tuple(specs), out_specs=specs[0], **manual)
 
 
-def check(options, backend, arrays, specs, *, library=tilemax, kind="explicit", layout=RING, placed=None, **manual):
+def check(
+    options,
+    backend,
+    arrays,
+    specs,
+    *,
+    library=tilemax,
+    kind="explicit",
+    layout=RING,
+    placed=None,
+    **manual,
+):
     def call(which, q, k, v, *others):
         if which is reference:
             return reference.attention(q, k, v, return_lse=True, **options(*others))
@@ -44,7 +57,10 @@ def check(options, backend, arrays, specs, *, library=tilemax, kind="explicit", 
 
 def every_option(ids, positions, bias, sinks, gate, table, scale):
     def score(s, ix):
-        return s * jnp.tanh(gate[ix.head, ix.kv]) * jnp.cos(gate[0, ix.q]) + table[jnp.abs(ix.q_pos - ix.kv_pos) // 8]
+        return (
+            s * jnp.tanh(gate[ix.head, ix.kv]) * jnp.cos(gate[0, ix.q])
+            + table[jnp.abs(ix.q_pos - ix.kv_pos) // 8]
+        )
 
     return dict(
         mask=masks.causal() & masks.segments(ids, pad_id=2),
@@ -60,17 +76,33 @@ def every_option(ids, positions, bias, sinks, gate, table, scale):
     )
 
 
-@pytest.mark.parametrize(("library", "backend"), [(tilemax, "xla"), (tilemax, "interpret"), (reference, "xla")])
+@pytest.mark.parametrize(
+    ("library", "backend"), [(tilemax, "xla"), (tilemax, "interpret"), (reference, "xla")]
+)
 def test_every_option_on_a_zigzag(library, backend):
-    trained = normal("f", 1, 1, T, T), normal("f", H), normal("f", H, T), normal("f", 5), np.float32(0.3)
+    trained = (
+        normal("f", 1, 1, T, T),
+        normal("f", H),
+        normal("f", H, T),
+        normal("f", 5),
+        np.float32(0.3),
+    )
     specs = *[SPLIT] * 5, P(None, None, "seq"), *[WHOLE] * 4
-    moved = check(every_option, backend, (*inputs(backend), ZIGZAG // 18, ZIGZAG, *trained), specs, library=library)
+    moved = check(
+        every_option,
+        backend,
+        (*inputs(backend), ZIGZAG // 18, ZIGZAG, *trained),
+        specs,
+        library=library,
+    )
     assert library is reference or kinds(moved) == {"collective-permute", "all-reduce"}
 
 
 def test_positions_default_to_the_whole_sequence_and_hidden_steps_launch_nothing(monkeypatch):
     launches = []
-    monkeypatch.setattr(evaluator, "run", lambda *args, run=evaluator.run: launches.append(1) or run(*args))
+    monkeypatch.setattr(
+        evaluator, "run", lambda *args, run=evaluator.run: launches.append(1) or run(*args)
+    )
     options = dict(mask=masks.causal(window_size=12), score=scores.alibi([0.1, 0.2]))
     moved = check(lambda: options, "interpret", inputs("interpret"), [SPLIT] * 3)
     assert kinds(moved) == {"collective-permute"}
@@ -87,14 +119,25 @@ def test_unequal_lengths_and_a_bias_without_queries(keys, library):
     q, k, v = inputs("xla", 4, 24)
     valid = np.arange(24)[None] < 15
     k, v = (np.where(valid[..., None, None], x, np.nan) for x in (k, v))
-    check(options, "xla", (q, k, v, normal("f", 1, H, 1, 24), valid), (*[SPLIT] * 3, keys, SPLIT), library=library)
+    check(
+        options,
+        "xla",
+        (q, k, v, normal("f", 1, H, 1, 24), valid),
+        (*[SPLIT] * 3, keys, SPLIT),
+        library=library,
+    )
 
 
 def test_huge_biases_and_empty_rows():
     bias = np.zeros((1, 1, T, T), np.float32)
     bias[..., 0, :], bias[..., 11, :], bias[..., 22, :] = -1e9, np.finfo(np.float32).min, -np.inf
     q, k, v = inputs("xla")
-    check(lambda bias: dict(bias=bias), "xla", (q * 0, k, v, bias), (*[SPLIT] * 3, P(None, None, "seq")))
+    check(
+        lambda bias: dict(bias=bias),
+        "xla",
+        (q * 0, k, v, bias),
+        (*[SPLIT] * 3, P(None, None, "seq")),
+    )
 
 
 @pytest.mark.parametrize(("kind", "backend"), [("explicit", "xla"), ("auto", "interpret")])
@@ -104,7 +147,16 @@ def test_the_library_shards_the_heads_beside_the_ring(kind, backend):
 
     layout, placed = dict(names=("seq", "model")), [P(None, "seq", "model")] * 3
     arrays = inputs(backend, kv_heads=2)
-    moved = check(options, backend, arrays, [SPLIT] * 3, kind=kind, layout=layout, placed=placed, axis_names={"seq"})
+    moved = check(
+        options,
+        backend,
+        arrays,
+        [SPLIT] * 3,
+        kind=kind,
+        layout=layout,
+        placed=placed,
+        axis_names={"seq"},
+    )
     assert kinds(moved) == {"collective-permute"}
 
 
@@ -112,15 +164,29 @@ def test_captured_arrays_stay_sharded_beside_the_ring():
     def options(gate):
         return dict(score=lambda s, ix: s * gate[ix.head, ix.kv])
 
-    arrays, placed = (*inputs("xla", kv_heads=2), normal("f", H, T)), [*[P(None, "seq", "model")] * 3, P("model")]
+    arrays, placed = (
+        (*inputs("xla", kv_heads=2), normal("f", H, T)),
+        [*[P(None, "seq", "model")] * 3, P("model")],
+    )
     manual = dict(layout=dict(names=("seq", "model")), placed=placed, axis_names={"seq"})
-    assert kinds(check(options, "xla", arrays, (*[SPLIT] * 3, WHOLE), **manual)) == {"collective-permute", "all-reduce"}
+    assert kinds(check(options, "xla", arrays, (*[SPLIT] * 3, WHOLE), **manual)) == {
+        "collective-permute",
+        "all-reduce",
+    }
 
 
 def test_a_ring_over_two_mesh_axes_without_checks():
     axes, arrays = ("data", "model"), (*inputs("xla"), normal("f", 1, 1, T, T))
     specs = *[P(None, axes)] * 3, P(None, None, axes)
-    check(lambda bias: dict(bias=bias), "xla", arrays, specs, layout={}, axis_name=axes, check_vma=False)
+    check(
+        lambda bias: dict(bias=bias),
+        "xla",
+        arrays,
+        specs,
+        layout={},
+        axis_name=axes,
+        check_vma=False,
+    )
 
 
 def test_forward_mode_higher_orders_and_vmap():
@@ -133,7 +199,9 @@ def test_forward_mode_higher_orders_and_vmap():
             return jax.jvp(loss, (q, gate), (jnp.sin(q), gate))[1]
 
         gradient = jax.grad(jax.checkpoint(loss), (0, 1))
-        curvature = jax.vmap(lambda t: jax.jvp(gradient, (q, gate), (q, t))[1])(jnp.stack([gate, gate**2]))
+        curvature = jax.vmap(lambda t: jax.jvp(gradient, (q, gate), (q, t))[1])(
+            jnp.stack([gate, gate**2])
+        )
         return curvature, jax.value_and_grad(slope, (0, 1))(q, gate)
 
     def options(gate):
@@ -143,13 +211,21 @@ def test_forward_mode_higher_orders_and_vmap():
         return reference.attention(q, k, v, return_lse=True, **options(gate))
 
     arrays, specs = (*inputs("xla", 8, 8), normal("f", 8)), (*[SPLIT] * 3, WHOLE)
-    ours, _ = run(functools.partial(derivatives, on_ring(options, tilemax, specs)), arrays, specs, "explicit", **RING)
+    ours, _ = run(
+        functools.partial(derivatives, on_ring(options, tilemax, specs)),
+        arrays,
+        specs,
+        "explicit",
+        **RING,
+    )
     assert_close(ours, quick_jit(functools.partial(derivatives, dense))(*arrays))
 
 
 def traced(devices, local_length, backend):
     ring = mesh("explicit", (devices, 1), RING["names"])
-    x = jax.ShapeDtypeStruct((1, devices * local_length, H, 64), jnp.bfloat16, sharding=NamedSharding(ring, SPLIT))
+    x = jax.ShapeDtypeStruct(
+        (1, devices * local_length, H, 64), jnp.bfloat16, sharding=NamedSharding(ring, SPLIT)
+    )
     with jax.set_mesh(ring):
         call = on_ring(lambda: dict(mask=masks.causal(), backend=backend), tilemax, [SPLIT] * 3)
         return quick_jit(with_gradients(call)).trace(x, x, x)
@@ -172,16 +248,30 @@ def test_the_kernels_lower_for_cuda():
     ("length", "options", "message"),
     [
         (8, dict(axis_name="ring"), r"axis_name must be among .* \('seq', 'model'\), got 'ring'"),
-        (8, dict(bias=np.zeros((1, 1, 2, 2))), r"bias must have shape \(\*B, H, T, S\) = \(1, 2, 2, 8\)"),
+        (
+            8,
+            dict(bias=np.zeros((1, 1, 2, 2))),
+            r"bias must have shape \(\*B, H, T, S\) = \(1, 2, 2, 8\)",
+        ),
         (8, dict(axis_name=("model", "seq")), "in the mesh's order"),
-        (8, dict(score=lambda s, ix: s + jnp.ones(2)[ix.kv]), r"score indexes .* \(2,\) along the whole sequence of 8"),
+        (
+            8,
+            dict(score=lambda s, ix: s + jnp.ones(2)[ix.kv]),
+            r"score indexes .* \(2,\) along the whole sequence of 8",
+        ),
         (4, {}, "at least 2 keys on each device"),
     ],
 )
 def test_refusals(length, options, message):
     call = functools.partial(tilemax.ring_attention, **{"axis_name": "seq", **options})
     with pytest.raises(ValueError, match=message):
-        run(jax.shard_map(call, out_specs=SPLIT), inputs("xla", length, length), [SPLIT] * 3, "explicit", **RING)
+        run(
+            jax.shard_map(call, out_specs=SPLIT),
+            inputs("xla", length, length),
+            [SPLIT] * 3,
+            "explicit",
+            **RING,
+        )
 
 
 def test_the_highest_precision_corrects_dq_over_all_the_shards():
@@ -190,5 +280,7 @@ def test_the_highest_precision_corrects_dq_over_all_the_shards():
     ring = on_ring(lambda: dict(precision="highest", backend="xla"), tilemax, [SPLIT] * 3)
     with jax.set_mesh(mesh("auto", **RING)):
         dq = quick_jit(lambda *x: pull_back(ring, *x))(*arrays)[1][0]
-    exact = pull_back(functools.partial(reference.attention, return_lse=True), *map(np.float32, arrays))[1][0]
+    exact = pull_back(
+        functools.partial(reference.attention, return_lse=True), *map(np.float32, arrays)
+    )[1][0]
     assert np.linalg.norm(np.float32(dq) - exact) < 2**-8 * np.linalg.norm(exact)

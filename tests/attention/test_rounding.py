@@ -30,7 +30,9 @@ def error(ours, exact):
 
 
 @pytest.mark.compile_each
-@pytest.mark.parametrize(("step", "floor"), [*zip(LAST_STEPS, [-1e9, np.finfo("f").min, -1e9], strict=True)], ids=str)
+@pytest.mark.parametrize(
+    ("step", "floor"), [*zip(LAST_STEPS, [-1e9, np.finfo("f").min, -1e9], strict=True)], ids=str
+)
 def test_a_score_beside_a_huge_bias(step, floor, backend):
     """A row that is all bias weighs its keys alike."""
     bias = np.where(IS_REAL[:, None] & IS_REAL, 0, floor).astype("f")[None, None]
@@ -42,7 +44,9 @@ def test_a_score_beside_a_huge_bias(step, floor, backend):
         return tilemax.attention(Q, K, v, bias=bias, score=LAST_STEPS[step], backend=backend)
 
     def exact(v):
-        return reference.attention(np.float32(Q), np.float32(K), v, mask=visible, score=without_bias)
+        return reference.attention(
+            np.float32(Q), np.float32(K), v, mask=visible, score=without_bias
+        )
 
     visible = (~IS_REAL[:, None] | IS_REAL)[None, None]
     expected = gradients(exact, np.float32(V))
@@ -63,7 +67,9 @@ WITH_A_COMMON_PART = Q, K + bf16(10) * Q[:, :1, :1], V + bf16(3) * Q[:, 1:2, :1]
 FEATURES = {
     "causal": dict(mask=masks.causal()),
     "capped, with sinks": dict(soft_cap=50.0, sinks=normal("f", 2), return_lse=True),
-    "dropout": dict(dropout_rate=0.2, dropout_key=jax.random.key(0), score=lambda s, ix: s - (ix.q - ix.kv) / 9),
+    "dropout": dict(
+        dropout_rate=0.2, dropout_key=jax.random.key(0), score=lambda s, ix: s - (ix.q - ix.kv) / 9
+    ),
 }
 
 
@@ -74,15 +80,22 @@ def errors_of_dq_and_dk(arrays, backend, precision, **options):
 
 
 @pytest.mark.parametrize("features", FEATURES)
-def test_the_highest_precision_is_as_exact_as_the_dtype_whatever_the_keys_have_in_common(features, backend):
-    assert max(errors_of_dq_and_dk(WITH_A_COMMON_PART, backend, "highest", **FEATURES[features])) < 2**-8
+def test_the_highest_precision_is_as_exact_as_the_dtype_whatever_the_keys_have_in_common(
+    features, backend
+):
+    assert (
+        max(errors_of_dq_and_dk(WITH_A_COMMON_PART, backend, "highest", **FEATURES[features]))
+        < 2**-8
+    )
 
 
 @pytest.mark.parametrize(("gpu", "size"), [("sm_80", 64), ("sm_90", 256)])
 def test_it_is_when_warpgroups_divide_the_work_otherwise(gpu, size, kernel_backend):
     q, k, v = qkv(np.float16, T, T, heads=1, size=size)
     with as_on(gpu), tilemax.deterministic():
-        errors = errors_of_dq_and_dk((q, k + 10 * q[:, :1], v + 3), kernel_backend, jax.lax.Precision.HIGHEST)
+        errors = errors_of_dq_and_dk(
+            (q, k + 10 * q[:, :1], v + 3), kernel_backend, jax.lax.Precision.HIGHEST
+        )
     assert max(errors) < 2**-10
 
 

@@ -24,7 +24,13 @@ def inputs(backend, *, heads=H, kv_heads=2, batch=B):
 
 @pytest.mark.parametrize(
     ("kind", "backend"),
-    [("explicit", "xla"), ("explicit", "interpret"), ("auto", "interpret"), ("mixed", "xla"), ("unseen", "xla")],
+    [
+        ("explicit", "xla"),
+        ("explicit", "interpret"),
+        ("auto", "interpret"),
+        ("mixed", "xla"),
+        ("unseen", "xla"),
+    ],
 )
 def test_every_option_follows_the_batch_and_the_heads(kind, backend):
     def call(library, q, k, v, bias, sinks, slopes, ids, positions):
@@ -44,10 +50,19 @@ def test_every_option_follows_the_batch_and_the_heads(kind, backend):
         )
 
     ids, positions = np.int32(np.arange(T) // [[7], [10]]), np.int32(np.arange(T) % [[7], [10]])
-    arrays = *inputs(backend), normal("f", 1, H, T, T), normal("f", H), normal("f", H, seed=1) / 8, ids, positions
+    arrays = (
+        *inputs(backend),
+        normal("f", 1, H, T, T),
+        normal("f", H),
+        normal("f", H, seed=1) / 8,
+        ids,
+        positions,
+    )
     specs = *[HEADS] * 3, P(None, "model"), P("model"), P("model"), P("data"), P("data")
     # Only the gradients of what the batch shares are summed.
-    assert set(agree(call, backend, arrays, specs, kind)) == {("all-reduce", H // 2 * n) for n in (1, T * T)}
+    assert set(agree(call, backend, arrays, specs, kind)) == {
+        ("all-reduce", H // 2 * n) for n in (1, T * T)
+    }
 
 
 @pytest.mark.parametrize(
@@ -66,31 +81,59 @@ def test_fewer_key_heads_than_shards(heads, kv_heads, own, backend, kind):
         return library.attention(q, k, v, score=lambda s, ix: s * (1 + ix.kv_head) / 4)
 
     arrays = inputs(backend, heads=heads, kv_heads=kv_heads, batch=1)
-    moved = agree(call, backend, arrays, [P(None, None, ("data", "model")), *[P(None, None, own)] * 2], kind)
+    moved = agree(
+        call, backend, arrays, [P(None, None, ("data", "model")), *[P(None, None, own)] * 2], kind
+    )
     assert kinds(moved) == {"all-reduce"}
 
 
-@pytest.mark.parametrize(("kind", "backend"), [("explicit", "xla"), ("explicit", "interpret"), ("plain", "xla")])
+@pytest.mark.parametrize(
+    ("kind", "backend"), [("explicit", "xla"), ("explicit", "interpret"), ("plain", "xla")]
+)
 def test_captured_arrays_stay_sharded(kind, backend):
     def call(library, q, k, v, gate, pairs, by_distance, by_kind, decay, ids):
         def score(s, ix):
             (b,) = ix.batch
-            s = s * gate[ix.head, ix.q] + pairs[b, ix.head, ix.q, ix.kv] + by_distance[abs(ix.q - ix.kv) // 4, ix.head]
-            return s + (2 * by_kind)[ix.head, ids[b, ix.q], ids[b, ix.kv]] - jnp.exp(decay[ix.head] * ids[b, ix.kv])
+            s = (
+                s * gate[ix.head, ix.q]
+                + pairs[b, ix.head, ix.q, ix.kv]
+                + by_distance[abs(ix.q - ix.kv) // 4, ix.head]
+            )
+            return (
+                s
+                + (2 * by_kind)[ix.head, ids[b, ix.q], ids[b, ix.kv]]
+                - jnp.exp(decay[ix.head] * ids[b, ix.kv])
+            )
 
-        return library.attention(q, k, v, score=score, mask=lambda ix: ids[ix.batch[0], ix.kv] != ix.head)
+        return library.attention(
+            q, k, v, score=score, mask=lambda ix: ids[ix.batch[0], ix.kv] != ix.head
+        )
 
     tables = [normal("f", *shape) / 2 for shape in [(H, T), (B, H, T, T), (6, H), (H, 3, 3), (H,)]]
-    specs = *[HEADS] * 3, P("model"), P("data", "model"), P(None, "model"), P("model"), P("model"), P("data")
+    specs = (
+        *[HEADS] * 3,
+        P("model"),
+        P("data", "model"),
+        P(None, "model"),
+        P("model"),
+        P("model"),
+        P("data"),
+    )
     ids = np.int32(np.arange(T) // [[9], [10]])
-    assert kinds(agree(call, backend, (*inputs(backend), *tables, ids), specs, kind)) == {"all-reduce"}
+    assert kinds(agree(call, backend, (*inputs(backend), *tables, ids), specs, kind)) == {
+        "all-reduce"
+    }
 
 
 @pytest.mark.parametrize("kind", ["explicit", "auto"])
 def test_captured_arrays_may_be_replicated_or_sharded_otherwise(kind):
     def call(library, q, k, v, per_group, embedding, ids):
         def score(s, ix):
-            return s * per_group[ix.kv_head] + embedding[ids[ix.batch[0], ix.kv], ix.head] + embedding[ix.q % 4, 0]
+            return (
+                s * per_group[ix.kv_head]
+                + embedding[ids[ix.batch[0], ix.kv], ix.head]
+                + embedding[ix.q % 4, 0]
+            )
 
         return library.attention(q, k, v, score=score)
 
@@ -114,7 +157,9 @@ def test_dot_product_attention(kind):
 def test_merged_halves_under_vmap(kind):
     def call(library, q, k, v):
         halves = [
-            jax.vmap(functools.partial(library.attention, return_lse=True))(q, k[:, half], v[:, half])
+            jax.vmap(functools.partial(library.attention, return_lse=True))(
+                q, k[:, half], v[:, half]
+            )
             for half in (slice(10), slice(10, T))
         ]
         return library.merge_attention(*zip(*halves, strict=True))
@@ -142,7 +187,11 @@ def test_paged_attention(backend, kv_heads, kind):
 
 @pytest.mark.parametrize(
     ("backend", "kind", "manual"),
-    [("interpret", "explicit", {"data", "model"}), ("xla", "explicit", {"data"}), ("xla", "auto", {"data"})],
+    [
+        ("interpret", "explicit", {"data", "model"}),
+        ("xla", "explicit", {"data"}),
+        ("xla", "auto", {"data"}),
+    ],
 )
 def test_inside_shard_map_with_its_checks_on(backend, kind, manual):
     def call(library, q, k, v, ids, table):
@@ -151,10 +200,14 @@ def test_inside_shard_map_with_its_checks_on(backend, kind, manual):
 
     def wrap(f):
         own = HEADS if "model" in manual else P("data")
-        return jax.shard_map(f, in_specs=(*[own] * 3, P("data"), P()), out_specs=own, axis_names=manual)
+        return jax.shard_map(
+            f, in_specs=(*[own] * 3, P("data"), P()), out_specs=own, axis_names=manual
+        )
 
     arrays = *inputs(backend), np.int32(np.arange(T) // [[9], [7]]), normal("f", T)
-    assert kinds(agree(call, backend, arrays, (*[HEADS] * 3, P("data"), P()), kind, wrap=wrap)) == {"all-reduce"}
+    assert kinds(agree(call, backend, arrays, (*[HEADS] * 3, P("data"), P()), kind, wrap=wrap)) == {
+        "all-reduce"
+    }
 
 
 @pytest.mark.parametrize("kind", ["explicit", "auto"])
@@ -164,17 +217,24 @@ def test_forward_over_reverse_mode(kind):
         return jax.jvp(gradient, (k,), (v,))
 
     arrays = inputs("xla", kv_heads=1)
-    assert kinds(agree(call, "xla", arrays, [HEADS, P("data"), P("data")], kind, gradients=False)) == {"all-reduce"}
+    assert kinds(
+        agree(call, "xla", arrays, [HEADS, P("data"), P("data")], kind, gradients=False)
+    ) == {"all-reduce"}
 
 
 def traced(kind, shape, backend):
     sharding = jax.NamedSharding(mesh(kind, shape), HEADS)
     x = jax.ShapeDtypeStruct((2, 1024, 8, 64), jnp.bfloat16, sharding=sharding)
-    return quick_jit(with_gradients(functools.partial(tilemax.attention, backend=backend))).trace(x, x, x)
+    return quick_jit(with_gradients(functools.partial(tilemax.attention, backend=backend))).trace(
+        x, x, x
+    )
 
 
 def test_each_device_holds_a_quarter(monkeypatch):
-    """With all its heads taken together, as on a GPU. A CPU takes the same few at a time, however many it has."""
+    """With all its heads taken together, as on a GPU.
+
+    A CPU takes the same few at a time, however many it has.
+    """
     monkeypatch.setattr(sizes, "heads_at_once", lambda problem: problem.batch * problem.heads)
     whole, *quarters = (
         traced(kind, shape, "xla").lower().compile().memory_analysis().temp_size_in_bytes
@@ -189,21 +249,25 @@ def test_the_sharded_kernels_lower_for_cuda():
     assert len(kernels) == 2 and all("tensor<1x1024x4x64xbf16>" in line for line in kernels)
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, jax.shard_map(out_specs=HEADS)], ids=["jit", "shard_map"])
+@pytest.mark.parametrize(
+    "wrap", [lambda f: f, jax.shard_map(out_specs=HEADS)], ids=["jit", "shard_map"]
+)
 def test_explain_counts_the_tiles_of_a_sharded_mask(wrap):
     def call(q, ids):
         return tilemax.attention(q, q, q, mask=masks.segments(ids), backend="xla")
 
     with jax.set_mesh(mesh("explicit")):
         arrays = jax.device_put(
-            (normal("f", 2, 512, 2, 8), np.int32(np.arange(512) // [[256], [256]])), (HEADS, P("data"))
+            (normal("f", 2, 512, 2, 8), np.int32(np.arange(512) // [[256], [256]])),
+            (HEADS, P("data")),
         )
         (record,) = tilemax.explain(wrap(call), *arrays)
     assert 2 * record.tiles_visited == record.tiles_total
 
 
 @pytest.mark.parametrize(
-    ("kind", "backend", "inside"), [("explicit", "xla", False), ("auto", "interpret", False), ("explicit", "xla", True)]
+    ("kind", "backend", "inside"),
+    [("explicit", "xla", False), ("auto", "interpret", False), ("explicit", "xla", True)],
 )
 def test_callbacks_with_bodies_and_custom_derivatives(kind, backend, inside):
     @jax.custom_vjp
@@ -217,7 +281,9 @@ def test_callbacks_with_bodies_and_custom_derivatives(kind, backend, inside):
             s = jax.nn.softplus(doubled_gradient(s) + gate[ix.batch[0], ix.kv])
             return jax.lax.cond(ix.q > ix.kv, jnp.sin, jax.nn.relu, s)
 
-        step = jax.checkpoint(lambda q, _: (library.attention(q, k, v, soft_cap=3.0, score=score), None))
+        step = jax.checkpoint(
+            lambda q, _: (library.attention(q, k, v, soft_cap=3.0, score=score), None)
+        )
         return jax.lax.scan(step, q, length=1)[0]
 
     wrap = jax.shard_map(out_specs=HEADS) if inside else lambda f: f

@@ -38,7 +38,10 @@ def rows_of(job, kind):
 @pytest.mark.parametrize("name", [name for name, case in TINY.items() if case.call])
 def test_the_kernel_and_its_peers_compute_the_same_thing(name):
     case = TINY[name]
-    inputs = [normal(x.dtype, *x.shape, seed=i) if i in case.random else x for i, x in enumerate(case.inputs)]
+    inputs = [
+        normal(x.dtype, *x.shape, seed=i) if i in case.random else x
+        for i, x in enumerate(case.inputs)
+    ]
     entrants = [programs.ours(case), *(peer for peer in case.peers.values() if not peer.gpu_only)]
 
     @quick_jit
@@ -56,7 +59,9 @@ def test_the_kernel_and_its_peers_compute_the_same_thing(name):
 def test_a_kernel_takes_every_case_at_its_real_size(scale):
     for case in catalogue.cases(scale).values():
         if case.call:
-            records = tilemax.explain(programs.ours(case).fn, *programs.shapes(case.inputs), gpu="sm_90")
+            records = tilemax.explain(
+                programs.ours(case).fn, *programs.shapes(case.inputs), gpu="sm_90"
+            )
             assert {record.backend for record in records} == {"pallas"}, case.name
 
 
@@ -69,15 +74,27 @@ def test_the_check_can_fail(monkeypatch, wrong):
 
 def test_the_check_covers_the_gradient_for_every_gpu(monkeypatch):
     monkeypatch.setattr(tilemax, "softmax", lambda x: jax.lax.stop_gradient(jax.nn.softmax(x)))
-    rows = rows_of(jobs.check("tiny", "softmax: 256 columns", "xla", [gpus.HOPPER, gpus.named("sm_120")]), "check")
+    rows = rows_of(
+        jobs.check("tiny", "softmax: 256 columns", "xla", [gpus.HOPPER, gpus.named("sm_120")]),
+        "check",
+    )
     assert ["is above" in row["failure"] for row in rows] == [True, True]
 
 
 def test_a_race_reports_peers_that_fail_or_differ():
     case = TINY["softmax: 256 columns"]
-    entrants = {OURS: Peer(jax.nn.softmax), "broken": Peer(lambda x: x @ x), "wrong": Peer(jax.nn.sigmoid)}
-    entrants["adapted"] = Peer(lambda x: jax.nn.softmax(x / 2), adapt=lambda x: (2 * x,), autotunes=True)
-    rows = [{"job": "a race"} | row for row in rows_of(jobs.race(case, entrants, ["forward", "backward"]), "time")]
+    entrants = {
+        OURS: Peer(jax.nn.softmax),
+        "broken": Peer(lambda x: x @ x),
+        "wrong": Peer(jax.nn.sigmoid),
+    }
+    entrants["adapted"] = Peer(
+        lambda x: jax.nn.softmax(x / 2), adapt=lambda x: (2 * x,), autotunes=True
+    )
+    rows = [
+        {"job": "a race"} | row
+        for row in rows_of(jobs.race(case, entrants, ["forward", "backward"]), "time")
+    ]
     text = report.markdown({}, rows, left=["another job"])
     assert report.problems(rows) == []
     assert text.count("RESULTS DIFFER") == text.count("| failed |") == 2
@@ -86,12 +103,30 @@ def test_a_race_reports_peers_that_fail_or_differ():
 
 def test_rates_and_ratios():
     def row(family, who, seconds):
-        figures = {"seconds": seconds, "spread": 0.02, "bytes": 3e9, "flops": 0, "temporary_bytes": 5e6}
-        names = {"job": "", "kind": "time", "family": family, "label": "L", "direction": "forward", "who": who}
+        figures = {
+            "seconds": seconds,
+            "spread": 0.02,
+            "bytes": 3e9,
+            "flops": 0,
+            "temporary_bytes": 5e6,
+        }
+        names = {
+            "job": "",
+            "kind": "time",
+            "family": family,
+            "label": "L",
+            "direction": "forward",
+            "who": who,
+        }
         return names | figures | {"failure": None}
 
-    text = report.markdown({}, [row("copy", "XLA", 1e-3), row("f", "XLA", 3e-3), row("f", OURS, 2e-3)], [])
-    assert "| L | forward | 1500 GB/s, 50% of a copy | 2 ms (2%), 5 MB | 3 ms (2%), 5 MB, **1.50x** |" in text
+    text = report.markdown(
+        {}, [row("copy", "XLA", 1e-3), row("f", "XLA", 3e-3), row("f", OURS, 2e-3)], []
+    )
+    assert (
+        "| L | forward | 1500 GB/s, 50% of a copy | 2 ms (2%), 5 MB | 3 ms (2%), 5 MB, **1.50x** |"
+        in text
+    )
 
 
 def test_on_a_gpu_checks_come_first_and_then_the_headline_beside_cudnn():
@@ -101,7 +136,11 @@ def test_on_a_gpu_checks_come_first_and_then_the_headline_beside_cudnn():
     first = next(job for job in planned if job.who)
     assert first.name == f"time attention: D 128, length 16384 [{OURS}]"
     assert any(job.subject == first.subject and "cuDNN" in job.who for job in planned)
-    assert len({pickle.dumps(job) for job in planned}) == len({job.name for job in planned}) == len(planned)
+    assert (
+        len({pickle.dumps(job) for job in planned})
+        == len({job.name for job in planned})
+        == len(planned)
+    )
 
 
 @pytest.mark.parametrize(
@@ -114,14 +153,18 @@ def test_on_a_gpu_checks_come_first_and_then_the_headline_beside_cudnn():
     ids=["H100 PCIe", "known", "unknown"],
 )
 def test_checks_are_for_the_gpu_that_is_present(gpu, policies):
-    checks = [job.steps for job in command.plan(gpu, rehearse=False) if job.name.startswith("check")]
+    checks = [
+        job.steps for job in command.plan(gpu, rehearse=False) if job.name.startswith("check")
+    ]
     assert checks[0].args[3] == [gpu]
     checked = {(each.name, each.multiprocessors) for check in checks for each in check.args[3]}
     assert checked == {(name, gpu.multiprocessors) for name in policies}
 
 
 def test_a_peer_s_crash_is_not_our_failure():
-    rows = [{"job": who, "who": who, "kind": "end", "failure": "crashed"} for who in ("cuDNN", OURS)]
+    rows = [
+        {"job": who, "who": who, "kind": "end", "failure": "crashed"} for who in ("cuDNN", OURS)
+    ]
     assert report.problems(rows) == [f"{OURS}: crashed"]
     assert "| cuDNN | 1 | crashed |" in report.markdown({}, rows, [])
 
@@ -133,7 +176,9 @@ def test_the_limits_on_a_gpu(monkeypatch, gpu_bytes):
     monkeypatch.setattr(options, "present_gpu", lambda: gpus.HOPPER)
     monkeypatch.setattr(processes, "run", mock.create_autospec(processes.run, return_value=[]))
     with mock.patch.object(jax, "local_devices", lambda: [device]):
-        options.run(options.parser("", seconds=450).parse_args([]), [processes.Job("a job", None)], log=None)
+        options.run(
+            options.parser("", seconds=450).parse_args([]), [processes.Job("a job", None)], log=None
+        )
     limits = processes.run.call_args.kwargs
     assert limits["seconds"] == 450 and 1 <= limits["at_once"] <= max(1, gpu_bytes // 2**31)
 
@@ -143,22 +188,34 @@ def test_jax_pallas_takes_our_call():
     case = catalogue.cases("gpu")["attention: D 128, length 1024"]
     before, timed = programs.stages(case, case.peers["JAX Pallas"], "both")
     with compiled.a_recent_cuda_runtime():
-        lowered = jax.jit(timed).trace(*jax.eval_shape(before, *case.inputs)).lower(lowering_platforms=("cuda",))
+        lowered = (
+            jax.jit(timed)
+            .trace(*jax.eval_shape(before, *case.inputs))
+            .lower(lowering_platforms=("cuda",))
+        )
     assert lowered.as_text().count("custom_call @mosaic_gpu") == 3
 
 
 @pytest.mark.slow
 def test_the_whole_command(tmp_path, capsys):
     argv = ["--rehearse", "--out", str(tmp_path), "--at-once", "2", "--only"]
-    assert command.main([*argv, "^time copy|attention: D 64, length 128, causal|32 layers for pallas"]) == 0
+    assert (
+        command.main([*argv, "^time copy|attention: D 64, length 128, causal|32 layers for pallas"])
+        == 0
+    )
     rows = [json.loads(line) for line in (tmp_path / "benchmark.jsonl").read_text().splitlines()]
     assert [row["gpu"] for row in rows_of(rows, "check")] == ["sm_90", "sm_80", "sm_120"]
     timed = {(row["who"], row["direction"]) for row in rows_of(rows, "time") if row.get("seconds")}
-    assert timed >= {(who, direction) for who in (OURS, "jax.nn") for direction in ("forward", "backward")}
+    assert timed >= {
+        (who, direction) for who in (OURS, "jax.nn") for direction in ("forward", "backward")
+    }
     text = (tmp_path / "benchmark.md").read_text()
     assert "a rehearsal" in text and f"jax {jax.__version__}" in text and "| pallas | 32 |" in text
     assert "DIFFER" not in text
-    assert sorted(path.name for path in tmp_path.glob("*.png")) == ["attention-tflop.png", "copy-gb.png"]
+    assert sorted(path.name for path in tmp_path.glob("*.png")) == [
+        "attention-tflop.png",
+        "copy-gb.png",
+    ]
 
     capsys.readouterr()
     assert command.main([*argv, "^time copy", "--resume"]) == 0

@@ -30,9 +30,20 @@ def test_traffic_counts_each_launch_s_operands_and_results():
 
 @pytest.mark.parametrize("back", ["@P0 BRA", "BRA.U UP0,", "BRA"])
 def test_a_loop_is_found_however_it_branches_back_and_rare_paths_are_not_loops(back):
-    lines = [".L_top:", "FADD", ".L_after:", "FMUL", f"{back} `(.L_top)", "EXIT", "NOP", "BRA `(.L_after)"]
+    lines = [
+        ".L_top:",
+        "FADD",
+        ".L_after:",
+        "FMUL",
+        f"{back} `(.L_top)",
+        "EXIT",
+        "NOP",
+        "BRA `(.L_after)",
+    ]
     lines += [".L_end:", "BRA `(.L_end)"]
-    code = "\n".join(line if line[0] == "." else f"/*{16 * n:04x}*/ {line}" for n, line in enumerate(lines))
+    code = "\n".join(
+        line if line[0] == "." else f"/*{16 * n:04x}*/ {line}" for n, line in enumerate(lines)
+    )
     (loop,) = sass.Kernel("k", 32, 0, False, 128, 0, "", code).loops()
     assert (loop["FADD"], loop["FMUL"], loop.total()) == (1, 1, 3)
 
@@ -44,12 +55,27 @@ def test_every_headline_names_a_case():
 
 @pytest.mark.compiles
 def test_the_whole_command(tmp_path):
-    command = [sys.executable, "-m", "bench.compiled", "--out", tmp_path, "--only", "^softmax: 65536 "]
+    command = [
+        sys.executable,
+        "-m",
+        "bench.compiled",
+        "--out",
+        tmp_path,
+        "--only",
+        "^softmax: 65536 ",
+    ]
     subprocess.run(command, check=True, cwd=compiled.options.RESULTS.parents[1])
-    rows = [json.loads(line) for line in (tmp_path / "compiled-sm_90.jsonl").read_text().splitlines()]
+    rows = [
+        json.loads(line) for line in (tmp_path / "compiled-sm_90.jsonl").read_text().splitlines()
+    ]
     forward = {row["who"]: row for row in rows if row.get("direction") == "forward"}
-    moved = {who: sum(size for _, size in row["launches"]) / row["least"] for who, row in forward.items()}
+    moved = {
+        who: sum(size for _, size in row["launches"]) / row["least"] for who, row in forward.items()
+    }
     assert moved["tilemax"] == pytest.approx(1, abs=0.01) and moved["XLA"] > 1.4
     (kernel,) = forward["tilemax"]["kernels"]
     assert kernel["exp"] > 0 and kernel["blocks per SM"] >= 1
-    assert f"| {kernel['kernel']} | {kernel['registers']} | 0 |" in (tmp_path / "compiled-sm_90.md").read_text()
+    assert (
+        f"| {kernel['kernel']} | {kernel['registers']} | 0 |"
+        in (tmp_path / "compiled-sm_90.md").read_text()
+    )

@@ -38,7 +38,10 @@ def behave(how):
 def run(log, *names, **limits):
     jobs = [Job(name, functools.partial(behave, name)) for name in names]
     return processes.run(
-        jobs, log, **{"at_once": 8, "seconds": math.inf, "compile_limit": 300, "run_limit": RUN_LIMIT} | limits
+        jobs,
+        log,
+        **{"at_once": 8, "seconds": math.inf, "compile_limit": 300, "run_limit": RUN_LIMIT}
+        | limits,
     )
 
 
@@ -56,7 +59,10 @@ def test_a_bad_job_costs_only_itself(tmp_path):
         "raise": "ValueError: no good",
         "compile late": None,
     }
-    in_order = [row["kind"] for row in sorted((row for row in log.rows if "at" in row), key=lambda row: row["at"])]
+    in_order = [
+        row["kind"]
+        for row in sorted((row for row in log.rows if "at" in row), key=lambda row: row["at"])
+    ]
     assert in_order == ["compiled"] * 5 + ["began", "finished"] + ["began"] * 4 + ["finished"]
     assert Log(log.path, resume=True).rows == log.rows
 
@@ -71,9 +77,18 @@ def take_samples(count, crashes):
 
 def test_a_group_takes_turns_and_outlives_a_member(tmp_path):
     log = Log(tmp_path / "log", resume=False)
-    jobs = [Job("race", functools.partial(take_samples, n, who == "peer"), who) for who, n in [("we", 3), ("peer", 2)]]
+    jobs = [
+        Job("race", functools.partial(take_samples, n, who == "peer"), who)
+        for who, n in [("we", 3), ("peer", 2)]
+    ]
     processes.run(jobs, log, at_once=1, seconds=math.inf, compile_limit=300, run_limit=300)
-    assert [row["who"] for row in log.rows if row["kind"] == "sample"] == ["we", "peer", "we", "peer", "we"]
+    assert [row["who"] for row in log.rows if row["kind"] == "sample"] == [
+        "we",
+        "peer",
+        "we",
+        "peer",
+        "we",
+    ]
     assert failures(log) == {"race [we]": None, "race [peer]": "crashed with exit code 7"}
 
 

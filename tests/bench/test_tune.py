@@ -43,7 +43,13 @@ def test_each_attention_entry_is_timed_on_a_call_that_uses_it(monkeypatch, key):
 
 
 def timed(entry, job, who, seconds, spread=0.01, difference=0.0):
-    return {"job": entry.jobs()[job].name, "who": who, "seconds": seconds, "spread": spread, "difference": difference}
+    return {
+        "job": entry.jobs()[job].name,
+        "who": who,
+        "seconds": seconds,
+        "spread": spread,
+        "difference": difference,
+    }
 
 
 @pytest.mark.slow
@@ -67,12 +73,20 @@ def test_a_winner_is_right_and_faster_than_the_noise():
 def test_winners_are_checked_for_spills_and_written_to_the_tables(tmp_path):
     attention, rows = entries()["attention forward 64 plain"], softmax_entry()
     too_wide = dataclasses.replace(attention.candidates[0], warpgroups=3, keys=192, stages=2)
-    attention = dataclasses.replace(attention, candidates=(too_wide, attention.candidates[0]), scale="check")
-    rankings = {attention: dict.fromkeys(map(repr, attention.candidates), 0.1), rows: {repr(rows.candidates[0]): 0.1}}
+    attention = dataclasses.replace(
+        attention, candidates=(too_wide, attention.candidates[0]), scale="check"
+    )
+    rankings = {
+        attention: dict.fromkeys(map(repr, attention.candidates), 0.1),
+        rows: {repr(rows.candidates[0]): 0.1},
+    }
     with tune.tables_copied_to(tmp_path):
         tune.save(gpus.HOPPER, tune.winners(rankings, tmp_path))
     written = json.loads((tmp_path / "attention-policies.json").read_text())
-    assert attention_policy.from_entry("forward", written["sm_90"][attention.key]) == attention.candidates[1]
+    assert (
+        attention_policy.from_entry("forward", written["sm_90"][attention.key])
+        == attention.candidates[1]
+    )
     written["sm_90"][attention.key] = attention_policy.table()["sm_90"][attention.key]
     assert written == attention_policy.table()
     written = json.loads((tmp_path / "rows-policies.json").read_text())

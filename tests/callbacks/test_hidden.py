@@ -8,22 +8,42 @@ import numpy as np
 import pytest
 
 import tilemax
-from tests.helpers.attention import Case, assert_as_accurate, assert_close, bf16, normal, pull_back, qkv, quick_jit
+from tests.helpers.attention import (
+    Case,
+    assert_as_accurate,
+    assert_close,
+    bf16,
+    normal,
+    pull_back,
+    qkv,
+    quick_jit,
+)
 from tilemax import masks
 
 T = 40
 IS_REAL = np.arange(T) < 33
 W, TABLE, EMBEDDING = normal("f", 4) / 4 + 1, abs(normal("f", T)) + 1, normal("f", T, 4)
 
-# Each takes s, ix, a distance that is negative and an embedding that is NaN where hidden, and the trained arrays.
+# Each takes s, ix, a distance that is negative and an embedding that is NaN where hidden, and the
+# trained arrays.
 SCORES = {
-    "on the diagonals": lambda s, ix, d, e, w, table: s - w[0] * jnp.log1p(d) + jnp.sqrt(w[1] * (d + 0.5)),
-    "in the kernel": lambda s, ix, d, e, w, table: w[0] * s / jnp.sqrt(1 + d + s * s / 99) * jnp.exp(-3 * w[1] * d),
-    "a look-up": lambda s, ix, d, e, w, table: s + table[ix.q * ix.kv % T] * jnp.log1p(d) * table[ix.q - ix.kv],
-    "along the keys": lambda s, ix, d, e, w, table: s + jax.nn.softplus(e[ix.kv] @ w) + jnp.max(e[ix.kv] * w),
+    "on the diagonals": lambda s, ix, d, e, w, table: (
+        s - w[0] * jnp.log1p(d) + jnp.sqrt(w[1] * (d + 0.5))
+    ),
+    "in the kernel": lambda s, ix, d, e, w, table: (
+        w[0] * s / jnp.sqrt(1 + d + s * s / 99) * jnp.exp(-3 * w[1] * d)
+    ),
+    "a look-up": lambda s, ix, d, e, w, table: (
+        s + table[ix.q * ix.kv % T] * jnp.log1p(d) * table[ix.q - ix.kv]
+    ),
+    "along the keys": lambda s, ix, d, e, w, table: (
+        s + jax.nn.softplus(e[ix.kv] @ w) + jnp.max(e[ix.kv] * w)
+    ),
     "a small vector": lambda s, ix, d, e, w, table: s - jnp.sum((e[ix.q] * w - e[ix.kv]) ** 2) / 9,
 }
-ON_XLA_ALONE = {"a sort": lambda s, ix, d, e, w, table: s + jnp.sort(jnp.log1p(d) * w + e[ix.kv] * s)[1]}
+ON_XLA_ALONE = {
+    "a sort": lambda s, ix, d, e, w, table: s + jnp.sort(jnp.log1p(d) * w + e[ix.kv] * s)[1]
+}
 
 
 def attend(fn, attention, q, k, v, embedding, w, table, *, is_clean):
@@ -39,7 +59,9 @@ def attend(fn, attention, q, k, v, embedding, w, table, *, is_clean):
 @pytest.mark.parametrize("name", SCORES)
 def test_scores(name, backend):
     arrays = *qkv(bf16, T, T, heads=1), EMBEDDING, W, TABLE
-    spoiled, clean = (Case(functools.partial(attend, SCORES[name], is_clean=x), *arrays) for x in (False, True))
+    spoiled, clean = (
+        Case(functools.partial(attend, SCORES[name], is_clean=x), *arrays) for x in (False, True)
+    )
     exact, plain = clean.oracle
     assert_as_accurate(spoiled.run(backend), plain, exact, bf16)
 
@@ -48,11 +70,17 @@ def test_scores(name, backend):
 def test_second_derivatives_of_scores(name):
     def curvature(w, *, is_clean):
         attention = functools.partial(tilemax.attention, backend="xla")
-        call = functools.partial(attend, (SCORES | ON_XLA_ALONE)[name], attention, is_clean=is_clean)
-        slope = jax.grad(lambda w: call(*qkv("f", T, T, heads=1, size=8), EMBEDDING, w, TABLE * w[2]).var())
+        call = functools.partial(
+            attend, (SCORES | ON_XLA_ALONE)[name], attention, is_clean=is_clean
+        )
+        slope = jax.grad(
+            lambda w: call(*qkv("f", T, T, heads=1, size=8), EMBEDDING, w, TABLE * w[2]).var()
+        )
         return jax.value_and_grad(lambda w: slope(w).sum())(w)
 
-    assert_close(*quick_jit(lambda w: [curvature(w, is_clean=x) for x in (False, True)])(W), tolerance=1e-4)
+    assert_close(
+        *quick_jit(lambda w: [curvature(w, is_clean=x) for x in (False, True)])(W), tolerance=1e-4
+    )
 
 
 @pytest.mark.parametrize("op", ["softmax", "logsumexp", "sum", "max"])
@@ -68,25 +96,35 @@ def test_prologues(op, backend):
         return getattr(tilemax, op)(x, 1, where=IS_REAL, prologue=prologue, backend=backend)
 
     def gradients(gate, backend):
-        return quick_jit(lambda *arrays: pull_back(lambda *x: call(*x, backend=backend), *arrays))(x, gate, W)
+        return quick_jit(lambda *arrays: pull_back(lambda *x: call(*x, backend=backend), *arrays))(
+            x, gate, W
+        )
 
     assert_close(gradients(gate, backend), gradients(TABLE, "xla"))
 
 
 def test_a_derivative_that_is_infinite_where_it_is_visible_stays_so():
     def total(gate):
-        return tilemax.sum(jnp.ones((2, 3)), prologue=lambda x, ix: x * jnp.sqrt(gate[ix[1]]), backend="xla")
+        return tilemax.sum(
+            jnp.ones((2, 3)), prologue=lambda x, ix: x * jnp.sqrt(gate[ix[1]]), backend="xla"
+        )
 
-    np.testing.assert_array_equal(jax.jit(jax.grad(total))(jnp.array([0.0, 1, 4])), [np.inf, 1, 0.5])
+    np.testing.assert_array_equal(
+        jax.jit(jax.grad(total))(jnp.array([0.0, 1, 4])), [np.inf, 1, 0.5]
+    )
 
 
 @pytest.mark.compile_once
-@pytest.mark.parametrize("options", [dict(soft_cap=3.0, z_loss=0.1, label_smoothing=0.1), {}], ids=["all", "plain"])
+@pytest.mark.parametrize(
+    "options", [dict(soft_cap=3.0, z_loss=0.1, label_smoothing=0.1), {}], ids=["all", "plain"]
+)
 def test_tokens_that_a_loss_does_not_count(options, backend):
     logits, labels = normal("f", T, 24), np.arange(T) % 24
 
     def gradients(logits):
-        loss = functools.partial(tilemax.cross_entropy, labels=labels, where=IS_REAL, backend=backend, **options)
+        loss = functools.partial(
+            tilemax.cross_entropy, labels=labels, where=IS_REAL, backend=backend, **options
+        )
         return pull_back(loss, logits)
 
     spoiled = np.where(IS_REAL[:, None], logits, np.resize([np.nan, np.inf], 24)).astype("f")

@@ -45,17 +45,31 @@ ARITHMETIC = {
     "erfc tail": lambda x, i: jnp.log(lax.erfc(x)),
     "softplus": lambda x, i: jax.nn.softplus(x) + jax.nn.relu(x) + jax.nn.silu(x) + jax.nn.elu(x),
     "near zero": lambda x, i: (jnp.expm1(x * 1e-6) + jnp.log1p(x * 1e-6)) * 1e6,
-    "powers": lambda x, i: jnp.abs(x) ** 1.5 + x**3 + (x * x + 1) ** -2 + 2.0**x + jnp.power(x, 2.0),
-    "rounding": lambda x, i: jnp.floor(x) + jnp.ceil(x) * x + jnp.round(x) + jnp.trunc(x) + x % 0.75,
+    "powers": lambda x, i: (
+        jnp.abs(x) ** 1.5 + x**3 + (x * x + 1) ** -2 + 2.0**x + jnp.power(x, 2.0)
+    ),
+    "rounding": lambda x, i: (
+        jnp.floor(x) + jnp.ceil(x) * x + jnp.round(x) + jnp.trunc(x) + x % 0.75
+    ),
     "roots": lambda x, i: jnp.sqrt(x * x + 1) + lax.rsqrt(x * x + 1) + jnp.log2(x * x + 1),
-    "waves": lambda x, i: jnp.sin(x) * jnp.cos(x) + jnp.arctan(x) + jnp.sinh(x) / jnp.cosh(x) + jnp.tan(x / 8),
+    "waves": lambda x, i: (
+        jnp.sin(x) * jnp.cos(x) + jnp.arctan(x) + jnp.sinh(x) / jnp.cosh(x) + jnp.tan(x / 8)
+    ),
     "logic": lambda x, i: jnp.where(~((i[1] > i[2]) == (x > 0)) & jnp.isfinite(x), x, jnp.sign(x)),
     "integers": lambda x, i: x * ((i[1] - i[2]) // 3 % 5 + (i[1] >> 2 ^ ~i[2])).astype(jnp.float32),
-    "narrow": lambda x, i: x + lax.stop_gradient(x).astype(jnp.bfloat16).astype(x.dtype) + (i[1] * 9).astype(jnp.int8),
+    "narrow": lambda x, i: (
+        x + lax.stop_gradient(x).astype(jnp.bfloat16).astype(x.dtype) + (i[1] * 9).astype(jnp.int8)
+    ),
     "signedness": lambda x, i: x + (lax.bitcast_convert_type(x.astype(jnp.int32), jnp.uint32) > 9),
-    "branches": lambda x, i: lax.cond(x > 0, jnp.sqrt, jnp.exp, x) + lax.switch(i[2], [jnp.sin, jnp.cos, jnp.abs], x),
-    "composite": lambda x, i: jnp.ldexp(x, i[1] - i[2]) + jnp.frexp(x)[0] + jnp.select([x > 1, x < 0], [x, x * x], 3.0),
-    "loops": lambda x, i: lax.fori_loop(0, 3, lambda n, y: jnp.sin(y) * n + x, x) + jnp.polyval(EDGES, x / 4),
+    "branches": lambda x, i: (
+        lax.cond(x > 0, jnp.sqrt, jnp.exp, x) + lax.switch(i[2], [jnp.sin, jnp.cos, jnp.abs], x)
+    ),
+    "composite": lambda x, i: (
+        jnp.ldexp(x, i[1] - i[2]) + jnp.frexp(x)[0] + jnp.select([x > 1, x < 0], [x, x * x], 3.0)
+    ),
+    "loops": lambda x, i: (
+        lax.fori_loop(0, 3, lambda n, y: jnp.sin(y) * n + x, x) + jnp.polyval(EDGES, x / 4)
+    ),
     "constant": lambda x, i: jnp.float32(3),
 }
 LOOKUPS = {
@@ -69,12 +83,24 @@ LOOKUPS = {
     "one-sided sort": lambda x, i: x + jnp.sort(FULL[i[2]])[3],
 }
 VECTORS = {
-    "searches": lambda x, i: SMALL[jnp.digitize(x, EDGES), 0] + jnp.interp(x + i[1] - i[2], EDGES, SQUARE[i[0], :5]),
-    "distances": lambda x, i: jnp.linalg.norm(POINTS[i[1]] - POINTS[i[2]] + x) - jnp.abs(x * POINTS[i[1]]).max(),
-    "ties": lambda x, i: jnp.stack([x, 2 * x - x, 0 * x, -x * x]).max() + jnp.argmin(POINTS[i[1]] * POINTS[i[2]]),
-    "products": lambda x, i: x * jnp.einsum("a,ab,b", POINTS[i[1]], SQUARE[:3, :3] + x, POINTS[i[1] * i[2] % 16][::-1]),
-    "memberships": lambda x, i: x * jnp.any(SQUARE[i[2]].astype(int)[:, None] == POINTS[i[1]].astype(int)[None] + 1),
-    "unpacking": lambda x, i: jnp.arctan2(*jnp.concatenate([POINTS[i[1]] * x, POINTS[i[2]]]).reshape(2, 3).T[1]),
+    "searches": lambda x, i: (
+        SMALL[jnp.digitize(x, EDGES), 0] + jnp.interp(x + i[1] - i[2], EDGES, SQUARE[i[0], :5])
+    ),
+    "distances": lambda x, i: (
+        jnp.linalg.norm(POINTS[i[1]] - POINTS[i[2]] + x) - jnp.abs(x * POINTS[i[1]]).max()
+    ),
+    "ties": lambda x, i: (
+        jnp.stack([x, 2 * x - x, 0 * x, -x * x]).max() + jnp.argmin(POINTS[i[1]] * POINTS[i[2]])
+    ),
+    "products": lambda x, i: (
+        x * jnp.einsum("a,ab,b", POINTS[i[1]], SQUARE[:3, :3] + x, POINTS[i[1] * i[2] % 16][::-1])
+    ),
+    "memberships": lambda x, i: (
+        x * jnp.any(SQUARE[i[2]].astype(int)[:, None] == POINTS[i[1]].astype(int)[None] + 1)
+    ),
+    "unpacking": lambda x, i: jnp.arctan2(
+        *jnp.concatenate([POINTS[i[1]] * x, POINTS[i[2]]]).reshape(2, 3).T[1]
+    ),
 }
 CALLBACKS = ARITHMETIC | LOOKUPS | VECTORS
 
@@ -87,7 +113,9 @@ def test_values_and_derivatives(name, kernel_backend):
     expected, pull = jax.vjp(lambda x: dense(fn, x), X)
     close = dict(rtol=2e-5, atol=2e-5)
     np.testing.assert_allclose(on_arrays(fn, X), expected, **close)
-    np.testing.assert_allclose(in_kernel(program, operands, [X], kernel_backend)[0], expected, **close)
+    np.testing.assert_allclose(
+        in_kernel(program, operands, [X], kernel_backend)[0], expected, **close
+    )
     (gradient,) = in_kernel(program.pullback((0,)), operands, [X, X], kernel_backend)
     np.testing.assert_allclose(gradient, pull(X)[0], **close)
 
@@ -100,7 +128,9 @@ def test_operands_are_linear_in_the_lengths(name):
 @pytest.mark.parametrize("name", sorted(set(LOOKUPS) - {"by value"}))
 def test_without_tables(name):
     assert not any(split(LOOKUPS[name], tables=False)[0].tables)
-    np.testing.assert_allclose(on_arrays(LOOKUPS[name], X, tables=False), dense(LOOKUPS[name], X), atol=1e-6)
+    np.testing.assert_allclose(
+        on_arrays(LOOKUPS[name], X, tables=False), dense(LOOKUPS[name], X), atol=1e-6
+    )
 
 
 REFUSED = {
@@ -118,24 +148,34 @@ REFUSED = {
 @pytest.mark.parametrize("cause", REFUSED)
 def test_a_refusal_names_the_cause_and_the_line_and_xla_still_runs_it(cause):
     fn = REFUSED[cause]
-    assert re.search(f"{re.escape(cause)}.* at .*test_programs.py:{fn.__code__.co_firstlineno}:", split(fn)[0].obstacle)
+    assert re.search(
+        f"{re.escape(cause)}.* at .*test_programs.py:{fn.__code__.co_firstlineno}:",
+        split(fn)[0].obstacle,
+    )
     np.testing.assert_allclose(on_arrays(fn, X), dense(fn, X), rtol=1e-5, atol=1e-5)
 
 
 def test_a_table_too_large_for_a_flat_index_is_refused_and_xla_indexes_it_by_axis():
     def program_for(table):
         program, _ = split(lambda x, i: x + table[i[1] * i[2], x.astype(int)])
-        assert "`dynamic_slice` on float32[65536,32768]" in program.obstacle and "tilemax_lookup" not in program.text
+        assert (
+            "`dynamic_slice` on float32[65536,32768]" in program.obstacle
+            and "tilemax_lookup" not in program.text
+        )
 
     jax.eval_shape(program_for, jax.ShapeDtypeStruct((2**16, 2**15), jnp.float32))
 
 
-@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.uint32, np.int64], ids=lambda dtype: dtype.__name__)
+@pytest.mark.parametrize(
+    "dtype", [np.int8, np.uint8, np.uint32, np.int64], ids=lambda dtype: dtype.__name__
+)
 def test_an_index_of_any_width_is_clamped_or_filled(dtype, kernel_backend):
     def fn(x, i):
         index = places[i[1]] - places[i[2]]
         return (
-            table[index] + table.at[index].get(mode="fill", fill_value=7.0) + lax.dynamic_slice(table, [index], [1])[0]
+            table[index]
+            + table.at[index].get(mode="fill", fill_value=7.0)
+            + lax.dynamic_slice(table, [index], [1])[0]
         )
 
     with jax.enable_x64():
@@ -156,7 +196,11 @@ def test_programs_compare_by_meaning():
         function.defjvps(lambda tangent, _, x: slope * tangent)
         return split(lambda x, i: function(x))[0]
 
-    assert split(lambda x, i: x * 2)[0] == split(lambda x, i: x * 2)[0] != split(lambda x, i: x * 2.000001)[0]
+    assert (
+        split(lambda x, i: x * 2)[0]
+        == split(lambda x, i: x * 2)[0]
+        != split(lambda x, i: x * 2.000001)[0]
+    )
     assert with_slope(2.0) == with_slope(2.0) != with_slope(3.0)
 
 
@@ -166,9 +210,15 @@ def test_constants_in_nested_functions_tell_programs_apart(kernel_backend):
         return lambda x, i: lax.cond(i[1] >= 0, helper, jnp.sin, x)
 
     gains = jnp.float32(2), jnp.float32(3)
-    assert split(with_gain(gains[0]))[0] == split(with_gain(jnp.float32(2)))[0] != split(with_gain(gains[1]))[0]
+    assert (
+        split(with_gain(gains[0]))[0]
+        == split(with_gain(jnp.float32(2)))[0]
+        != split(with_gain(gains[1]))[0]
+    )
     for gain in gains:
-        np.testing.assert_array_equal(in_kernel(*split(with_gain(gain)), [X], kernel_backend)[0], X * gain)
+        np.testing.assert_array_equal(
+            in_kernel(*split(with_gain(gain)), [X], kernel_backend)[0], X * gain
+        )
 
 
 def test_a_result_that_is_not_a_scalar_is_refused():

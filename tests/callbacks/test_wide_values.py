@@ -28,7 +28,9 @@ def test_ids_timestamps_and_lengths(backend):
             return s + jnp.sin((times[ix.q] - times[ix.kv]) / 1e9).astype(s.dtype)
 
         is_recent = masks.from_function(lambda ix: times[ix.q] - times[ix.kv] < 5 * 10**9)
-        return attention(q, k, v, mask=masks.segments(IDS) & is_recent & masks.prefix(2**32 + 1), score=score)
+        return attention(
+            q, k, v, mask=masks.segments(IDS) & is_recent & masks.prefix(2**32 + 1), score=score
+        )
 
     check(backend, call, *qkv(bf16, T, T, heads=1), gradients=False)
 
@@ -42,7 +44,9 @@ def test_a_length_beyond_int32_hides_nothing():
 
 def test_traced_positions_beyond_int32_give_nan():
     def attend(positions):
-        return tilemax.attention(*qkv("f", T, T, batch=(2,)), mask=masks.causal(), q_positions=positions, backend="xla")
+        return tilemax.attention(
+            *qkv("f", T, T, batch=(2,)), mask=masks.causal(), q_positions=positions, backend="xla"
+        )
 
     first, second = quick_jit(attend)(np.arange(T) + np.int64([[0], [2**32]]))
     assert np.isfinite(first).all() and np.isnan(second).all()
@@ -54,4 +58,6 @@ def test_a_hash(backend):
         return word ^ word >> 31
 
     x = np.arange(T, dtype=np.int32)
-    np.testing.assert_array_equal(tilemax.for_each(mixed, x, backend=backend), mixed(x, [x]), strict=True)
+    np.testing.assert_array_equal(
+        tilemax.for_each(mixed, x, backend=backend), mixed(x, [x]), strict=True
+    )

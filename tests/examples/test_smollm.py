@@ -38,7 +38,8 @@ def test_loss_and_gradients_through_the_kernels(tokenizer, compiled_backend):
 
     def errors(results):
         return {
-            name: float(jnp.linalg.norm(x - exact[name]) / jnp.linalg.norm(exact[name])) for name, x in results.items()
+            name: float(jnp.linalg.norm(x - exact[name]) / jnp.linalg.norm(exact[name]))
+            for name, x in results.items()
         }
 
     plain = errors(evaluate(score_text.with_jax_nn, on_jax_nn(jnp.bfloat16)))
@@ -63,10 +64,13 @@ def test_greedy_generation_gives_the_tokens_of_jax_nn(tokenizer):
     assert len(prompts[0]) < len(prompts[1])
     assert len(answers[0]) < len(answers[1]) == 16  # The first stops while the second goes on.
 
-    # If one pass without a cache predicts each token from those before it, greedy decoding picks the same ones.
+    # If one pass without a cache predicts each token from those before it, greedy decoding picks
+    # the same ones.
     predict = jax.jit(lambda model, tokens: model.logits(model(tokens)).argmax(-1))
     rows = [prompt + answer for prompt, answer in zip(prompts, answers, strict=True)]
-    predicted = predict(on_jax_nn(jnp.float32), np.array([row + [0] * (len(rows[1]) - len(row)) for row in rows]))
+    predicted = predict(
+        on_jax_nn(jnp.float32), np.array([row + [0] * (len(rows[1]) - len(row)) for row in rows])
+    )
     assert predicted[0, len(prompts[0]) - 1 : len(rows[0])].tolist() == [*answers[0], end]
     assert predicted[1, len(prompts[1]) - 1 : -1].tolist() == answers[1]
 
@@ -82,5 +86,6 @@ def test_the_scoring_command(capsys):
     scores = {label: np.float32(numbers) for label, *numbers in rows}
     for plain, *ours in scores.values():
         np.testing.assert_allclose(ours, plain, atol=2e-3)
-    # A guess would score ln(49152) = 10.8. The model knows the sentence only if it was loaded correctly.
+    # A guess would score ln(49152) = 10.8. The model knows the sentence only if it was loaded
+    # correctly.
     assert scores["mean"][0] < 4

@@ -29,7 +29,11 @@ def qkv(dtype, q_len, kv_len, *, heads=2, kv_heads=1, size=64, value_size=None, 
 def pull_back(fn, *arrays):
     """`fn(*arrays)`, and the arrays' cotangents for random ones of its results that every dtype holds exactly."""
     results, vjp = jax.vjp(fn, *arrays)
-    return results, vjp(jax.tree.map(lambda x: (np.round(normal(float, *x.shape) * 16) / 16).astype(x.dtype), results))
+    return results, vjp(
+        jax.tree.map(
+            lambda x: (np.round(normal(float, *x.shape) * 16) / 16).astype(x.dtype), results
+        )
+    )
 
 
 def value_and_cotangents(fn, *arrays):
@@ -38,18 +42,25 @@ def value_and_cotangents(fn, *arrays):
 
 
 def typical_size(x, spread):
-    """The largest element, or `spread` times the median if a few dwarf the rest. Zeros and sentinels do not count."""
+    """The largest element, or `spread` times the median if a few dwarf the rest.
+
+    Zeros and sentinels do not count.
+    """
     sizes = np.abs(x[(x != 0) & (np.abs(x) < 1e30)])
     return min(sizes.max(), spread * np.median(sizes)) if sizes.size else 0
 
 
 def assert_close(ours, expected, tolerance=2e-5):
     """For float32: relative to each element, and to the size of the terms that a typical one sums."""
-    for (path, x), y in zip(jax.tree.leaves_with_path(ours), jax.tree.leaves(expected), strict=True):
+    for (path, x), y in zip(
+        jax.tree.leaves_with_path(ours), jax.tree.leaves(expected), strict=True
+    ):
         assert (x.shape, x.dtype) == (y.shape, y.dtype), jax.tree_util.keystr(path)
         x, y = np.asarray(x, float), np.asarray(y, float)
         floor = tolerance * typical_size(y, spread=32)
-        np.testing.assert_allclose(x, y, tolerance, floor, equal_nan=False, err_msg=jax.tree_util.keystr(path))
+        np.testing.assert_allclose(
+            x, y, tolerance, floor, equal_nan=False, err_msg=jax.tree_util.keystr(path)
+        )
 
 
 # A few large elements decide the first two. The last sees the many small ones.
@@ -58,11 +69,15 @@ _NORMS = np.linalg.norm, lambda z: np.abs(z).max(initial=0), lambda z: np.abs(z)
 
 def assert_as_accurate(ours, plain, exact, dtype):
     """Our error is at most three times that of a plain implementation in `dtype`, on average and at its worst."""
-    leaves = zip(jax.tree.leaves_with_path(ours), jax.tree.leaves(plain), jax.tree.leaves(exact), strict=True)
+    leaves = zip(
+        jax.tree.leaves_with_path(ours), jax.tree.leaves(plain), jax.tree.leaves(exact), strict=True
+    )
     for (path, x), y, truth in leaves:
         name = jax.tree_util.keystr(path)
         assert x.shape == truth.shape, name
-        x, y, truth = (np.asarray(z, float).ravel() for z in (x, np.asarray(y).astype(x.dtype), truth))
+        x, y, truth = (
+            np.asarray(z, float).ravel() for z in (x, np.asarray(y).astype(x.dtype), truth)
+        )
         assert not np.isnan(truth).any(), f"the oracle's {name} holds NaN"
         special = np.abs(truth) > 1e30
         np.testing.assert_allclose(x[special], y[special], rtol=1e-2, err_msg=name)
@@ -70,8 +85,11 @@ def assert_as_accurate(ours, plain, exact, dtype):
         # Among a handful of numbers, the plain error may be near zero by luck.
         luck = float(jnp.finfo(dtype).eps) * (4 if truth.size < 64 else 0.25)
         for norm in _NORMS:
-            # However poor the plain result is, a missing term must not pass. Exact zeros allow for float32's sums.
-            allowed = min(3 * norm(y - truth) + luck * norm(truth), 0.1 * norm(truth)) + 1e-5 * norm(np.ones_like(x))
+            # However poor the plain result is, a missing term must not pass. Exact zeros allow for
+            # float32's sums.
+            allowed = min(
+                3 * norm(y - truth) + luck * norm(truth), 0.1 * norm(truth)
+            ) + 1e-5 * norm(np.ones_like(x))
             assert norm(x - truth) <= allowed, (
                 f"{name} is off by {norm(x - truth):.3g}, the plain one by {norm(y - truth):.3g}, of {norm(truth):.3g}"
             )
@@ -113,7 +131,9 @@ class Case:
 
     def check(self, backend):
         ours, (exact, plain) = self.run(backend), self.oracle
-        expected = jax.eval_shape(functools.partial(self.call, getattr(reference, self.op)), *self.arrays)
+        expected = jax.eval_shape(
+            functools.partial(self.call, getattr(reference, self.op)), *self.arrays
+        )
         results = ours[0] if self.gradients else ours
         assert jax.tree.map(lambda x: x.dtype, results) == jax.tree.map(lambda x: x.dtype, expected)
         if self.dtype.itemsize == 2:
@@ -152,8 +172,12 @@ JAX_NN_CALLS = {
         key_value_seq_lengths=np.int32([9, 20, 0]),
         return_residual=True,
     ),
-    "query lengths alone": _jax_nn_call(20, 9, query_seq_lengths=np.int32([0, 7]), return_residual=True),
+    "query lengths alone": _jax_nn_call(
+        20, 9, query_seq_lengths=np.int32([0, 7]), return_residual=True
+    ),
     "a window that runs off the keys": _jax_nn_call(20, 9, local_window_size=2),
     "a window that leaves out the token itself": _jax_nn_call(9, 9, local_window_size=(3, -1)),
-    "lower ranks": _jax_nn_call(9, 20, batch=(), bias=(9, 20), mask=np.arange(20) % 3 > 0, return_residual=True),
+    "lower ranks": _jax_nn_call(
+        9, 20, batch=(), bias=(9, 20), mask=np.arange(20) % 3 > 0, return_residual=True
+    ),
 }

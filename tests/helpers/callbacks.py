@@ -17,7 +17,10 @@ THREADS = 128
 
 def in_kernel(program, operands, values, shape, backend):
     """The results as registers hold them, but for booleans."""
-    dtypes = [np.dtype(np.int32) if x == jnp.bool_ else conversions.register_dtype(x) for x in program.dtypes]
+    dtypes = [
+        np.dtype(np.int32) if x == jnp.bool_ else conversions.register_dtype(x)
+        for x in program.dtypes
+    ]
 
     def body(inputs, outputs, _, __):
         tiling = plgpu.Tiling(((THREADS,), (32,), (1,)))
@@ -33,9 +36,13 @@ def in_kernel(program, operands, values, shape, backend):
                 return memory.gather(ref, memory.address(ref, index))
             return lambda place: memory.gather(ref, memory.address(ref, [*index, place]))
 
-        tiles = program.in_kernel(like, [*map(load, inputs[0])], dict(enumerate(index)), [*map(load, inputs[1])])
+        tiles = program.in_kernel(
+            like, [*map(load, inputs[0])], dict(enumerate(index)), [*map(load, inputs[1])]
+        )
         for ref, tile in zip(outputs, tiles, strict=True):
-            tile = conversions.convert(tile, new_dtype=ref.dtype) if tile.dtype == jnp.bool_ else tile
+            tile = (
+                conversions.convert(tile, new_dtype=ref.dtype) if tile.dtype == jnp.bool_ else tile
+            )
             memory.scatter(ref, memory.address(ref, index), tile)
 
     def run(*inputs):
@@ -54,11 +61,48 @@ def edges(dtype):
         return np.arange(16) % 2 == 1
     if jnp.issubdtype(dtype, jnp.integer):
         low, high, bits = (int(getattr(jnp.iinfo(dtype), name)) for name in ("min", "max", "bits"))
-        values = [0, 1, 2, 3, 7, -1, -2, -7, bits - 1, bits, bits + 1, low, low + 1, high, high // 2 + 2, 2**32 + 5]
-        return np.array([(x - low) % 2**bits + low for x in values], f"{'i' if low else 'u'}8").astype(dtype)
+        values = [
+            0,
+            1,
+            2,
+            3,
+            7,
+            -1,
+            -2,
+            -7,
+            bits - 1,
+            bits,
+            bits + 1,
+            low,
+            low + 1,
+            high,
+            high // 2 + 2,
+            2**32 + 5,
+        ]
+        return np.array(
+            [(x - low) % 2**bits + low for x in values], f"{'i' if low else 'u'}8"
+        ).astype(dtype)
     limits = jnp.finfo(dtype)
     tiny = max(float(limits.smallest_subnormal), 2.0**-124 if limits.bits < 64 else 2.0**-1020)
-    values = [0, -0.0, 1, -1, 0.5, -2.5, 3, 10, 200, -465, 2**31, tiny, float(limits.max), np.inf, -np.inf, np.nan]
+    values = [
+        0,
+        -0.0,
+        1,
+        -1,
+        0.5,
+        -2.5,
+        3,
+        10,
+        200,
+        -465,
+        2**31,
+        tiny,
+        float(limits.max),
+        np.inf,
+        -np.inf,
+        np.nan,
+    ]
     with np.errstate(all="ignore"):
         values = np.array(values).astype(dtype)
-        return np.where(np.isnan(values), values[-1], values)  # NaN has no sign that could be relied on.
+        # NaN has no sign that could be relied on.
+        return np.where(np.isnan(values), values[-1], values)

@@ -43,11 +43,18 @@ class Case:
 
     def team(self, backward):
         """How many threads share a row on Hopper."""
-        requests = tuning.requests(self, jax.ShapeDtypeStruct(self.shape, self.dtype), gpu=gpus.HOPPER)
+        requests = tuning.requests(
+            self, jax.ShapeDtypeStruct(self.shape, self.dtype), gpu=gpus.HOPPER
+        )
         return next(x for x in requests if x.name.endswith("backward") == backward).tiling().team
 
 
 @functools.cache
 def compiled(case, gpu="sm_90"):
-    with tilemax.use_backend("pallas"), policy.force(*case.forced) if case.forced else contextlib.nullcontext():
-        return sass.compile_for(gpu, case, jax.ShapeDtypeStruct(case.shape, case.dtype), disassemble=gpu == "sm_90")
+    with (
+        tilemax.use_backend("pallas"),
+        policy.force(*case.forced) if case.forced else contextlib.nullcontext(),
+    ):
+        return sass.compile_for(
+            gpu, case, jax.ShapeDtypeStruct(case.shape, case.dtype), disassemble=gpu == "sm_90"
+        )

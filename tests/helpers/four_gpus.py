@@ -1,4 +1,7 @@
-"""Compiles for four H100s that are not here. It runs in a child process, as the first architecture sticks."""
+"""Compiles for four H100s that are not here.
+
+It runs in a child process, as the first architecture sticks.
+"""
 
 import functools
 import os
@@ -40,6 +43,8 @@ def schedules():
         out_specs=sequence.spec,
     )
     return {
-        "automatic": _schedules(functools.partial(tilemax.attention, **options), (2, 256, 2, 64), heads),
+        "automatic": _schedules(
+            functools.partial(tilemax.attention, **options), (2, 256, 2, 64), heads
+        ),
         "ring": _schedules(ring, (1, 4 * 8192, 16, 64), sequence),
     }

@@ -2,7 +2,13 @@
 
 import numpy as np
 
-EVERY_OPTION = dict(soft_cap=3.0, temperature=0.7, label_smoothing=0.1, z_loss=0.01, aux=("lse", "entropy", "argmax"))
+EVERY_OPTION = dict(
+    soft_cap=3.0,
+    temperature=0.7,
+    label_smoothing=0.1,
+    z_loss=0.01,
+    aux=("lse", "entropy", "argmax"),
+)
 
 
 def labels_for(shape):

@@ -14,12 +14,19 @@ def as_kernel(fn, semantics=SEMANTICS[0], interpret=None):
         results, tree = jax.tree.flatten(jax.eval_shape(fn, *tiles))
 
         def body(*refs):
-            loaded = [plgpu.load(ref, layout=plgpu.Layout.WGMMA, optimized=False) for ref in refs[: len(tiles)]]
+            loaded = [
+                plgpu.load(ref, layout=plgpu.Layout.WGMMA, optimized=False)
+                for ref in refs[: len(tiles)]
+            ]
             for ref, result in zip(refs[len(tiles) :], jax.tree.leaves(fn(*loaded)), strict=True):
                 store(ref, result)
 
         params = plgpu.CompilerParams(lowering_semantics=semantics)
-        return tree.unflatten(plgpu.kernel(body, out_type=results, compiler_params=params, interpret=interpret)(*tiles))
+        return tree.unflatten(
+            plgpu.kernel(body, out_type=results, compiler_params=params, interpret=interpret)(
+                *tiles
+            )
+        )
 
     return run
 
@@ -37,7 +44,9 @@ def interpreted(fn):
 
 def compiled(fn):
     def run(*tiles):
-        by_warpgroup, by_lane = (jax.jit(as_kernel(fn, semantics))(*tiles) for semantics in SEMANTICS)
+        by_warpgroup, by_lane = (
+            jax.jit(as_kernel(fn, semantics))(*tiles) for semantics in SEMANTICS
+        )
         assert_close(by_lane, by_warpgroup)
         return by_warpgroup
 

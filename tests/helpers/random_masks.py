@@ -12,12 +12,16 @@ from tilemax import masks
 def random_mask(rng, batch, q_len, kv_len, depth):
     if depth:
         a, b = (random_mask(rng, batch, q_len, kv_len, rng.integers(depth)) for _ in range(2))
-        return rng.choice([operator.and_, operator.or_, lambda a, b: a & ~b, lambda a, b: ~(a & b)])(a, b)
+        return rng.choice(
+            [operator.and_, operator.or_, lambda a, b: a & ~b, lambda a, b: ~(a & b)]
+        )(a, b)
     size = int(rng.integers(1, max(q_len, kv_len) + 1))
 
     def runs(length, values):
         """Constant over stretches, so that some tiles are empty and some full."""
-        return rng.integers(values, size=(batch, length))[:, np.arange(length) // rng.integers(1, length + 1)]
+        return rng.integers(values, size=(batch, length))[
+            :, np.arange(length) // rng.integers(1, length + 1)
+        ]
 
     table = jnp.asarray(runs(kv_len, 3), jnp.int32)
     makers = [
@@ -30,14 +34,18 @@ def random_mask(rng, batch, q_len, kv_len, depth):
         lambda: masks.valid(q=runs(q_len, 4) > 0, kv=runs(kv_len, 4) > 0),
         lambda: masks.dense(runs(q_len, 3)[:, None, :, None] >= runs(kv_len, 3)[:, None, None, :]),
         lambda: masks.from_function(lambda ix: (ix.q_pos + ix.kv_pos + ix.head) // size % 2 == 0),
-        lambda: masks.from_function(lambda ix: table[ix.batch[0], ix.kv] * size > jnp.abs(ix.q - ix.kv)),
+        lambda: masks.from_function(
+            lambda ix: table[ix.batch[0], ix.kv] * size > jnp.abs(ix.q - ix.kv)
+        ),
     ]
     return rng.choice(makers)()
 
 
 def random_problem(seed, longest):
     rng = np.random.default_rng(seed)
-    batch, kv_heads, group = (int(x) for x in rng.choice([(1, 1, 1), (2, 1, 1), (1, 1, 2), (1, 2, 1)]))
+    batch, kv_heads, group = (
+        int(x) for x in rng.choice([(1, 1, 1), (2, 1, 1), (1, 1, 2), (1, 2, 1)])
+    )
     q_len, kv_len = (int(x) for x in rng.integers(1, longest, 2))
     q_len = rng.choice([q_len, kv_len, min(q_len, 3)], p=[0.5, 0.35, 0.15]).item()
     options = {"mask": random_mask(rng, batch, q_len, kv_len, depth=rng.integers(1, 4))}
@@ -46,4 +54,6 @@ def random_problem(seed, longest):
         options["kv_positions"] = rng.choice(
             [np.arange(kv_len), np.roll(np.arange(kv_len), 77), rng.permutation(kv_len)]
         )
-    return qkv(bf16, q_len, kv_len, heads=kv_heads * group, kv_heads=kv_heads, batch=(batch,)), options
+    return qkv(
+        bf16, q_len, kv_len, heads=kv_heads * group, kv_heads=kv_heads, batch=(batch,)
+    ), options

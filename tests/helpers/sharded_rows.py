@@ -10,11 +10,15 @@ from jax.sharding import AxisType, NamedSharding
 from tests.helpers.rows import On, assert_close, with_gradients
 from tilemax import reference
 
-_COLLECTIVE = re.compile(r"= (.*?) (all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)(?:-start)?\(")
+_COLLECTIVE = re.compile(
+    r"= (.*?) (all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)(?:-start)?\("
+)
 
 
 def mesh():
-    return jax.make_mesh((2, 2), ("data", "model"), (AxisType.Explicit,) * 2, devices=jax.devices("cpu"))
+    return jax.make_mesh(
+        (2, 2), ("data", "model"), (AxisType.Explicit,) * 2, devices=jax.devices("cpu")
+    )
 
 
 def collectives(program):
@@ -27,11 +31,21 @@ def collectives(program):
 
 
 def agree_when_sharded(call, backend, args, specs, *, wrap=lambda f: f, allowed=("all-reduce",)):
-    """`call(library, *args)` gives one device's values and gradients. Returns the sizes of its collectives."""
+    """`call(library, *args)` gives one device's values and gradients.
+
+    Returns the sizes of its collectives.
+    """
     expected = jax.jit(with_gradients(functools.partial(call, reference)))(*args)
     with jax.set_mesh(mesh()):
-        placed = [jax.device_put(x, NamedSharding(mesh(), spec)) for x, spec in zip(args, specs, strict=True)]
-        program = jax.jit(with_gradients(wrap(functools.partial(call, On(backend))))).lower(*placed).compile()
+        placed = [
+            jax.device_put(x, NamedSharding(mesh(), spec))
+            for x, spec in zip(args, specs, strict=True)
+        ]
+        program = (
+            jax.jit(with_gradients(wrap(functools.partial(call, On(backend)))))
+            .lower(*placed)
+            .compile()
+        )
         assert_close(program(*placed), expected)
     moved = collectives(program)
     assert {kind for kind, _ in moved} <= set(allowed)

@@ -1,8 +1,9 @@
 """Deals the suite among the runs of `.ci/run`, which has no time for every case on every backend and JAX.
 
-A case is one set of a test's parameters. `make test` takes a test's first case and every sixth after it. The others
-alternate between the oldest JAX and the newest. They run on XLA and on one kernel backend: `ptx` for the case after a
-sampled one, and otherwise the interpreter, which costs a quarter as much.
+A case is one set of a test's parameters. `make test` takes a test's first case and every sixth
+after it. The others alternate between the oldest JAX and the newest. They run on XLA and on one
+kernel backend: `ptx` for the case after a sampled one, and otherwise the interpreter, which costs a
+quarter as much.
 """
 
 import collections
@@ -26,7 +27,9 @@ def deal(items: Sequence[pytest.Item]) -> Iterator[set[str]]:
     for item in items:
         (test, case, backend), marks = _identify(item), {mark.name for mark in item.iter_markers()}
         number = list(cases[test]).index(case)
-        is_spare = backend in _KERNELS <= cases[test][case] and backend not in _kernels_for(marks, number)
+        is_spare = backend in _KERNELS <= cases[test][case] and backend not in _kernels_for(
+            marks, number
+        )
         yield set() if is_spare else _runs_for(marks, number, is_only_case=not case)
 
 
@@ -49,7 +52,9 @@ def _runs_for(marks: set[str], number: int, *, is_only_case: bool) -> set[str]:
     if marks & {"other_gpus", "model"}:
         return {EXTRAS}
     # Sampling cannot thin out the tests that have one case, so the costly ones among them wait.
-    can_wait = "tooling" in marks or marks >= {"ptx", "slow"} or (is_only_case and marks & {"ptx", "slow"})
+    can_wait = (
+        "tooling" in marks or marks >= {"ptx", "slow"} or (is_only_case and marks & {"ptx", "slow"})
+    )
     is_sampled = number % _SAMPLE == 0 and not can_wait
     others = [OLDEST] if marks & _NOT_ON_THE_NEWEST else [NEWEST, OLDEST]
     if "budget" in marks:

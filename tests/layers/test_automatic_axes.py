@@ -17,14 +17,18 @@ pytestmark = [pytest.mark.flax, pytest.mark.every_jax]
 def nnx_module(x):
     module = layers.MultiHeadAttention(4, 16, decode=False, rngs=nnx.Rngs(0), keep_rngs=False)
     structure, parameters = nnx.split(module)
-    return parameters, lambda parameters, x: nnx.merge(structure, parameters)(x, mask=masks.causal())
+    return parameters, lambda parameters, x: nnx.merge(structure, parameters)(
+        x, mask=masks.causal()
+    )
 
 
 def linen_module(x):
     module = linen.MultiHeadDotProductAttention(4, attention_fn=layers.attention_fn)
     ours = linen_layers.MultiHeadDotProductAttention(4)
     mask = linen.make_causal_mask(x[..., 0])
-    return jax.jit(module.init)(jax.random.key(0), x), lambda p, x: module.apply(p, x, mask=mask) + ours.apply(p, x)
+    return jax.jit(module.init)(
+        jax.random.key(0), x
+    ), lambda p, x: module.apply(p, x, mask=mask) + ours.apply(p, x)
 
 
 @pytest.mark.parametrize("make", [nnx_module, linen_module])
@@ -32,9 +36,21 @@ def test_flax_modules_with_sharded_heads(make):
     x = normal("f", 2, 6, 16)
     parameters, apply = make(x)
     leaves, tree = jax.tree.flatten(jax.device_get(parameters))
-    by_shape = {(16, 4, 4): P(None, "model"), (4, 4, 16): P("model"), (4, 4): P("model"), (16,): P()}
+    by_shape = {
+        (16, 4, 4): P(None, "model"),
+        (4, 4, 16): P("model"),
+        (4, 4): P("model"),
+        (16,): P(),
+    }
     step = with_gradients(lambda x, *leaves: apply(tree.unflatten(leaves), x))
-    ours, moved = run(step, (x, *leaves), (P("data"), *(by_shape[leaf.shape] for leaf in leaves)), "auto")
+    ours, moved = run(
+        step, (x, *leaves), (P("data"), *(by_shape[leaf.shape] for leaf in leaves)), "auto"
+    )
     assert kinds(moved) == {"all-reduce"}
     # A key bias has no gradient but rounding, so all are compared on one scale.
-    assert_close(*(np.concatenate([*map(np.ravel, jax.tree.leaves(y))]) for y in (ours, quick_jit(step)(x, *leaves))))
+    assert_close(
+        *(
+            np.concatenate([*map(np.ravel, jax.tree.leaves(y))])
+            for y in (ours, quick_jit(step)(x, *leaves))
+        )
+    )

@@ -8,13 +8,23 @@ from flax import nnx
 
 import tilemax
 from tests.helpers.attention import assert_close, bf16
-from tests.helpers.layers import APIS, assert_same_gradients, build, decode, empty_cache, inputs, layer, parameters
+from tests.helpers.layers import (
+    APIS,
+    assert_same_gradients,
+    build,
+    decode,
+    empty_cache,
+    inputs,
+    layer,
+    parameters,
+)
 from tilemax import masks, scores
 
 pytestmark = pytest.mark.flax
 
 VARIANT = tilemax.Variant(
-    logits_mask=masks.causal(window_size=5), logits_transform=scores.alibi(np.float32([0.5, 0.25, 0.1, 0]))
+    logits_mask=masks.causal(window_size=5),
+    logits_transform=scores.alibi(np.float32([0.5, 0.25, 0.1, 0])),
 )
 OPTIONS = dict(num_kv_heads=2, rope=100.0, normalize_qk="rms", use_sinks=True, variant=VARIANT)
 PARAMS = parameters(**OPTIONS)
@@ -26,13 +36,18 @@ each_api = pytest.mark.parametrize("api", APIS)
 @pytest.mark.parametrize("batch", [(), (2, 3)])
 def test_prefill_then_decoding_equals_the_full_pass(api, batch):
     ours, x = layer(api, **OPTIONS).jit(), inputs(10, batch)
-    out, cache = decode(ours, PARAMS, x, empty_cache(12, batch, fill=np.nan, **OPTIONS), [4, 1, 4, 1])
+    out, cache = decode(
+        ours, PARAMS, x, empty_cache(12, batch, fill=np.nan, **OPTIONS), [4, 1, 4, 1]
+    )
     assert_close(out, ours(PARAMS, x))
     assert cache["cache_index"].tolist() == 10
 
 
 def ragged_run(step, x, cache):
-    """Three calls after which the sequences have 9 and 4 tokens. Returns the outputs of those tokens."""
+    """Three calls after which the sequences have 9 and 4 tokens.
+
+    Returns the outputs of those tokens.
+    """
     outs, done = [[], []], np.zeros(2, int)
     for count, lengths in ((7, [7, 3]), (1, [1, 0]), (1, [1, 1])):
         piece = np.full((2, count, x.shape[-1]), np.nan, np.float32)
@@ -50,7 +65,9 @@ def ragged_run(step, x, cache):
 def test_each_sequence_has_its_own_length(api):
     ours, x = layer(api, **OPTIONS).jit(), inputs(9)
     full = ours(PARAMS, x)
-    assert_close(ragged_run(ours, x, empty_cache(9, fill=np.nan, **OPTIONS)), [full[0], full[1, :4]])
+    assert_close(
+        ragged_run(ours, x, empty_cache(9, fill=np.nan, **OPTIONS)), [full[0], full[1, :4]]
+    )
 
 
 @pytest.mark.slow
@@ -65,13 +82,18 @@ def test_lengths_on_the_kernels(kernel_backend):
 def test_left_padding_through_flaxs_mask_gives_flaxs_results(api):
     mask = np.float32(np.arange(6)[None] >= np.int32([[0], [2]]))[:, None, None]
     ours = decode(layer(api).jit(mask=mask), parameters(), inputs(4), empty_cache(6), [1] * 4)
-    assert_close(ours, decode(layer(api, "flax").jit(mask=mask), parameters(), inputs(4), empty_cache(6), [1] * 4))
+    assert_close(
+        ours,
+        decode(layer(api, "flax").jit(mask=mask), parameters(), inputs(4), empty_cache(6), [1] * 4),
+    )
 
 
 @each_api
 def test_what_lies_past_the_length_reaches_no_row(api):
     step = layer(api).jit(mask=np.arange(6) > 0)  # The first token sees nothing.
-    clean, *dirty = (step(parameters(), inputs(2), cache=empty_cache(6, fill=fill))[0] for fill in (0, 7, np.nan))
+    clean, *dirty = (
+        step(parameters(), inputs(2), cache=empty_cache(6, fill=fill))[0] for fill in (0, 7, np.nan)
+    )
     assert_close(dirty, [clean, clean])
 
 
@@ -96,7 +118,9 @@ def test_a_full_cache_raises(api):
 def test_under_jit_tokens_that_do_not_fit_give_nan_and_overwrite_nothing(api, lengths):
     step, x = layer(api).jit(), inputs(6)
     _, before = step(parameters(), x[:, :3], cache=empty_cache(4))
-    out, after = step(parameters(), x[:, 3:], cache=before, lengths=None if lengths is None else np.int32(lengths))
+    out, after = step(
+        parameters(), x[:, 3:], cache=before, lengths=None if lengths is None else np.int32(lengths)
+    )
     expected, full = step(parameters(), x[:, 3:4], cache=before)
 
     assert_close(out[:, :1], expected)
@@ -108,8 +132,14 @@ def test_under_jit_tokens_that_do_not_fit_give_nan_and_overwrite_nothing(api, le
 
 
 def test_under_jit_an_impossible_length_gives_nan():
-    out, _ = layer("nnx").jit()(parameters(), inputs(3, (3,)), cache=empty_cache(9, (3,)), lengths=np.int32([4, 3, -1]))
-    assert np.isnan(out).all((1, 2)).tolist() == np.isnan(out).any((1, 2)).tolist() == [True, False, True]
+    out, _ = layer("nnx").jit()(
+        parameters(), inputs(3, (3,)), cache=empty_cache(9, (3,)), lengths=np.int32([4, 3, -1])
+    )
+    assert (
+        np.isnan(out).all((1, 2)).tolist()
+        == np.isnan(out).any((1, 2)).tolist()
+        == [True, False, True]
+    )
 
 
 @each_api
@@ -121,7 +151,9 @@ def test_decoding_in_a_scan(api):
         def step(cache, token):
             return ours(PARAMS, token[:, None], cache=cache)[::-1]
 
-        return jax.lax.scan(step, empty_cache(5, **OPTIONS), x.swapaxes(0, 1))[1][:, :, 0].swapaxes(0, 1)
+        return jax.lax.scan(step, empty_cache(5, **OPTIONS), x.swapaxes(0, 1))[1][:, :, 0].swapaxes(
+            0, 1
+        )
 
     assert_close(run(x), ours.jit()(PARAMS, x))
 
@@ -144,7 +176,9 @@ def test_the_work_follows_the_length_and_not_the_capacity():
     def visited(length):
         cache = empty_cache(4096, dtype=bf16) | {"cache_index": np.int32(length)}
         [record] = tilemax.explain(
-            lambda cache: layer("linen", dtype=bf16)(parameters(), inputs(1), cache=cache), cache, gpu="sm_90"
+            lambda cache: layer("linen", dtype=bf16)(parameters(), inputs(1), cache=cache),
+            cache,
+            gpu="sm_90",
         )
         return record.tiles_visited / record.tiles_total
 

@@ -46,7 +46,11 @@ def formula(params, x, slopes):
 
     def normalise_and_turn(name):
         y = project(name)
-        y = y * jax.lax.rsqrt(jnp.mean(y**2, -1, keepdims=True) + 1e-6) * params[f"{name}_ln"]["scale"]
+        y = (
+            y
+            * jax.lax.rsqrt(jnp.mean(y**2, -1, keepdims=True) + 1e-6)
+            * params[f"{name}_ln"]["scale"]
+        )
         return jax.vmap(nnx.RoPE(100.0))(y.swapaxes(1, 2), POSITIONS).swapaxes(1, 2)
 
     out = reference.attention(
@@ -71,7 +75,9 @@ def exact():
 def test_cross_attention_and_its_gradients_are_flaxs(api):
     arrays = parameters(normalize_qk=True), inputs(7), inputs(9, seed=1), inputs(9, seed=2)
     ours, flax = (
-        value_and_cotangents(functools.partial(layer(api, maker, normalize_qk=True), mask=SPARSE), *arrays)
+        value_and_cotangents(
+            functools.partial(layer(api, maker, normalize_qk=True), mask=SPARSE), *arrays
+        )
         for maker in ("ours", "flax")
     )
     assert_same_gradients(ours, flax)
@@ -80,12 +86,17 @@ def test_cross_attention_and_its_gradients_are_flaxs(api):
 @pytest.mark.parametrize("batch", [(), (2, 3)])
 def test_any_number_of_batch_axes(api, batch):
     mask = np.broadcast_to(np.tri(5, k=-1), (*batch, 1, 5, 5))
-    ours, flax = (layer(api, maker).jit(mask=mask)(parameters(), inputs(5, batch)) for maker in ("ours", "flax"))
+    ours, flax = (
+        layer(api, maker).jit(mask=mask)(parameters(), inputs(5, batch))
+        for maker in ("ours", "flax")
+    )
     assert_close(ours, flax)
 
 
 def test_every_addition_at_once(api):
-    ours = value_and_cotangents(functools.partial(everything, api), parameters(**EVERYTHING), inputs(9), SLOPES)
+    ours = value_and_cotangents(
+        functools.partial(everything, api), parameters(**EVERYTHING), inputs(9), SLOPES
+    )
     assert_same_gradients(ours, exact())
 
 
@@ -110,7 +121,9 @@ def test_lengths_hide_padding(api):
     x = inputs(9)
     x[1, 5:] = np.nan
     ours = layer(api, rope=100.0)
-    assert_close(ours.jit(lengths=[9, 5])(parameters(), x)[1, :5], ours.jit()(parameters(), x[1, :5]))
+    assert_close(
+        ours.jit(lengths=[9, 5])(parameters(), x)[1, :5], ours.jit()(parameters(), x[1, :5])
+    )
 
 
 def test_rope_may_be_a_function(api):
@@ -146,9 +159,11 @@ def test_a_bias_bound_with_partial(api):
     bias, arrays = normal(np.float32, 9, 9), (parameters(use_sinks=True), inputs(9))
     as_score = tilemax.Variant(logits_transform=lambda s, ix: s + jnp.asarray(bias)[ix.q, ix.kv])
     assert_close(
-        layer(api, attention_fn=functools.partial(layers.attention_fn, bias=bias.tolist()), use_sinks=True).jit()(
-            *arrays
-        ),
+        layer(
+            api,
+            attention_fn=functools.partial(layers.attention_fn, bias=bias.tolist()),
+            use_sinks=True,
+        ).jit()(*arrays),
         layer(api, variant=as_score, use_sinks=True).jit()(*arrays),
     )
 
@@ -156,7 +171,10 @@ def test_a_bias_bound_with_partial(api):
 def test_a_foreign_function_gets_masks_as_arrays(api):
     function = {"nnx": nnx, "linen": linen}[api].dot_product_attention
     call, arrays = dict(mask=masks.causal(window_size=2), lengths=[9, 5]), (parameters(), inputs(9))
-    foreign, ours = layer(api, attention_fn=function).jit(**call)(*arrays), layer(api).jit(**call)(*arrays)
+    foreign, ours = (
+        layer(api, attention_fn=function).jit(**call)(*arrays),
+        layer(api).jit(**call)(*arrays),
+    )
     assert_close((foreign[0], foreign[1, :5]), (ours[0], ours[1, :5]))
     with pytest.raises(ValueError, match=r"need an attention_fn from tilemax\.layers"):
         layer(api, attention_fn=function, variant=tilemax.Variant(soft_cap=1.0)).jit()(*arrays)
@@ -165,7 +183,9 @@ def test_a_foreign_function_gets_masks_as_arrays(api):
 @pytest.mark.parametrize("x64", [False, True])
 def test_strict_promotion(api, x64):
     with jax.enable_x64(x64), jax.numpy_dtype_promotion("strict"):
-        out = jax.eval_shape(functools.partial(everything, api), parameters(**EVERYTHING), inputs(9), SLOPES)
+        out = jax.eval_shape(
+            functools.partial(everything, api), parameters(**EVERYTHING), inputs(9), SLOPES
+        )
     assert out.dtype == np.float32
 
 

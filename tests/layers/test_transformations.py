@@ -11,18 +11,30 @@ from jax.sharding import AxisType
 
 import tilemax
 from tests.helpers.attention import assert_close, bf16, value_and_cotangents
-from tests.helpers.layers import APIS, assert_same_gradients, build, empty_cache, inputs, layer, parameters
+from tests.helpers.layers import (
+    APIS,
+    assert_same_gradients,
+    build,
+    empty_cache,
+    inputs,
+    layer,
+    parameters,
+)
 from tilemax import masks
 
 pytestmark = pytest.mark.flax
 
-OPTIONS = dict(num_kv_heads=2, rope=100.0, use_sinks=True, variant=tilemax.Variant(logits_mask=masks.causal()))
+OPTIONS = dict(
+    num_kv_heads=2, rope=100.0, use_sinks=True, variant=tilemax.Variant(logits_mask=masks.causal())
+)
 PARAMS = parameters(**OPTIONS)
 DOCUMENTS = np.int32([[1, 1, 2, 2, 2], [1, 2, 2, 2, 0]])
 
 
 def scanned_nnx(params, x, mask):
-    stack = nnx.vmap(lambda key: build("nnx", rngs=nnx.Rngs(key), **OPTIONS))(jax.random.split(jax.random.key(0)))
+    stack = nnx.vmap(lambda key: build("nnx", rngs=nnx.Rngs(key), **OPTIONS))(
+        jax.random.split(jax.random.key(0))
+    )
     graph, _ = nnx.split(stack)
 
     @nnx.scan(in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
@@ -40,7 +52,11 @@ def scanned_linen(params, x, mask):
             return build("linen", name="attention", **OPTIONS)(x, mask=mask), None
 
     stack = linen.scan(
-        linen.remat(Block), variable_axes={"params": 0}, split_rngs={"params": True}, in_axes=linen.broadcast, length=2
+        linen.remat(Block),
+        variable_axes={"params": 0},
+        split_rngs={"params": True},
+        in_axes=linen.broadcast,
+        length=2,
     )
     return linen.jit(stack)().apply({"params": {"attention": params}}, x, mask)[0]
 
@@ -53,15 +69,21 @@ def test_scan_over_rematerialised_layers(api, scanned):
             x = layer(api, **OPTIONS)(jax.tree.map(lambda p, i=i: p[i], params), x, mask=mask)
         return x
 
-    params, mask = jax.tree.map(lambda p: np.stack([p, -p / 2]), PARAMS), masks.segments(DOCUMENTS, pad_id=0)
+    params, mask = (
+        jax.tree.map(lambda p: np.stack([p, -p / 2]), PARAMS),
+        masks.segments(DOCUMENTS, pad_id=0),
+    )
     ours, expected = (
-        value_and_cotangents(functools.partial(f, mask=mask), params, inputs(5)) for f in (scanned, unrolled)
+        value_and_cotangents(functools.partial(f, mask=mask), params, inputs(5))
+        for f in (scanned, unrolled)
     )
     assert_same_gradients(ours, expected)
 
 
 def mesh(axis_type):
-    return jax.set_mesh(jax.make_mesh((2, 2), ("data", "heads"), (axis_type,) * 2, devices=jax.devices("cpu")))
+    return jax.set_mesh(
+        jax.make_mesh((2, 2), ("data", "heads"), (axis_type,) * 2, devices=jax.devices("cpu"))
+    )
 
 
 def test_nnx_partitioning_metadata():
@@ -72,7 +94,9 @@ def test_nnx_partitioning_metadata():
     )
     with mesh(AxisType.Auto):
         ours, flax = (
-            nnx.to_pure_dict(nnx.get_partition_spec(nnx.state(build("nnx", maker, normalize_qk=norm, **options))))
+            nnx.to_pure_dict(
+                nnx.get_partition_spec(nnx.state(build("nnx", maker, normalize_qk=norm, **options)))
+            )
             for maker, norm in (("ours", "rms"), ("flax", True))
         )
     assert ours == flax
@@ -81,11 +105,17 @@ def test_nnx_partitioning_metadata():
 
 def test_linen_partitioning_metadata():
     options = dict(
-        kernel_init=linen.with_partitioning(linen.initializers.lecun_normal(), (None, "heads", None)),
-        out_kernel_init=linen.with_partitioning(linen.initializers.lecun_normal(), ("heads", None, None)),
+        kernel_init=linen.with_partitioning(
+            linen.initializers.lecun_normal(), (None, "heads", None)
+        ),
+        out_kernel_init=linen.with_partitioning(
+            linen.initializers.lecun_normal(), ("heads", None, None)
+        ),
     )
     ours, flax = (
-        linen.get_partition_spec(jax.eval_shape(build("linen", maker, **options).init, jax.random.key(0), inputs(3)))
+        linen.get_partition_spec(
+            jax.eval_shape(build("linen", maker, **options).init, jax.random.key(0), inputs(3))
+        )
         for maker in ("ours", "flax")
     )
     assert ours == flax
@@ -94,7 +124,13 @@ def test_linen_partitioning_metadata():
 
 def sharded(params):
     projection = {"kernel": P(None, "heads"), "bias": P("heads")}
-    specs = dict(query=projection, key=projection, value=projection, out={"kernel": P("heads"), "bias": P()}, sinks=P())
+    specs = dict(
+        query=projection,
+        key=projection,
+        value=projection,
+        out={"kernel": P("heads"), "bias": P()},
+        sinks=P(),
+    )
     return jax.device_put(params, {name: specs[name] for name in params})
 
 
@@ -104,7 +140,11 @@ def on_mesh(api, axis_type, **options):
         return layer(api, **options)
     if api == "nnx":
         return functools.partial(layer(api, **options), out_sharding=P("data"))
-    return layer(api, out_dot_general=functools.partial(jax.lax.dot_general, out_sharding=P("data")), **options)
+    return layer(
+        api,
+        out_dot_general=functools.partial(jax.lax.dot_general, out_sharding=P("data")),
+        **options,
+    )
 
 
 def run_without_gathers(fn, *args):
@@ -133,11 +173,15 @@ def test_training_with_batch_and_heads_sharded(api, axis_type, backend):
     )
 
     def step(ours, params, x, mask):
-        return jax.value_and_grad(lambda *arrays: (ours(*arrays, mask=mask) ** 2).sum(), (0, 1))(params, x)
+        return jax.value_and_grad(lambda *arrays: (ours(*arrays, mask=mask) ** 2).sum(), (0, 1))(
+            params, x
+        )
 
     expected = jax.jit(functools.partial(step, layer(api, **options)))(params, x, mask)
     with mesh(axis_type):
-        ours = on_mesh(api, axis_type, backend=backend, dtype=None if backend == "xla" else bf16, **options)
+        ours = on_mesh(
+            api, axis_type, backend=backend, dtype=None if backend == "xla" else bf16, **options
+        )
         results = run_without_gathers(
             functools.partial(step, ours), sharded(params), *jax.device_put((x, mask), P("data"))
         )
@@ -155,7 +199,12 @@ def test_decoding_with_batch_and_heads_sharded(api, axis_type):
     arrays, cache = (inputs(3), np.int32([3, 1])), empty_cache(8, **OPTIONS)
     expected = jax.jit(functools.partial(steps, layer(api, **OPTIONS)))(PARAMS, *arrays, cache)
     with mesh(axis_type):
-        cache = {name: jax.device_put(x, P("data", None, "heads") if x.ndim else P()) for name, x in cache.items()}
+        cache = {
+            name: jax.device_put(x, P("data", None, "heads") if x.ndim else P())
+            for name, x in cache.items()
+        }
         ours = functools.partial(steps, on_mesh(api, axis_type, **OPTIONS))
-        results = run_without_gathers(ours, sharded(PARAMS), *jax.device_put(arrays, P("data")), cache)
+        results = run_without_gathers(
+            ours, sharded(PARAMS), *jax.device_put(arrays, P("data")), cache
+        )
     assert_close(results, expected)

@@ -16,12 +16,21 @@ def test_the_reference_is_optax():
     logits, labels = normal((2, 3, 11)), labels_for((2, 3, 11))
 
     def ours(x):
-        return reference.cross_entropy(x, labels), reference.cross_entropy(x, labels, **EVERY_OPTION)
+        return reference.cross_entropy(x, labels), reference.cross_entropy(
+            x, labels, **EVERY_OPTION
+        )
 
     def theirs(x):
         y = 3 * jnp.tanh(x / 3) / 0.7
-        lse, smoothed = jax.nn.logsumexp(y, -1), optax.smooth_labels(jax.nn.one_hot(labels, 11), 0.1)
-        aux = {"lse": lse, "entropy": optax.softmax_cross_entropy(y, jax.nn.softmax(y)), "argmax": y.argmax(-1)}
+        lse, smoothed = (
+            jax.nn.logsumexp(y, -1),
+            optax.smooth_labels(jax.nn.one_hot(labels, 11), 0.1),
+        )
+        aux = {
+            "lse": lse,
+            "entropy": optax.softmax_cross_entropy(y, jax.nn.softmax(y)),
+            "argmax": y.argmax(-1),
+        }
         loss = optax.softmax_cross_entropy(y, smoothed) + 0.01 * lse**2
         return optax.softmax_cross_entropy_with_integer_labels(x, labels), (loss, aux)
 
@@ -55,7 +64,11 @@ def test_values_and_gradients(shape, dtype, options, backend):
 )
 def test_random_shapes_and_options(shape, dtype, names, backend):
     options = {name: (EVERY_OPTION | {"where": coins(shape[0])})[name] for name in names}
-    agree(lambda library, x: library.cross_entropy(x, labels_for(shape), **options), backend, normal(shape, dtype))
+    agree(
+        lambda library, x: library.cross_entropy(x, labels_for(shape), **options),
+        backend,
+        normal(shape, dtype),
+    )
 
 
 def test_traced_options_are_differentiable(backend):
@@ -73,17 +86,22 @@ def test_ignored_labels_with_weights(ignored, backend):
 
     @jax.jit
     def run(x):
-        loss, pull = jax.vjp(lambda x: tilemax.cross_entropy(x, labels, where=labels != -100, backend=backend), x)
+        loss, pull = jax.vjp(
+            lambda x: tilemax.cross_entropy(x, labels, where=labels != -100, backend=backend), x
+        )
         return loss, pull(jnp.array([0.0, 2, 3]))[0], pull(jnp.ones(3))[0]
 
     loss, weighted, unweighted = run(logits)
     np.testing.assert_allclose(loss, [0, np.log(4), np.log(4)], rtol=1e-6)
-    np.testing.assert_allclose(weighted, np.array([[0], [2], [3]]) * (0.25 - np.eye(3, 4)), rtol=1e-6)
+    np.testing.assert_allclose(
+        weighted, np.array([[0], [2], [3]]) * (0.25 - np.eye(3, 4)), rtol=1e-6
+    )
     assert not unweighted[0].any()
 
 
 @pytest.mark.parametrize(
-    "labels", [np.int8([-1, 4, 3]), np.uint32([2**32 - 1, 2**31, 3]), np.int64([2**32 + 1, -(2**32), 3])]
+    "labels",
+    [np.int8([-1, 4, 3]), np.uint32([2**32 - 1, 2**31, 3]), np.int64([2**32 + 1, -(2**32), 3])],
 )
 def test_a_label_that_is_no_class_gives_nan(labels, backend):
     loss = tilemax.cross_entropy(np.zeros((3, 4), np.float32), labels, backend=backend)
@@ -96,18 +114,29 @@ def test_classes_hidden_by_minus_infinity(backend):
     @jax.jit
     @with_gradients
     def run(x, temperature, smoothing):
-        options = dict(temperature=temperature, label_smoothing=jax.lax.stop_gradient(smoothing), aux=["entropy"])
+        options = dict(
+            temperature=temperature,
+            label_smoothing=jax.lax.stop_gradient(smoothing),
+            aux=["entropy"],
+        )
         return tilemax.cross_entropy(x, labels, backend=backend, **options)
 
-    results, (to_logits, to_temperature, _) = run(np.where(np.arange(80) < 10, logits, -np.inf), 0.5, 0.0)
+    results, (to_logits, to_temperature, _) = run(
+        np.where(np.arange(80) < 10, logits, -np.inf), 0.5, 0.0
+    )
     expected, gradients = run(logits[:, :10], 0.5, 0.0)
     assert_close(
-        (results, to_logits, to_temperature), (expected, np.pad(gradients[0], [(0, 0), (0, 70)]), gradients[1])
+        (results, to_logits, to_temperature),
+        (expected, np.pad(gradients[0], [(0, 0), (0, 70)]), gradients[1]),
     )
 
 
 def test_huge_equal_logits(backend):
-    run = jax.jit(with_gradients(lambda x: tilemax.cross_entropy(x, np.array([5]), aux=["entropy"], backend=backend)))
+    run = jax.jit(
+        with_gradients(
+            lambda x: tilemax.cross_entropy(x, np.array([5]), aux=["entropy"], backend=backend)
+        )
+    )
     assert_close(run(np.full((1, 128), -1e9, np.float32)), run(np.zeros((1, 128), np.float32)))
 
 
@@ -119,9 +148,17 @@ def test_no_rows(backend):
     ("changes", "error", "message"),
     [
         (dict(labels=np.zeros(2)), TypeError, "labels must be integer class indices, got float32"),
-        (dict(labels=np.zeros((2, 3), int)), ValueError, r"labels must have shape \(2,\).*\(2, 3\)"),
+        (
+            dict(labels=np.zeros((2, 3), int)),
+            ValueError,
+            r"labels must have shape \(2,\).*\(2, 3\)",
+        ),
         (dict(logits=1.0), ValueError, "logits must have at least one axis"),
-        (dict(where=np.ones((2, 3), bool)), ValueError, r"where must have the shape of labels, \(2,\)"),
+        (
+            dict(where=np.ones((2, 3), bool)),
+            ValueError,
+            r"where must have the shape of labels, \(2,\)",
+        ),
         (dict(where=np.ones(2)), TypeError, "where must be boolean"),
         (dict(soft_cap=0), ValueError, "soft_cap must be positive"),
         (dict(temperature=np.ones(2)), ValueError, "temperature must be a scalar"),

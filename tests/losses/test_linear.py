@@ -17,9 +17,18 @@ def small_blocks(monkeypatch):
 
 
 def test_the_reference_is_a_matmul_and_a_loss():
-    hidden, weight, bias, labels = normal((5, 8)), normal((12, 8), seed=1), normal(12), labels_for((5, 10))
-    actual = reference.linear_cross_entropy(hidden, weight, labels, bias=bias, vocab_axis=0, vocab_size=10, soft_cap=2)
-    assert_close(actual, reference.cross_entropy((hidden @ weight.T + bias)[:, :10], labels, soft_cap=2))
+    hidden, weight, bias, labels = (
+        normal((5, 8)),
+        normal((12, 8), seed=1),
+        normal(12),
+        labels_for((5, 10)),
+    )
+    actual = reference.linear_cross_entropy(
+        hidden, weight, labels, bias=bias, vocab_axis=0, vocab_size=10, soft_cap=2
+    )
+    assert_close(
+        actual, reference.cross_entropy((hidden @ weight.T + bias)[:, :10], labels, soft_cap=2)
+    )
 
 
 @pytest.mark.parametrize(
@@ -36,11 +45,16 @@ def test_values_and_gradients(tokens, classes, dtype, vocab_axis, options, backe
     labels = labels_for((*tokens, classes))
 
     def call(library, hidden, weight, bias):
-        return library.linear_cross_entropy(hidden, weight, labels, bias=bias, vocab_axis=vocab_axis, **options)
+        return library.linear_cross_entropy(
+            hidden, weight, labels, bias=bias, vocab_axis=vocab_axis, **options
+        )
 
-    # The logits' gradient is rounded before its products, whose terms may be far larger than a typical sum.
+    # The logits' gradient is rounded before its products, whose terms may be far larger than a
+    # typical sum.
     spread = 32 if dtype == jnp.bfloat16 else 4
-    agree(call, backend, normal((*tokens, 16), dtype), weight, normal(classes, seed=2), spread=spread)
+    agree(
+        call, backend, normal((*tokens, 16), dtype), weight, normal(classes, seed=2), spread=spread
+    )
 
 
 def test_garbage_in_padding_classes_and_ignored_rows(backend, small_blocks):
@@ -54,12 +68,19 @@ def test_garbage_in_padding_classes_and_ignored_rows(backend, small_blocks):
 
     clean = normal((8, 16)), normal((16, 400), seed=1), normal(400)
     agree(
-        call, backend, *(np.where(keep, x, np.nan) for keep, x in zip((where[:, None], real, real), clean, strict=True))
+        call,
+        backend,
+        *(
+            np.where(keep, x, np.nan)
+            for keep, x in zip((where[:, None], real, real), clean, strict=True)
+        ),
     )
 
 
 def test_a_padding_class_is_no_label(backend):
-    loss = tilemax.linear_cross_entropy(np.zeros((2, 4)), np.zeros((4, 8)), [5, 6], vocab_size=6, backend=backend)
+    loss = tilemax.linear_cross_entropy(
+        np.zeros((2, 4)), np.zeros((4, 8)), [5, 6], vocab_size=6, backend=backend
+    )
     np.testing.assert_allclose(loss, [np.log(6), np.nan], rtol=1e-6)
 
 
@@ -71,15 +92,22 @@ def test_small_float16_gradients_survive(backend):
     )
 
     def gradient(loss, **options):
-        return jax.jit(jax.grad(lambda hidden: 1e-7 * loss(hidden, weight, np.array(labels), **options).sum()))(hidden)
+        return jax.jit(
+            jax.grad(lambda hidden: 1e-7 * loss(hidden, weight, np.array(labels), **options).sum())
+        )(hidden)
 
-    assert_close(gradient(tilemax.linear_cross_entropy, backend=backend), gradient(reference.linear_cross_entropy))
+    assert_close(
+        gradient(tilemax.linear_cross_entropy, backend=backend),
+        gradient(reference.linear_cross_entropy),
+    )
 
 
 def training_step(backend):
     """At the size of a large vocabulary, where float32 logits would take 8 GiB."""
     shapes = [((16384, 2048), jnp.bfloat16), ((2048, 131072), jnp.bfloat16), ((16384,), jnp.int32)]
-    step = jax.value_and_grad(lambda *args: tilemax.linear_cross_entropy(*args, backend=backend).mean(), (0, 1))
+    step = jax.value_and_grad(
+        lambda *args: tilemax.linear_cross_entropy(*args, backend=backend).mean(), (0, 1)
+    )
     return step, *(jax.ShapeDtypeStruct(*x) for x in shapes)
 
 
@@ -93,13 +121,19 @@ def test_temporaries_on_a_gpu_are_under_a_sixth_of_the_logits():
 
 def test_temporaries_on_xla_are_under_a_sixth_of_the_logits():
     step, *args = training_step("xla")
-    assert jax.jit(step).lower(*args).compile().memory_analysis().temp_size_in_bytes < 16384 * 131072 * 4 / 6
+    assert (
+        jax.jit(step).lower(*args).compile().memory_analysis().temp_size_in_bytes
+        < 16384 * 131072 * 4 / 6
+    )
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        (dict(vocab_axis=0), r"weight must have shape \(classes, 4\) with vocab_axis=0, got shape \(4, 8\)"),
+        (
+            dict(vocab_axis=0),
+            r"weight must have shape \(classes, 4\) with vocab_axis=0, got shape \(4, 8\)",
+        ),
         (dict(vocab_axis=2), "vocab_axis must be 0 or 1"),
         (dict(vocab_size=9), "vocab_size must be.*8 classes, got 9"),
         (dict(bias=np.zeros(4)), r"bias must have shape \(8,\)"),
@@ -108,7 +142,9 @@ def test_temporaries_on_xla_are_under_a_sixth_of_the_logits():
 )
 def test_bad_arguments_are_named(changes, message):
     with pytest.raises(ValueError, match=message):
-        tilemax.linear_cross_entropy(**dict(hidden=np.zeros((2, 4)), weight=np.zeros((4, 8)), labels=[0, 1]) | changes)
+        tilemax.linear_cross_entropy(
+            **dict(hidden=np.zeros((2, 4)), weight=np.zeros((4, 8)), labels=[0, 1]) | changes
+        )
 
 
 def test_hidden_and_weight_may_differ_in_dtype(backend, small_blocks):

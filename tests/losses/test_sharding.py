@@ -30,23 +30,36 @@ def test_linear_cross_entropy_never_moves_logits(vocab_axis, backend, monkeypatc
     monkeypatch.setattr(linear, "block_size", lambda tokens, classes: 128)
 
     def call(library, hidden, weight, bias, labels):
-        options = dict(bias=bias, vocab_axis=vocab_axis, vocab_size=590, where=WHERE, **EVERY_OPTION)
+        options = dict(
+            bias=bias, vocab_axis=vocab_axis, vocab_size=590, where=WHERE, **EVERY_OPTION
+        )
         return library.linear_cross_entropy(hidden, weight, labels, **options)
 
     weight = np.moveaxis(normal((FEATURES, CLASSES), seed=1), 1, vocab_axis)
-    specs = [P("data", None), P(None, "model") if vocab_axis else P("model", None), P("model"), P("data")]
-    sizes = agree_when_sharded(call, backend, [normal((TOKENS, FEATURES)), weight, normal(CLASSES), LABELS], specs)
+    specs = [
+        P("data", None),
+        P(None, "model") if vocab_axis else P("model", None),
+        P("model"),
+        P("data"),
+    ]
+    sizes = agree_when_sharded(
+        call, backend, [normal((TOKENS, FEATURES)), weight, normal(CLASSES), LABELS], specs
+    )
     # Statistics, and the sums of each shard of the gradients of hidden, weight and bias.
     assert set(sizes) == {TOKENS, TOKENS // 2 * FEATURES, FEATURES * CLASSES // 2, CLASSES // 2}
 
 
 def test_inside_shard_map_with_its_checks_on(backend):
     def call(library, hidden, weight, labels):
-        return library.linear_cross_entropy(hidden, weight, labels), library.cross_entropy(hidden, labels % FEATURES)
+        return library.linear_cross_entropy(hidden, weight, labels), library.cross_entropy(
+            hidden, labels % FEATURES
+        )
 
     specs = [P("data", None), P(), P("data")]
     args = [normal((TOKENS, FEATURES)), normal((FEATURES, CLASSES)), LABELS]
-    agree_when_sharded(call, backend, args, specs, wrap=lambda f: jax.shard_map(f, out_specs=P("data")))
+    agree_when_sharded(
+        call, backend, args, specs, wrap=lambda f: jax.shard_map(f, out_specs=P("data"))
+    )
 
 
 def test_sharded_features_are_refused(backend):

@@ -1,4 +1,7 @@
-"""The kernels lower for CUDA. That needs no compiler, so it also covers a JAX whose compiler plugin is not out yet."""
+"""The kernels lower for CUDA.
+
+That needs no compiler, so it also covers a JAX whose compiler plugin is not out yet.
+"""
 
 import jax
 import pytest
@@ -22,7 +25,13 @@ pytestmark = pytest.mark.every_jax
 )
 def test_both_passes_lower(gpu, start):
     case = next(case for name, case in catalogue.cases("gpu").items() if name.startswith(start))
-    before, timed = programs.stages(case, programs.ours(case), "both" if "backward" in case.work else "forward")
+    before, timed = programs.stages(
+        case, programs.ours(case), "both" if "backward" in case.work else "forward"
+    )
     with tilemax.use_backend("pallas"), as_on(gpu):
-        lowered = jax.jit(timed).trace(*jax.eval_shape(before, *case.inputs)).lower(lowering_platforms=("cuda",))
+        lowered = (
+            jax.jit(timed)
+            .trace(*jax.eval_shape(before, *case.inputs))
+            .lower(lowering_platforms=("cuda",))
+        )
     assert lowered.as_text().count("custom_call @mosaic_gpu") == len(case.work)

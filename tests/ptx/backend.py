@@ -35,10 +35,13 @@ _worker.submit(int).result()
 listeners: list[Callable[[Program, host.Launch], None]] = []
 
 
-def executing(*, fusing: bool = True, edit: Callable[[str], str] = str) -> contextlib.AbstractContextManager[None]:
+def executing(
+    *, fusing: bool = True, edit: Callable[[str], str] = str
+) -> contextlib.AbstractContextManager[None]:
     """In a `with` block, `backend="pallas"` and `plgpu.kernel` work on a CPU, as the assumed GPU or else as Hopper.
 
-    `fusing` is that of products into sums, which ptxas may or may not do. `edit` changes the PTX, to plant a fault.
+    `fusing` is that of products into sums, which ptxas may or may not do. `edit` changes the PTX,
+    to plant a fault.
     """
     return _settings(_Settings(fusing, edit))
 
@@ -48,7 +51,9 @@ def _lower_operation(ctx: Any, *args: Any, call: Any, jaxpr: Any) -> Any:
     if _settings.value is None or choice.backend != "pallas":
         return operation._lower_call(ctx, *args, call=call, jaxpr=jaxpr)
     if sharding.is_left_to_xla(ctx):
-        raise NotImplementedError("on automatic mesh axes kernels are lowered on XLA's threads, outside `executing`")
+        raise NotImplementedError(
+            "on automatic mesh axes kernels are lowered on XLA's threads, outside `executing`"
+        )
     with backends.assumed_gpu(choice.gpu), relaxed_promotion():
         return unchecked.lower(ctx, *args, jaxpr=jaxpr)
 
@@ -67,11 +72,20 @@ def _lower_kernel(ctx: Any, *args: Any, **params: Any) -> Any:
 
     def execute(*operands: np.ndarray) -> list[np.ndarray]:
         arrays = map(np.asarray, operands)
-        return _worker.submit(_execute, program, compiled.launch_code, gpu, ctx.avals_out, aliases, *arrays).result()
+        return _worker.submit(
+            _execute, program, compiled.launch_code, gpu, ctx.avals_out, aliases, *arrays
+        ).result()
 
     sharding = callback._callback_op_sharding(ctx.module_context.axis_context, None, ctx.avals_out)
     return callback.emit_python_callback(
-        ctx, execute, None, args, ctx.avals_in, ctx.avals_out, has_side_effect=False, sharding=sharding
+        ctx,
+        execute,
+        None,
+        args,
+        ctx.avals_in,
+        ctx.avals_out,
+        has_side_effect=False,
+        sharding=sharding,
     )[0]
 
 
@@ -93,14 +107,26 @@ def _execute(
         memory.allow_writes(number)
 
     launch = host.launch(
-        launch_code, [*map(memory.pointer, (*range(len(operands)), *written))], program.kernel.parameters
+        launch_code,
+        [*map(memory.pointer, (*range(len(operands)), *written))],
+        program.kernel.parameters,
     )
-    text.require(launch.shared_bytes <= gpu.shared_bytes, f"{gpu.name} has not {launch.shared_bytes} bytes to share")
+    text.require(
+        launch.shared_bytes <= gpu.shared_bytes,
+        f"{gpu.name} has not {launch.shared_bytes} bytes to share",
+    )
     with np.errstate(all="ignore"):
-        program.run(launch, memory, {name: memory.pointer(i) for i, name in enumerate(constants, len(operands))})
+        program.run(
+            launch,
+            memory,
+            {name: memory.pointer(i) for i, name in enumerate(constants, len(operands))},
+        )
     for listener in listeners:
         listener(program, launch)
-    return [memory.buffer(number).view(x.dtype).reshape(x.shape) for number, x in zip(written, results, strict=True)]
+    return [
+        memory.buffer(number).view(x.dtype).reshape(x.shape)
+        for number, x in zip(written, results, strict=True)
+    ]
 
 
 mlir.register_lowering(operation._call_p, _lower_operation, "cpu")

@@ -1,4 +1,7 @@
-"""Puts the body of each function where it is called. The maths library has a few, none recursive."""
+"""Puts the body of each function where it is called.
+
+The maths library has a few, none recursive.
+"""
 
 import itertools
 import re
@@ -31,7 +34,11 @@ def _with_parameters_in_registers(ptx: str) -> str:
         lambda x: f".reg .b64 {register(x[1] or 'retval0', '<64>')};",
         ptx,
     )
-    ptx = re.sub(rf"st\.param(?:::func)?(\.\w+)\s+{_PLACE}", lambda x: f"mov{x[1]} {register(x[2], x[3])}", ptx)
+    ptx = re.sub(
+        rf"st\.param(?:::func)?(\.\w+)\s+{_PLACE}",
+        lambda x: f"mov{x[1]} {register(x[2], x[3])}",
+        ptx,
+    )
     load = rf"ld\.param(?:::func)?(\.\w+)\s+(\S+), (?=\[(?:retval0|__internal)){_PLACE}"
     return re.sub(load, lambda x: f"mov{x[1]} {x[2]}, {register(x[3], x[4])}", ptx)
 

@@ -1,7 +1,8 @@
 """Vector clocks, which say what a warp may take as done.
 
-An *agent* is a sequence of accesses, each with an *epoch*. A clock has the last epoch of each agent that its owner is
-ordered after. A warp has one agent of each `Stream`, and an mbarrier is the agent of the bulk copies that it counts.
+An *agent* is a sequence of accesses, each with an *epoch*. A clock has the last epoch of each agent
+that its owner is ordered after. A warp has one agent of each `Stream`, and an mbarrier is the agent
+of the bulk copies that it counts.
 """
 
 import enum
@@ -38,7 +39,10 @@ class Agents:
         return stream * self.warps + warps
 
     def for_mbarrier(self) -> int:
-        require(self._unused < self.count, f"unknown need for over {_MBARRIERS_PER_BLOCK} mbarriers to a block")
+        require(
+            self._unused < self.count,
+            f"unknown need for over {_MBARRIERS_PER_BLOCK} mbarriers to a block",
+        )
         self._unused += 1
         return self._unused - 1
 
@@ -49,5 +53,13 @@ class Agents:
         stream, warp = divmod(int(agent), self.warps)
         if stream >= len(Stream):
             return "a bulk copy into shared memory"
-        what = ("an access", "a product", "a bulk store", "a cp.async", "a store with no proxy fence")[stream]
-        return f"{what} by warp {warp % self.warps_per_block} of block {warp // self.warps_per_block}"
+        what = (
+            "an access",
+            "a product",
+            "a bulk store",
+            "a cp.async",
+            "a store with no proxy fence",
+        )[stream]
+        return (
+            f"{what} by warp {warp % self.warps_per_block} of block {warp // self.warps_per_block}"
+        )

@@ -1,4 +1,7 @@
-"""Keeps compiled kernels between tests, workers and runs. A key holds the hash of all that was compiled."""
+"""Keeps compiled kernels between tests, workers and runs.
+
+A key holds the hash of all that was compiled.
+"""
 
 import gzip
 import os
@@ -16,6 +19,7 @@ class DumpsOnDisk:
         return gzip.decompress((self.directory / key).read_bytes()).decode()
 
     def __setitem__(self, key: str, dump: str) -> None:
-        partial = self.directory / f"{key}.{os.getpid()}"  # Another worker must never see half a file.
+        # Another worker must never see half a file.
+        partial = self.directory / f"{key}.{os.getpid()}"
         partial.write_bytes(gzip.compress(dump.encode(), compresslevel=1))
         partial.replace(self.directory / key)

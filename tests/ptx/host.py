@@ -10,7 +10,17 @@ import numpy as np
 from tests.ptx.text import KernelFault, require
 
 # Mosaic's numbers for the element types of a descriptor.
-_TYPES = {1: "u1", 2: "u2", 3: "u4", 4: "u8", 5: "f2", 6: "f4", 7: ml_dtypes.bfloat16, 9: "i4", 10: "i8"}
+_TYPES = {
+    1: "u1",
+    2: "u2",
+    3: "u4",
+    4: "u8",
+    5: "f2",
+    6: "f4",
+    7: ml_dtypes.bfloat16,
+    9: "i4",
+    10: "i8",
+}
 # A struct's fields need only be apart.
 _WIDTHS = {"aggregate": 8, "ptr": 8, "i64": 8, "i32": 4, "i16": 2, "i8": 1}
 _FUNCTION = re.compile(r"^define \w+ @\w+\((.*?)\) \{\n(.*?)^\}", re.DOTALL | re.MULTILINE)
@@ -29,12 +39,17 @@ class TensorMap:
     box: tuple[int, ...]
 
     def __post_init__(self) -> None:
-        """What `cuTensorMapEncodeTiled` demands. It does not tie the box to the sizes. A refusal aborts the process."""
+        """What `cuTensorMapEncodeTiled` demands.
+
+        It does not tie the box to the sizes. A refusal aborts the process.
+        """
         size = self.dtype.itemsize
         rules = (
             self.base % 16 == 0 and 1 <= len(self.sizes) <= 5 and self.strides[-1] == 1,
             all(0 < n <= 2**32 for n in self.sizes) and all(0 < n <= 256 for n in self.box),
-            all(n * size % 16 == 0 and n * size < 2**40 for n in (*self.strides[:-1], self.box[-1])),
+            all(
+                n * size % 16 == 0 and n * size < 2**40 for n in (*self.strides[:-1], self.box[-1])
+            ),
             self.swizzle == 16 or self.box[-1] * size <= self.swizzle,
         )
         require(all(rules), f"the driver would refuse {self}")
@@ -93,7 +108,10 @@ def launch(llvm: str, pointers: Sequence[int], parameters: dict[str, int]) -> La
                 sizes, strides, box = (read(xs[i], xs[3]) for i in (4, 5, 7))
                 cells[xs[0]] = TensorMap(xs[1], np.dtype(_TYPES[xs[2]]), sizes, strides, xs[6], box)
             case "call" if re.search("@mosaic_gpu_(launch_kernel|build_kernel_spec)", rest):
-                require(max(xs[5:7] + xs[8:10]) == 1, "unknown launch: clusters and blocks must have one axis")
+                require(
+                    max(xs[5:7] + xs[8:10]) == 1,
+                    "unknown launch: clusters and blocks must have one axis",
+                )
                 places = zip(parameters.items(), read(xs[13], len(parameters)), strict=True)
                 given = {name: load(at, size) for (name, size), at in places}
                 return Launch(tuple(xs[1:4]), max(xs[4], 1), xs[7], xs[10], given)

@@ -1,7 +1,7 @@
 """Runs a grid: one cluster after another, and in each the warpgroups in turn, each until it blocks.
 
-The threads of a warpgroup execute together, as one NumPy operation. Its warps keep clocks of their own, so a hazard
-between them is still seen. The threads of one warp count as ordered.
+The threads of a warpgroup execute together, as one NumPy operation. Its warps keep clocks of their
+own, so a hazard between them is still seen. The threads of one warp count as ordered.
 """
 
 import collections
@@ -41,22 +41,37 @@ class Program:
         if self.decoded[at] is None:
             instruction = self.kernel.code[at]
             step, together = (
-                (None, 1) if instruction.opcode in _JUMPS else instructions.decode(instruction, self.fusing)
+                (None, 1)
+                if instruction.opcode in _JUMPS
+                else instructions.decode(instruction, self.fusing)
             )
-            self.decoded[at] = _Decoded(step, instruction.guard and reader(instruction.guard, "pred"), together)
+            self.decoded[at] = _Decoded(
+                step, instruction.guard and reader(instruction.guard, "pred"), together
+            )
         return self.decoded[at]
 
     def run(self, launch: Launch, memory: Global, constants: dict[str, int]) -> None:
         """The order of clusters and of warpgroups is shuffled, and the same in every run."""
-        require(launch.threads % WARPGROUP == 0 and launch.grid[0] % launch.cluster == 0, "a launch does not divide")
+        require(
+            launch.threads % WARPGROUP == 0 and launch.grid[0] % launch.cluster == 0,
+            "a launch does not divide",
+        )
         order = random.Random(0)
-        firsts = list(itertools.product(range(0, launch.grid[0], launch.cluster), *map(range, launch.grid[1:])))
+        firsts = list(
+            itertools.product(
+                range(0, launch.grid[0], launch.cluster), *map(range, launch.grid[1:])
+            )
+        )
         for first in order.sample(firsts, len(firsts)):
             cluster = Cluster(self.kernel, launch, memory, constants, first)
-            running = [_Runner(self, group) for block in cluster.blocks for group in block.warpgroups]
+            running = [
+                _Runner(self, group) for block in cluster.blocks for group in block.warpgroups
+            ]
             while running:
                 if not sum(runner.advance() for runner in order.sample(running, len(running))):
-                    places = collections.Counter(place for runner in running for place in runner.places())
+                    places = collections.Counter(
+                        place for runner in running for place in runner.places()
+                    )
                     raise KernelFault(f"deadlock in {self.kernel.name}: {dict(places)}")
                 running = [runner for runner in running if runner.paths]
             for block in cluster.blocks:
@@ -83,7 +98,9 @@ class _Runner:
         self.program, self.group, self.paths = program, group, [_Path(0, np.ones(WARPGROUP, bool))]
 
     def places(self) -> list[str]:
-        return [self.program.kernel.code[path.at - bool(path.until)].line[:80] for path in self.paths]
+        return [
+            self.program.kernel.code[path.at - bool(path.until)].line[:80] for path in self.paths
+        ]
 
     def advance(self) -> bool:
         """Runs until every thread waits or has exited, and says whether any moved."""
@@ -95,7 +112,9 @@ class _Runner:
             except KernelFault as fault:
                 kernel, group = self.program.kernel, self.group
                 place = f"{kernel.name}, block {group.block.index}, warpgroup {group.number}"
-                raise KernelFault(f"{fault}\nin {place}: {kernel.code[path.at].line[:200]}") from None
+                raise KernelFault(
+                    f"{fault}\nin {place}: {kernel.code[path.at].line[:200]}"
+                ) from None
         return moved
 
     def _take_path(self) -> _Path | None:
@@ -106,7 +125,9 @@ class _Runner:
                 if (other := free.setdefault(path.at, path)) is not path:
                     other.threads = other.threads | path.threads
                     self.paths.remove(path)
-        for path in sorted(free.values(), key=lambda path: (self.program.decode(path.at).together, path.at)):
+        for path in sorted(
+            free.values(), key=lambda path: (self.program.decode(path.at).together, path.at)
+        ):
             if _is_whole(path.threads, self.program.decode(path.at).together):
                 self.paths.remove(path)
                 return path
@@ -117,7 +138,10 @@ class _Runner:
         program, group, registers = self.program, self.group, self.group.registers
         threads = None if path.threads.all() else path.threads
         while True:
-            instruction, decoded = program.kernel.code[path.at], program.decoded[path.at] or program.decode(path.at)
+            instruction, decoded = (
+                program.kernel.code[path.at],
+                program.decoded[path.at] or program.decode(path.at),
+            )
             active = threads
             if decoded.guard:
                 active = decoded.guard(registers) & path.threads
@@ -125,7 +149,10 @@ class _Runner:
             if decoded.step is None:
                 return self._jump(path, instruction, path.threads if active is None else active)
             if active is threads or active is None or active.any():
-                require(active is None or _is_whole(active, decoded.together), "threads that must act together do not")
+                require(
+                    active is None or _is_whole(active, decoded.together),
+                    "threads that must act together do not",
+                )
                 registers.active = active
                 path.until = decoded.step(group)
                 if instruction.site:

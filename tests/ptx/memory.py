@@ -1,7 +1,8 @@
 """Global and shared memory. Fresh bytes have every bit set, which as a float is NaN.
 
-Copies and products take effect as they are issued. What makes that sound is that each access to shared memory must be
-ordered after those that it conflicts with, so a missing wait is a fault whichever way the race would have gone.
+Copies and products take effect as they are issued. What makes that sound is that each access to
+shared memory must be ordered after those that it conflicts with, so a missing wait is a fault
+whichever way the race would have gone.
 """
 
 import dataclasses
@@ -22,10 +23,17 @@ class Global:
     """The buffers of one launch, with gaps between them."""
 
     def __init__(self, sizes: Sequence[int]) -> None:
-        *self.starts, end = np.cumsum([_GAP, *(size + -size % 256 + _GAP for size in sizes)]).tolist()
-        self.sizes, self.bytes, self.rights = sizes, np.full(end, 0xFF, np.uint8), np.zeros(end, np.uint8)
+        *self.starts, end = np.cumsum(
+            [_GAP, *(size + -size % 256 + _GAP for size in sizes)]
+        ).tolist()
+        self.sizes, self.bytes, self.rights = (
+            sizes,
+            np.full(end, 0xFF, np.uint8),
+            np.zeros(end, np.uint8),
+        )
         for start, size in zip(self.starts, sizes, strict=True):
-            self.rights[start : start + size + -size % 16] = _READABLE  # An aligned vector cannot cross a page.
+            # An aligned vector cannot cross a page.
+            self.rights[start : start + size + -size % 16] = _READABLE
 
     def buffer(self, number: int) -> np.ndarray:
         return self.bytes[self.starts[number] :][: self.sizes[number]]
@@ -41,7 +49,10 @@ class Global:
         offsets = addresses - GLOBAL_START
         require(not (offsets % size).any(), "misaligned access to global memory")
         rights = self.rights.take(offsets + (size - 1), mode="clip")
-        require(rights.min(initial=_WRITABLE) >= _READABLE + writes, "out-of-bounds access to global memory")
+        require(
+            rights.min(initial=_WRITABLE) >= _READABLE + writes,
+            "out-of-bounds access to global memory",
+        )
         return offsets
 
 
@@ -50,7 +61,8 @@ class Access:
     """Who touches each row of some words. `agents` and `epochs` broadcast against those."""
 
     clocks: np.ndarray  # Of a warpgroup's warps.
-    warps: np.ndarray  # A column, with the number in that warpgroup of the warp that issues each row.
+    # A column, with the number in that warpgroup of the warp that issues each row.
+    warps: np.ndarray
     agents: np.ndarray | int
     epochs: np.ndarray | int
     through_async_proxy: bool = False
@@ -89,13 +101,22 @@ class Shared:
 
     def follow_writes(self, words: np.ndarray, access: Access) -> None:
         writers, written = self.writer[words], self.written[words]
-        for agents in (writers, self.agents.across_proxies[writers])[: 1 + access.through_async_proxy]:
+        for agents in (writers, self.agents.across_proxies[writers])[
+            : 1 + access.through_async_proxy
+        ]:
             unordered = written > access.clocks[access.warps, agents]
             if unordered.any():
-                writer = self.agents.describe(np.broadcast_to(agents, unordered.shape)[unordered][0])
+                writer = self.agents.describe(
+                    np.broadcast_to(agents, unordered.shape)[unordered][0]
+                )
                 raise KernelFault(f"race: this is not ordered after {writer}")
 
     def free(self, clock: np.ndarray) -> None:
-        """The memory goes when the block's last warp exits. `clock` is the join of all of theirs."""
+        """The memory goes when the block's last warp exits.
+
+        `clock` is the join of all of theirs.
+        """
         for agent in np.flatnonzero(self.latest > clock):
-            raise KernelFault(f"race: a block may exit before {self.agents.describe(agent)} is done with its memory")
+            raise KernelFault(
+                f"race: a block may exit before {self.agents.describe(agent)} is done with its memory"
+            )

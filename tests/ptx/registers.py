@@ -11,7 +11,11 @@ from tests.ptx.text import Instruction, Operand, require
 
 WARP, WARPGROUP = 32, 128
 TYPES = {"pred": np.dtype(bool), "bf16": np.dtype(ml_dtypes.bfloat16)}
-TYPES |= {f"{name}{8 * n}": np.dtype(f"{kind}{n}") for name, kind in ("bu", "uu", "si") for n in (1, 2, 4, 8)}
+TYPES |= {
+    f"{name}{8 * n}": np.dtype(f"{kind}{n}")
+    for name, kind in ("bu", "uu", "si")
+    for n in (1, 2, 4, 8)
+}
 TYPES |= {f"f{8 * n}": np.dtype(f"f{n}") for n in (2, 4, 8)}
 
 
@@ -42,7 +46,8 @@ class Product(Deferred):
 class Registers(dict[str, np.ndarray | Deferred]):
     """A warpgroup's. Also has the addresses of symbols."""
 
-    active: np.ndarray | None = None  # The threads that execute the present instruction, or None for all.
+    # The threads that execute the present instruction, or None for all.
+    active: np.ndarray | None = None
 
     def __missing__(self, name: str) -> np.ndarray:
         """A register that was never written has every bit set, which as a float is NaN."""
@@ -59,7 +64,9 @@ def as_type(value: np.ndarray | Deferred, dtype: np.dtype) -> np.ndarray:
     if value.dtype is None:
         value = value.bits()
     if value.itemsize != dtype.itemsize:
-        value = value.view(bits_of(value.dtype)).astype(bool if dtype.kind == "b" else bits_of(dtype))
+        value = value.view(bits_of(value.dtype)).astype(
+            bool if dtype.kind == "b" else bits_of(dtype)
+        )
     return value.view(dtype)
 
 
@@ -90,7 +97,9 @@ def reader(operand: str, kind: str) -> Reader:
 def _constant(text: str, dtype: np.dtype) -> np.ndarray:
     if "." in text:
         return np.full(WARPGROUP, float(text), dtype)
-    number = int(text[2:], 16) if text[:2].lower() in ("0f", "0d") else int(text.removesuffix("U"), 0)
+    number = (
+        int(text[2:], 16) if text[:2].lower() in ("0f", "0d") else int(text.removesuffix("U"), 0)
+    )
     return as_type(np.full(WARPGROUP, number % 2**64, np.uint64), dtype)
 
 

@@ -34,7 +34,9 @@ class Mbarrier:
         self.phase, self.last = Phase(agents.clock()), Phase(agents.clock())
         self.waiters = agents.clock()  # When each warp saw the last phase end.
 
-    def update(self, *, arrivals: int = 0, pending_bytes: int = 0, after: np.ndarray | int = 0) -> None:
+    def update(
+        self, *, arrivals: int = 0, pending_bytes: int = 0, after: np.ndarray | int = 0
+    ) -> None:
         phase = self.phase
         phase.arrivals += arrivals
         self.pending_bytes += pending_bytes
@@ -42,7 +44,10 @@ class Mbarrier:
         require(phase.arrivals <= self.count, "too many arrivals on an mbarrier")
         if phase.arrivals == self.count and self.pending_bytes == 0:
             # A wait tells only the parity, so one that is two phases late would hang.
-            require((self.waiters <= phase.clock).all(), "race: an mbarrier may run a phase ahead of a waiting warp")
+            require(
+                (self.waiters <= phase.clock).all(),
+                "race: an mbarrier may run a phase ahead of a waiting warp",
+            )
             self.completed += 1
             phase.clock[self.agent] = self.completed
             self.phase, self.last = Phase(self.agents.clock()), phase
@@ -50,7 +55,12 @@ class Mbarrier:
 
 class Cluster:
     def __init__(
-        self, kernel: Kernel, launch: Launch, memory: Global, constants: dict[str, int], first: tuple[int, ...]
+        self,
+        kernel: Kernel,
+        launch: Launch,
+        memory: Global,
+        constants: dict[str, int],
+        first: tuple[int, ...],
     ) -> None:
         self.kernel, self.launch, self.memory = kernel, launch, memory
         self.symbols = constants | {"__dynamic_shmem__0": SHARED_START, "__local_depot0": 0}
@@ -58,10 +68,14 @@ class Cluster:
         for name, value in launch.parameters.items():
             if isinstance(value, list):
                 self.symbols[name] = _PARAMETERS + DESCRIPTOR_BYTES * len(self.tensor_maps)
-                self.tensor_maps |= {self.symbols[name] + DESCRIPTOR_BYTES * i: x for i, x in enumerate(value)}
+                self.tensor_maps |= {
+                    self.symbols[name] + DESCRIPTOR_BYTES * i: x for i, x in enumerate(value)
+                }
         self.agents = Agents(launch.cluster, launch.threads // WARP)
         self.barriers: dict[int, Phase] = {}
-        self.blocks = [Block(self, (first[0] + rank, *first[1:]), rank) for rank in range(launch.cluster)]
+        self.blocks = [
+            Block(self, (first[0] + rank, *first[1:]), rank) for rank in range(launch.cluster)
+        ]
 
 
 class Block:
@@ -70,7 +84,9 @@ class Block:
         self.memory = Shared(cluster.launch.shared_bytes, cluster.agents)
         self.barriers: dict[int, Phase] = {}
         self.mbarriers: dict[int, Mbarrier] = {}
-        self.warpgroups = [Warpgroup(self, number) for number in range(cluster.launch.threads // WARPGROUP)]
+        self.warpgroups = [
+            Warpgroup(self, number) for number in range(cluster.launch.threads // WARPGROUP)
+        ]
 
     def owner(self, address: int) -> tuple["Block", int]:
         """The block whose shared memory has an address, and that address as it sees it."""
@@ -81,26 +97,47 @@ class Block:
 
 class Warpgroup:
     def __init__(self, block: Block, number: int) -> None:
-        self.block, self.cluster, self.number, self.agents = block, block.cluster, number, block.cluster.agents
-        self.registers = Registers({name: np.full(WARPGROUP, x, np.uint64) for name, x in self._constants().items()})
+        self.block, self.cluster, self.number, self.agents = (
+            block,
+            block.cluster,
+            number,
+            block.cluster.agents,
+        )
+        self.registers = Registers(
+            {name: np.full(WARPGROUP, x, np.uint64) for name, x in self._constants().items()}
+        )
         self.local = np.full((WARPGROUP, self.cluster.kernel.local_bytes), 0xFF, np.uint8)
-        self.warps = block.rank * self.agents.warps_per_block + number * len(WARPS) + WARPS  # Within the cluster.
+        # Within the cluster.
+        self.warps = block.rank * self.agents.warps_per_block + number * len(WARPS) + WARPS
         self.clocks = self.agents.clock(len(WARPS))
         self.clocks[WARPS, self.warps] = 1
         self.fenced_for_cluster = self.agents.clock(len(WARPS))
         self.cluster_phases: dict[int, Phase] = {}
-        # For each stream and warp, the epoch of what is issued next, and that of each group that is not waited for.
+        # For each stream and warp, the epoch of what is issued next, and that of each group that is
+        # not waited for.
         self.epochs = np.ones((len(Stream), len(WARPS)), np.int32)
         self.groups: dict[tuple[Stream, int], list[int]] = collections.defaultdict(list)
         self.products_may_start = False
 
     def _constants(self) -> dict[str, int | np.ndarray]:
         launch, block = self.cluster.launch, self.block
-        special = {"%tid.x": WARPGROUP * self.number + THREADS, "%tid.y": 0, "%tid.z": 0, "%laneid": THREADS % WARP}
+        special = {
+            "%tid.x": WARPGROUP * self.number + THREADS,
+            "%tid.y": 0,
+            "%tid.z": 0,
+            "%laneid": THREADS % WARP,
+        }
         special |= {"%ntid.x": launch.threads, "%ntid.y": 1, "%ntid.z": 1}
         special |= {"%cluster_ctarank": block.rank, "%cluster_nctarank": launch.cluster}
-        for axis, index, size, each in zip("xyz", block.index, launch.grid, (launch.cluster, 1, 1), strict=True):
-            sizes = {"ctaid": index, "nctaid": size, "clusterid": index // each, "nclusterid": size // each}
+        for axis, index, size, each in zip(
+            "xyz", block.index, launch.grid, (launch.cluster, 1, 1), strict=True
+        ):
+            sizes = {
+                "ctaid": index,
+                "nctaid": size,
+                "clusterid": index // each,
+                "nclusterid": size // each,
+            }
             sizes |= {"cluster_ctaid": index % each, "cluster_nctaid": each}
             special |= {f"%{name}.{axis}": value for name, value in sizes.items()}
         return special | self.cluster.symbols
@@ -109,7 +146,11 @@ class Warpgroup:
         return THREADS if self.registers.active is None else THREADS[self.registers.active]
 
     def active_warps(self) -> np.ndarray:
-        return WARPS if self.registers.active is None else WARPS[self.registers.active.reshape(-1, WARP).any(1)]
+        return (
+            WARPS
+            if self.registers.active is None
+            else WARPS[self.registers.active.reshape(-1, WARP).any(1)]
+        )
 
     def access(self, warps: np.ndarray, stream: Stream = Stream.THREADS) -> Access:
         """One that has a row of words for each of these warps."""

@@ -1,4 +1,7 @@
-"""JAX's own Hopper kernels have run on hardware. If they come out right here, the executor reads PTX as a GPU does."""
+"""JAX's own Hopper kernels have run on hardware.
+
+If they come out right here, the executor reads PTX as a GPU does.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -26,8 +29,12 @@ def test_attention_and_its_gradients():
 def test_matmul(monkeypatch):
     """Small integers make every sum exact."""
     monkeypatch.setattr(hopper_matmul_mgpu, "get_num_sms", lambda: 2)
-    a, b = (np.round(normal(float, *shape) * 2).astype(np.float16) for shape in [(384, 256), (256, 256)])
-    config = hopper_matmul_mgpu.TuningConfig(tile_m=128, tile_n=64, tile_k=64, max_concurrent_steps=2)
+    a, b = (
+        np.round(normal(float, *shape) * 2).astype(np.float16) for shape in [(384, 256), (256, 256)]
+    )
+    config = hopper_matmul_mgpu.TuningConfig(
+        tile_m=128, tile_n=64, tile_k=64, max_concurrent_steps=2
+    )
     with executing():
         product = jax.jit(lambda a, b: hopper_matmul_mgpu.matmul(a, b, None, config))(a, b)
     np.testing.assert_array_equal(product, jnp.float16(np.float32(a) @ np.float32(b)))

@@ -34,7 +34,10 @@ def inline_sites():
     for path in SOURCE.rglob("*.py"):
         for statement in ast.parse(path.read_text()).body:
             for node in () if getattr(statement, "name", "") == "ptx" else ast.walk(statement):
-                if isinstance(node, ast.Call) and ast.unparse(node.func).split(".")[-1] in ("ptx", "inline_asm"):
+                if isinstance(node, ast.Call) and ast.unparse(node.func).split(".")[-1] in (
+                    "ptx",
+                    "inline_asm",
+                ):
                     yield f"{path.relative_to(SOURCE)}:{node.lineno}"
 
 
@@ -54,7 +57,9 @@ def our_rules():
 
     for (semantics, scope), rules in lowering.mosaic_lowering_rules.items():
         for primitive, rule in rules.items():
-            if scope.name == "Warpgroup" and (primitive.name.startswith("tilemax") or is_ours(rule)):
+            if scope.name == "Warpgroup" and (
+                primitive.name.startswith("tilemax") or is_ours(rule)
+            ):
                 yield f"{primitive.name}/{semantics.name}", rules, primitive
     for name, rule in dialect_lowering._lowerings.items():
         if rule and is_ours(rule):
@@ -63,7 +68,13 @@ def our_rules():
 
 def marked_rule(name, rule):
     def marked(*args, **params):
-        inline_asm(ir.Type.parse("!llvm.void"), [], f"// site: {name}\nnanosleep.u32 0;", "", has_side_effects=True)
+        inline_asm(
+            ir.Type.parse("!llvm.void"),
+            [],
+            f"// site: {name}\nnanosleep.u32 0;",
+            "",
+            has_side_effects=True,
+        )
         return rule(*args, **params)
 
     return marked
@@ -72,12 +83,16 @@ def marked_rule(name, rule):
 def padded_attention_on_hopper():
     mask = masks.causal() & masks.valid(kv=coins(130))
     with as_on("sm_90", multiprocessors=1):
-        check("pallas", lambda attention, *x: attention(*x, mask=mask), *qkv(bf16, 130, 130, heads=1))
+        check(
+            "pallas", lambda attention, *x: attention(*x, mask=mask), *qkv(bf16, 130, 130, heads=1)
+        )
 
 
 def a_trained_score_on_the_portable_engine():
     def call(attention, q, k, v, gate):
-        return attention(q, k, v, score=lambda s, ix: s * 0.5 + gate[ix.kv] + jnp.floor(s).astype(int) * 0)
+        return attention(
+            q, k, v, score=lambda s, ix: s * 0.5 + gate[ix.kv] + jnp.floor(s).astype(int) * 0
+        )
 
     with as_on("sm_80"):
         check("pallas", call, *qkv(bf16, 70, 70, heads=1), normal(70))
@@ -91,11 +106,19 @@ def rows_in_a_block_and_in_a_cluster():
 def primitives_that_any_kernel_may_use():
     def compute(x, words):
         results = [f(x) for f in (registers.exp2, registers.exp, registers.log2, registers.sqrt)]
-        results += [registers.divide(x, x + 1), registers.fma(x, x, x), registers.narrow(x, bf16), tile.row_prod(x)]
+        results += [
+            registers.divide(x, x + 1),
+            registers.fma(x, x, x),
+            registers.narrow(x, bf16),
+            tile.row_prod(x),
+        ]
         results += [registers.multiply_high(words, words), registers.expand(tile.row_max(x), x, 0)]
         return [*results, registers.iota(x, 1)], registers.tanh(x)
 
-    x, words = abs(input_for("prod", (64, 16))) * 2, np.random.default_rng(0).integers(2**32, size=(64, 16))
+    x, words = (
+        abs(input_for("prod", (64, 16))) * 2,
+        np.random.default_rng(0).integers(2**32, size=(64, 16)),
+    )
     (exact, rough), (wanted, wanted_rough) = (
         place(compute)(x, words.astype(jnp.uint32)) for place in (places.compiled, jax.jit)
     )
@@ -118,8 +141,11 @@ def test_all_of_our_lowering_is_executed(monkeypatch):
     for name, table, key in list(our_rules()):
         sites.add(name)
         monkeypatch.setitem(table, key, marked_rule(name, table[key]))
-    monkeypatch.setattr(backend, "listeners", [lambda program, launch: executed.update(program.sites)])
-    with backend.executing(edit=lambda ptx: ptx):  # Settings of its own, so that it shares no program with others.
+    monkeypatch.setattr(
+        backend, "listeners", [lambda program, launch: executed.update(program.sites)]
+    )
+    # Settings of its own, so that it shares no program with others.
+    with backend.executing(edit=lambda ptx: ptx):
         for program in PROGRAMS:
             program()
     assert executed == sites

@@ -18,7 +18,11 @@ pytestmark = [pytest.mark.ptx, pytest.mark.compiles, pytest.mark.every_jax]
 
 @functools.cache
 def attention_case(size, gradients):
-    return Case(lambda attention, *x: attention(*x), *qkv(bf16, 192, 384, heads=1, size=size), gradients=gradients)
+    return Case(
+        lambda attention, *x: attention(*x),
+        *qkv(bf16, 192, 384, heads=1, size=size),
+        gradients=gradients,
+    )
 
 
 def attention(gpu, size=128, gradients=False):
@@ -47,7 +51,12 @@ FAULTS = {
     "no proxy fence": ("forward", r"fence\.proxy\.async[^;]*;", "", RACE),
     "no wait for a store": ("forward", r"cp\.async\.bulk\.wait_group[^;]*;", "", RACE),
     "the turn is never handed on": ("forward", r"barrier\.arrive [^;]*;", "", DEADLOCK),
-    "swapped halves of a pair": ("forward", r"(cvt\.rn\.bf16x2\.f32 [^,]+), ([^,]+), ([^;]+);", r"\1, \3, \2;", WRONG),
+    "swapped halves of a pair": (
+        "forward",
+        r"(cvt\.rn\.bf16x2\.f32 [^,]+), ([^,]+), ([^;]+);",
+        r"\1, \3, \2;",
+        WRONG,
+    ),
     "a wrong lane": ("forward", r"(shfl\.sync\.bfly\.b32\s+[^,]+, [^,]+), 2,", r"\1, 4,", WRONG),
     "dS is shared without a barrier": ("backward", r"barrier\.sync [^;]*, 256;", "", RACE),
     "no wait for a copy": ("portable", r"mbarrier\.test_wait[^;]*; @!open bra AGAIN;", "", RACE),
@@ -66,12 +75,21 @@ def test_without_a_fault_all_is_well(program):
         PROGRAMS[program]()
 
 
-@pytest.mark.parametrize(("program", "pattern", "replacement", "finding"), FAULTS.values(), ids=FAULTS)
+@pytest.mark.parametrize(
+    ("program", "pattern", "replacement", "finding"), FAULTS.values(), ids=FAULTS
+)
 def test_a_planted_fault_is_seen(program, pattern, replacement, finding):
     def edit(ptx):
-        return ptx if program == "backward" and "backward" not in ptx else re.sub(pattern, replacement, ptx)
+        return (
+            ptx
+            if program == "backward" and "backward" not in ptx
+            else re.sub(pattern, replacement, ptx)
+        )
 
-    with executing(edit=edit), pytest.raises((AssertionError, jax.errors.JaxRuntimeError), match=finding):
+    with (
+        executing(edit=edit),
+        pytest.raises((AssertionError, jax.errors.JaxRuntimeError), match=finding),
+    ):
         PROGRAMS[program]()
 
 
@@ -79,8 +97,12 @@ def test_a_planted_fault_is_seen(program, pattern, replacement, finding):
 def test_a_product_may_be_fused_into_a_sum(fusing, expected):
     """The square needs 25 bits. LLVM has fused this one itself, so it is taken apart again."""
     apart = functools.partial(
-        re.sub, r"fma\.rn\.f32\s+(\S+), (\S+), (\S+), (\S+);", r"mul.f32 \1, \2, \3; add.f32 \1, \1, \4;"
+        re.sub,
+        r"fma\.rn\.f32\s+(\S+), (\S+), (\S+), (\S+);",
+        r"mul.f32 \1, \2, \3; add.f32 \1, \1, \4;",
     )
     x, y = (np.full((64, 8), value, np.float32) for value in (1 + 2**-12, 1 + 2**-11))
     with executing(fusing=fusing, edit=apart):
-        np.testing.assert_array_equal(jax.jit(places.as_kernel(lambda x, y: x * x - y))(x, y), expected)
+        np.testing.assert_array_equal(
+            jax.jit(places.as_kernel(lambda x, y: x * x - y))(x, y), expected
+        )

@@ -32,7 +32,8 @@ class Instruction:
     guard: str | None
     opcode: str
     operands: list[Operand]
-    # What is in scope: each label's place in the code, and the bytes in each register or family of registers.
+    # What is in scope: each label's place in the code, and the bytes in each register or family of
+    # registers.
     names: collections.ChainMap[str, int]
     site: str | None  # For inline PTX with a `// site:` comment, the source line that emitted it.
 
@@ -53,7 +54,10 @@ class Kernel:
 def parse(ptx: str) -> Kernel:
     ptx = calls.inlined(_NOISE.sub("", ptx))
     entry = _ENTRY.search(ptx)
-    parameters = {name: int(size or 0) for name, size in re.findall(r"(\w+_param_\d+)(?:\[(\d+)\])?", entry[2])}
+    parameters = {
+        name: int(size or 0)
+        for name, size in re.findall(r"(\w+_param_\d+)(?:\[(\d+)\])?", entry[2])
+    }
     constants = {
         name: bytes(map(int, values.split(","))).ljust(int(size), b"\0")
         for name, size, values in _CONSTANTS.findall(ptx[: entry.start()])
@@ -82,11 +86,16 @@ def parse(ptx: str) -> Kernel:
 def _declare(line: str, kernel: Kernel, names: collections.ChainMap[str, int]) -> None:
     if registers := re.fullmatch(r"\.reg\s*\.(?:pred|[a-z]+(\d+)(x2)?)\s+(.*)", line, re.DOTALL):
         size = int(registers[1] or 8) // 8 * (2 if registers[2] else 1)
-        names.update({re.sub(r"<\d+>", "<>", name.strip()): size for name in registers[3].split(",")})
+        names.update(
+            {re.sub(r"<\d+>", "<>", name.strip()): size for name in registers[3].split(",")}
+        )
     elif depot := re.fullmatch(r"\.local .*__local_depot0\[(\d+)\]", line):
         kernel.local_bytes = int(depot[1])
     else:
-        require(re.fullmatch(r"\.pragma .*|\.shared .*__dynamic_shmem__0", line), f"unknown declaration: {line}")
+        require(
+            re.fullmatch(r"\.pragma .*|\.shared .*__dynamic_shmem__0", line),
+            f"unknown declaration: {line}",
+        )
 
 
 def _operands(text: str) -> list[Operand]:

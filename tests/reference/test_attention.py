@@ -24,7 +24,15 @@ def test_every_step_comes_in_the_documented_order():
     q, k, v = qkv(np.float32, 1, 1, heads=1, kv_heads=1, size=4, batch=())
     sink, bias = np.float32([0.3]), np.float32([[[0.7]]])
     out, lse = reference.attention(
-        q, k, v, scale=2.0, soft_cap=1.5, bias=bias, score=lambda s, ix: s * 3, sinks=sink, return_lse=True
+        q,
+        k,
+        v,
+        scale=2.0,
+        soft_cap=1.5,
+        bias=bias,
+        score=lambda s, ix: s * 3,
+        sinks=sink,
+        return_lse=True,
     )
     logit = 3 * (1.5 * np.tanh(2 * np.vdot(q, k) / 1.5) + 0.7)
     np.testing.assert_allclose(lse, np.logaddexp(logit, 0.3), rtol=1e-5)
@@ -36,13 +44,25 @@ def test_callbacks_see_the_indices_of_each_logit():
     q_pos, kv_pos = np.arange(10).reshape(2, 5)[::-1], np.arange(7)[::-1]
 
     def score(s, ix):
-        return s + jnp.sin((ix.batch[0] + 2 * ix.head + 3 * ix.kv_head) * ix.kv + ix.q * ix.kv_pos + ix.q_pos * ix.kv)
+        return s + jnp.sin(
+            (ix.batch[0] + 2 * ix.head + 3 * ix.kv_head) * ix.kv
+            + ix.q * ix.kv_pos
+            + ix.q_pos * ix.kv
+        )
 
     b, h, i, j = np.indices((2, 4, 5, 7))
-    bias = np.sin((b + 2 * h + 3 * (h // 2)) * j + i * kv_pos[j] + q_pos[b, i] * j).astype(np.float32)
+    bias = np.sin((b + 2 * h + 3 * (h // 2)) * j + i * kv_pos[j] + q_pos[b, i] * j).astype(
+        np.float32
+    )
     ours = jax.jit(
         lambda: reference.attention(
-            q, k, v, score=score, mask=lambda ix: ix.kv != ix.q, q_positions=q_pos, kv_positions=kv_pos
+            q,
+            k,
+            v,
+            score=score,
+            mask=lambda ix: ix.kv != ix.q,
+            q_positions=q_pos,
+            kv_positions=kv_pos,
         )
     )()
     assert_close(ours, jax.jit(jax.nn.dot_product_attention)(q, k, v, bias, i != j))
@@ -50,11 +70,16 @@ def test_callbacks_see_the_indices_of_each_logit():
 
 def test_merging_parts_gives_the_whole():
     def in_parts(q, k, v):
-        parts = [reference.attention(q, k[:, keys], v[:, keys], return_lse=True) for keys in np.s_[:3, 3:3, 3:]]
+        parts = [
+            reference.attention(q, k[:, keys], v[:, keys], return_lse=True)
+            for keys in np.s_[:3, 3:3, 3:]
+        ]
         return reference.merge_attention(*zip(*parts, strict=True))
 
     arrays = qkv(np.float32, 5, 9, size=8)
-    whole = value_and_cotangents(lambda *arrays: reference.attention(*arrays, return_lse=True), *arrays)
+    whole = value_and_cotangents(
+        lambda *arrays: reference.attention(*arrays, return_lse=True), *arrays
+    )
     assert_close(value_and_cotangents(in_parts, *arrays), whole)
 
 
@@ -85,7 +110,10 @@ def test_pages_are_read_through_the_table():
     ],
 )
 def test_philox(counter, key, expected):
-    assert list(map(int, dropout.philox(jnp.asarray(np.uint32(key)), jnp.asarray(np.uint32(counter))))) == expected
+    assert (
+        list(map(int, dropout.philox(jnp.asarray(np.uint32(key)), jnp.asarray(np.uint32(counter)))))
+        == expected
+    )
 
 
 def test_dropout_keeps_its_share_independently():
@@ -98,6 +126,10 @@ def test_dropout_keeps_its_share_independently():
 def test_dropout_scales_what_it_keeps():
     q, v = normal(np.float32, 16, 2, 4) * 0, np.eye(16, dtype=np.float32)[:, None].repeat(2, axis=1)
     key = jax.random.key(1)
-    out = jax.jit(lambda: reference.attention(q, q, v, dropout_rate=0.5, dropout_key=key, dropout_broadcast=True))()
+    out = jax.jit(
+        lambda: reference.attention(
+            q, q, v, dropout_rate=0.5, dropout_key=key, dropout_broadcast=True
+        )
+    )()
     kept = jax.jit(lambda: dropout.kept(key, 0.5, (1, 16, 16)))()
     np.testing.assert_allclose(out, np.broadcast_to(kept[0][:, None] / 8, out.shape))

@@ -21,24 +21,46 @@ def test_plain_and_masked(op):
     hidden = {"sum": 0, "prod": 1, "min": jnp.inf, "argmin": jnp.inf}.get(op, -jnp.inf)
 
     def masked(x):
-        return theirs(x, 2, where=WHERE) if op in SOFTMAXES else theirs(jnp.where(WHERE, x, hidden), 2)
+        return (
+            theirs(x, 2, where=WHERE) if op in SOFTMAXES else theirs(jnp.where(WHERE, x, hidden), 2)
+        )
 
-    same(lambda x: (ours(x), ours(x, 1), ours(x, 2, where=WHERE)), lambda x: (theirs(x), theirs(x, 1), masked(x)), X)
+    same(
+        lambda x: (ours(x), ours(x, 1), ours(x, 2, where=WHERE)),
+        lambda x: (theirs(x), theirs(x, 1), masked(x)),
+        X,
+    )
 
 
 def test_weights_and_sign():
     def call(logsumexp):
         return lambda a, b: logsumexp(a, (0, 2), b, keepdims=True, return_sign=True)
 
-    same(call(reference.logsumexp), call(jax.nn.logsumexp), X, normal((1, 4, 5), seed=1) * coins((1, 4, 5)))
+    same(
+        call(reference.logsumexp),
+        call(jax.nn.logsumexp),
+        X,
+        normal((1, 4, 5), seed=1) * coins((1, 4, 5)),
+    )
 
 
 def test_positions_count_through_several_axes():
-    same(lambda x: reference.argmax(x, (2, 0)), lambda x: x.transpose(1, 0, 2).reshape(4, 15).argmax(1), X)
+    same(
+        lambda x: reference.argmax(x, (2, 0)),
+        lambda x: x.transpose(1, 0, 2).reshape(4, 15).argmax(1),
+        X,
+    )
 
 
 def test_callbacks_see_each_element_and_its_indices():
     def ours(x, w):
-        return reference.sum(x, 0, prologue=lambda x, ix: x * w[ix[2]]), reference.for_each(lambda x, ix: x + ix[1], x)
+        return reference.sum(x, 0, prologue=lambda x, ix: x * w[ix[2]]), reference.for_each(
+            lambda x, ix: x + ix[1], x
+        )
 
-    same(ours, lambda x, w: ((x * w[None, None]).sum(0), x + jnp.arange(4)[None, :, None]), X, normal(5))
+    same(
+        ours,
+        lambda x, w: ((x * w[None, None]).sum(0), x + jnp.arange(4)[None, :, None]),
+        X,
+        normal(5),
+    )

@@ -8,7 +8,16 @@ import numpy as np
 import pytest
 
 import tilemax
-from tests.helpers.rows import REDUCTIONS, SOFTMAXES, agree, assert_close, coins, input_for, normal, with_gradients
+from tests.helpers.rows import (
+    REDUCTIONS,
+    SOFTMAXES,
+    agree,
+    assert_close,
+    coins,
+    input_for,
+    normal,
+    with_gradients,
+)
 
 
 @pytest.mark.parametrize("op", SOFTMAXES + REDUCTIONS)
@@ -35,7 +44,9 @@ PROLOGUES = {
 
 
 @pytest.mark.parametrize("name", PROLOGUES)
-@pytest.mark.parametrize(("op", "axis"), [("softmax", -1), pytest.param("max", (0, 1), marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("op", "axis"), [("softmax", -1), pytest.param("max", (0, 1), marks=pytest.mark.slow)]
+)
 def test_kinds_of_prologue(name, op, axis, backend):
     def call(library, x, table):
         return getattr(library, op)(x, axis, prologue=lambda x, ix: PROLOGUES[name](x, ix, table))
@@ -55,7 +66,10 @@ def test_a_prologue_gets_float32_and_the_result_keeps_its_dtype(backend):
 def test_what_where_hides_reaches_no_captured_array(backend):
     def loss(scale, x):
         return tilemax.logsumexp(
-            x, where=np.array([True, True, False]), prologue=lambda x, ix: x * scale, backend=backend
+            x,
+            where=np.array([True, True, False]),
+            prologue=lambda x, ix: x * scale,
+            backend=backend,
         )
 
     derivatives = jax.jit(lambda x: (jax.grad(loss)(2.0, x), jax.hessian(loss)(2.0, x)))
@@ -66,15 +80,23 @@ def gelu(x, ix):
     return 0.5 * x * (1 + jax.lax.erf(x / math.sqrt(2)))
 
 
-@pytest.mark.parametrize(("shape", "dtype"), [((), jnp.float32), ((3, 1001), jnp.bfloat16), ((9, 1024), jnp.float32)])
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((), jnp.float32), ((3, 1001), jnp.bfloat16), ((9, 1024), jnp.float32)]
+)
 def test_exact_gelu(shape, dtype, backend):
     x = normal(shape, dtype, scale=2)
     actual = jax.jit(with_gradients(lambda x: tilemax.for_each(gelu, x, backend=backend)))(x)
-    wide = jax.jit(with_gradients(lambda x: jax.nn.gelu(x.astype(jnp.float32), approximate=False).astype(dtype)))(x)
+    wide = jax.jit(
+        with_gradients(
+            lambda x: jax.nn.gelu(x.astype(jnp.float32), approximate=False).astype(dtype)
+        )
+    )(x)
     assert_close(actual, wide)
 
 
-@pytest.mark.parametrize("shapes", [[(4, 72), (4, 72)], [(72,), (4, 72)], [(4, 1), (1, 67)], [(), (2, 3, 5)]])
+@pytest.mark.parametrize(
+    "shapes", [[(4, 72), (4, 72)], [(72,), (4, 72)], [(4, 1), (1, 67)], [(), (2, 3, 5)]]
+)
 def test_arrays_broadcast_together(shapes, backend):
     def fn(a, b, ix):
         return jnp.sin(a) * b + ix[0] * a - ix[-1] / 16
@@ -97,7 +119,9 @@ def test_integers_booleans_and_a_codebook(backend):
 
 
 def test_a_python_scalar_does_not_widen_the_result(backend):
-    result = tilemax.for_each(lambda x, y, ix: x * y, np.ones(3, jnp.bfloat16), 2.0, backend=backend)
+    result = tilemax.for_each(
+        lambda x, y, ix: x * y, np.ones(3, jnp.bfloat16), 2.0, backend=backend
+    )
     assert_close(result, np.full(3, 2, jnp.bfloat16))
 
 
@@ -113,7 +137,10 @@ def test_a_callback_that_no_kernel_can_run_is_refused_by_name(kernel_backend):
 @pytest.mark.parametrize("value", [-1e9, -3e38])
 def test_a_prologue_on_huge_equal_logits(value, backend):
     def call(x):
-        return [getattr(tilemax, op)(x, 1, prologue=lambda x, ix: 0.7 * x, backend=backend) for op in SOFTMAXES]
+        return [
+            getattr(tilemax, op)(x, 1, prologue=lambda x, ix: 0.7 * x, backend=backend)
+            for op in SOFTMAXES
+        ]
 
     run = jax.jit(with_gradients(call))
     assert_close(run(np.full((2, 128), value, np.float32)), run(np.zeros((2, 128), np.float32)))

@@ -6,7 +6,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tilemax
-from tests.helpers.rows import REDUCTIONS, SOFTMAXES, On, agree, assert_close, coins, input_for, normal, with_gradients
+from tests.helpers.rows import (
+    REDUCTIONS,
+    SOFTMAXES,
+    On,
+    agree,
+    assert_close,
+    coins,
+    input_for,
+    normal,
+    with_gradients,
+)
 from tilemax import reference
 from tilemax.kernels.rows.plan import problem
 
@@ -24,8 +34,14 @@ from tilemax.kernels.rows.plan import problem
 def test_rows_columns_and_several_axes(op, shape, axis, dtype, masked, backend):
     where = coins(shape) if masked else None
     x = input_for(op, shape, dtype)
-    tolerance = 2e-4 if op == "prod" else None  # One rounding for each of 40,000 factors, in another order.
-    agree(lambda library, x: getattr(library, op)(x, axis, where=where), backend, x, tolerance=tolerance)
+    # One rounding for each of 40,000 factors, in another order.
+    tolerance = 2e-4 if op == "prod" else None
+    agree(
+        lambda library, x: getattr(library, op)(x, axis, where=where),
+        backend,
+        x,
+        tolerance=tolerance,
+    )
 
 
 @pytest.mark.slow
@@ -33,24 +49,46 @@ def test_rows_columns_and_several_axes(op, shape, axis, dtype, masked, backend):
 @given(data=st.data())
 def test_random_shapes_axes_and_dtypes(data, backend):
     sizes = st.sampled_from([2, 3, 8, 1, 12, 33, 64, 131])
-    shape = tuple(data.draw(st.lists(sizes, min_size=1, max_size=4).filter(lambda shape: np.prod(shape) < 20000)))
+    shape = tuple(
+        data.draw(
+            st.lists(sizes, min_size=1, max_size=4).filter(lambda shape: np.prod(shape) < 20000)
+        )
+    )
     axes = tuple(data.draw(st.sets(st.integers(-len(shape), -1))))
     op = data.draw(st.sampled_from(REDUCTIONS + SOFTMAXES))
     x = input_for(op, shape, data.draw(st.sampled_from([jnp.float32, jnp.bfloat16, jnp.float16])))
-    where = coins([data.draw(st.sampled_from([size, 1])) for size in shape]) if data.draw(st.booleans()) else None
+    where = (
+        coins([data.draw(st.sampled_from([size, 1])) for size in shape])
+        if data.draw(st.booleans())
+        else None
+    )
     agree(lambda library, x: getattr(library, op)(x, axes, where=where), backend, x)
 
 
 @pytest.mark.parametrize(
     ("op", "value"),
-    [("logsumexp", -np.inf), ("sum", 0), ("prod", 1), ("max", -np.inf), ("min", np.inf), ("argmax", 0), ("argmin", 0)],
+    [
+        ("logsumexp", -np.inf),
+        ("sum", 0),
+        ("prod", 1),
+        ("max", -np.inf),
+        ("min", np.inf),
+        ("argmax", 0),
+        ("argmin", 0),
+    ],
 )
 def test_hidden_nans_and_emptied_rows(op, value, backend):
     where = coins((2, 40)) & np.array([[False], [True]])
     clean = input_for(op, (2, 40))
-    run = jax.jit(with_gradients(lambda x: getattr(tilemax, op)(x, 1, keepdims=True, where=where, backend=backend)))
+    run = jax.jit(
+        with_gradients(
+            lambda x: getattr(tilemax, op)(x, 1, keepdims=True, where=where, backend=backend)
+        )
+    )
     result, (gradient,) = run(np.where(where, clean, np.nan))
-    assert result.shape == (2, 1) and result[0, 0] == value and not np.asarray(gradient)[~where].any()
+    assert (
+        result.shape == (2, 1) and result[0, 0] == value and not np.asarray(gradient)[~where].any()
+    )
     assert_close((result, [gradient]), run(clean))
 
 
@@ -66,7 +104,11 @@ def test_nan_infinities_and_ties_as_in_numpy(op, backend):
     )
     x[0, 8], x[5, [600, 4500]], x[5, [30, 3000]] = -5, 2, 0.5
     with np.errstate(all="ignore"):
-        expected = np.log(np.exp(x.astype(np.float64)).sum(1)) if op == "logsumexp" else getattr(np, op)(x, 1)
+        expected = (
+            np.log(np.exp(x.astype(np.float64)).sum(1))
+            if op == "logsumexp"
+            else getattr(np, op)(x, 1)
+        )
     np.testing.assert_allclose(getattr(tilemax, op)(x, 1, backend=backend), expected, rtol=1e-6)
 
 
@@ -74,7 +116,9 @@ def test_ties_share_the_gradient(backend):
     x = np.zeros((2, 9000), np.float32)
     x[0, [1, 700, 8999, 4096]], x[1, 5] = 3, 1
     for op, sign in (("max", 1), ("min", -1)):
-        gradient = jax.jit(jax.grad(lambda x, op=op: getattr(tilemax, op)(x, 1, backend=backend).sum()))(sign * x)
+        gradient = jax.jit(
+            jax.grad(lambda x, op=op: getattr(tilemax, op)(x, 1, backend=backend).sum())
+        )(sign * x)
         np.testing.assert_array_equal(gradient, (x > 0) / np.array([[4], [1]]))
 
 
@@ -84,7 +128,15 @@ def test_the_first_visible_element_wins_a_row_of_minus_infinity(backend):
 
 def test_the_gradient_of_prod_is_the_product_of_the_others(backend):
     inf, nan = np.inf, np.nan
-    x = [[2, 0, 3], [0, 0, 3], [-inf, 2, -3], [inf, 0, 3], [nan, 2, 3], [1e-25, -1e-25, 2], [1e25, 1e25, -1e-3]]
+    x = [
+        [2, 0, 3],
+        [0, 0, 3],
+        [-inf, 2, -3],
+        [inf, 0, 3],
+        [nan, 2, 3],
+        [1e-25, -1e-25, 2],
+        [1e25, 1e25, -1e-3],
+    ]
     others = [
         [0, 6, 0],
         [0, 0, 0],
@@ -106,7 +158,13 @@ def test_16_bit_sums_are_made_in_float32(backend):
 @pytest.mark.parametrize("b_shape", [(3, 70), (70,), (2, 1, 1)])
 def test_logsumexp_with_weights_and_sign(b_shape, backend):
     a, b = normal((3, 70)), normal(b_shape, seed=1) * coins(b_shape)
-    agree(lambda library, a, b: library.logsumexp(a, -1, b, return_sign=True), backend, a, b, tolerance=1e-4)
+    agree(
+        lambda library, a, b: library.logsumexp(a, -1, b, return_sign=True),
+        backend,
+        a,
+        b,
+        tolerance=1e-4,
+    )
 
 
 def test_logsumexp_of_negative_and_zero_weights(backend):
@@ -115,7 +173,9 @@ def test_logsumexp_of_negative_and_zero_weights(backend):
 
 
 def test_logsumexp_gradient_of_huge_logits_sums_to_one(backend):
-    gradient = jax.grad(lambda x: tilemax.logsumexp(x, backend=backend))(np.full(128, -1e9, np.float32))
+    gradient = jax.grad(lambda x: tilemax.logsumexp(x, backend=backend))(
+        np.full(128, -1e9, np.float32)
+    )
     np.testing.assert_allclose(gradient, 1 / 128, rtol=1e-6)
 
 
@@ -133,8 +193,13 @@ def test_integers_and_booleans_follow_jnp(dtype):
 
     @jax.jit
     def run(x):
-        plain = [[getattr(library, op)(x, 1) for op in REDUCTIONS[1:]] for library in (tilemax, jnp)]
-        masked = [[getattr(library, op)(x, 1, where=where) for op in REDUCTIONS] for library in (tilemax, reference)]
+        plain = [
+            [getattr(library, op)(x, 1) for op in REDUCTIONS[1:]] for library in (tilemax, jnp)
+        ]
+        masked = [
+            [getattr(library, op)(x, 1, where=where) for op in REDUCTIONS]
+            for library in (tilemax, reference)
+        ]
         return plain, masked
 
     for actual, expected in run(x):
@@ -143,7 +208,11 @@ def test_integers_and_booleans_follow_jnp(dtype):
 
 def test_complex_numbers_follow_jax():
     x = normal((3, 5)) + 1j * normal((3, 5), seed=1)
-    pairs = [(tilemax.logsumexp, jax.nn.logsumexp), (tilemax.softmax, jax.nn.softmax), (tilemax.prod, jnp.prod)]
+    pairs = [
+        (tilemax.logsumexp, jax.nn.logsumexp),
+        (tilemax.softmax, jax.nn.softmax),
+        (tilemax.prod, jnp.prod),
+    ]
     for actual, expected in jax.jit(lambda x: [[f(x, 1) for f in pair] for pair in pairs])(x):
         np.testing.assert_allclose(actual, expected, rtol=1e-5)
     size, sign = tilemax.logsumexp(x, return_sign=True)
@@ -153,4 +222,8 @@ def test_complex_numbers_follow_jax():
 
 def test_rows_too_long_for_32_bit_positions_are_reduced_in_parts(kernel_backend, monkeypatch):
     monkeypatch.setattr(problem, "INDEX_LIMIT", 1000)
-    agree(lambda library, x: (library.logsumexp(x), library.max(x)), kernel_backend, normal((7, 5, 136)))
+    agree(
+        lambda library, x: (library.logsumexp(x), library.max(x)),
+        kernel_backend,
+        normal((7, 5, 136)),
+    )

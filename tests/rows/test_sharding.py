@@ -25,7 +25,9 @@ def test_sharded_rows_exchange_nothing(backend):
     assert not agree_when_sharded(call, backend, [normal(SHAPE), coins(SHAPE)], [ROWS, ROWS])
 
 
-@pytest.mark.parametrize("op", ["softmax", "log_softmax", *(op for op in REDUCTIONS if "min" not in op)])
+@pytest.mark.parametrize(
+    "op", ["softmax", "log_softmax", *(op for op in REDUCTIONS if "min" not in op)]
+)
 def test_a_sharded_reduced_axis_exchanges_only_statistics(op, backend):
     def call(library, x, where):
         return getattr(library, op)(x, 1, where=where)
@@ -36,8 +38,12 @@ def test_a_sharded_reduced_axis_exchanges_only_statistics(op, backend):
     assert sizes and max(sizes) <= SHAPE[0]
 
 
-@pytest.mark.parametrize(("op", "axis"), [("softmax", 1), ("max", None), ("argmin", None), ("sum", 0)])
-@pytest.mark.parametrize("specs", [[P(), P()], [P("data"), P("model")]], ids=["replicated", "sharded"])
+@pytest.mark.parametrize(
+    ("op", "axis"), [("softmax", 1), ("max", None), ("argmin", None), ("sum", 0)]
+)
+@pytest.mark.parametrize(
+    "specs", [[P(), P()], [P("data"), P("model")]], ids=["replicated", "sharded"]
+)
 def test_captured_arrays_are_read_at_global_indices(op, axis, specs, backend):
     def call(library, x, scale, shift):
         return getattr(library, op)(x, axis, prologue=lambda x, ix: x * scale[ix[0]] + shift[ix[1]])
@@ -59,16 +65,25 @@ def test_vmap_over_a_sharded_axis(backend):
 def test_inside_shard_map_with_its_checks_on(backend):
     def call(library, x, shift):
         softmax = library.softmax(x, prologue=lambda x, ix: x + shift[ix[1]])
-        return softmax, library.logsumexp(x, 1, keepdims=True), library.for_each(lambda x, y, ix: x * y, x, shift)
+        return (
+            softmax,
+            library.logsumexp(x, 1, keepdims=True),
+            library.for_each(lambda x, y, ix: x * y, x, shift),
+        )
 
     def wrap(f):
         return jax.shard_map(f, in_specs=(ROWS, P()), out_specs=ROWS)
 
-    assert max(agree_when_sharded(call, backend, [normal(SHAPE), normal(200)], [ROWS, P()], wrap=wrap)) == SHAPE[1]
+    assert (
+        max(agree_when_sharded(call, backend, [normal(SHAPE), normal(200)], [ROWS, P()], wrap=wrap))
+        == SHAPE[1]
+    )
 
 
 def test_the_sharded_kernels_lower_for_cuda():
     x = jax.ShapeDtypeStruct((64, 50258), jnp.bfloat16, sharding=NamedSharding(mesh(), BOTH))
-    gradient = jax.jit(jax.grad(lambda x: tilemax.log_softmax(x, backend="pallas").astype(jnp.float32).sum()))
+    gradient = jax.jit(
+        jax.grad(lambda x: tilemax.log_softmax(x, backend="pallas").astype(jnp.float32).sum())
+    )
     text = gradient.trace(x).lower(lowering_platforms=("cuda",)).as_text()
     assert "mosaic_gpu" in text and "tensor<32x25129xbf16>" in text and "all_gather" not in text

@@ -27,10 +27,16 @@ def test_any_length(op, shape, dtype, backend):
     agree(lambda library, x: getattr(library, op)(x), backend, normal(shape, dtype, scale=2))
 
 
-@pytest.mark.parametrize(("shape", "axis"), [((100, 24), 0), ((2, 700, 5), 1), ((3, 7, 8), (0, 2)), ((4, 6), None)])
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((100, 24), 0), ((2, 700, 5), 1), ((3, 7, 8), (0, 2)), ((4, 6), None)]
+)
 def test_any_axis_with_a_mask(shape, axis, backend):
     where = coins(shape)
-    agree(lambda library, x: [getattr(library, op)(x, axis, where) for op in SOFTMAXES], backend, normal(shape))
+    agree(
+        lambda library, x: [getattr(library, op)(x, axis, where) for op in SOFTMAXES],
+        backend,
+        normal(shape),
+    )
 
 
 def test_parts_of_a_row_that_see_only_minus_infinity(backend):
@@ -63,7 +69,9 @@ def test_a_row_that_where_empties(op, value, backend):
 
 @pytest.mark.parametrize("value", [-1e9, np.finfo(np.float32).min, np.finfo(np.float32).max])
 def test_huge_equal_logits_are_uniform(value, backend):
-    both = jax.jit(with_gradients(lambda x: [getattr(tilemax, op)(x, backend=backend) for op in SOFTMAXES]))
+    both = jax.jit(
+        with_gradients(lambda x: [getattr(tilemax, op)(x, backend=backend) for op in SOFTMAXES])
+    )
     huge, zero = both(np.full((2, 128), value, np.float32)), both(np.zeros((2, 128), np.float32))
     assert_close(huge, zero)
     np.testing.assert_allclose(huge[0][0], 1 / 128, rtol=1e-6)
@@ -99,4 +107,6 @@ def test_a_cpu_makes_no_more_loops_than_for_jax(op):
 def test_the_comparison_sees_the_small_probabilities(dtype):
     right = np.asarray(jax.nn.softmax(normal((2, 8192), scale=4))).astype(dtype)
     with pytest.raises(AssertionError, match="Not equal"):
-        assert_close(np.where(right < np.quantile(np.float32(right), 0.25), 0, right).astype(dtype), right)
+        assert_close(
+            np.where(right < np.quantile(np.float32(right), 0.25), 0, right).astype(dtype), right
+        )

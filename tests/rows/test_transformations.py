@@ -9,7 +9,16 @@ import numpy as np
 import pytest
 
 import tilemax
-from tests.helpers.rows import REDUCTIONS, SOFTMAXES, On, agree, assert_close, coins, normal, with_gradients
+from tests.helpers.rows import (
+    REDUCTIONS,
+    SOFTMAXES,
+    On,
+    agree,
+    assert_close,
+    coins,
+    normal,
+    with_gradients,
+)
 from tilemax import reference
 from tilemax.kernels.mosaic import launch
 
@@ -19,43 +28,73 @@ WHERE, LABELS = coins((4, 6)), np.int32([0, 5, 2, 3])
 
 
 def along_rows(op):
-    return lambda library, x, w: getattr(library, op)(x, 1, where=WHERE, prologue=lambda x, ix: x * w[ix[1]])
+    return lambda library, x, w: getattr(library, op)(
+        x, 1, where=WHERE, prologue=lambda x, ix: x * w[ix[1]]
+    )
 
 
 # Each takes `x` of shape (4, 6) and `w` of shape (6,).
 CALLS = {op: along_rows(op) for op in SOFTMAXES + REDUCTIONS} | {
-    "for_each": lambda library, x, w: library.for_each(lambda x, ix: jnp.sin(x) * w[(ix[0] + ix[1]) % 6], x),
+    "for_each": lambda library, x, w: library.for_each(
+        lambda x, ix: jnp.sin(x) * w[(ix[0] + ix[1]) % 6], x
+    ),
     "cross_entropy": lambda library, x, w: library.cross_entropy(
-        x, LABELS, where=WHERE[:, 0], temperature=jnp.exp(w[0]), label_smoothing=0.1, aux=["entropy"]
+        x,
+        LABELS,
+        where=WHERE[:, 0],
+        temperature=jnp.exp(w[0]),
+        label_smoothing=0.1,
+        aux=["entropy"],
     ),
     "linear_cross_entropy": lambda library, x, w: library.linear_cross_entropy(
         x, jnp.outer(w, jnp.cos(w)), LABELS % 5, bias=w, vocab_size=5, z_loss=0.1
     ),
 }
 X, W = normal((4, 6)), normal(6, seed=1)
-SOME = ["softmax", *(pytest.param(x, marks=pytest.mark.slow) for x in ["max", "for_each", "linear_cross_entropy"])]
+SOME = [
+    "softmax",
+    *(pytest.param(x, marks=pytest.mark.slow) for x in ["max", "for_each", "linear_cross_entropy"]),
+]
 
 
 def transformed(transform, op, backend, *args):
     """Like `agree`, for a transformation that has no gradient to check."""
-    functions = [transform(functools.partial(CALLS[op], library)) for library in (On(backend), reference)]
+    functions = [
+        transform(functools.partial(CALLS[op], library)) for library in (On(backend), reference)
+    ]
     assert_close(*jax.jit(lambda *args: [f(*args) for f in functions])(*args), tolerance=1e-4)
 
 
 def scalar(f):
-    return lambda *args: sum(jnp.sin(jnp.where(jnp.isfinite(y), y, 0)).sum() for y in jax.tree.leaves(f(*args)))
+    return lambda *args: sum(
+        jnp.sin(jnp.where(jnp.isfinite(y), y, 0)).sum() for y in jax.tree.leaves(f(*args))
+    )
 
 
 @pytest.mark.parametrize("op", SOME)
 @pytest.mark.parametrize("in_axes", [(2, None), (None, 0)])
 def test_gradient_of_vmap(op, in_axes, backend):
-    x, w = X if in_axes[0] is None else normal((4, 6, 3)), W if in_axes[1] is None else normal((3, 6))
-    agree(lambda library, x, w: jax.vmap(functools.partial(CALLS[op], library), in_axes)(x, w), backend, x, w)
+    x, w = (
+        X if in_axes[0] is None else normal((4, 6, 3)),
+        W if in_axes[1] is None else normal((3, 6)),
+    )
+    agree(
+        lambda library, x, w: jax.vmap(functools.partial(CALLS[op], library), in_axes)(x, w),
+        backend,
+        x,
+        w,
+    )
 
 
 @pytest.mark.parametrize("op", SOME)
 def test_vmap_of_gradient(op, backend):
-    transformed(lambda f: jax.vmap(jax.grad(scalar(f), (0, 1)), (0, None)), op, backend, normal((3, 4, 6)), W)
+    transformed(
+        lambda f: jax.vmap(jax.grad(scalar(f), (0, 1)), (0, None)),
+        op,
+        backend,
+        normal((3, 4, 6)),
+        W,
+    )
 
 
 def test_vmap_over_masks_and_labels(backend):
@@ -83,7 +122,9 @@ def test_scan_of_checkpoint(op, backend):
 @pytest.mark.parametrize("op", [op for op in CALLS if op not in ("min", "argmin")])
 def test_forward_mode(op, kernel_backend):
     def push(f):
-        return lambda x, w: [y for y in jax.tree.leaves(jax.jvp(f, (x, w), (x + 1, w - 1))) if y.dtype != jax.float0]
+        return lambda x, w: [
+            y for y in jax.tree.leaves(jax.jvp(f, (x, w), (x + 1, w - 1))) if y.dtype != jax.float0
+        ]
 
     transformed(push, op, kernel_backend, X, W)
 
@@ -92,7 +133,10 @@ def test_forward_mode(op, kernel_backend):
 @pytest.mark.parametrize("op", ["softmax", "logsumexp", "for_each", "linear_cross_entropy"])
 def test_second_derivatives(op, kernel_backend):
     def both(f):
-        return lambda x, w: (jax.hessian(scalar(f), 1)(x, w), jax.grad(scalar(jax.grad(scalar(f))), 1)(x, w))
+        return lambda x, w: (
+            jax.hessian(scalar(f), 1)(x, w),
+            jax.grad(scalar(jax.grad(scalar(f))), 1)(x, w),
+        )
 
     transformed(both, op, kernel_backend, X, W)
 
@@ -105,7 +149,9 @@ def everything(library, x, w):
 def test_x64_and_strict_promotion_change_nothing(backend):
     expected = jax.jit(with_gradients(functools.partial(everything, reference)))(X, W)
     with jax.enable_x64(True), jax.numpy_dtype_promotion("strict"):
-        assert_close(jax.jit(with_gradients(functools.partial(everything, On(backend))))(X, W), expected)
+        assert_close(
+            jax.jit(with_gradients(functools.partial(everything, On(backend))))(X, W), expected
+        )
 
 
 @pytest.mark.slow
@@ -117,9 +163,9 @@ def test_float64_stays_float64():
 @pytest.mark.slow
 def test_every_operation_lowers_for_cuda():
     traced = jax.jit(with_gradients(functools.partial(everything, On("pallas")))).trace(X, W)
-    assert traced.lower(lowering_platforms=("cuda",)).as_text().count("custom_call @mosaic_gpu") >= 2 * len(
-        SOFTMAXES + REDUCTIONS
-    )
+    assert traced.lower(lowering_platforms=("cuda",)).as_text().count(
+        "custom_call @mosaic_gpu"
+    ) >= 2 * len(SOFTMAXES + REDUCTIONS)
 
 
 def test_explain_names_each_operation_and_its_tiles():
@@ -127,7 +173,11 @@ def test_explain_names_each_operation_and_its_tiles():
         return tilemax.sum(tilemax.softmax(x)), tilemax.argmax(x.astype(jnp.int32))
 
     records = tilemax.explain(model, jax.ShapeDtypeStruct((64, 131072), jnp.bfloat16), gpu="sm_90")
-    assert [(x.op, x.backend) for x in records] == [("softmax", "pallas"), ("sum", "pallas"), ("argmax", "xla")]
+    assert [(x.op, x.backend) for x in records] == [
+        ("softmax", "pallas"),
+        ("sum", "pallas"),
+        ("argmax", "xla"),
+    ]
     assert records[0].tiles.cluster > 1 and records[1].tiles.splits >= 132
 
 

@@ -19,7 +19,11 @@ def test_reductions(line, axis, dtype, place):
     results = place(lambda x: {kind: getattr(tile, f"{line}_{kind}")(x) for kind in KINDS})(x)
     wide = x.astype(np.float64)
     assert_close(
-        results, {kind: getattr(np, kind)(wide, axis).astype(np.int32 if "arg" in kind else dtype) for kind in KINDS}
+        results,
+        {
+            kind: getattr(np, kind)(wide, axis).astype(np.int32 if "arg" in kind else dtype)
+            for kind in KINDS
+        },
     )
 
 
@@ -30,18 +34,23 @@ def test_the_first_nan_is_the_extremum():
 
 def test_softmax(place):
     def both(library):
-        return lambda x: [getattr(library, op)(x, axis) for op in ("softmax", "log_softmax") for axis in (0, 1)]
+        return lambda x: [
+            getattr(library, op)(x, axis) for op in ("softmax", "log_softmax") for axis in (0, 1)
+        ]
 
     x = normal(SHAPE, scale=3)
     x[3], x[:, 5] = -1e9, -1e9
     x[3, 7] = -np.inf
     actual, expected = place(both(tile))(x), jax.jit(both(jax.nn))(x)
     np.testing.assert_allclose(actual[:2], expected[:2], rtol=1e-5)
-    np.testing.assert_allclose(actual[2:], expected[2:], rtol=1e-5, atol=1e-6)  # The logarithms of numbers near 1.
+    # The logarithms of numbers near 1.
+    np.testing.assert_allclose(actual[2:], expected[2:], rtol=1e-5, atol=1e-6)
 
 
 def test_softmax_of_an_ordinary_array_is_differentiable():
-    assert_close(*(jax.jit(with_gradients(f))(normal((3, 5))) for f in (tile.softmax, jax.nn.softmax)))
+    assert_close(
+        *(jax.jit(with_gradients(f))(normal((3, 5))) for f in (tile.softmax, jax.nn.softmax))
+    )
 
 
 def test_expansions(place):
@@ -53,14 +62,23 @@ def test_expansions(place):
     x = normal(SHAPE)
     x[3], x[:, 5] = -np.inf, -np.inf
     maxima = [np.broadcast_to(x.max(axis, keepdims=True), SHAPE) for axis in (1, 0)]
-    assert_close(place(expand)(x), (*maxima, *(np.exp(x - np.where(v == -np.inf, 0, v)) for v in maxima)))
+    assert_close(
+        place(expand)(x), (*maxima, *(np.exp(x - np.where(v == -np.inf, 0, v)) for v in maxima))
+    )
 
 
 def test_partial_tiles(place):
-    parts = {"add": (np.add, 0), "mul": (np.multiply, 1), "max": (np.maximum, -np.inf), "min": (np.minimum, np.inf)}
+    parts = {
+        "add": (np.add, 0),
+        "mul": (np.multiply, 1),
+        "max": (np.maximum, -np.inf),
+        "min": (np.minimum, np.inf),
+    }
 
     def combine(a, b):
-        results = {name: getattr(tile, f"part_{name}")(a, (40, 9), b, (jnp.int32(7), 50)) for name in parts}
+        results = {
+            name: getattr(tile, f"part_{name}")(a, (40, 9), b, (jnp.int32(7), 50)) for name in parts
+        }
         return results | {"fillpad": tile.fillpad(a, (40, 9), -2)}
 
     a, b = np.full((2, *SHAPE), np.nan, np.float32)
@@ -69,7 +87,9 @@ def test_partial_tiles(place):
     np.testing.assert_array_equal(results["fillpad"], np.nan_to_num(a, nan=-2))
     for name, (function, neither) in parts.items():
         expected = np.where(np.isnan(a), b, np.where(np.isnan(b), a, function(a, b)))
-        np.testing.assert_array_equal(results[name], np.where(np.isnan(expected), neither, expected))
+        np.testing.assert_array_equal(
+            results[name], np.where(np.isnan(expected), neither, expected)
+        )
 
 
 def test_online_softmax(place):
@@ -83,11 +103,14 @@ def test_online_softmax(place):
     tiles[:, 0], a[1], tiles[:, 2] = -np.inf, -np.inf, np.finfo(np.float32).min
     lse, weights = place(stream)(a, b, c)
     np.testing.assert_allclose(lse, jax.nn.logsumexp(0.5 * np.concatenate(tiles, 1), 1), rtol=1e-6)
-    np.testing.assert_allclose(weights[1:], np.exp(0.5 * (a[1:] - tiles[:2, 1:].max((0, 2))[:, None])), rtol=1e-5)
+    np.testing.assert_allclose(
+        weights[1:], np.exp(0.5 * (a[1:] - tiles[:2, 1:].max((0, 2))[:, None])), rtol=1e-5
+    )
     assert not weights[0].any()
 
 
-# From kat_vectors in Random123, by D. E. Shaw Research: the rounds, then the counter, the key and the result.
+# From kat_vectors in Random123, by D. E. Shaw Research: the rounds, then the counter, the key and
+# the result.
 KNOWN_ANSWERS = {
     10: [
         "00000000 00000000 00000000 00000000 00000000 00000000 6627e8d5 e169c58d bc57ac4c 9b00dbd8",
@@ -108,7 +131,9 @@ def test_philox(rounds, place):
     tiles = [np.resize(column, (64, 8)) for column in words.T]
     actual = place(lambda *given: tile.philox(given[4:], given[:4], rounds=rounds))(*tiles[:6])
     np.testing.assert_array_equal(actual, tiles[6:])
-    assert tile.philox(words[1, 4:6].tolist(), words[1, :4].tolist(), rounds=rounds) == tuple(words[1, 6:])
+    assert tile.philox(words[1, 4:6].tolist(), words[1, :4].tolist(), rounds=rounds) == tuple(
+        words[1, 6:]
+    )
 
 
 @pytest.mark.parametrize(
@@ -117,7 +142,10 @@ def test_philox(rounds, place):
         (lambda x: tile.row_sum(x[0]), r"x must be a tile with 2 axes, got shape \(3,\)"),
         (lambda x: tile.softmax(x, 2), "axis must be 0 or 1"),
         (lambda x: tile.row_expand(x[0], x), r"v must have shape \(2,\), one value for each row"),
-        (lambda x: tile.fillpad(x, 2, 0), "valid_shape must be a count of rows and a count of columns"),
+        (
+            lambda x: tile.fillpad(x, 2, 0),
+            "valid_shape must be a count of rows and a count of columns",
+        ),
         (lambda x: tile.part_add(x, (1, 1), x.T, (1, 1)), "a and b must be alike"),
         (lambda x: tile.cast(x, jnp.int8, "nearest"), "mode must be one of"),
         (lambda x: tile.philox([1], [1, 2, 3, 4]), "key must have 2 words"),

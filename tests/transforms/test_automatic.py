@@ -37,7 +37,9 @@ ROW_ARRAYS = normal("f", ROWS, COLUMNS), normal("f", ROWS), normal("f", COLUMNS)
 ROW_SPECS = BOTH, P("data"), P("model")
 
 
-@pytest.mark.parametrize(("kind", "backend"), [("auto", "interpret"), ("plain", "xla"), ("mixed", "xla")])
+@pytest.mark.parametrize(
+    ("kind", "backend"), [("auto", "interpret"), ("plain", "xla"), ("mixed", "xla")]
+)
 def test_rows_exchange_only_statistics(kind, backend):
     moved = agree(rows, backend, ROW_ARRAYS, ROW_SPECS, kind)
     assert kinds(moved) == {"all-reduce"} and max(size for _, size in moved) <= COLUMNS
@@ -46,10 +48,19 @@ def test_rows_exchange_only_statistics(kind, backend):
 @pytest.mark.parametrize("kind", ["explicit", "auto"])
 def test_a_prologue_reads_sharded_matrices_where_they_lie(kind):
     def call(library, x, bias, by_kind, ids):
-        return library.softmax(x, prologue=lambda x, ix: x + bias[ix[0], ix[1]] + by_kind[ix[0], ids[ix[1]]])
+        return library.softmax(
+            x, prologue=lambda x, ix: x + bias[ix[0], ix[1]] + by_kind[ix[0], ids[ix[1]]]
+        )
 
-    arrays = normal("f", 4, 16), normal("f", 4, 16, seed=1), normal("f", 4, 3), np.arange(16, dtype=np.int32) % 3
-    assert kinds(agree(call, "interpret", arrays, [BOTH, BOTH, P("data"), P("model")], kind)) == {"all-reduce"}
+    arrays = (
+        normal("f", 4, 16),
+        normal("f", 4, 16, seed=1),
+        normal("f", 4, 3),
+        np.arange(16, dtype=np.int32) % 3,
+    )
+    assert kinds(agree(call, "interpret", arrays, [BOTH, BOTH, P("data"), P("model")], kind)) == {
+        "all-reduce"
+    }
 
 
 def test_indices_stay_global_when_tracing_saw_no_mesh(monkeypatch):
@@ -65,15 +76,24 @@ def test_a_sharded_vocabulary_beside_a_manual_axis():
     def wrap(f):
         return jax.shard_map(f, in_specs=P("model"), out_specs=P("model"), axis_names={"model"})
 
-    assert set(agree(call, "xla", ROW_ARRAYS[:1], [P("model", "data")], "auto", wrap=wrap)) == {("all-reduce", ROWS)}
+    assert set(agree(call, "xla", ROW_ARRAYS[:1], [P("model", "data")], "auto", wrap=wrap)) == {
+        ("all-reduce", ROWS)
+    }
 
 
 @pytest.mark.parametrize(("kind", "backend"), [("auto", "xla"), ("unseen", "interpret")])
 def test_losses_never_move_logits(kind, backend):
     def call(library, hidden, weight, logits, labels):
-        return library.linear_cross_entropy(hidden, weight, labels, z_loss=0.1), library.cross_entropy(logits, labels)
+        return library.linear_cross_entropy(
+            hidden, weight, labels, z_loss=0.1
+        ), library.cross_entropy(logits, labels)
 
-    arrays = normal("f", ROWS, 6), normal("f", 6, COLUMNS), ROW_ARRAYS[0], np.arange(ROWS, dtype=np.int32) * 27
+    arrays = (
+        normal("f", ROWS, 6),
+        normal("f", 6, COLUMNS),
+        ROW_ARRAYS[0],
+        np.arange(ROWS, dtype=np.int32) * 27,
+    )
     moved = agree(call, backend, arrays, [P("data"), P(None, "model"), BOTH, P("data")], kind)
     assert set(moved) == {("all-reduce", size) for size in (ROWS, ROWS // 2 * 6, 6 * COLUMNS // 2)}
 
@@ -93,7 +113,9 @@ def lowered(sharding, **options):
 
 
 def test_one_device_gets_no_placeholder():
-    assert "TilemaxPartitioning" not in lowered(NamedSharding(mesh("auto", (1, 1)), HEADS)).as_text()
+    assert (
+        "TilemaxPartitioning" not in lowered(NamedSharding(mesh("auto", (1, 1)), HEADS)).as_text()
+    )
     assert "TilemaxPartitioning" not in lowered(None).as_text()
 
 
@@ -120,10 +142,14 @@ def test_a_shard_is_traced_with_the_callers_settings():
     exponentials = np.exp(np.asarray(wide))
     program = program.compile()
     with jax.enable_x64():
-        np.testing.assert_allclose(program(wide), exponentials / exponentials.sum(1, keepdims=True), rtol=1e-13)
+        np.testing.assert_allclose(
+            program(wide), exponentials / exponentials.sum(1, keepdims=True), rtol=1e-13
+        )
 
 
-@pytest.mark.parametrize("spec", [P(("b", "a"), "c"), P(None, ("c", "a", "b")), P("b", None), P(("a", "b"), None), P()])
+@pytest.mark.parametrize(
+    "spec", [P(("b", "a"), "c"), P(None, ("c", "a", "b")), P("b", None), P(("a", "b"), None), P()]
+)
 def test_tilings_survive_a_mesh_that_shows_none_of_their_axes(spec):
     given = tilings.from_specs(
         jax.sharding.AbstractMesh((2, 3, 4), ("a", "b", "c")), [P(*spec, *[None] * (2 - len(spec)))]

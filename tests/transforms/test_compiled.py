@@ -25,4 +25,7 @@ def test_the_rings_transfers_are_in_flight_while_it_computes(schedules):
     assert [events for events in inner if events != ["mosaic_gpu"]] == [overlapped] * 2
     # The last step of each pass. Only the gradients' way home is left in the open.
     assert main[:4] == ["conditional", *overlapped]
-    assert main[4:] in (["collective-permute"], ["collective-permute-start", "collective-permute-done"])
+    assert main[4:] in (
+        ["collective-permute"],
+        ["collective-permute-start", "collective-permute-done"],
+    )

@@ -23,24 +23,60 @@ def undefined_where_hidden(s, ix):
 
 # The arrays start with the batch. Some rows are hidden altogether.
 CALLS = {
-    "softmax": (lambda x, w: tilemax.softmax(x, where=w, prologue=lambda x, i: x + jnp.log(GATE[i[1]])), X, WHERE),
+    "softmax": (
+        lambda x, w: tilemax.softmax(x, where=w, prologue=lambda x, i: x + jnp.log(GATE[i[1]])),
+        X,
+        WHERE,
+    ),
     "logsumexp": (lambda x: tilemax.logsumexp(x, 1, b=x, return_sign=True)[0], X),
-    "reductions": (lambda x: [f(x) for f in (tilemax.sum, tilemax.prod, tilemax.max, tilemax.argmin)], X),
-    "for_each": (lambda x: tilemax.for_each(lambda x, i: x * GATE[i[1]], tilemax.log_softmax(x)), X),
-    "cross_entropy": (lambda x, labels: tilemax.cross_entropy(x, labels, soft_cap=3.0, z_loss=0.1), X, LENGTHS),
+    "reductions": (
+        lambda x: [f(x) for f in (tilemax.sum, tilemax.prod, tilemax.max, tilemax.argmin)],
+        X,
+    ),
+    "for_each": (
+        lambda x: tilemax.for_each(lambda x, i: x * GATE[i[1]], tilemax.log_softmax(x)),
+        X,
+    ),
+    "cross_entropy": (
+        lambda x, labels: tilemax.cross_entropy(x, labels, soft_cap=3.0, z_loss=0.1),
+        X,
+        LENGTHS,
+    ),
     "linear": (lambda x, labels: tilemax.linear_cross_entropy(x, WEIGHT, labels), X, LENGTHS),
-    "score": (lambda q: tilemax.attention(q, q, q, mask=masks.causal(), score=undefined_where_hidden), Q),
+    "score": (
+        lambda q: tilemax.attention(q, q, q, mask=masks.causal(), score=undefined_where_hidden),
+        Q,
+    ),
     "documents": (
         lambda q, ids: tilemax.attention(
-            q, q, q, mask=masks.segments(ids, pad_id=0), dropout_rate=0.1, dropout_key=jax.random.clone(KEY)
+            q,
+            q,
+            q,
+            mask=masks.segments(ids, pad_id=0),
+            dropout_rate=0.1,
+            dropout_key=jax.random.clone(KEY),
         ),
         Q,
         jnp.array([[1, 1, 2, 2, 2, 0]] * 2),
     ),
-    "drop_in": (lambda q, n: tilemax.dot_product_attention(q, q, q, key_value_seq_lengths=n), Q, LENGTHS),
+    "drop_in": (
+        lambda q, n: tilemax.dot_product_attention(q, q, q, key_value_seq_lengths=n),
+        Q,
+        LENGTHS,
+    ),
     "merge": (lambda q, lse: tilemax.merge_attention([q, q], [lse, lse]), Q, Q[..., 0].astype("f")),
-    "paged": (lambda table, q, n: tilemax.paged_attention(q, PAGES, PAGES, table, n), TABLE, Q, LENGTHS),
-    "append": (lambda table, q, n: tilemax.append_to_pages(PAGES, PAGES, table, n, q, q), TABLE, Q, LENGTHS),
+    "paged": (
+        lambda table, q, n: tilemax.paged_attention(q, PAGES, PAGES, table, n),
+        TABLE,
+        Q,
+        LENGTHS,
+    ),
+    "append": (
+        lambda table, q, n: tilemax.append_to_pages(PAGES, PAGES, table, n, q, q),
+        TABLE,
+        Q,
+        LENGTHS,
+    ),
 }
 
 
@@ -98,11 +134,15 @@ def test_a_real_nan_is_reported_with_the_function_that_gave_it():
 
 def exported(fn, *arrays):
     (batch,) = jax.export.symbolic_shape("b")
-    return jax.export.export(jax.jit(fn))(*(jax.ShapeDtypeStruct((batch, *x.shape[1:]), x.dtype) for x in arrays))
+    return jax.export.export(jax.jit(fn))(
+        *(jax.ShapeDtypeStruct((batch, *x.shape[1:]), x.dtype) for x in arrays)
+    )
 
 
 LONG = jnp.asarray(normal(bf16, 2, 600, 1, 8)), jnp.arange(600)[None] // jnp.array([[100], [250]])
-EXPORTED = CALLS | {"long": (lambda q, ids: tilemax.attention(q, q, q, mask=masks.segments(ids)), *LONG)}
+EXPORTED = CALLS | {
+    "long": (lambda q, ids: tilemax.attention(q, q, q, mask=masks.segments(ids)), *LONG)
+}
 
 
 @pytest.mark.parametrize("name", EXPORTED)
@@ -110,12 +150,17 @@ def test_export_with_a_symbolic_batch(name):
     fn, *arrays = EXPORTED[name]
     with tilemax.use_backend("xla"):
         program = exported(with_gradient(fn), *arrays)
-        results, expected = quick_jit(lambda *arrays: (program.call(*arrays), with_gradient(fn)(*arrays)))(*arrays)
+        results, expected = quick_jit(
+            lambda *arrays: (program.call(*arrays), with_gradient(fn)(*arrays))
+        )(*arrays)
     for x, y in zip(jax.tree.leaves(results), jax.tree.leaves(expected), strict=True):
         np.testing.assert_allclose(np.float32(x), np.float32(y), rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["softmax", "score"])
 def test_no_kernel_takes_a_symbolic_shape(name):
-    with tilemax.use_backend("pallas"), pytest.raises(ValueError, match=r"shape \(b, .*\) is symbolic"):
+    with (
+        tilemax.use_backend("pallas"),
+        pytest.raises(ValueError, match=r"shape \(b, .*\) is symbolic"),
+    ):
         exported(*CALLS[name])

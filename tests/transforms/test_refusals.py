@@ -14,7 +14,10 @@ from tilemax.kernels.dispatch import backends
 ARRAYS = qkv("f", 8, 8, kv_heads=2, size=8, batch=(2,))
 SHARDINGS = [
     ([P(None, "model"), P(), P()], "query axis is sharded over mesh axis 'model'.*ring_attention"),
-    ([P(), P(None, "data"), P(None, "data")], "key axis is sharded over mesh axis 'data'.*ring_attention"),
+    (
+        [P(), P(None, "data"), P(None, "data")],
+        "key axis is sharded over mesh axis 'data'.*ring_attention",
+    ),
     (
         [P(None, None, None, "model")] * 3,
         "feature axis is sharded over mesh axis 'model'.*shard the batch or the heads",
@@ -45,23 +48,45 @@ def test_automatic_axes_warn_once_and_stay_right(specs, message):
 
 
 def test_a_bias_that_is_sharded_along_the_keys():
-    with pytest.warns(tilemax.FallbackWarning, match="key axis of a mask, bias or captured array.*'model'.*gathered"):
-        agree(attend, "xla", (*ARRAYS, normal("f", 1, 1, 8, 8)), [*[P()] * 3, P(None, None, None, "model")], "explicit")
+    with pytest.warns(
+        tilemax.FallbackWarning,
+        match="key axis of a mask, bias or captured array.*'model'.*gathered",
+    ):
+        agree(
+            attend,
+            "xla",
+            (*ARRAYS, normal("f", 1, 1, 8, 8)),
+            [*[P()] * 3, P(None, None, None, "model")],
+            "explicit",
+        )
 
 
 def test_heads_that_the_devices_do_not_divide():
     def call(library, *arrays):
         heads = NamedSharding(mesh("auto"), P(None, None, ("data", "model")))
-        place = (lambda x: jax.lax.with_sharding_constraint(x, heads)) if library is tilemax else (lambda x: x)
+        place = (
+            (lambda x: jax.lax.with_sharding_constraint(x, heads))
+            if library is tilemax
+            else (lambda x: x)
+        )
         return library.attention(*map(place, arrays))
 
     with pytest.warns(tilemax.FallbackWarning, match="head axis is unevenly sharded.*pad it"):
-        agree(call, "xla", qkv("f", 8, 8, heads=5, kv_heads=5, size=8), [P()] * 3, "auto", gradients=False)
+        agree(
+            call,
+            "xla",
+            qkv("f", 8, 8, heads=5, kv_heads=5, size=8),
+            [P()] * 3,
+            "auto",
+            gradients=False,
+        )
 
 
 def test_a_pool_of_pages_that_is_sharded():
     arrays = *ARRAYS, np.int32([[0], [1]]), np.int32([8, 8])
-    with pytest.raises(ValueError, match=r"page axis is sharded over mesh axis 'data'.*its own pages in shard_map"):
+    with pytest.raises(
+        ValueError, match=r"page axis is sharded over mesh axis 'data'.*its own pages in shard_map"
+    ):
         run(tilemax.paged_attention, arrays, [P("data")] * 5, "explicit")
 
 

@@ -14,7 +14,9 @@ from tilemax.kernels.tile.philox import philox
 
 def survivors(rate: float, key: Any, batch_shape: tuple[int, ...], broadcast: bool) -> Mask:
     if key is None:
-        raise ValueError(f"dropout_key is required when dropout_rate is above 0, got rate {rate} and no key")
+        raise ValueError(
+            f"dropout_key is required when dropout_rate is above 0, got rate {rate} and no key"
+        )
     try:
         words = jax.random.bits(key, (2,), jnp.uint32)
     except (TypeError, ValueError) as error:

@@ -10,7 +10,8 @@ import numpy as np
 
 from tilemax.kernels.checks import saturated
 
-# What an array's axes are. Those for "q" are (*B, T), for "kv" (*B, S), and for "all" (*B, H, T, S).
+# What an array's axes are. Those for "q" are (*B, T), for "kv" (*B, S), and for "all"
+# (*B, H, T, S).
 Along = Literal["nothing", "batch", "head", "q", "kv", "all"]
 
 
@@ -37,7 +38,13 @@ class Indices:
 
 
 def _axes(along: Along, batch: tuple[Any, ...], head: Any, q: Any, kv: Any) -> tuple[Any, ...]:
-    choices = {"batch": batch, "head": (head,), "q": (*batch, q), "kv": (*batch, kv), "all": (*batch, head, q, kv)}
+    choices = {
+        "batch": batch,
+        "head": (head,),
+        "q": (*batch, q),
+        "kv": (*batch, kv),
+        "all": (*batch, head, q, kv),
+    }
     return choices.get(along, ())
 
 
@@ -54,16 +61,26 @@ class Parameter:
         axes = _axes(self.along, tuple(range(rank - 3)), *range(rank - 3, rank))
         expected = tuple(sizes[axis] for axis in axes)
         rank_fits = len(shape) == len(axes) if self.along == "all" else len(shape) <= len(axes)
-        if not rank_fits or any(size not in (1, full) for size, full in zip(shape[::-1], expected[::-1], strict=False)):
+        if not rank_fits or any(
+            size not in (1, full) for size, full in zip(shape[::-1], expected[::-1], strict=False)
+        ):
             names = ", ".join(_axes(self.along, ("*B",), "H", "T", "S"))
-            wanted = f"have shape ({names}) = {expected}, or 1 on any axis" if axes else "be a scalar"
+            wanted = (
+                f"have shape ({names}) = {expected}, or 1 on any axis" if axes else "be a scalar"
+            )
             raise ValueError(f"{self.name} must {wanted}, got shape {shape}")
-        return jnp.expand_dims(self.array, [axis for axis in range(rank) if axis not in axes[len(axes) - len(shape) :]])
+        return jnp.expand_dims(
+            self.array, [axis for axis in range(rank) if axis not in axes[len(axes) - len(shape) :]]
+        )
 
     def at(self, ix: Any) -> jax.Array:
         index = _axes(self.along, tuple(ix.batch), ix.head, ix.q, ix.kv)
-        index = (0,) * (self.array.ndim - len(index)) + index[max(len(index) - self.array.ndim, 0) :]
-        return jnp.asarray(self.array)[tuple(0 if n == 1 else i for i, n in zip(index, self.array.shape, strict=True))]
+        index = (0,) * (self.array.ndim - len(index)) + index[
+            max(len(index) - self.array.ndim, 0) :
+        ]
+        return jnp.asarray(self.array)[
+            tuple(0 if n == 1 else i for i, n in zip(index, self.array.shape, strict=True))
+        ]
 
 
 @jax.tree_util.register_static
@@ -87,7 +104,10 @@ def released(value: Any) -> Any:
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Formula:
-    """`rule(*arguments, *parts)`. The rule gets an element of each `Parameter`, and a function for each `Formula`."""
+    """`rule(*arguments, *parts)`.
+
+    The rule gets an element of each `Parameter`, and a function for each `Formula`.
+    """
 
     rule: Callable[..., Any] = dataclasses.field(metadata=dict(static=True))
     parts: tuple[Any, ...]
@@ -106,18 +126,26 @@ class Formula:
     def given(self, elements: Iterator[Any]) -> Callable[..., Any]:
         """The formula as a function, taking an element for each of its `parameters()`."""
         parts = [
-            x.given(elements) if isinstance(x, Formula) else next(elements) if isinstance(x, Parameter) else released(x)
+            x.given(elements)
+            if isinstance(x, Formula)
+            else next(elements)
+            if isinstance(x, Parameter)
+            else released(x)
             for x in self.parts
         ]
         return lambda *arguments: self.rule(*arguments, *parts)
 
     def __call__(self, *arguments: Any) -> Any:
         """Evaluates at one logit. The last argument is `ix`."""
-        return self.given(parameter.at(arguments[-1]) for parameter in self.parameters())(*arguments)
+        return self.given(parameter.at(arguments[-1]) for parameter in self.parameters())(
+            *arguments
+        )
 
     def __repr__(self) -> str:
         parts = [
-            f"{x.name}: {getattr(x.array, 'shape', '?')}" if isinstance(x, Parameter) else repr(released(x))
+            f"{x.name}: {getattr(x.array, 'shape', '?')}"
+            if isinstance(x, Parameter)
+            else repr(released(x))
             for x in self.parts
         ]
         return f"{self.rule.__name__.lstrip('_')}({', '.join(parts)})"
@@ -128,11 +156,17 @@ def typed_array(value: Any, name: str, kind: Any) -> jax.Array:
     try:
         array = jnp.asarray(value)
     except OverflowError as error:
-        raise ValueError(f"{name} must fit in 32 bits unless jax_enable_x64 is on, got {value}") from error
+        raise ValueError(
+            f"{name} must fit in 32 bits unless jax_enable_x64 is on, got {value}"
+        ) from error
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must be an array, got {type(value).__name__}") from error
     if not jnp.issubdtype(array.dtype, kind):
-        expected = {jnp.integer: "an integer", jnp.floating: "a floating-point", jnp.bool_: "the bool"}[kind]
+        expected = {
+            jnp.integer: "an integer",
+            jnp.floating: "a floating-point",
+            jnp.bool_: "the bool",
+        }[kind]
         raise ValueError(f"{name} must have {expected} dtype, got {array.dtype}")
     return array
 

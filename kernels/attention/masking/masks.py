@@ -9,7 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tilemax.kernels.attention.masking.formulas import Along, Formula, Parameter, integers, typed_array
+from tilemax.kernels.attention.masking.formulas import (
+    Along,
+    Formula,
+    Parameter,
+    integers,
+    typed_array,
+)
 from tilemax.kernels.checks import beyond_int32, from_zeros_and_ones, is_known, taking
 from tilemax.kernels.transforms.debugging import opaque
 
@@ -19,7 +25,10 @@ _INT32_MAX = 2**31 - 1
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Mask(Formula):
-    """A pytree that says, for an `ix`, whether that query sees that key. Combine masks with `&`, `|` and `~`."""
+    """A pytree that says, for an `ix`, whether that query sees that key.
+
+    Combine masks with `&`, `|` and `~`.
+    """
 
     # Has NumPy and JAX leave `array & mask` to us.
     __array_ufunc__ = None
@@ -37,7 +46,9 @@ class Mask(Formula):
     __rand__, __ror__ = __and__, __or__
 
     def __bool__(self) -> bool:
-        raise TypeError("a mask has no truth value: combine masks with &, | and ~, not with `and`, `or` and `not`")
+        raise TypeError(
+            "a mask has no truth value: combine masks with &, | and ~, not with `and`, `or` and `not`"
+        )
 
     def pads(self, side: Along) -> bool:
         """Whether the mask is meant to hide whole queries ("q") or keys ("kv"), which may then hold anything."""
@@ -65,7 +76,9 @@ def causal(*, window_size: Any = None) -> Mask:
 
 def window(*, left: Any = None, right: Any = None) -> Mask:
     """`q_pos - left <= kv_pos <= q_pos + right`. None leaves that side open."""
-    return Mask.of(_window, _count(left, "left", least=-_INT32_MAX), _count(right, "right", least=-_INT32_MAX))
+    return Mask.of(
+        _window, _count(left, "left", least=-_INT32_MAX), _count(right, "right", least=-_INT32_MAX)
+    )
 
 
 def chunked(size: Any) -> Mask:
@@ -75,23 +88,39 @@ def chunked(size: Any) -> Mask:
 
 @opaque
 def prefix(length: Any) -> Mask:
-    """`kv_pos < length`, for a scalar or one length per batch entry. A prefix LM is `causal() | prefix(length)`."""
+    """`kv_pos < length`, for a scalar or one length per batch entry.
+
+    A prefix LM is `causal() | prefix(length)`.
+    """
     return Mask.of(_prefix, _count(length, "length", least=0, along="batch", optional=False))
 
 
 @opaque
 def segments(q_ids: Any, kv_ids: Any = None, *, pad_id: Any = None) -> Mask:
-    """Tokens with equal ids, of shape (*B, T) and (*B, S), see each other. `pad_id` matches nothing."""
+    """Tokens with equal ids, of shape (*B, T) and (*B, S), see each other.
+
+    `pad_id` matches nothing.
+    """
     queries = _ids(q_ids, "q_ids", "q")
-    keys = _ids(q_ids, "q_ids, used for the keys too,", "kv") if kv_ids is None else _ids(kv_ids, "kv_ids", "kv")
+    keys = (
+        _ids(q_ids, "q_ids, used for the keys too,", "kv")
+        if kv_ids is None
+        else _ids(kv_ids, "kv_ids", "kv")
+    )
     ids = [queries, keys, *([] if pad_id is None else [_ids(pad_id, "pad_id", "nothing")])]
     dtype = jnp.int64 if any(x.array.itemsize == 8 for x in ids) else jnp.int32
-    return Mask.of(_segments if pad_id is None else _padded_segments, *jax.tree.map(lambda x: x.astype(dtype), ids))
+    return Mask.of(
+        _segments if pad_id is None else _padded_segments,
+        *jax.tree.map(lambda x: x.astype(dtype), ids),
+    )
 
 
 @opaque
 def valid(*, q: Any = None, kv: Any = None) -> Mask:
-    """Hides the queries (*B, T) and keys (*B, S) that are False. What they hold has no effect, NaN included."""
+    """Hides the queries (*B, T) and keys (*B, S) that are False.
+
+    What they hold has no effect, NaN included.
+    """
     queries = None if q is None else Mask.of(_valid, _booleans(q, "masks.valid's q", "q"))
     keys = None if kv is None else Mask.of(_valid, _booleans(kv, "masks.valid's kv", "kv"))
     if queries is None or keys is None:
@@ -110,7 +139,9 @@ def from_function(fn: Callable[[Any], Any]) -> Mask:
     if not callable(fn):
         raise TypeError(f"fn must be a function of ix, got {type(fn).__name__}")
     if fn in (causal, window, chunked, prefix, segments, valid, dense, from_function):
-        raise TypeError(f"mask must be the result of calling masks.{fn.__name__}(...), got the function itself")
+        raise TypeError(
+            f"mask must be the result of calling masks.{fn.__name__}(...), got the function itself"
+        )
     return Mask.of(_from_function, taking(fn, "a mask function", "ix"))
 
 
@@ -129,7 +160,9 @@ def _ids(value: Any, name: str, along: Along) -> Parameter:
     return Parameter(array.astype(jnp.int32) if large is None else array, name, along)
 
 
-def _count(value: Any, name: str, *, least: int, along: Along = "nothing", optional: bool = True) -> Any:
+def _count(
+    value: Any, name: str, *, least: int, along: Along = "nothing", optional: bool = True
+) -> Any:
     """A Python integer stays one, so that the tiles to visit are known when tracing."""
     if value is None and optional:
         return None
@@ -140,7 +173,8 @@ def _count(value: Any, name: str, *, least: int, along: Along = "nothing", optio
     return count
 
 
-# The rules compare a difference with the window, as adding a huge window to a position would overflow.
+# The rules compare a difference with the window, as adding a huge window to a position would
+# overflow.
 def _causal(ix: Any, window_size: Any) -> Any:
     before = ix.kv_pos <= ix.q_pos
     return before if window_size is None else before & (ix.q_pos - ix.kv_pos < window_size)
@@ -164,7 +198,8 @@ def _segments(ix: Any, q_id: Any, kv_id: Any) -> Any:
 
 
 def _padded_segments(ix: Any, q_id: Any, kv_id: Any, pad_id: Any) -> Any:
-    # Either test against `pad_id` implies the other, but each lets the schedule see one side's padding.
+    # Either test against `pad_id` implies the other, but each lets the schedule see one side's
+    # padding.
     return (q_id == kv_id) & (q_id != pad_id) & (kv_id != pad_id)
 
 

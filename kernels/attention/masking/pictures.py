@@ -35,8 +35,8 @@ class Picture(str):
 def show(mask: Any, q_len: int, kv_len: int) -> Picture:
     """A picture with a row for each query and a column for each key: ■ is visible and · is hidden.
 
-    It shows the first head of the first sequence, with each token at the position of its index. Past 64 tokens a cell
-    stands for several, and □ means that some of them are visible.
+    It shows the first head of the first sequence, with each token at the position of its index.
+    Past 64 tokens a cell stands for several, and □ means that some of them are visible.
     """
     mask, q_len, kv_len = as_mask(mask), operator.index(q_len), operator.index(kv_len)
     if min(q_len, kv_len) < 1:
@@ -52,14 +52,19 @@ def show(mask: Any, q_len: int, kv_len: int) -> Picture:
 
 
 def _by_row(mask: Mask, q_len: int, kv_len: int, width: int) -> tuple[jax.Array, jax.Array]:
-    """For each query and run of `width` keys, whether any and whether all are visible. One row is held at a time."""
+    """For each query and run of `width` keys, whether any and whether all are visible.
+
+    One row is held at a time.
+    """
     zero = jnp.int32(0)
     batch = (zero,) * max((_batch_rank(x, q_len, kv_len) for x in mask.parameters()), default=1)
     # The last run is filled up with copies of the last key.
     keys = jnp.minimum(jnp.arange(kv_len + -kv_len % width, dtype=jnp.int32), kv_len - 1)
 
     def row(q: jax.Array) -> tuple[jax.Array, jax.Array]:
-        visible = jax.vmap(lambda kv: mask(Indices(batch, zero, zero, q, kv, kv, q)))(keys).reshape(-1, width)
+        visible = jax.vmap(lambda kv: mask(Indices(batch, zero, zero, q, kv, kv, q)))(keys).reshape(
+            -1, width
+        )
         return visible.any(1), visible.all(1)
 
     return jax.lax.map(row, jnp.arange(q_len, dtype=jnp.int32))
@@ -69,6 +74,10 @@ def _batch_rank(parameter: Parameter, q_len: int, kv_len: int) -> int:
     """Also checks the lengths, as an index past an array's end would be clamped."""
     shape = parameter.array.shape
     lengths = {"q": (q_len,), "kv": (kv_len,), "all": (q_len, kv_len)}.get(parameter.along, ())
-    if any(size not in (1, length) for size, length in zip(shape[::-1], lengths[::-1], strict=False)):
-        raise ValueError(f"{parameter.name} has shape {shape}, which does not fit q_len {q_len} and kv_len {kv_len}")
+    if any(
+        size not in (1, length) for size, length in zip(shape[::-1], lengths[::-1], strict=False)
+    ):
+        raise ValueError(
+            f"{parameter.name} has shape {shape}, which does not fit q_len {q_len} and kv_len {kv_len}"
+        )
     return max(1, len(shape) - len(lengths) - (parameter.along == "all"))

@@ -20,8 +20,14 @@ class Score(Formula):
 
 def as_score(score: Any, name: str = "score") -> Score:
     if score is alibi:
-        raise TypeError(f"{name} must be the result of calling scores.alibi(slopes), got the function itself")
-    return score if isinstance(score, Score) else Score.of(_from_function, taking(score, name, "s", "ix"))
+        raise TypeError(
+            f"{name} must be the result of calling scores.alibi(slopes), got the function itself"
+        )
+    return (
+        score
+        if isinstance(score, Score)
+        else Score.of(_from_function, taking(score, name, "s", "ix"))
+    )
 
 
 def alibi(slopes: Any) -> Score:

@@ -18,7 +18,8 @@ from tilemax.kernels.checks import taking
 class Variant:
     """A pytree of `query_transform(q)`, `logits_transform(s, ix)`, `logits_mask` (a mask or `fn(ix)`) and `soft_cap`.
 
-    In `a & b`, transforms chain left to right and masks are ANDed. Only one of the two may have a cap.
+    In `a & b`, transforms chain left to right and masks are ANDed. Only one of the two may have a
+    cap.
     """
 
     def __init__(
@@ -30,7 +31,9 @@ class Variant:
         soft_cap: Any = None,
     ) -> None:
         self._hooks = (
-            None if query_transform is None else held(taking(query_transform, "query_transform", "q")),
+            None
+            if query_transform is None
+            else held(taking(query_transform, "query_transform", "q")),
             None if logits_transform is None else as_score(logits_transform, "logits_transform"),
             None if logits_mask is None else as_mask(logits_mask, "logits_mask"),
             None if soft_cap is None else held(_checked_cap(soft_cap)),
@@ -58,11 +61,17 @@ class Variant:
         chain = functools.partial(jax.tree_util.Partial, _chain)
         joins: tuple[Callable[..., object], ...] = chain, Score.then, Mask.__and__, _two_caps
         pairs = zip(self._hooks, other._hooks, joins, strict=True)
-        return self.tree_unflatten(None, [b if a is None else a if b is None else join(a, b) for a, b, join in pairs])
+        return self.tree_unflatten(
+            None, [b if a is None else a if b is None else join(a, b) for a, b, join in pairs]
+        )
 
     def __repr__(self) -> str:
         names = ("query_transform", "logits_transform", "logits_mask", "soft_cap")
-        hooks = (f"{name}={released(x)!r}" for name, x in zip(names, self._hooks, strict=True) if x is not None)
+        hooks = (
+            f"{name}={released(x)!r}"
+            for name, x in zip(names, self._hooks, strict=True)
+            if x is not None
+        )
         return f"Variant({', '.join(hooks)})"
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], None]:
@@ -83,14 +92,17 @@ def known_scalar(value: Any, name: str) -> Any:
         raise ValueError(f"{name} must be a scalar, got shape {np.shape(value)}")
     if not isinstance(value, jax.Array | np.ndarray | np.generic):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
-    return reals(value, name, "nothing").array if isinstance(value, jax.core.Tracer) else float(value)
+    return (
+        reals(value, name, "nothing").array if isinstance(value, jax.core.Tracer) else float(value)
+    )
 
 
 def _checked_cap(soft_cap: Any) -> Any:
     cap = known_scalar(soft_cap, "soft_cap")
     if isinstance(cap, float) and not 0 < cap < np.inf:
         raise ValueError(f"soft_cap must be positive and finite, or None, got {soft_cap}")
-    return soft_cap if isinstance(soft_cap, jax.Array) else cap  # An array stays a leaf, which can be trained.
+    # An array stays a leaf, which can be trained.
+    return soft_cap if isinstance(soft_cap, jax.Array) else cap
 
 
 def _chain(first: Any, second: Any, q: jax.Array) -> jax.Array:

@@ -1,4 +1,7 @@
-"""Tile sizes and pipeline depths. `policies.json` holds the choices, and a tuning run changes that file alone."""
+"""Tile sizes and pipeline depths.
+
+`policies.json` holds the choices, and a tuning run changes that file alone.
+"""
 
 import contextlib
 import dataclasses
@@ -63,7 +66,9 @@ class ForwardPolicy(_Policy):
 
     def staged_columns(self, width: int, dtype: DTypeLike) -> int:
         """How many columns of the output leave at once."""
-        return 128 if padded(width) % 128 == 0 and jnp.dtype(dtype).itemsize == ELEMENT_BYTES else 64
+        return (
+            128 if padded(width) % 128 == 0 and jnp.dtype(dtype).itemsize == ELEMENT_BYTES else 64
+        )
 
     def shared_bytes(self, width: int, value_width: int) -> int:
         rings = (self.query_stages * self.queries + self.stages * self.keys) * padded(width)
@@ -83,8 +88,9 @@ class BackwardPolicy(_Policy):
     # How many queries' logits are in registers together: 64, or fewer to leave room for callbacks.
     queries_at_once: int = 64
     cotangent_stages: int = 2
-    # The warpgroups share 64 keys, and each sums half the columns of dK and dV, as the whole would spill.
-    # Each computes the logits of half the queries, and they exchange the weights and their cotangents.
+    # The warpgroups share 64 keys, and each sums half the columns of dK and dV, as the whole would
+    # spill. Each computes the logits of half the queries, and they exchange the weights and their
+    # cotangents.
     split_columns: bool = False
 
     @property
@@ -102,7 +108,9 @@ class BackwardPolicy(_Policy):
     @property
     def exchange_shape(self) -> tuple[int, int, int]:
         """Of the buffer through which the cotangents of the logits, and with split columns the weights, pass."""
-        return (1, 2 * self.queries, self.keys) if self.split_columns else (2, self.keys, self.queries)
+        return (
+            (1, 2 * self.queries, self.keys) if self.split_columns else (2, self.keys, self.queries)
+        )
 
     @property
     def is_valid(self) -> bool:
@@ -119,7 +127,10 @@ class BackwardPolicy(_Policy):
         rings = (self.keys + self.stages * self.queries) * self.width(width)
         rings += (self.keys + self.cotangent_stages * self.queries) * self.width(value_width)
         exchange = 0 if self.exchanges_in_values else math.prod(self.exchange_shape)
-        staging, statistics = self.engine.staging_bytes(4 * 64 * 64), 4 * self.stages * 3 * self.queries
+        staging, statistics = (
+            self.engine.staging_bytes(4 * 64 * 64),
+            4 * self.stages * 3 * self.queries,
+        )
         return ELEMENT_BYTES * (rings + exchange) + staging + statistics + _OVERHEAD_BYTES
 
     def tile_registers(self, width: int, value_width: int) -> int:
@@ -134,7 +145,10 @@ _forced = jax.make_user_context(())
 
 
 def force(which: Pass, policy: Policy) -> contextlib.AbstractContextManager[None]:
-    """Has the calls made in a `with` block use this policy for one pass. It is for tuning and for tests."""
+    """Has the calls made in a `with` block use this policy for one pass.
+
+    It is for tuning and for tests.
+    """
     return _forced((*_forced.value, (which, policy)))
 
 
@@ -149,7 +163,13 @@ def forward_pass(problem: Problem) -> ForwardPass:
 def key(which: Pass, problem: Problem) -> str:
     """A problem's entry in a GPU's table: the pass, the widest head that it serves, and its most demanding feature."""
     width, rules = max(problem.q.shape[-1], problem.v.shape[-1]), problem.rules
-    features = rules.dropout or not rules.bounded_logits, rules.score, any(rules.pads), rules.mask, True
+    features = (
+        rules.dropout or not rules.bounded_logits,
+        rules.score,
+        any(rules.pads),
+        rules.mask,
+        True,
+    )
     load = next(name for name, present in zip(LOADS, features, strict=True) if present)
     return f"{which} {next(n for n in (64, 128, MAX_WIDTH) if width <= n)} {load}"
 
@@ -164,7 +184,9 @@ def from_entry(which: Pass, fields: dict[str, Any]) -> Policy:
 
 
 @overload
-def choose(which: Literal["backward"], problem: Problem, gpu: Gpu, forced: Forced) -> BackwardPolicy: ...
+def choose(
+    which: Literal["backward"], problem: Problem, gpu: Gpu, forced: Forced
+) -> BackwardPolicy: ...
 @overload
 def choose(which: ForwardPass, problem: Problem, gpu: Gpu, forced: Forced) -> ForwardPolicy: ...
 def choose(which: Pass, problem: Problem, gpu: Gpu, forced: Forced) -> Policy:

@@ -19,7 +19,10 @@ from tilemax.kernels.tile.online import LOG2_E, OnlineSoftmax, origin
 
 @dataclasses.dataclass(frozen=True)
 class Rules:
-    """A logit is `factor * score(q . k)`. The softmax multiplies by the positive `factor`, where that is free."""
+    """A logit is `factor * score(q . k)`.
+
+    The softmax multiplies by the positive `factor`, where that is free.
+    """
 
     factor: float
     score: Program | None = None
@@ -62,7 +65,10 @@ class Callback:
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """With a `page_table` (*B, pages), `k` and `v` are (*B or ones, pages, page_size, Hkv, D). `sinks` is (*B, H)."""
+    """With a `page_table` (*B, pages), `k` and `v` are (*B or ones, pages, page_size, Hkv, D).
+
+    `sinks` is (*B, H).
+    """
 
     rules: Rules
     q: jax.Array
@@ -157,17 +163,19 @@ class Attended(NamedTuple):
 class Rows(NamedTuple):
     """What the backward pass needs of each query, as (*B, H, T).
 
-    A weight is `exp(factor * (score - origin) - log_total)`. One log-sum-exp would not do: beside logits of -1e9,
-    float32 has no room for the logarithm of the total.
+    A weight is `exp(factor * (score - origin) - log_total)`. One log-sum-exp would not do: beside
+    logits of -1e9, float32 has no room for the logarithm of the total.
     """
 
     origin: jax.Array
     log_total: jax.Array  # +inf for an empty row, whose weights are then 0.
-    delta: jax.Array  # The weighted mean of the weights' cotangents, less the cotangent of the log-sum-exp.
+    # The weighted mean of the weights' cotangents, less the cotangent of the log-sum-exp.
+    delta: jax.Array
     # What the logits' cotangents should sum to, if this pass sees all the keys.
     expected_sum: jax.Array | None = None
-    # By how much they missed it, as `delta` came from a rounded output. dQ multiplies that, and their own rounding, by
-    # whatever the keys have in common. A pass that is given this computes what to add to make up for both.
+    # By how much they missed it, as `delta` came from a rounded output. dQ multiplies that, and
+    # their own rounding, by whatever the keys have in common. A pass that is given this computes
+    # what to add to make up for both.
     excess: jax.Array | None = None
 
 
@@ -194,8 +202,13 @@ def output_gain(rules: Rules, online: OnlineSoftmax, sink: jax.Array | None) -> 
     return jnp.where(online.total == 0, 0, gain)
 
 
-def log_total(rules: Rules, maximum: jax.Array, total: jax.Array, sinks: jax.Array | None) -> jax.Array:
-    """The logarithm of each row's total, sink included, relative to `origin(maximum)`. It is safe to differentiate."""
+def log_total(
+    rules: Rules, maximum: jax.Array, total: jax.Array, sinks: jax.Array | None
+) -> jax.Array:
+    """The logarithm of each row's total, sink included, relative to `origin(maximum)`.
+
+    It is safe to differentiate.
+    """
     of_keys = jnp.log(jnp.where(total == 0, 1, total))
     if sinks is None:
         return jnp.where(total == 0, -jnp.inf, of_keys)

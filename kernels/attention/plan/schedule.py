@@ -1,7 +1,8 @@
 """Which tiles of the logits are empty, partial or full, and the order in which to visit them.
 
-Interval arithmetic on the mask settles most tiles at once. The others are evaluated a few at a time, so the answer is
-exact and memory stays linear in the lengths. A mask without arrays is settled while tracing.
+Interval arithmetic on the mask settles most tiles at once. The others are evaluated a few at a
+time, so the answer is exact and memory stays linear in the lengths. A mask without arrays is
+settled while tracing.
 """
 
 import functools
@@ -32,10 +33,14 @@ _CONSTANT_TILES = 2**18
 def classify(mask: Callback | None, lengths: Pair, tile: Pair) -> Any:
     """The kind of each tile: int8 of shape (*B, H, query tiles, key tiles), or 1 where it does not vary.
 
-    If it is known now, it is a NumPy matrix. Elements past the ends do not count: see `with_ragged_edges`.
+    If it is known now, it is a NumPy matrix. Elements past the ends do not count: see
+    `with_ragged_edges`.
     """
     variants = math.prod(_leading_shape(mask.program, mask.operands)) if mask else 1
-    if not jax.export.is_symbolic_dim(tiles := variants * math.prod(_counts(lengths, tile))) and tiles >= INDEX_LIMIT:
+    if (
+        not jax.export.is_symbolic_dim(tiles := variants * math.prod(_counts(lengths, tile)))
+        and tiles >= INDEX_LIMIT
+    ):
         raise ValueError(
             f"attention lists fewer than {INDEX_LIMIT:,} tiles, and {lengths[0]:,} queries by {lengths[1]:,} keys "
             f"under {variants:,} masks have {tiles:,}: split the batch, or the sequence with ring_attention"
@@ -49,15 +54,20 @@ def classify(mask: Callback | None, lengths: Pair, tile: Pair) -> Any:
 
 def is_known(mask: Callback | None, lengths: Pair, tile: Pair) -> bool:
     """Whether the tiles are classified while tracing."""
-    return mask is None or (not mask.operands and math.prod(_counts(lengths, tile)) <= _CONSTANT_TILES)
+    return mask is None or (
+        not mask.operands and math.prod(_counts(lengths, tile)) <= _CONSTANT_TILES
+    )
 
 
 def with_ragged_edges(kinds: Any, lengths: Pair, tile: Pair) -> Any:
     """Makes the tiles that hang over an end partial."""
     overhangs = [
-        (np.arange(n) + 1) * size > length for n, size, length in zip(kinds.shape[-2:], tile, lengths, strict=True)
+        (np.arange(n) + 1) * size > length
+        for n, size, length in zip(kinds.shape[-2:], tile, lengths, strict=True)
     ]
-    most = np.array(np.where(overhangs[0][:, None] | overhangs[1], PARTIAL, FULL), np.int8, ndmin=kinds.ndim)
+    most = np.array(
+        np.where(overhangs[0][:, None] | overhangs[1], PARTIAL, FULL), np.int8, ndmin=kinds.ndim
+    )
     return _library(kinds).minimum(kinds, most)
 
 
@@ -80,12 +90,18 @@ def in_use_if_padded(problem: Problem, side: int) -> jax.Array | None:
         return None
     used = in_use(problem.mask, problem.lengths, side)
     # Some other page is read in a missing one's place.
-    return used & ~jnp.repeat(problem.missing_pages, problem.page_size, -1) if side and problem.rules.paged else used
+    return (
+        used & ~jnp.repeat(problem.missing_pages, problem.page_size, -1)
+        if side and problem.rules.paged
+        else used
+    )
 
 
 def pages_seen(problem: Problem) -> jax.Array:
     """Bool (*B, pages): those in which some query sees a key."""
-    return (classify(problem.mask, problem.lengths, (problem.lengths[0], problem.page_size)) != EMPTY).any((-3, -2))
+    return (
+        classify(problem.mask, problem.lengths, (problem.lengths[0], problem.page_size)) != EMPTY
+    ).any((-3, -2))
 
 
 class Lists(NamedTuple):
@@ -98,8 +114,16 @@ class Lists(NamedTuple):
     @classmethod
     def of(cls, kinds: Any) -> "Lists":
         xp = _library(kinds)
-        columns = xp.argsort(xp.where(kinds == EMPTY, np.int8(FULL + 1), kinds), axis=-1, stable=True).astype(np.int32)
-        return cls(columns, *(xp.sum(flags, axis=-1, dtype=np.int32) for flags in (kinds == PARTIAL, kinds != EMPTY)))
+        columns = xp.argsort(
+            xp.where(kinds == EMPTY, np.int8(FULL + 1), kinds), axis=-1, stable=True
+        ).astype(np.int32)
+        return cls(
+            columns,
+            *(
+                xp.sum(flags, axis=-1, dtype=np.int32)
+                for flags in (kinds == PARTIAL, kinds != EMPTY)
+            ),
+        )
 
     def longest_first(self) -> Any:
         """For lists of shape (batch, heads, rows): each batch entry's rows, by falling amount of work."""
@@ -125,7 +149,9 @@ def _classify_now(program: Program, lengths: Pair, tile: Pair) -> np.ndarray:
     return kinds.reshape(kinds.shape[-2:])
 
 
-def _classify(program: Program, operands: Sequence[jax.Array], lengths: Pair, tile: Pair) -> jax.Array:
+def _classify(
+    program: Program, operands: Sequence[jax.Array], lengths: Pair, tile: Pair
+) -> jax.Array:
     kinds = _kind(_bounds(program, operands, lengths, tile))
     return kinds if _is_small(lengths) else _refine(program, operands, lengths, tile, kinds)
 
@@ -141,7 +167,10 @@ def _leading_shape(program: Program, operands: Sequence[jax.Array]) -> tuple[int
 
 
 def _bounds(program: Program, operands: Sequence[jax.Array], lengths: Pair, tile: Pair) -> Interval:
-    """Whether each tile is surely full, and whether it may have a visible element. Exact for small problems."""
+    """Whether each tile is surely full, and whether it may have a visible element.
+
+    Exact for small problems.
+    """
     leading = _leading_shape(program, operands)
     rank = len(leading) + 2
 
@@ -159,10 +188,16 @@ def _bounds(program: Program, operands: Sequence[jax.Array], lengths: Pair, tile
         visible = _over_tiles(program.on_arrays([], index, operands)[0], tile)
         assert visible is not None
     else:
-        # XLA would fold the reductions of a constant mask while compiling, which takes many seconds per megabyte.
+        # XLA would fold the reductions of a constant mask while compiling, which takes many seconds
+        # per megabyte.
         operands = [lax.optimization_barrier(x) for x in operands]
-        ranges = [None if table else _over_tiles(x, tile) for x, table in zip(operands, program.tables, strict=True)]
-        (visible,) = intervals.bound(program, {program.rank - 2 + side: span(side) for side in (0, 1)}, ranges, rank)
+        ranges = [
+            None if table else _over_tiles(x, tile)
+            for x, table in zip(operands, program.tables, strict=True)
+        ]
+        (visible,) = intervals.bound(
+            program, {program.rank - 2 + side: span(side) for side in (0, 1)}, ranges, rank
+        )
     return Interval(*(jnp.broadcast_to(x, leading + _counts(lengths, tile)) for x in visible))
 
 
@@ -171,12 +206,19 @@ def _over_tiles(array: jax.Array, tile: Pair) -> Interval | None:
     lengths = array.shape[-2], array.shape[-1]
     tile = min(tile[0], lengths[0]), min(tile[1], lengths[1])
     rows, columns = _counts(lengths, tile)
-    overhang = [(0, 0)] * (array.ndim - 2) + [(0, rows * tile[0] - lengths[0]), (0, columns * tile[1] - lengths[1])]
-    tiled = jnp.pad(array, overhang, mode="edge").reshape(*array.shape[:-2], rows, tile[0], columns, tile[1])
+    overhang = [(0, 0)] * (array.ndim - 2) + [
+        (0, rows * tile[0] - lengths[0]),
+        (0, columns * tile[1] - lengths[1]),
+    ]
+    tiled = jnp.pad(array, overhang, mode="edge").reshape(
+        *array.shape[:-2], rows, tile[0], columns, tile[1]
+    )
     return intervals.over(tiled, (-3, -1))
 
 
-def _refine(program: Program, operands: Sequence[jax.Array], lengths: Pair, tile: Pair, kinds: jax.Array) -> jax.Array:
+def _refine(
+    program: Program, operands: Sequence[jax.Array], lengths: Pair, tile: Pair, kinds: jax.Array
+) -> jax.Array:
     """Evaluates every element of the tiles that look partial."""
     per_table = max(_ELEMENTS_PER_TOKEN * sum(lengths) // math.prod(tile), 1)
     at_once = math.prod(kinds.shape[:-2]) * min(per_table, math.prod(kinds.shape[-2:]))
@@ -191,11 +233,17 @@ def _refine(program: Program, operands: Sequence[jax.Array], lengths: Pair, tile
             for i, size, length in zip((row, column), tile, lengths, strict=True)
         )
         place = (*leading, queries[:, None], keys[None, :])
-        elements = [x[tuple(0 if n == 1 else i for i, n in zip(place, x.shape, strict=False))] for x in operands]
         elements = [
-            jnp.expand_dims(x, range(2 + table - x.ndim)) for x, table in zip(elements, program.tables, strict=True)
+            x[tuple(0 if n == 1 else i for i, n in zip(place, x.shape, strict=False))]
+            for x in operands
         ]
-        (visible,) = program.on_arrays([], {program.rank - 2: place[-2], program.rank - 1: place[-1]}, elements)
+        elements = [
+            jnp.expand_dims(x, range(2 + table - x.ndim))
+            for x, table in zip(elements, program.tables, strict=True)
+        ]
+        (visible,) = program.on_arrays(
+            [], {program.rank - 2: place[-2], program.rank - 1: place[-1]}, elements
+        )
         return _kind(Interval(visible.all(), visible.any()))
 
     def settle(turn: jax.Array, flat: jax.Array) -> jax.Array:

@@ -9,7 +9,10 @@ Choices = dict[str, tuple[int, ...]]  # For each of a policy's fields.
 
 
 def fits(policy: Policy, width: int, value_width: int, gpu: Gpu) -> bool:
-    """Addresses, counters and statistics take about 32 registers. Only the compiler can say that nothing spills."""
+    """Addresses, counters and statistics take about 32 registers.
+
+    Only the compiler can say that nothing spills.
+    """
     in_registers = policy.tile_registers(width, value_width) + 32 <= policy.engine.registers
     return in_registers and policy.shared_bytes(width, value_width) <= gpu.shared_bytes
 

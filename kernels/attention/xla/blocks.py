@@ -24,7 +24,8 @@ def transposed(matrices: Array) -> Array:
 class Block:
     """One block of the logits, for every batch entry and head.
 
-    A block that would hang over an end is moved back instead, so nothing is padded, and what it repeats is hidden.
+    A block that would hang over an end is moved back instead, so nothing is padded, and what it
+    repeats is hidden.
     """
 
     problem: Problem
@@ -32,7 +33,9 @@ class Block:
     numbers: tuple[Any, Any]
 
     def start(self, side: int) -> Any:
-        return jnp.minimum(self.numbers[side] * self.tile[side], self.problem.lengths[side] - self.tile[side])
+        return jnp.minimum(
+            self.numbers[side] * self.tile[side], self.problem.lengths[side] - self.tile[side]
+        )
 
     def cut(self, array: Array, axis: int, side: int) -> Array:
         if array.shape[axis] <= self.tile[side]:
@@ -40,13 +43,21 @@ class Block:
         return lax.dynamic_slice_in_dim(array, self.start(side), self.tile[side], axis % array.ndim)
 
     def put(self, array: Array, part: Array, axis: int, side: int) -> Array:
-        return lax.dynamic_update_slice_in_dim(array, part.astype(array.dtype), self.start(side), axis % array.ndim)
+        return lax.dynamic_update_slice_in_dim(
+            array, part.astype(array.dtype), self.start(side), axis % array.ndim
+        )
 
     def add(self, array: Array, part: Array, axes: Pair) -> Array:
         """Adds to this block of an array that has queries and keys along `axes`, or size 1 there. 0 is no axis."""
-        starts = {axis: self.start(side) for side, axis in enumerate(axes) if axis and array.shape[axis] > 1}
+        starts = {
+            axis: self.start(side)
+            for side, axis in enumerate(axes)
+            if axis and array.shape[axis] > 1
+        }
         corner = [jnp.int32(starts.get(axis - array.ndim, 0)) for axis in range(array.ndim)]
-        return lax.dynamic_update_slice(array, lax.dynamic_slice(array, corner, part.shape) + part, corner)
+        return lax.dynamic_update_slice(
+            array, lax.dynamic_slice(array, corner, part.shape) + part, corner
+        )
 
     def index(self, side: int) -> Array:
         shape = [1] * self.problem.q.ndim
@@ -58,7 +69,9 @@ class Block:
         return [self.cut(self.cut(x, -2 - table, 0), -1 - table, 1) for x, table in pairs]
 
     def test(self, callback: Callback) -> Array:
-        return callback.program.on_arrays([], callback.index(self.index(0), self.index(1)), self.operands(callback))[0]
+        return callback.program.on_arrays(
+            [], callback.index(self.index(0), self.index(1)), self.operands(callback)
+        )[0]
 
     def keys(self, array: Array) -> Array:
         """This block's part of `k` or `v`."""
@@ -70,7 +83,11 @@ class Block:
         return jnp.broadcast_to(keys, self.problem.batch_shape + keys.shape[-3:])
 
     def cleaned(self, part: Array, in_use: Array | None, side: int) -> Array:
-        return part if in_use is None else jnp.where(self.cut(in_use, -1, side)[..., None, None], part, 0)
+        return (
+            part
+            if in_use is None
+            else jnp.where(self.cut(in_use, -1, side)[..., None, None], part, 0)
+        )
 
     def scores(self, products: Array, operands: Sequence[Array], *, masked: bool) -> Array:
         """With -inf for what is hidden."""
@@ -79,7 +96,9 @@ class Block:
             (scores,) = score.program.on_arrays(
                 [products], score.index(self.index(0), self.index(1)), operands, visible
             )
-        return jnp.broadcast_to(scores if visible is None else jnp.where(visible, scores, -jnp.inf), products.shape)
+        return jnp.broadcast_to(
+            scores if visible is None else jnp.where(visible, scores, -jnp.inf), products.shape
+        )
 
     def visible(self) -> Array:
         problem = self.problem
@@ -89,23 +108,34 @@ class Block:
                 visible &= self.index(side) >= self.numbers[side] * self.tile[side]
         return visible
 
-    def scores_with_pullback(self, products: Array, wanted: Sequence[int], *, masked: bool) -> tuple[Array, Any]:
+    def scores_with_pullback(
+        self, products: Array, wanted: Sequence[int], *, masked: bool
+    ) -> tuple[Array, Any]:
         """The pullback gives the cotangent of the products, and a list of those of the `wanted` operands."""
         operands = self.operands(self.problem.score)
 
         def score(products: Array, moving: Sequence[Array]) -> Array:
             given = list(operands)
             for i, x in zip(wanted, moving, strict=True):
-                # A 16-bit operand is narrowed again for each logit, so that its cotangent is summed in float32.
+                # A 16-bit operand is narrowed again for each logit, so that its cotangent is summed
+                # in float32.
                 narrow = x.dtype != operands[i].dtype
-                given[i] = jnp.broadcast_to(x, products.shape).astype(operands[i].dtype) if narrow else x
+                given[i] = (
+                    jnp.broadcast_to(x, products.shape).astype(operands[i].dtype) if narrow else x
+                )
             return self.scores(products, given, masked=masked)
 
-        moving = [operands[i].astype(jnp.promote_types(operands[i].dtype, jnp.float32)) for i in wanted]
+        moving = [
+            operands[i].astype(jnp.promote_types(operands[i].dtype, jnp.float32)) for i in wanted
+        ]
         return jax.vjp(score, products, moving)
 
     def dropped(self, weights: Array) -> Array:
-        return weights if self.problem.dropout is None else jnp.where(self.test(self.problem.dropout), weights, 0)
+        return (
+            weights
+            if self.problem.dropout is None
+            else jnp.where(self.test(self.problem.dropout), weights, 0)
+        )
 
     def matrices(self, array: Array) -> Array:
         """One matrix for each key head from (*B, rows, heads, columns), with a group's heads stacked."""
@@ -113,7 +143,9 @@ class Block:
 
     def stacked(self, array: Array) -> Array:
         *batch, heads, rows, columns = array.shape
-        return array.reshape(*batch, self.problem.kv_heads, heads // self.problem.kv_heads * rows, columns)
+        return array.reshape(
+            *batch, self.problem.kv_heads, heads // self.problem.kv_heads * rows, columns
+        )
 
     def dot(self, a: Array, b: Array, *, transposed: bool = False, exactly: bool = False) -> Array:
         """`a @ b` or `a @ b.mT`: the two forms that XLA multiplies on a CPU without copying either.
@@ -130,7 +162,11 @@ class Block:
             preferred_element_type=problem.dtype,
         )
 
-    def for_heads(self, a: Array, b: Array, *, transposed: bool = False, exactly: bool = False) -> Array:
+    def for_heads(
+        self, a: Array, b: Array, *, transposed: bool = False, exactly: bool = False
+    ) -> Array:
         """The `dot` of this block's queries' rows, as (*B, H, queries, columns)."""
         product = self.dot(self.stacked(a), b, transposed=transposed, exactly=exactly)
-        return product.reshape(*product.shape[:-3], self.problem.heads, self.tile[0], product.shape[-1])
+        return product.reshape(
+            *product.shape[:-3], self.problem.heads, self.tile[0], product.shape[-1]
+        )

@@ -29,24 +29,36 @@ Array = jax.Array
 
 def kinds_of_blocks(problem: Problem, tile: Pair) -> Any:
     kinds = schedule.classify(problem.mask, problem.lengths, tile)
-    return schedule.with_ragged_edges(schedule.merged(kinds, range(kinds.ndim - 2)), problem.lengths, tile)
+    return schedule.with_ragged_edges(
+        schedule.merged(kinds, range(kinds.ndim - 2)), problem.lengths, tile
+    )
 
 
 def _from_last(count: int, step: Callable[[Any, Any], Any], carry: Any) -> Any:
     """Backwards, so that the rows which the last block repeats are overwritten by the block that owns them."""
-    return step(0, carry) if count == 1 else lax.fori_loop(0, count, lambda n, x: step(count - 1 - n, x), carry)
+    return (
+        step(0, carry)
+        if count == 1
+        else lax.fori_loop(0, count, lambda n, x: step(count - 1 - n, x), carry)
+    )
 
 
 def _visit(lists: schedule.Lists, row: Any, step: Callable[..., Any], carry: Any) -> Any:
     """Folds `step(column, carry, masked=...)` over the blocks of a row that have a visible element."""
     known = isinstance(lists.total, np.ndarray)
     if lists.columns.size == 1:
-        return step(0, carry, masked=not known or lists.total.item() == 0 or lists.partial.item() == 1)
+        return step(
+            0, carry, masked=not known or lists.total.item() == 0 or lists.partial.item() == 1
+        )
     columns, partial, total = (jnp.asarray(x)[row] for x in lists)
     if not known or lists.partial.any():
-        carry = lax.fori_loop(jnp.int32(0), partial, lambda n, carry: step(columns[n], carry, masked=True), carry)
+        carry = lax.fori_loop(
+            jnp.int32(0), partial, lambda n, carry: step(columns[n], carry, masked=True), carry
+        )
     if not known or (lists.total > lists.partial).any():
-        carry = lax.fori_loop(partial, total, lambda n, carry: step(columns[n], carry, masked=False), carry)
+        carry = lax.fori_loop(
+            partial, total, lambda n, carry: step(columns[n], carry, masked=False), carry
+        )
     return carry
 
 
@@ -62,7 +74,10 @@ def _zeroed_results(problem: Problem) -> Attended:
 
 
 def _zeroed_cotangents(problem: Problem, rows: Rows, wanted: Sequence[int]) -> Cotangents:
-    trained, corrected = [problem.score.operands[i] for i in wanted] if problem.score else [], problem.rules.corrected
+    trained, corrected = (
+        [problem.score.operands[i] for i in wanted] if problem.score else [],
+        problem.rules.corrected,
+    )
     return Cotangents(
         q=jnp.zeros_like(problem.q, problem.dtype if corrected else None),
         k=jnp.zeros_like(problem.k, problem.dtype),
@@ -77,22 +92,39 @@ def forward(problem: Problem) -> Attended:
 
     def attend(part: parts.Part, wholes: Attended) -> Attended:
         own = _forward(part.of(problem), sizes.blocks(problem))
-        return Attended(part.put(wholes.out, own.out, by_token=True), *part.put(wholes[1:], own[1:]))
+        return Attended(
+            part.put(wholes.out, own.out, by_token=True), *part.put(wholes[1:], own[1:])
+        )
 
     return parts.fold(_divisions(problem), attend, _zeroed_results(problem))
 
 
 def backward(problem: Problem, rows: Rows, d_out: Array, wanted: Sequence[int]) -> Cotangents:
     def pull(part: parts.Part, wholes: Cotangents) -> Cotangents:
-        own = _backward(part.of(problem), sizes.blocks(problem), part.cut(rows), part.cut(d_out, by_token=True), wanted)
+        own = _backward(
+            part.of(problem),
+            sizes.blocks(problem),
+            part.cut(rows),
+            part.cut(d_out, by_token=True),
+            wanted,
+        )
         q, k, v = part.put(wholes[:3], own[:3], by_token=True)
-        return Cotangents(q, k, v, part.add(wholes.operands, own.operands), part.put(wholes.row_sums, own.row_sums))
+        return Cotangents(
+            q,
+            k,
+            v,
+            part.add(wholes.operands, own.operands),
+            part.put(wholes.row_sums, own.row_sums),
+        )
 
     return parts.fold(_divisions(problem), pull, _zeroed_cotangents(problem, rows, wanted))
 
 
 def _forward(problem: Problem, tile: Pair) -> Attended:
-    lists, keys_in_use = schedule.Lists.of(kinds_of_blocks(problem, tile)), in_use_if_padded(problem, 1)
+    lists, keys_in_use = (
+        schedule.Lists.of(kinds_of_blocks(problem, tile)),
+        in_use_if_padded(problem, 1),
+    )
     rows = (*problem.batch_shape, problem.heads, tile[0])
 
     def attend(row: Any, results: Attended) -> Attended:
@@ -105,57 +137,108 @@ def _forward(problem: Problem, tile: Pair) -> Attended:
             scores = block.scores(products, block.operands(problem.score), masked=masked)
             online, weights, correction = online.update(scores.reshape(-1, tile[1]))
             v = block.cleaned(block.keys(problem.v), keys_in_use if masked else None, 1)
-            update = block.for_heads(block.dropped(weights.reshape(scores.shape)), block.matrices(v))
+            update = block.for_heads(
+                block.dropped(weights.reshape(scores.shape)), block.matrices(v)
+            )
             return online, weighted * correction.reshape(*rows, 1) + update
 
-        online = OnlineSoftmax.init(jnp.zeros(rows, problem.dtype).ravel(), scale=problem.rules.factor)
-        online, weighted = _visit(lists, row, step, (online, jnp.zeros((*rows, problem.v.shape[-1]), problem.dtype)))
+        online = OnlineSoftmax.init(
+            jnp.zeros(rows, problem.dtype).ravel(), scale=problem.rules.factor
+        )
+        online, weighted = _visit(
+            lists, row, step, (online, jnp.zeros((*rows, problem.v.shape[-1]), problem.dtype))
+        )
         online = jax.tree.map(lambda x: x.reshape(rows), online)
-        gain = output_gain(problem.rules, online, None if problem.sinks is None else problem.sinks[..., None])
+        gain = output_gain(
+            problem.rules, online, None if problem.sinks is None else problem.sinks[..., None]
+        )
         own = jnp.swapaxes(weighted * gain[..., None], -2, -3), online.maximum, online.total
         return Attended(*map(functools.partial(strip.put, side=0), results, own, (-3, -1, -1)))
 
     return _from_last(len(lists.total), attend, _zeroed_results(problem))
 
 
-def _backward(problem: Problem, tile: Pair, rows: Rows, d_out: Array, wanted: Sequence[int]) -> Cotangents:
+def _backward(
+    problem: Problem, tile: Pair, rows: Rows, d_out: Array, wanted: Sequence[int]
+) -> Cotangents:
     rules, lists = problem.rules, schedule.Lists.of(kinds_of_blocks(problem, tile))
     queries_in_use, keys_in_use = in_use_if_padded(problem, 0), in_use_if_padded(problem, 1)
-    axes = [(-2 - rules.score.tables[i], -1 - rules.score.tables[i]) for i in wanted] if rules.score else []
+    axes = (
+        [(-2 - rules.score.tables[i], -1 - rules.score.tables[i]) for i in wanted]
+        if rules.score
+        else []
+    )
 
     def for_queries(row: Any, sums: Cotangents) -> Cotangents:
         strip = Block(problem, tile, (row, 0))
-        q, do = (strip.matrices(strip.cleaned(strip.cut(x, -3, 0), queries_in_use, 0)) for x in (problem.q, d_out))
+        q, do = (
+            strip.matrices(strip.cleaned(strip.cut(x, -3, 0), queries_in_use, 0))
+            for x in (problem.q, d_out)
+        )
         # dK and dV are summed transposed, so that nothing is transposed in the inner loop.
         q_columns, do_columns = q.mT, do.mT
         own = jax.tree.map(lambda x: strip.cut(x, -1, 0)[..., None], rows)
 
         def step(column: Any, sums: Cotangents, *, masked: bool) -> Cotangents:
             block, in_use = Block(problem, tile, (row, column)), keys_in_use if masked else None
-            k, v = (block.matrices(block.cleaned(block.keys(x), in_use, 1)) for x in (problem.k, problem.v))
-            scores, pull = block.scores_with_pullback(block.for_heads(q, k, transposed=True), wanted, masked=masked)
+            k, v = (
+                block.matrices(block.cleaned(block.keys(x), in_use, 1))
+                for x in (problem.k, problem.v)
+            )
+            scores, pull = block.scores_with_pullback(
+                block.for_heads(q, k, transposed=True), wanted, masked=masked
+            )
             weights = jnp.exp((scores - own.origin) * rules.factor - own.log_total)
             d_weights = block.dropped(block.for_heads(do, v, transposed=True)) * rules.dropout_gain
-            d_scores = weights * (d_weights - own.delta) if own.excess is None else -weights * own.excess
-            if own.expected_sum is not None and tile[1] == problem.lengths[1] and not rules.corrected:
-                # With whole rows at hand, what `delta` is off by is known now. Repeated rows have no weight.
+            d_scores = (
+                weights * (d_weights - own.delta) if own.excess is None else -weights * own.excess
+            )
+            if (
+                own.expected_sum is not None
+                and tile[1] == problem.lengths[1]
+                and not rules.corrected
+            ):
+                # With whole rows at hand, what `delta` is off by is known now. Repeated rows have
+                # no weight.
                 d_scores -= weights * (d_scores.sum(-1, keepdims=True) - own.expected_sum)
             d_products, d_moving = pull(d_scores * (rules.factor / rules.slope))
             return Cotangents(
                 sums.q + block.for_heads(d_products, k, exactly=rules.corrected),
-                block.add(sums.k, block.dot(q_columns, block.stacked(d_products), exactly=rules.corrected), (0, -1)),
-                block.add(sums.v, block.dot(do_columns, block.stacked(block.dropped(weights))), (0, -1)),
-                [block.add(x, part, at) for x, part, at in zip(sums.operands, d_moving, axes, strict=True)],
-                None if sums.row_sums is None else block.add(sums.row_sums, d_scores.sum(-1), (-1, 0)),
+                block.add(
+                    sums.k,
+                    block.dot(q_columns, block.stacked(d_products), exactly=rules.corrected),
+                    (0, -1),
+                ),
+                block.add(
+                    sums.v, block.dot(do_columns, block.stacked(block.dropped(weights))), (0, -1)
+                ),
+                [
+                    block.add(x, part, at)
+                    for x, part, at in zip(sums.operands, d_moving, axes, strict=True)
+                ],
+                None
+                if sums.row_sums is None
+                else block.add(sums.row_sums, d_scores.sum(-1), (-1, 0)),
             )
 
         dq = jnp.zeros((*problem.batch_shape, problem.heads, tile[0], q.shape[-1]), problem.dtype)
         added = _visit(lists, row, step, sums._replace(q=dq))
-        return added._replace(q=strip.put(sums.q, jnp.swapaxes(added.q, -2, -3) * rules.slope, -3, 0))
+        return added._replace(
+            q=strip.put(sums.q, jnp.swapaxes(added.q, -2, -3) * rules.slope, -3, 0)
+        )
 
-    dk, dv = (jnp.zeros_like(jnp.moveaxis(x, -3, -1), problem.dtype) for x in (problem.k, problem.v))
-    sums = _from_last(len(lists.total), for_queries, _zeroed_cotangents(problem, rows, wanted)._replace(k=dk, v=dv))
-    dk, dv = (jnp.swapaxes(transposed(x), -2, -3) for x in (sums.k * rules.slope, sums.v * rules.dropout_gain))
+    dk, dv = (
+        jnp.zeros_like(jnp.moveaxis(x, -3, -1), problem.dtype) for x in (problem.k, problem.v)
+    )
+    sums = _from_last(
+        len(lists.total),
+        for_queries,
+        _zeroed_cotangents(problem, rows, wanted)._replace(k=dk, v=dv),
+    )
+    dk, dv = (
+        jnp.swapaxes(transposed(x), -2, -3)
+        for x in (sums.k * rules.slope, sums.v * rules.dropout_gain)
+    )
     return sums._replace(k=dk, v=dv, operands=[x * rules.slope for x in sums.operands])
 
 
@@ -166,7 +249,8 @@ def differentiable(problem: Problem, queries: int) -> tuple[Array, Array]:
     whole = Block(problem, problem.lengths, (0, 0))
     q = whole.cleaned(problem.q, in_use_if_padded(problem, 0), 0)
     k, v = (
-        whole.matrices(whole.cleaned(whole.keys(x), in_use_if_padded(problem, 1), 1)) for x in (problem.k, problem.v)
+        whole.matrices(whole.cleaned(whole.keys(x), in_use_if_padded(problem, 1), 1))
+        for x in (problem.k, problem.v)
     )
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
@@ -177,7 +261,9 @@ def differentiable(problem: Problem, queries: int) -> tuple[Array, Array]:
         maximum = lax.stop_gradient(scores).max(-1)
         weights = jnp.exp((scores - origin(maximum)[..., None]) * rules.factor)
         logarithm = log_total(rules, maximum, weights.sum(-1), problem.sinks)
-        weights *= jnp.exp(-jnp.where(maximum == -jnp.inf, 0, logarithm))[..., None] * rules.dropout_gain
+        weights *= (
+            jnp.exp(-jnp.where(maximum == -jnp.inf, 0, logarithm))[..., None] * rules.dropout_gain
+        )
         out = jnp.swapaxes(block.for_heads(block.dropped(weights), v), -2, -3)
         return out.astype(q.dtype), log_sum_exp(rules, maximum, logarithm)
 
@@ -187,6 +273,8 @@ def differentiable(problem: Problem, queries: int) -> tuple[Array, Array]:
     axis = len(problem.batch_shape)
     out, lse = (lax.collapse(jnp.moveaxis(x, 0, axis), axis, axis + 2) for x in strips)
     if repeated := -length % queries:
-        kept = np.delete(np.arange(length + repeated), np.arange(repeated) + length // queries * queries)
+        kept = np.delete(
+            np.arange(length + repeated), np.arange(repeated) + length // queries * queries
+        )
         out, lse = (jnp.take(x, kept, axis) for x in (out, lse))
     return out, lse

@@ -34,15 +34,22 @@ def blocks(problem: Problem) -> tuple[int, int]:
 def _hardly_more_is_visited(problem: Problem, small: int, large: int) -> bool:
     """With large square blocks than with small ones, as under a long causal mask."""
     tile = small, small
-    if min(problem.lengths) < 4 * large or not schedule.is_known(problem.mask, problem.lengths, tile):
+    if min(problem.lengths) < 4 * large or not schedule.is_known(
+        problem.mask, problem.lengths, tile
+    ):
         return False
     kinds, ratio = schedule.classify(problem.mask, problem.lengths, tile), large // small
     rows, columns = np.nonzero(kinds != schedule.EMPTY)
-    return np.unique([rows // ratio, columns // ratio], axis=1).shape[1] * ratio**2 <= 1.1 * len(rows)
+    return np.unique([rows // ratio, columns // ratio], axis=1).shape[1] * ratio**2 <= 1.1 * len(
+        rows
+    )
 
 
 def heads_at_once(problem: Problem) -> int | None:
-    """How many of the batch's heads to take together, or None for all. Fewer need a copy of keys."""
+    """How many of the batch's heads to take together, or None for all.
+
+    Fewer need a copy of keys.
+    """
     if jax.default_backend() != "cpu" or forward_pass(problem) == "decode" or problem.rules.paged:
         return None
     return cdiv(_LOGITS_PER_CORE * (os.cpu_count() or 1), math.prod(blocks(problem)))

@@ -1,6 +1,7 @@
 """How a kernel holds the values of each dtype, and converts between them.
 
-Registers have 32 or 64 bits. A narrower value is held exactly, so each result is wrapped or rounded to its own dtype.
+Registers have 32 or 64 bits. A narrower value is held exactly, so each result is wrapped or rounded
+to its own dtype.
 """
 
 from typing import Literal
@@ -23,19 +24,31 @@ _NAMES: dict[Kind, str] = {
     "double": "float64",
     "stored": "float4_e2m1fn float8_e3m4 float8_e4m3 float8_e4m3fnuz float8_e4m3b11fnuz float8_e5m2fnuz float8_e8m0fnu",
 }
-KINDS: dict[np.dtype, Kind] = {np.dtype(name): kind for kind, names in _NAMES.items() for name in names.split()}
+KINDS: dict[np.dtype, Kind] = {
+    np.dtype(name): kind for kind, names in _NAMES.items() for name in names.split()
+}
 
 
 def register_dtype(dtype: DTypeLike) -> np.dtype:
     """The type in which a kernel computes values of `dtype`."""
     dtype = np.dtype(dtype)
-    kind = "f" if jnp.issubdtype(dtype, jnp.floating) else "u" if jnp.issubdtype(dtype, jnp.unsignedinteger) else "i"
+    kind = (
+        "f"
+        if jnp.issubdtype(dtype, jnp.floating)
+        else "u"
+        if jnp.issubdtype(dtype, jnp.unsignedinteger)
+        else "i"
+    )
     return dtype if dtype.kind == "b" else np.dtype(f"{kind}{max(dtype.itemsize, 4)}")
 
 
 def loadable(operand: Array) -> Array:
     """An operand in a type that kernels load."""
-    return operand if operand.dtype in (jnp.bfloat16, jnp.float16) else operand.astype(register_dtype(operand.dtype))
+    return (
+        operand
+        if operand.dtype in (jnp.bfloat16, jnp.float16)
+        else operand.astype(register_dtype(operand.dtype))
+    )
 
 
 def constant(value: np.ndarray) -> Array:
@@ -70,7 +83,10 @@ def fitted(x: Array, dtype: np.dtype) -> Array:
 
 
 def _to_float8(x: Array, dtype: np.dtype) -> Array:
-    """The GPU's own conversion saturates, which JAX's does not. Adding a large power of two rounds as they both do."""
+    """The GPU's own conversion saturates, which JAX's does not.
+
+    Adding a large power of two rounds as they both do.
+    """
     limits, size = jnp.finfo(dtype), jnp.abs(x)
     within = lax.min(lax.max(size, full(x, float(limits.tiny))), full(x, float(limits.max)))
     power = registers.bitcast(registers.bitcast(within, jnp.int32) & 0x7F800000, jnp.float32)
@@ -89,4 +105,8 @@ def convert(x: Array, *, new_dtype: np.dtype) -> Array:
     if x.dtype.kind != "f" or target.kind == "f":
         return fitted(x if x.dtype == target else x.astype(target), new_dtype)
     whole, limits = registers.truncate(x, target), jnp.iinfo(new_dtype)
-    return whole if target == new_dtype else lax.min(lax.max(whole, full(whole, limits.min)), full(whole, limits.max))
+    return (
+        whole
+        if target == new_dtype
+        else lax.min(lax.max(whole, full(whole, limits.min)), full(whole, limits.max))
+    )

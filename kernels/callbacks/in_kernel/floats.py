@@ -1,4 +1,7 @@
-"""Floating-point primitives inside a kernel. The functions that scores use most are built on the fast instructions."""
+"""Floating-point primitives inside a kernel.
+
+The functions that scores use most are built on the fast instructions.
+"""
 
 import functools
 import math
@@ -65,4 +68,6 @@ def erfc(x: Array) -> Array:
 
 
 def polynomial(x: Array, *coefficients: Array) -> Array:
-    return functools.reduce(lambda rest, coefficient: registers.fma(rest, x, coefficient), reversed(coefficients))
+    return functools.reduce(
+        lambda rest, coefficient: registers.fma(rest, x, coefficient), reversed(coefficients)
+    )

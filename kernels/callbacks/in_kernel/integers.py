@@ -1,6 +1,7 @@
 """Integer primitives inside a kernel, where XLA defines a result and the GPU does not.
 
-`bits` is the width of the callback's own dtype. LLVM drops the tests when a divisor or a count is a constant.
+`bits` is the width of the callback's own dtype. LLVM drops the tests when a divisor or a count is a
+constant.
 """
 
 from collections.abc import Callable
@@ -61,7 +62,9 @@ def shift_right_logical(x: Array, count: Array, *, bits: int) -> Array:
 def shift_right_arithmetic(x: Array, count: Array, *, bits: int) -> Array:
     """It repeats the top bit of an unsigned value too."""
     signed, spare = f"i{x.dtype.itemsize}", 8 * x.dtype.itemsize - bits
-    count = registers.bitcast(lax.min(_unsigned(count, bits), full(x, bits - 1, f"u{x.dtype.itemsize}")), signed)
+    count = registers.bitcast(
+        lax.min(_unsigned(count, bits), full(x, bits - 1, f"u{x.dtype.itemsize}")), signed
+    )
     return registers.bitcast((registers.bitcast(x, signed) << spare >> spare) >> count, x.dtype)
 
 
@@ -70,4 +73,6 @@ def population_count(x: Array, *, bits: int) -> Array:
 
 
 def leading_zeros(x: Array, *, bits: int) -> Array:
-    return registers.bitcast(libdevice.function("clz")(_unsigned(x, bits)), x.dtype) - (8 * x.dtype.itemsize - bits)
+    return registers.bitcast(libdevice.function("clz")(_unsigned(x, bits)), x.dtype) - (
+        8 * x.dtype.itemsize - bits
+    )

@@ -30,14 +30,19 @@ def _refused(eqn: core.JaxprEqn) -> Iterator[core.JaxprEqn]:
     if lookups.is_lookup(eqn):
         yield from [eqn] * (graph.result_type(eqn).dtype not in KINDS)
     elif bodies := elementwise.bodies(eqn):
-        yield from (refused for body in bodies for inner in body.eqns for refused in _refused(inner))
+        yield from (
+            refused for body in bodies for inner in body.eqns for refused in _refused(inner)
+        )
     elif not primitives.supports(eqn):
         yield eqn
 
 
 def _innocence(eqn: core.JaxprEqn) -> int:
     """One operation that cannot be unrolled gets all those around it refused too, for being on vectors."""
-    name, gives_vector = eqn.primitive.name, any(aval.size != 1 for aval in graph.types(*eqn.outvars))
+    name, gives_vector = (
+        eqn.primitive.name,
+        any(aval.size != 1 for aval in graph.types(*eqn.outvars)),
+    )
     if name in _MOVES:
         return 3 if gives_vector else 2
     if gives_vector and any(name in rules for rules in primitives.RULES.values()):

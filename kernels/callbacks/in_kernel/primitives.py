@@ -1,6 +1,7 @@
 """What a kernel can run of a callback: a rule for each primitive and kind of dtype.
 
-`tests/callbacks/test_primitives.py` goes through this table, and compares each entry with JAX at each dtype.
+`tests/callbacks/test_primitives.py` goes through this table, and compares each entry with JAX at
+each dtype.
 """
 
 import functools
@@ -21,7 +22,16 @@ from tilemax.kernels.mosaic import libdevice, registers
 Array = jax.Array
 Rules = dict[str, Callable[..., Array]]
 # Of one element.
-_IDENTITIES = ("reshape", "squeeze", "broadcast_in_dim", "reduce_sum", "stop_gradient", "copy", "pvary", "name")
+_IDENTITIES = (
+    "reshape",
+    "squeeze",
+    "broadcast_in_dim",
+    "reduce_sum",
+    "stop_gradient",
+    "copy",
+    "pvary",
+    "name",
+)
 _PARAMETERS = ("new_dtype", "y", "rounding_method")
 _BY_WIDTH: Rules = {
     "clz": integers.leading_zeros,
@@ -31,13 +41,17 @@ _BY_WIDTH: Rules = {
     "shift_right_logical": integers.shift_right_logical,
 }
 # Their results need no wrapping or rounding.
-_EXACT = frozenset({*_IDENTITIES, "clamp", "convert_element_type", "empty2", "max", "min", "select_n"})
+_EXACT = frozenset(
+    {*_IDENTITIES, "clamp", "convert_element_type", "empty2", "max", "min", "select_n"}
+)
 
 
 def select(which: Array, *cases: Array) -> Array:
     if which.dtype == jnp.bool_:
         return lax.select(which, cases[-1], cases[0])
-    return functools.reduce(lambda rest, case: lax.select(which >= case[0], case[1], rest), enumerate(cases), cases[0])
+    return functools.reduce(
+        lambda rest, case: lax.select(which >= case[0], case[1], rest), enumerate(cases), cases[0]
+    )
 
 
 def _integer_power(x: Array, *, y: int, dtype: np.dtype) -> Array:
@@ -49,7 +63,11 @@ def _integer_power(x: Array, *, y: int, dtype: np.dtype) -> Array:
         return fitted(floats.product(a, b), dtype)
 
     squares = itertools.accumulate(range(y.bit_length() - 1), lambda x, _: times(x, x), initial=x)
-    return functools.reduce(times, (x for bit, x in enumerate(squares) if y >> bit & 1)) if y else full(x, 1)
+    return (
+        functools.reduce(times, (x for bit, x in enumerate(squares) if y >> bit & 1))
+        if y
+        else full(x, 1)
+    )
 
 
 def _logistic(x: Array, *, dtype: np.dtype) -> Array:
@@ -57,7 +75,9 @@ def _logistic(x: Array, *, dtype: np.dtype) -> Array:
 
 
 def _power(x: Array, y: Array, *, dtype: np.dtype) -> Array:
-    return libdevice.function("pow")(x, y if y.dtype == x.dtype else conversions.convert(y, new_dtype=dtype))
+    return libdevice.function("pow")(
+        x, y if y.dtype == x.dtype else conversions.convert(y, new_dtype=dtype)
+    )
 
 
 def _of_lax(names: str) -> Rules:
@@ -75,7 +95,8 @@ def _not(x: Array) -> Array:
 _ANY: Rules = {
     **dict.fromkeys(_IDENTITIES, lambda x: x),
     "convert_element_type": conversions.convert,
-    "empty2": lambda *, dtype: jnp.zeros((), conversions.register_dtype(dtype)),  # `cond` saves it for other branches.
+    # `cond` saves it for other branches.
+    "empty2": lambda *, dtype: jnp.zeros((), conversions.register_dtype(dtype)),
     "select_n": select,
 }
 _BITWISE: Rules = {"and": lax.bitwise_and, "or": lax.bitwise_or, "xor": lax.bitwise_xor}
@@ -96,7 +117,9 @@ _NUMBERS: Rules = {
 _REALS: Rules = {
     **_NUMBERS,
     **_of_lax("neg round"),
-    **_of_library("acos acosh asin asinh atan atan2 atanh cbrt ceil cos cosh erf floor log log2 rem sin sinh tan tanh"),
+    **_of_library(
+        "acos acosh asin asinh atan atan2 atanh cbrt ceil cos cosh erf floor log log2 rem sin sinh tan tanh"
+    ),
     "div": floats.quotient,
     "exp": floats.exp,
     "fmuladd": registers.fma,
@@ -160,7 +183,9 @@ _BYTES = {"bitcast_convert_type": {4, 8}, "tilemax_multiply_high": {4}, "tilemax
 
 def _dtype(eqn: JaxprEqn) -> np.dtype:
     """That which picks the rule."""
-    return graph.types(*eqn.invars, *eqn.outvars)[-1 if eqn.primitive.name == "select_n" else 0].dtype
+    return graph.types(*eqn.invars, *eqn.outvars)[
+        -1 if eqn.primitive.name == "select_n" else 0
+    ].dtype
 
 
 def supports(eqn: JaxprEqn) -> bool:
@@ -171,7 +196,11 @@ def supports(eqn: JaxprEqn) -> bool:
     if name in _BYTES and not dtype.itemsize == result.itemsize in _BYTES[name]:
         return False
     rounds_to_stored = KINDS[result] == "stored" and result != dtype
-    return name in RULES[KINDS[dtype]] and not rounds_to_stored and eqn.params.get("out_dtype") in (None, dtype)
+    return (
+        name in RULES[KINDS[dtype]]
+        and not rounds_to_stored
+        and eqn.params.get("out_dtype") in (None, dtype)
+    )
 
 
 def apply(eqn: JaxprEqn, operands: Sequence[Array]) -> Array:

@@ -1,4 +1,7 @@
-"""wgmma and TMA. Both are asynchronous, and one more warpgroup does nothing but start the copies."""
+"""wgmma and TMA.
+
+Both are asynchronous, and one more warpgroup does nothing but start the copies.
+"""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -79,13 +82,21 @@ class Hopper(Engine):
     def refill(self, load: Callable[[], None]) -> None:
         """The loading warpgroup has seen to it."""
 
-    def copy_in(self, array: Ref, corner: Corner, matrix: Matrix, filled: Barriers, n: Index) -> None:
-        _copy_in_p.bind(array, filled, *int32s(n), *matrix.operands, *int32s(*corner), form=matrix.form)
+    def copy_in(
+        self, array: Ref, corner: Corner, matrix: Matrix, filled: Barriers, n: Index
+    ) -> None:
+        _copy_in_p.bind(
+            array, filled, *int32s(n), *matrix.operands, *int32s(*corner), form=matrix.form
+        )
 
-    def copy_slot_in(self, array: Ref, address: Address, buffer: Ref, filled: Barriers, slot: Index) -> None:
+    def copy_slot_in(
+        self, array: Ref, address: Address, buffer: Ref, filled: Barriers, slot: Index
+    ) -> None:
         memory.bulk_copy(array, address, buffer, filled, slot)
 
-    def matmul(self, a: Matrix | Array, b: Matrix, onto: Array | None = None, *, steady: bool = False) -> Array:
+    def matmul(
+        self, a: Matrix | Array, b: Matrix, onto: Array | None = None, *, steady: bool = False
+    ) -> Array:
         """Descriptors are computed afresh, to spare registers, except those of a `steady` `a`."""
         rows = a.form.as_used[0] if isinstance(a, Matrix) else len(a)
         assert rows == 64  # As `_overwrite` needs.
@@ -167,7 +178,9 @@ def _lower_copy_in(
         )
 
 
-def _lower_copy_out(ctx: Context, array: ir.Value, *operands: Fragments, form: Form, add: bool) -> None:
+def _lower_copy_out(
+    ctx: Context, array: ir.Value, *operands: Fragments, form: Form, add: bool
+) -> None:
     boxes = list(_boxes(form, operands))
     for i, (panel, box) in enumerate(boxes):
         ctx.launch_ctx.async_copy(
@@ -203,7 +216,9 @@ def _overwrite(accumulator: mgpu.WGMMAAccumulator) -> None:
     """Has the first wgmma ignore its accumulator, which saves zeroing it. Mosaic always adds."""
     (use,) = accumulator_registers(accumulator)[0].uses
     instruction = use.owner
-    code, constraints = (ir.StringAttr(instruction.attributes[name]).value for name in ("asm_string", "constraints"))
+    code, constraints = (
+        ir.StringAttr(instruction.attributes[name]).value for name in ("asm_string", "constraints")
+    )
     kinds = constraints.split(",")
     # The first immediate operand is a constant 1, which sets the predicate that is scale-d.
     number = kinds.index("n")

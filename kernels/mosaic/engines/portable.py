@@ -80,17 +80,23 @@ class Portable(Engine):
     def refill(self, load: Callable[[], None]) -> None:
         load()
 
-    def copy_in(self, array: Ref, corner: Corner, matrix: Matrix, filled: Barriers, n: Index) -> None:
+    def copy_in(
+        self, array: Ref, corner: Corner, matrix: Matrix, filled: Barriers, n: Index
+    ) -> None:
         """Each warpgroup copies a share, and arrives."""
         operands = *int32s(n), *matrix.operands, *int32s(*corner)
         _copy_in_p.bind(array, filled, *operands, form=matrix.form, warpgroups=self.warpgroups)
 
-    def copy_slot_in(self, array: Ref, address: Address, buffer: Ref, filled: Barriers, slot: Index) -> None:
+    def copy_slot_in(
+        self, array: Ref, address: Address, buffer: Ref, filled: Barriers, slot: Index
+    ) -> None:
         indices, strides = memory.terms(address)
         operands = array, buffer, filled, slot, *indices
         _copy_slot_in_p.bind(*operands, strides=strides, warpgroups=self.warpgroups)
 
-    def matmul(self, a: Matrix | Array, b: Matrix, onto: Array | None = None, *, steady: bool = False) -> Array:
+    def matmul(
+        self, a: Matrix | Array, b: Matrix, onto: Array | None = None, *, steady: bool = False
+    ) -> Array:
         """`a` may have any multiple of 64 rows."""
         return panels.bind_product(_matmul_p, a, b, onto)
 
@@ -161,7 +167,9 @@ def _pieces(
 
 
 @with_pinned_threads
-def _lower_matmul(ctx: Context, *args: Fragments, a: Form | None, b: Form, accumulate: bool) -> list[Fragments]:
+def _lower_matmul(
+    ctx: Context, *args: Fragments, a: Form | None, b: Form, accumulate: bool
+) -> list[Fragments]:
     mma, shape = mgpu.MMALayouts(Window.of(b, args).element_type), ctx.avals_out[0].shape
     zero = Fragments.splat(mgpu.c(0.0, ir.F32Type.get()), shape, mma.acc)
     product = args[-1].to_layout(mma.acc).copy() if accumulate else zero

@@ -68,15 +68,21 @@ class Engine(Protocol):
     def refill(self, load: Callable[[], None]) -> None:
         """Marks where the computing threads start a load, if no warpgroup is set aside for it."""
 
-    def copy_in(self, array: Ref, corner: Corner, matrix: Matrix, filled: Barriers, n: Index) -> None:
+    def copy_in(
+        self, array: Ref, corner: Corner, matrix: Matrix, filled: Barriers, n: Index
+    ) -> None:
         """Starts a copy, with zeros past the array's edges. It is one of those for `filled[n]`."""
 
-    def copy_slot_in(self, array: Ref, address: Address, buffer: Ref, filled: Barriers, slot: Index) -> None:
+    def copy_slot_in(
+        self, array: Ref, address: Address, buffer: Ref, filled: Barriers, slot: Index
+    ) -> None:
         """The same for contiguous elements, to all of `buffer[slot]`."""
 
     # Products.
 
-    def matmul(self, a: Matrix | Array, b: Matrix, onto: Array | None = None, *, steady: bool = False) -> Array:
+    def matmul(
+        self, a: Matrix | Array, b: Matrix, onto: Array | None = None, *, steady: bool = False
+    ) -> Array:
         """Starts `onto + a @ b` in float32. The result and both factors are in use until `finish`.
 
         `steady` says that `a` is the same all through a loop.

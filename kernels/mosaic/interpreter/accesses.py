@@ -1,6 +1,7 @@
 """Loads, stores and atomics at computed addresses.
 
-Each rule also checks what the hardware would punish silently or with a fault: bounds, alignment and broken promises.
+Each rule also checks what the hardware would punish silently or with a fault: bounds, alignment and
+broken promises.
 """
 
 from collections.abc import Sequence
@@ -13,8 +14,12 @@ from tilemax.kernels.mosaic.lowering.memory import Vector
 Shape = tuple[int, int]
 
 
-def addresses(indices: Sequence[np.ndarray], strides: Sequence[int], *others: np.ndarray) -> Sequence[np.ndarray]:
-    terms = (index.astype(np.int64) * stride for index, stride in zip(indices, strides, strict=True))
+def addresses(
+    indices: Sequence[np.ndarray], strides: Sequence[int], *others: np.ndarray
+) -> Sequence[np.ndarray]:
+    terms = (
+        index.astype(np.int64) * stride for index, stride in zip(indices, strides, strict=True)
+    )
     return np.broadcast_arrays(sum(terms, np.int64(0)), *others)
 
 
@@ -22,7 +27,9 @@ def _within(address: np.ndarray, size: int) -> np.ndarray:
     return (address >= 0) & (address < size)
 
 
-def _check_vectors(address: np.ndarray, where: np.ndarray, vector: Shape, itemsize: int, ragged: bool) -> None:
+def _check_vectors(
+    address: np.ndarray, where: np.ndarray, vector: Shape, itemsize: int, ragged: bool
+) -> None:
     axis, length = vector
     length = min(length, 16 // itemsize)
     address, where = (np.moveaxis(x, axis, -1).reshape(-1, length) for x in (address, where))

@@ -28,7 +28,9 @@ def _broadcast_in_dim(
     return _broadcast(x, shape, broadcast_dimensions)
 
 
-def _slice(x: np.ndarray, *, start_indices: Sequence[int], limit_indices: Sequence[int], strides: None) -> np.ndarray:
+def _slice(
+    x: np.ndarray, *, start_indices: Sequence[int], limit_indices: Sequence[int], strides: None
+) -> np.ndarray:
     return x[tuple(map(slice, start_indices, limit_indices))]
 
 
@@ -41,7 +43,8 @@ def _iota(shape: tuple[int, ...], axis: int) -> np.ndarray:
 
 
 def _convert(x: np.ndarray, *, new_dtype: np.dtype, **params: object) -> np.ndarray:
-    if np.dtype(new_dtype).kind in "iu" and x.dtype.kind not in "biu":  # The GPU saturates, and makes NaN zero.
+    # The GPU saturates, and makes NaN zero.
+    if np.dtype(new_dtype).kind in "iu" and x.dtype.kind not in "biu":
         x, limits = np.nan_to_num(x.astype(np.float64)), np.iinfo(new_dtype)
         whole = np.maximum(x, limits.min).astype(new_dtype)
         return np.where(x >= limits.max, np.array(limits.max, new_dtype), whole)

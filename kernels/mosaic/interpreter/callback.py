@@ -16,7 +16,9 @@ from tilemax.kernels.jax_internals.mosaic import callback_sharding
 from tilemax.kernels.mosaic.interpreter import evaluator
 
 
-def call(kernel: Callable[..., Sequence[jax.Array]], arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
+def call(
+    kernel: Callable[..., Sequence[jax.Array]], arrays: Sequence[jax.Array]
+) -> Sequence[jax.Array]:
     """`kernel(*arrays, interpret=...)`, run on the host."""
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
@@ -29,11 +31,15 @@ def _on_host(*arrays: np.ndarray, kernel: core.Jaxpr) -> Sequence[np.ndarray]:
     return evaluator.run(kernel, [np.ascontiguousarray(x).reshape(x.shape) for x in arrays])
 
 
-def _lower(ctx: mlir.LoweringRuleContext, *args: ir.Value, kernel: core.Jaxpr) -> Sequence[ir.Value]:
+def _lower(
+    ctx: mlir.LoweringRuleContext, *args: ir.Value, kernel: core.Jaxpr
+) -> Sequence[ir.Value]:
     sharding = callback_sharding(ctx.module_context.axis_context, None, ctx.avals_out)
     function = functools.partial(_on_host, kernel=kernel)
     types = cast(Sequence[jax.core.ShapedArray], ctx.avals_in), ctx.avals_out
-    return mlir.emit_python_callback(ctx, function, None, args, *types, has_side_effect=False, sharding=sharding)[0]
+    return mlir.emit_python_callback(
+        ctx, function, None, args, *types, has_side_effect=False, sharding=sharding
+    )[0]
 
 
 def _results(*avals: jax.core.ShapedArray, kernel: core.Jaxpr) -> list[jax.core.ShapedArray]:

@@ -10,7 +10,15 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend import core, source_info_util
 
 from tilemax.kernels.mosaic.interpreter import accesses, arithmetic, matrices, synchronisation
-from tilemax.kernels.mosaic.interpreter.machine import Buffer, Cluster, KernelFault, Rules, Value, Warpgroup, type_of
+from tilemax.kernels.mosaic.interpreter.machine import (
+    Buffer,
+    Cluster,
+    KernelFault,
+    Rules,
+    Value,
+    Warpgroup,
+    type_of,
+)
 
 # Yields whenever its warpgroup is blocked, and returns the jaxpr's results.
 Coroutine = Generator[None, None, Sequence[Value]]
@@ -87,17 +95,23 @@ def _take_turns(cluster: Cluster, running: dict[Warpgroup, Coroutine]) -> None:
             except StopIteration:
                 del running[warpgroup]
         if (cluster.arrivals, len(running)) == before:
-            places = (f"{x} at {source_info_util.summarize(x.source, num_frames=2)}" for x in running)
+            places = (
+                f"{x} at {source_info_util.summarize(x.source, num_frames=2)}" for x in running
+            )
             raise KernelFault("DEADLOCK: every warpgroup waits:\n  " + "\n  ".join(places))
 
 
-def _run_scoped(warpgroup: Warpgroup, *args: Value, jaxpr: core.Jaxpr, **params: object) -> Coroutine:
+def _run_scoped(
+    warpgroup: Warpgroup, *args: Value, jaxpr: core.Jaxpr, **params: object
+) -> Coroutine:
     variables = [*jaxpr.constvars, *jaxpr.invars][len(args) :]
     scratch = [warpgroup.cluster.scratch(x, warpgroup.block) for x in variables]
     return _evaluate(warpgroup, jaxpr, [*args, *scratch])
 
 
-def _cond(warpgroup: Warpgroup, index: np.ndarray, *args: Value, branches: Sequence[core.Jaxpr]) -> Coroutine:
+def _cond(
+    warpgroup: Warpgroup, index: np.ndarray, *args: Value, branches: Sequence[core.Jaxpr]
+) -> Coroutine:
     return _evaluate(warpgroup, branches[int(index)], args)
 
 
@@ -117,7 +131,9 @@ def _while(
     return carry
 
 
-def _scan(warpgroup: Warpgroup, *args: Value, jaxpr: core.Jaxpr, length: int, **params: object) -> Coroutine:
+def _scan(
+    warpgroup: Warpgroup, *args: Value, jaxpr: core.Jaxpr, length: int, **params: object
+) -> Coroutine:
     """Kernels scan only as `fori_loop` does: over constants and a carry."""
     constants = len(args) - len(jaxpr.out_avals)
     carry: Sequence[Value] = args[constants:]

@@ -79,7 +79,9 @@ def _copy_slot_in(
     _deliver(warpgroup, values, target, filled[int(slot)], warpgroups)
 
 
-def _copy_out(warpgroup: Warpgroup, target: Buffer, *operands: np.ndarray, form: Form, add: bool) -> None:
+def _copy_out(
+    warpgroup: Warpgroup, target: Buffer, *operands: np.ndarray, form: Form, add: bool
+) -> None:
     box = _box(target.array, operands[4:], form)
     values = _window(form, operands)[: box.shape[0], : box.shape[1]]
     box[...] = box + values if add else values

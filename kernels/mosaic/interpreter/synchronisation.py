@@ -1,4 +1,7 @@
-"""Barriers. Copies and products are done as soon as they start, so fences and waits for those do nothing."""
+"""Barriers.
+
+Copies and products are done as soon as they start, so fences and waits for those do nothing.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -33,7 +36,9 @@ def _block_barrier(warpgroup: Warpgroup) -> Iterator[None]:
     return warpgroup.wait(barrier, warpgroup.arrive(barrier))
 
 
-def _meet(warpgroup: Warpgroup, name: np.ndarray, *, warpgroups: int, wait: bool) -> Iterator[None] | None:
+def _meet(
+    warpgroup: Warpgroup, name: np.ndarray, *, warpgroups: int, wait: bool
+) -> Iterator[None] | None:
     require(0 <= name < 8, "there is no such barrier")
     barrier = warpgroup.cluster.named_barrier(warpgroup.block, int(name), warpgroups)
     phase = warpgroup.arrive(barrier)

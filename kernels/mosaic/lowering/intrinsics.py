@@ -33,13 +33,13 @@ def lower(primitive: Primitive, rule: Callable[..., object], *, portable: bool =
     kernels do by default.
     """
 
-    def operand(arg: object, aval: jax.core.AbstractValue) -> object:
+    def operand(arg: object, aval: object) -> object:
         if not isinstance(aval, jax.core.ShapedArray) or isinstance(arg, mgpu.WGMMAAccumulator):
             return arg
         return internals.as_fragments(arg, aval.dtype)
 
     def on_fragments(ctx: Context, *args: object, **params: object) -> object:
-        results = rule(ctx, *(operand(*x) for x in zip(args, ctx.avals_in, strict=True)), **params)
+        results = rule(ctx, *map(operand, args, ctx.avals_in), **params)
         return [] if results is None else results
 
     internals.register_lowering_rule(primitive, mgpu.LoweringSemantics.Lane)(on_fragments)
@@ -62,7 +62,9 @@ def effectful(
 ) -> Primitive:
     """A primitive that touches memory. `mosaic.interpreter` gives it its meaning on a CPU."""
 
-    def abstract(*avals: jax.core.AbstractValue, **params: object) -> tuple[list[jax.core.ShapedArray], set[Effect]]:
+    def abstract(
+        *avals: jax.core.AbstractValue, **params: object
+    ) -> tuple[list[jax.core.ShapedArray], set[Effect]]:
         refs = {i for i, aval in enumerate(avals) if isinstance(aval, AbstractRef)}
         effects = {
             internals.memory_effect,
@@ -179,7 +181,9 @@ def steps_along(array: Fragments, axis: int) -> tuple[int, ...]:
     return tiled_layout(array).tiling.tile_strides(unit)
 
 
-def build(like: Fragments, dtype: DTypeLike, register_at: Callable[[Register], ir.Value]) -> Fragments:
+def build(
+    like: Fragments, dtype: DTypeLike, register_at: Callable[[Register], ir.Value]
+) -> Fragments:
     """A fragmented array with the shape and layout of `like`."""
     registers = np.empty(like.registers.shape, object)
     for index in np.ndindex(registers.shape):
@@ -187,7 +191,9 @@ def build(like: Fragments, dtype: DTypeLike, register_at: Callable[[Register], i
     return internals.fragments(registers, like.layout, mgpu.utils.is_signed(dtype))
 
 
-def scalarwise(function: Callable[..., ir.Value], arrays: Sequence[Fragments], dtype: DTypeLike) -> Fragments:
+def scalarwise(
+    function: Callable[..., ir.Value], arrays: Sequence[Fragments], dtype: DTypeLike
+) -> Fragments:
     """Applies a function of scalars to each element of arrays that are splats or share a layout."""
     tiled = [array for array in arrays if not is_splat(array)]
     if not tiled:
@@ -217,5 +223,7 @@ def ptx(
     if len(results) == 1:
         return [llvm.inline_asm(results[0], args, code, constraints, has_side_effects=effects)]
     kind = llvm.StructType.get_literal(results) if results else ir.Type.parse("!llvm.void")
-    value = llvm.inline_asm(kind, args, code, constraints, has_side_effects=effects, convergent=effects)
+    value = llvm.inline_asm(
+        kind, args, code, constraints, has_side_effects=effects, convergent=effects
+    )
     return [llvm.extractvalue(result, value, [i]) for i, result in enumerate(results)]

@@ -14,7 +14,15 @@ from jax.extend.mlir.dialects import vector as vector_dialect
 from tilemax.kernels.jax_internals.mosaic import llvm
 from tilemax.kernels.mosaic import barriers
 from tilemax.kernels.mosaic.lowering import intrinsics
-from tilemax.kernels.mosaic.lowering.intrinsics import Context, Fragments, Register, constant, element, integer, ptx
+from tilemax.kernels.mosaic.lowering.intrinsics import (
+    Context,
+    Fragments,
+    Register,
+    constant,
+    element,
+    integer,
+    ptx,
+)
 from tilemax.kernels.mosaic.sizes import WARPGROUP
 
 Vector = tuple[int, int] | None
@@ -23,11 +31,15 @@ Vector = tuple[int, int] | None
 class _Access:
     """Emits the addresses of one gather or scatter."""
 
-    def __init__(self, ctx: Context, ref: ir.Value, indices: Sequence[Fragments], strides: Sequence[int]) -> None:
+    def __init__(
+        self, ctx: Context, ref: ir.Value, indices: Sequence[Fragments], strides: Sequence[int]
+    ) -> None:
         self.itemsize = ctx.avals_in[0].dtype.itemsize
         self.shared = mgpu.utils.is_smem_ref(ref)
         # Scalars first: what the threads share is added once.
-        self.terms = sorted(zip(indices, strides, strict=True), key=lambda term: bool(term[0].shape))
+        self.terms = sorted(
+            zip(indices, strides, strict=True), key=lambda term: bool(term[0].shape)
+        )
         pointer = mgpu.utils.memref_ptr(ref)
         if not self.shared:
             pointer = llvm.addrspacecast(llvm.PointerType.get(1), pointer)
@@ -62,7 +74,12 @@ def _register_list(first: int, count: int) -> str:
 
 
 def _load(
-    access: _Access, at: Register, lane: int, length: int, block: Fragments | None, where: Fragments | None
+    access: _Access,
+    at: Register,
+    lane: int,
+    length: int,
+    block: Fragments | None,
+    where: Fragments | None,
 ) -> ir.Value:
     """`length` consecutive elements, as a vector of integers."""
     size = length * access.itemsize
@@ -73,7 +90,9 @@ def _load(
     address, space = access.address(at, lane), "shared::cta" if access.shared else "global.nc"
     if block is not None:
         operands = [address, element(block, at, lane)]
-        (address,) = ptx("mapa.shared::cluster.u32 $0, $1, $2;", "=r,r,r", operands, [integer(32)], pure=True)
+        (address,) = ptx(
+            "mapa.shared::cluster.u32 $0, $1, $2;", "=r,r,r", operands, [integer(32)], pure=True
+        )
         space = "shared::cluster"
     kind = "r" if width == 32 else "h"
     constraints = [f"={kind}"] * count + [access.address_constraint, "b", *map(str, range(count))]
@@ -89,14 +108,22 @@ def _load(
     return vector_dialect.bitcast(bits, intrinsics.pack(words))
 
 
-def _store(access: _Access, at: Register, lane: int, scalars: Sequence[ir.Value], predicate: ir.Value) -> None:
+def _store(
+    access: _Access, at: Register, lane: int, scalars: Sequence[ir.Value], predicate: ir.Value
+) -> None:
     suffix, count, width = _words(len(scalars) * access.itemsize)
-    words = vector_dialect.bitcast(ir.VectorType.get((count,), integer(width)), intrinsics.pack(scalars))
+    words = vector_dialect.bitcast(
+        ir.VectorType.get((count,), integer(width)), intrinsics.pack(scalars)
+    )
     space = "shared::cta" if access.shared else "global"
     ptx(
         f"@$1 st.{space}.{suffix} [$0], {_register_list(2, count)};",
         ",".join([access.address_constraint, "b", *["r" if width == 32 else "h"] * count]),
-        [access.address(at, lane), predicate, *(intrinsics.extract(words, i) for i in range(count))],
+        [
+            access.address(at, lane),
+            predicate,
+            *(intrinsics.extract(words, i) for i in range(count)),
+        ],
     )
 
 
@@ -122,7 +149,9 @@ def gather(
     dtype, is_plain = ctx.avals_out[0].dtype, always and not access.shared
 
     def load(at: Register, lane: int, length: int) -> list[ir.Value]:
-        bits = _load(access, at, lane, length, block if remote else None, None if is_plain else where)
+        bits = _load(
+            access, at, lane, length, block if remote else None, None if is_plain else where
+        )
         scalars = [intrinsics.extract(bits, i) for i in range(length)]
         if dtype == jnp.bool_:  # XLA keeps a boolean in a byte.
             return [arith.cmpi(arith.CmpIPredicate.ne, x, constant(0, 8)) for x in scalars]
@@ -179,7 +208,10 @@ def scatter(
             if not ragged or run == 1:
                 _store(access, at, start, scalars, wanted[0])
             else:
-                whole, some = functools.reduce(arith.andi, wanted), functools.reduce(arith.ori, wanted)
+                whole, some = (
+                    functools.reduce(arith.andi, wanted),
+                    functools.reduce(arith.ori, wanted),
+                )
                 _store(access, at, start, scalars, whole)
                 with mgpu.when(arith.xori(whole, some)):
                     for lane, scalar, predicate in zip(span, scalars, wanted, strict=True):
@@ -202,7 +234,9 @@ def scatter_add(
     distances, bit = [], 1
     for dim in reversed(layout.lane_dims):
         size = layout.tiled_tiling_shape[dim] if isinstance(dim, int) else dim.times
-        if isinstance(dim, int) and not any(intrinsics.steps_along(like, axis)[dim] for axis in kept):
+        if isinstance(dim, int) and not any(
+            intrinsics.steps_along(like, axis)[dim] for axis in kept
+        ):
             distances += [bit << i for i in range(size.bit_length() - 1)]
         bit *= size
     summed_bits = arith.andi(mgpu.utils.thread_idx(), constant(sum(distances)))
@@ -212,7 +246,11 @@ def scatter_add(
         for distance in distances:
             total = arith.addf(total, mgpu.utils.shfl_bfly(total, distance))
         wanted = arith.andi(first, element(where, *members[0]))
-        ptx("@$1 red.global.add.f32 [$0], $2;", "l,b,f", [access.address(*members[0]), wanted, total])
+        ptx(
+            "@$1 red.global.add.f32 [$0], $2;",
+            "l,b,f",
+            [access.address(*members[0]), wanted, total],
+        )
 
 
 def bulk_copy(

@@ -1,4 +1,7 @@
-"""What `registers`, `libdevice` and `reductions` become in a kernel. Importing it registers them."""
+"""What `registers`, `libdevice` and `reductions` become in a kernel.
+
+Importing it registers them.
+"""
 
 import functools
 import math
@@ -135,7 +138,10 @@ def _expand(ctx: Context, values: Fragments, like: Fragments, *, dims: tuple[int
 
 
 def _product_by_sums(tile: jax.Array, *, axes: tuple[int]) -> jax.Array:
-    """Where Mosaic picks the layouts, 0.11 can only add along an axis. Each sum picks one factor."""
+    """Where Mosaic picks the layouts, 0.11 can only add along an axis.
+
+    Each sum picks one factor.
+    """
     (axis,), zero = axes, jnp.zeros((), tile.dtype)
 
     def factor(n: jax.Array | int) -> jax.Array:

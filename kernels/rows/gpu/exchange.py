@@ -21,7 +21,10 @@ from tilemax.kernels.tile.summaries import Statistics, Summary
 
 @dataclasses.dataclass(frozen=True)
 class AcrossLanes(Reducer):
-    """Reduces among `count` threads of a warp that lie `step` apart. Each of them gets the same result."""
+    """Reduces among `count` threads of a warp that lie `step` apart.
+
+    Each of them gets the same result.
+    """
 
     count: int
     step: int
@@ -46,7 +49,9 @@ def mailboxes(summary: Summary, problem: Problem, tiling: Tiling) -> list[Any]:
 
 
 @contextlib.contextmanager
-def merged(summary: Summary, own: Statistics, threads: Threads, boxes: Sequence[Any]) -> Iterator[Statistics]:
+def merged(
+    summary: Summary, own: Statistics, threads: Threads, boxes: Sequence[Any]
+) -> Iterator[Statistics]:
     """Gives every thread its team's statistics. A kernel may do this once."""
     tiling = threads.tiling
     lanes = AcrossLanes(min(tiling.team, WARP // tiling.width), tiling.width)
@@ -62,8 +67,10 @@ def merged(summary: Summary, own: Statistics, threads: Threads, boxes: Sequence[
     clusters.arrive()
     clusters.wait()
     statistics = _collect(summary, threads, boxes, lanes)
-    # A block's shared memory goes when it exits, so it stays until the others have read. Its stores fill the wait.
-    barriers.scheduling_fence(*statistics)  # The arrival's fence does not cover loads from other blocks.
+    # A block's shared memory goes when it exits, so it stays until the others have read. Its stores
+    # fill the wait.
+    # The arrival's fence does not cover loads from other blocks.
+    barriers.scheduling_fence(*statistics)
     clusters.arrive()
     yield statistics
     clusters.wait()
@@ -74,15 +81,24 @@ def _address(threads: Threads, warp: Any) -> memory.Address:
     return [(warp, threads.tiling.width * rows), (threads.side, rows), (threads.row_in_vector, 1)]
 
 
-def _post(statistics: Statistics, threads: Threads, boxes: Sequence[Any], lanes: AcrossLanes) -> None:
+def _post(
+    statistics: Statistics, threads: Threads, boxes: Sequence[Any], lanes: AcrossLanes
+) -> None:
     address = _address(threads, divide(threads.in_block, WARP)[0])
     first_lane = threads.member & (lanes.count - 1) == 0
     for box, values in zip(boxes, statistics, strict=True):
-        memory.scatter(box, address, values, where=first_lane, vector=(0, threads.problem.rows_per_vector))
+        memory.scatter(
+            box, address, values, where=first_lane, vector=(0, threads.problem.rows_per_vector)
+        )
 
 
-def _collect(summary: Summary, threads: Threads, boxes: Sequence[Any], lanes: AcrossLanes) -> Statistics:
-    """The lanes of every warp share out the mailboxes of the team's warps. All merge in one order, to one result."""
+def _collect(
+    summary: Summary, threads: Threads, boxes: Sequence[Any], lanes: AcrossLanes
+) -> Statistics:
+    """The lanes of every warp share out the mailboxes of the team's warps.
+
+    All merge in one order, to one result.
+    """
     tiling, vector = threads.tiling, (0, threads.problem.rows_per_vector)
     warps = tiling.team // lanes.count
     readers = AcrossLanes(min(warps, lanes.count), lanes.step)
@@ -91,5 +107,10 @@ def _collect(summary: Summary, threads: Threads, boxes: Sequence[Any], lanes: Ac
     for start in range(0, warps, readers.count):
         block, warp = divide(first + start, tiling.warpgroups * WARPGROUP // WARP)
         peer = block if tiling.cluster > 1 else None
-        parts.append([memory.gather(box, _address(threads, warp), vector=vector, block=peer) for box in boxes])
+        parts.append(
+            [
+                memory.gather(box, _address(threads, warp), vector=vector, block=peer)
+                for box in boxes
+            ]
+        )
     return summary.merge(parts, readers)

@@ -33,7 +33,9 @@ class Pass:
             threads = Threads(self.problem, self.tiling)
 
             def summarize(step: Any) -> Statistics:
-                return threads.visit(refs, step, lambda tile: summary.merge([terms(tile)], threads.own))
+                return threads.visit(
+                    refs, step, lambda tile: summary.merge([terms(tile)], threads.own)
+                )
 
             def advance(step: jax.Array, so_far: Statistics) -> Statistics:
                 return summary.merge([so_far, summarize(step)], Reducer())
@@ -43,7 +45,10 @@ class Pass:
             else:
                 empty = map(jnp.asarray, summary.empty, exchange.dtypes(summary))
                 own = lax.fori_loop(
-                    0, self.tiling.steps, advance, tuple(registers.expand(x, threads.like) for x in empty)
+                    0,
+                    self.tiling.steps,
+                    advance,
+                    tuple(registers.expand(x, threads.like) for x in empty),
                 )
             with exchange.merged(summary, own, threads, boxes) as statistics:
                 for ref, values in zip(partials, statistics, strict=True):
@@ -74,7 +79,8 @@ class Pass:
     ) -> tuple[Arrays, Statistics]:
         """A reduction and a map in one, with the row in registers in between.
 
-        To `recompute` saves registers, so that a multiprocessor has room for more of the larger blocks.
+        To `recompute` saves registers, so that a multiprocessor has room for more of the larger
+        blocks.
         """
 
         def body(refs: Any, outputs: Any, _: Any, boxes: Any) -> None:
@@ -101,7 +107,9 @@ class Pass:
         shape = (self.tiling.splits, *self.problem.reduced_shape)
         return [jax.ShapeDtypeStruct(shape, dtype) for dtype in exchange.dtypes(summary)]
 
-    def _launch(self, body: Any, kind: str, operands: Arrays, outputs: Any, summary: Summary | None) -> Any:
+    def _launch(
+        self, body: Any, kind: str, operands: Arrays, outputs: Any, summary: Summary | None
+    ) -> Any:
         return launch.launch(
             body,
             self.choice,
@@ -109,7 +117,9 @@ class Pass:
             inputs=list(operands),
             outputs=outputs,
             accumulators=(),
-            scratch=[] if summary is None else exchange.mailboxes(summary, self.problem, self.tiling),
+            scratch=[]
+            if summary is None
+            else exchange.mailboxes(summary, self.problem, self.tiling),
             blocks=self.tiling.groups(self.problem) * self.tiling.splits,
             warpgroups=self.tiling.warpgroups,
             cluster=self.tiling.cluster,

@@ -1,7 +1,8 @@
 """Which elements each thread of a row kernel takes, and their addresses in any operand.
 
-A tile gives every thread its own elements, so reducing one never leaves the thread. Where those elements lie in memory
-is a matter of addresses alone: a team's members take neighbouring vectors, whichever axes are reduced.
+A tile gives every thread its own elements, so reducing one never leaves the thread. Where those
+elements lie in memory is a matter of addresses alone: a team's members take neighbouring vectors,
+whichever axes are reduced.
 """
 
 import functools
@@ -27,11 +28,15 @@ _FEWEST_TILES_TO_BRANCH = 4
 
 
 class Threads:
-    """One warpgroup. Its vectors have an entry for each row of each thread: one, unless the problem is sideways."""
+    """One warpgroup.
+
+    Its vectors have an entry for each row of each thread: one, unless the problem is sideways.
+    """
 
     def __init__(self, problem: Problem, tiling: Tiling) -> None:
         self.problem, self.tiling = problem, tiling
-        self.span = tiling.team * tiling.vectors * problem.positions_per_vector  # Of a row, in one step.
+        # Of a row, in one step.
+        self.span = tiling.team * tiling.vectors * problem.positions_per_vector
         self.own = _registers(problem, tiling)
         self.like = self.own.like.max(self.own.axis)
         entry = registers.iota(self.like, 0)
@@ -51,15 +56,23 @@ class Threads:
             group, self.split = divide(launch.block_index(), tiling.splits)
         teams = tiling.threads // tiling.team
         first_row = (group * teams + team * tiling.width + self.side) * problem.rows_per_vector
-        # Teams past the end repeat the last row and store nothing, which spares every load a predicate.
-        self.has_row = None if groups * teams * problem.rows_per_vector == problem.rows else first_row < problem.rows
+        # Teams past the end repeat the last row and store nothing, which spares every load a
+        # predicate.
+        self.has_row = (
+            None
+            if groups * teams * problem.rows_per_vector == problem.rows
+            else first_row < problem.rows
+        )
         self.first_row = first_row
         if self.has_row is not None:
             self.first_row = jnp.minimum(first_row, problem.rows - problem.rows_per_vector)
         self.coordinates = _unravel(self.first_row, problem.kept)
 
     def visit(self, refs: Sequence[Any], step: Any, work: Callable[["Tile"], Any]) -> Any:
-        """`work` on the tile of a step. Only the ends of a long row run the code that masks what lies beyond them."""
+        """`work` on the tile of a step.
+
+        Only the ends of a long row run the code that masks what lies beyond them.
+        """
         problem, tiling = self.problem, self.tiling
         tiles = tiling.splits * tiling.steps
         if tiles < _FEWEST_TILES_TO_BRANCH or tiles * self.span == problem.length:
@@ -67,20 +80,26 @@ class Threads:
         number = self.split * tiling.steps + step
         interior = (number >= int(problem.windowed)) & (number < problem.length // self.span)
         return lax.cond(
-            interior, lambda: work(Tile(self, refs, step, interior=True)), lambda: work(Tile(self, refs, step))
+            interior,
+            lambda: work(Tile(self, refs, step, interior=True)),
+            lambda: work(Tile(self, refs, step)),
         )
 
     def store_statistic(self, ref: Any, values: jax.Array) -> None:
         """Writes one value to a row, into an array with a leading axis for the splits."""
         address = [(self.split, self.problem.rows), (self.first_row, 1), (self.row_in_vector, 1)]
         vector = (0, self.problem.rows_per_vector)
-        memory.scatter(ref, address, values, where=_all(self.member == 0, self.has_row), vector=vector)
+        memory.scatter(
+            ref, address, values, where=_all(self.member == 0, self.has_row), vector=vector
+        )
 
 
 class Tile(Elements):
     """The elements that a warpgroup takes in one step."""
 
-    def __init__(self, threads: Threads, refs: Sequence[Any], step: Any = 0, *, interior: bool = False) -> None:
+    def __init__(
+        self, threads: Threads, refs: Sequence[Any], step: Any = 0, *, interior: bool = False
+    ) -> None:
         self.threads, self.problem, self.like = threads, threads.problem, threads.own.like
         problem, tiling, spread = threads.problem, threads.tiling, threads.own.spread
         run = problem.positions_per_vector
@@ -93,12 +112,16 @@ class Tile(Elements):
         self.offset = access * (tiling.team * run) + lane
         self.lane = spread(threads.row_in_vector) if problem.sideways else lane
 
-        self.terms: dict[Dimension, list[jax.Array]] = {x: [spread(at)] for x, at in threads.coordinates.items()}
+        self.terms: dict[Dimension, list[jax.Array]] = {
+            x: [spread(at)] for x, at in threads.coordinates.items()
+        }
         if len(problem.reduced) == 1:
             self.terms[problem.reduced[0]] = [self.first, self.offset]
         else:
             start = self.first + (self.offset - lane)
-            self.terms |= {dimension: [at] for dimension, at in _unravel(start, problem.reduced).items()}
+            self.terms |= {
+                dimension: [at] for dimension, at in _unravel(start, problem.reduced).items()
+            }
         if problem.sideways or len(problem.reduced) > 1:
             self.terms[problem.inner].append(self.lane)
 
@@ -118,31 +141,46 @@ class Tile(Elements):
 
     def _index_terms(self, axis: int) -> list[jax.Array]:
         axes = (axis % len(self.problem.shape),)
-        terms = next((terms for dimension, terms in self.terms.items() if dimension.axes == axes), None)
+        terms = next(
+            (terms for dimension, terms in self.terms.items() if dimension.axes == axes), None
+        )
         return terms or [registers.expand(jnp.int32(0), self.like)]
 
     def start_over(self, statistic: jax.Array) -> None:
         """Makes the compiler hold 16-bit values as they were loaded, two to a register, and not what was made of them.
 
-        They are multiplied by a 1 that is known only after `statistic`. Where that is NaN, so is the row's result.
+        They are multiplied by a 1 that is known only after `statistic`. Where that is NaN, so is
+        the row's result.
         """
         one = self.threads.own.spread(jnp.where(statistic == statistic, 1.0, jnp.nan))
-        self.values = [x * one.astype(x.dtype) if x.dtype in (jnp.bfloat16, jnp.float16) else x for x in self.values]
+        self.values = [
+            x * one.astype(x.dtype) if x.dtype in (jnp.bfloat16, jnp.float16) else x
+            for x in self.values
+        ]
 
     def store(self, ref: Any, values: jax.Array) -> None:
         """Writes these elements of an array of the full shape."""
         has_row = self.threads.has_row
         where = _all(self.inside, None if has_row is None else self.threads.own.spread(has_row))
         vector, ragged = (1, self.problem.vector), self.problem.windowed and self.inside is not None
-        values = indicator(values, ref.dtype) if values.dtype == jnp.bool_ else values.astype(ref.dtype)
+        values = (
+            indicator(values, ref.dtype) if values.dtype == jnp.bool_ else values.astype(ref.dtype)
+        )
         memory.scatter(ref, self._address(ref), values, where=where, vector=vector, ragged=ragged)
 
-    def _evaluate(self, program: Program, values: Any, index: Any, operands: Any) -> list[jax.Array]:
+    def _evaluate(
+        self, program: Program, values: Any, index: Any, operands: Any
+    ) -> list[jax.Array]:
         return program.in_kernel(self.like, values, index, operands)
 
     def _address(self, ref: Any) -> memory.Address:
         strides = {dimension: self.problem.stride(ref.shape, dimension) for dimension in self.terms}
-        return [(term, stride) for dimension, stride in strides.items() if stride for term in self.terms[dimension]]
+        return [
+            (term, stride)
+            for dimension, stride in strides.items()
+            if stride
+            for term in self.terms[dimension]
+        ]
 
     def _load(self, ref: Any) -> Any:
         problem, address = self.problem, self._address(ref)
@@ -153,7 +191,9 @@ class Tile(Elements):
             return registers.expand(memory.gather(ref, []), self.like)
         # A broadcast operand's rows do not start where the windows assume.
         aligned = not problem.windowed or ref.shape == problem.shape
-        vector = (1, problem.vector) if aligned and problem.stride(ref.shape, problem.inner) else None
+        vector = (
+            (1, problem.vector) if aligned and problem.stride(ref.shape, problem.inner) else None
+        )
         if vector and problem.windowed and where is not None:
             run = min(problem.vector, 16 // ref.dtype.itemsize)
             where = self._before_end(self.offset - (self.lane & (run - 1)))
@@ -162,7 +202,9 @@ class Tile(Elements):
     def _inside(self) -> jax.Array | None:
         problem, tiling = self.problem, self.threads.tiling
         if problem.windowed:
-            return self._before_end(self.offset) & ((self.offset >= problem.vector) | (self.offset >= -self.first))
+            return self._before_end(self.offset) & (
+                (self.offset >= problem.vector) | (self.offset >= -self.first)
+            )
         if tiling.splits * tiling.steps * self.threads.span == problem.length:
             return None
         return self._before_end(self.offset if problem.sideways else self.offset - self.lane)
@@ -197,5 +239,7 @@ def _registers(problem: Problem, tiling: Tiling) -> AlongTile:
     else:
         shape, axis = (WARPGROUP, tiling.vectors * vector), 1
         tiles, warps = ((WARPGROUP, vector), (WARP, vector)), -4
-    layout = plgpu.Layout.TILED(plgpu.Tiling(tiles), warp_dims=(warps,), lane_dims=(-2,), vector_dim=-1)
+    layout = plgpu.Layout.TILED(
+        plgpu.Tiling(tiles), warp_dims=(warps,), lane_dims=(-2,), vector_dim=-1
+    )
     return AlongTile(plgpu.layout_cast(jnp.zeros(shape, jnp.float32), layout), axis)

@@ -1,6 +1,7 @@
 """How many threads share a row, and how much of it each holds.
 
-`policies.json` has the entries that a tuning run measured, by GPU and `Request.key`. The rest follow the defaults here.
+`policies.json` has the entries that a tuning run measured, by GPU and `Request.key`. The rest
+follow the defaults here.
 """
 
 import contextlib
@@ -29,14 +30,20 @@ class Policy:
     cluster: int = 1  # Blocks that may share a row.
 
     def __post_init__(self) -> None:
-        if self.values < 1 or self.warpgroups not in (1, 2, 4) or self.cluster not in (1, 2, 4, 8, 16):
-            raise ValueError(f"a policy has some values, 1, 2 or 4 warpgroups and a cluster of 1 to 16, got {self}")
+        if (
+            self.values < 1
+            or self.warpgroups not in (1, 2, 4)
+            or self.cluster not in (1, 2, 4, 8, 16)
+        ):
+            raise ValueError(
+                f"a policy has some values, 1, 2 or 4 warpgroups and a cluster of 1 to 16, got {self}"
+            )
 
 
 # The other GPUs have no clusters.
 LARGEST_CLUSTER = {"sm_90": 16, "sm_100": 16, "sm_120": 8}
-# Rows that stay in registers take the first of these that holds them. Several small blocks to a multiprocessor load
-# while others compute, so blocks of 4 warpgroups are the last resort.
+# Rows that stay in registers take the first of these that holds them. Several small blocks to a
+# multiprocessor load while others compute, so blocks of 4 warpgroups are the last resort.
 RESIDENT = (Policy(32, 1), Policy(32, 2), Policy(64, 2, 16), Policy(64, 4, 16))
 STREAMING = Policy(32, 1)
 
@@ -44,8 +51,8 @@ STREAMING = Policy(32, 1)
 _WIDTH = 8
 # Threads that a short row still gets, so that they read whole sectors.
 _SMALLEST_TEAM = 4
-# A long row is split until there are this many blocks to a multiprocessor, but a block keeps a few steps, over which
-# to spread the cost of its partial result.
+# A long row is split until there are this many blocks to a multiprocessor, but a block keeps a few
+# steps, over which to spread the cost of its partial result.
 _BLOCKS_PER_MULTIPROCESSOR, _FEWEST_STEPS = 32, 4
 
 _forced = jax.make_user_context(None)
@@ -62,14 +69,18 @@ def force(policy: Policy, key: str | None = None) -> contextlib.AbstractContextM
 @functools.cache
 def table() -> dict[str, dict[str, Policy]]:
     entries = json.loads(TABLE.read_text())
-    return {gpu: {key: Policy(**fields) for key, fields in tuned.items()} for gpu, tuned in entries.items()}
+    return {
+        gpu: {key: Policy(**fields) for key, fields in tuned.items()}
+        for gpu, tuned in entries.items()
+    }
 
 
 @dataclasses.dataclass(frozen=True)
 class Tiling:
     """A `team` of threads takes a row, or one of its `splits`, in `steps` of `vectors` accesses per thread.
 
-    Threads are numbered by team, then by member, and last by the `width` of teams that work side by side.
+    Threads are numbered by team, then by member, and last by the `width` of teams that work side by
+    side.
     """
 
     team: int
@@ -118,14 +129,17 @@ class Request:
         tiling = self._smallest_team(policy, cluster=1)
         steps = 1
         if self.kind == "reduce":
-            wanted = cdiv(_BLOCKS_PER_MULTIPROCESSOR * self.gpu.multiprocessors, tiling.groups(self.problem))
+            wanted = cdiv(
+                _BLOCKS_PER_MULTIPROCESSOR * self.gpu.multiprocessors, tiling.groups(self.problem)
+            )
             steps = cdiv(tiling.steps, max(1, min(wanted, tiling.steps // _FEWEST_STEPS)))
         return dataclasses.replace(tiling, steps=steps, splits=cdiv(tiling.steps, steps))
 
     @property
     def largest_cluster(self) -> int:
-        # A cluster must fit one group of multiprocessors, or its launch aborts. An H100 SXM has 132 in at most 8
-        # groups, so some group has 16. Below that only 8 is promised, and only if the chip or its slice has as many.
+        # A cluster must fit one group of multiprocessors, or its launch aborts. An H100 SXM has 132
+        # in at most 8 groups, so some group has 16. Below that only 8 is promised, and only if the
+        # chip or its slice has as many.
         count = self.gpu.multiprocessors
         limit = 16 if count >= HOPPER.multiprocessors else min(8, _power_of_two(count + 1) // 2)
         return 1 if self.problem.sideways else min(LARGEST_CLUSTER.get(self.gpu.name, 1), limit)
@@ -140,7 +154,11 @@ class Request:
             return [_forced.value[0]]
         tuned = table().get(self.gpu.name, {}).get(self.key)
         defaults = RESIDENT if self.kind == "resident" else (STREAMING,)
-        return [policy for policy in (tuned, *defaults) if policy and policy.warpgroups <= self.most_warpgroups]
+        return [
+            policy
+            for policy in (tuned, *defaults)
+            if policy and policy.warpgroups <= self.most_warpgroups
+        ]
 
     def _smallest_team(self, policy: Policy, cluster: int) -> Tiling:
         """The smallest team that takes a row in one step, or else the largest."""
@@ -156,7 +174,9 @@ class Request:
         steps = cdiv(problem.vectors, team * most)
         warpgroups = min(policy.warpgroups, cdiv(team * width, WARPGROUP))
         blocks = cdiv(team * width, WARPGROUP * warpgroups)
-        return Tiling(team, cdiv(problem.vectors, team * steps), width, warpgroups, blocks, steps=steps)
+        return Tiling(
+            team, cdiv(problem.vectors, team * steps), width, warpgroups, blocks, steps=steps
+        )
 
 
 def _power_of_two(n: int) -> int:

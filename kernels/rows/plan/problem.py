@@ -30,18 +30,31 @@ class Problem:
 
     @classmethod
     def of(
-        cls, shape: Shape, axes: Collection[int], operands: Sequence[Shape], itemsize: int, apart: Collection[int] = ()
+        cls,
+        shape: Shape,
+        axes: Collection[int],
+        operands: Sequence[Shape],
+        itemsize: int,
+        apart: Collection[int] = (),
     ) -> "Problem":
         """Joins axes where it can, but not those whose own index is needed, which stay `apart`."""
 
         def pattern(axis: int) -> tuple[object, ...]:
-            return axis in axes, axis if axis in apart else None, *(operand[axis] == 1 for operand in operands)
+            return (
+                axis in axes,
+                axis if axis in apart else None,
+                *(operand[axis] == 1 for operand in operands),
+            )
 
         joined: list[Dimension] = []
         for axis, size in reversed(list(enumerate(shape))):
             if size == 1:
                 continue
-            if joined and pattern(joined[0].axes[0]) == pattern(axis) and joined[0].size * size < INDEX_LIMIT:
+            if (
+                joined
+                and pattern(joined[0].axes[0]) == pattern(axis)
+                and joined[0].size * size < INDEX_LIMIT
+            ):
                 joined[0] = Dimension((axis, *joined[0].axes), size * joined[0].size, axis in axes)
             else:
                 joined.insert(0, Dimension((axis,), size, axis in axes))
@@ -49,15 +62,21 @@ class Problem:
 
     def along_memory(self) -> "Problem":
         """The rows that suit an elementwise pass, for which any would do."""
-        *outer, inner = (dataclasses.replace(dimension, reduced=False) for dimension in self.dimensions)
-        return dataclasses.replace(self, dimensions=(*outer, dataclasses.replace(inner, reduced=True)))
+        *outer, inner = (
+            dataclasses.replace(dimension, reduced=False) for dimension in self.dimensions
+        )
+        return dataclasses.replace(
+            self, dimensions=(*outer, dataclasses.replace(inner, reduced=True))
+        )
 
     def with_indexable_rows(self) -> "Problem":
         """Keeps the outermost reduced dimensions, if need be, and leaves them to be merged afterwards."""
         if self.length < INDEX_LIMIT or len(self.reduced) == 1:
             return self
         outermost = self.reduced[0]
-        dimensions = (dataclasses.replace(x, reduced=False) if x == outermost else x for x in self.dimensions)
+        dimensions = (
+            dataclasses.replace(x, reduced=False) if x == outermost else x for x in self.dimensions
+        )
         return dataclasses.replace(self, dimensions=tuple(dimensions)).with_indexable_rows()
 
     @property
@@ -114,7 +133,11 @@ class Problem:
     @property
     def vectors(self) -> int:
         """The most accesses that any row takes."""
-        overhang = self.vector - math.gcd(self.vector, self.length) if self.windowed and self.rows > 1 else 0
+        overhang = (
+            self.vector - math.gcd(self.vector, self.length)
+            if self.windowed and self.rows > 1
+            else 0
+        )
         return -(-(self.length + overhang) // self.positions_per_vector)
 
     def stride(self, operand: Shape, dimension: Dimension) -> int:

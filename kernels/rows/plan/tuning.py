@@ -44,7 +44,9 @@ def candidates(request: Request) -> list[Policy]:
     warpgroups = [count for count in (1, 2, 4) if count <= request.most_warpgroups]
     cluster = request.largest_cluster if request.kind == "resident" else 1
     distinct: dict[Any, Policy] = {}
-    for candidate in itertools.starmap(Policy, itertools.product((16, 32, 64), warpgroups, [cluster])):
+    for candidate in itertools.starmap(
+        Policy, itertools.product((16, 32, 64), warpgroups, [cluster])
+    ):
         distinct.setdefault(request.tiling_for(candidate), candidate)
     return [candidate for tiling, candidate in distinct.items() if tiling]
 
@@ -52,7 +54,9 @@ def candidates(request: Request) -> list[Policy]:
 def save(gpu: Gpu, winners: dict[str, Policy]) -> None:
     """Adds policies, by their request's key, to `policy.TABLE`."""
     entries = json.loads(policy.TABLE.read_text())
-    entries.setdefault(gpu.name, {}).update({key: dataclasses.asdict(winner) for key, winner in winners.items()})
+    entries.setdefault(gpu.name, {}).update(
+        {key: dataclasses.asdict(winner) for key, winner in winners.items()}
+    )
     policy.TABLE.write_text(json.dumps(entries, indent=1, sort_keys=True) + "\n")
     policy.table.cache_clear()
     jax.clear_caches()

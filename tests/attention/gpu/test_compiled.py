@@ -19,7 +19,9 @@ pytestmark = [pytest.mark.compiles, pytest.mark.slow]
 def compile_case(gpu, case, direction, peer=None, disassemble=True):
     before, timed = programs.stages(case, peer or programs.ours(case), direction)
     with tilemax.use_backend("pallas"), backends.assumed_gpu(gpus.named(gpu)):
-        return sass.compile_for(gpu, timed, *jax.eval_shape(before, *case.inputs), disassemble=disassemble)
+        return sass.compile_for(
+            gpu, timed, *jax.eval_shape(before, *case.inputs), disassemble=disassemble
+        )
 
 
 def compile_entry(gpu, key, disassemble=False):
@@ -52,12 +54,15 @@ def demanding_keys(gpu):
     """Every entry for the widest heads, which have no register to spare, and each other policy's most demanding one."""
     table = policy.table()[gpu]
     by_demand = sorted(table, key=lambda key: -policy.LOADS.index(key.split()[2]))
-    return {key if " 256 " in key else (*key.split()[:2], str(table[key])): key for key in by_demand}.values()
+    return {
+        key if " 256 " in key else (*key.split()[:2], str(table[key])): key for key in by_demand
+    }.values()
 
 
 @pytest.mark.other_gpus
 @pytest.mark.parametrize(
-    ("gpu", "key"), [(gpu, key) for gpu in ("sm_80", "sm_100", "sm_120") for key in demanding_keys(gpu)]
+    ("gpu", "key"),
+    [(gpu, key) for gpu in ("sm_80", "sm_100", "sm_120") for key in demanding_keys(gpu)],
 )
 def test_every_policy_for_other_gpus(gpu, key):
     kernel = compile_entry(gpu, key)
@@ -83,9 +88,15 @@ def test_the_forward_loop_is_no_longer_than_that_of_jax_s_kernel():
 
 @pytest.mark.parametrize("size", [64, 128, 256])
 def test_the_backward_loop_has_five_products(size):
-    (kernel,) = compile_case("sm_90", catalogue.cases("gpu")[f"attention: D {size}, length 16384"], "backward").kernels
+    (kernel,) = compile_case(
+        "sm_90", catalogue.cases("gpu")[f"attention: D {size}, length 16384"], "backward"
+    ).kernels
     loop = compiled.hot_code(kernel)[1]
-    columns = sum(n * int(shape[1]) for opcode, n in loop.items() if (shape := re.match(r"HGMMA\.64x(\d+)x16", opcode)))
+    columns = sum(
+        n * int(shape[1])
+        for opcode, n in loop.items()
+        if (shape := re.match(r"HGMMA\.64x(\d+)x16", opcode))
+    )
     tiles = policy.from_entry("backward", policy.table()["sm_90"][f"backward {size} plain"])
     logits = tiles.queries * tiles.keys // tiles.warpgroups
     assert 64 * columns * 16 == 5 * logits * size
@@ -101,7 +112,10 @@ def test_one_layer_at_a_time_holds_the_sums_of_its_query_gradient():
 
     x = jax.ShapeDtypeStruct((4, 4096, 16, 128), jnp.bfloat16)
     # Each layer's sums take 128 MiB. With all four alive from the start, it is 1,289 MiB.
-    assert sass.compile_for("sm_90", jax.grad(loss), x, disassemble=False).whole.temporary_bytes < 1000 * 2**20
+    assert (
+        sass.compile_for("sm_90", jax.grad(loss), x, disassemble=False).whole.temporary_bytes
+        < 1000 * 2**20
+    )
 
 
 @pytest.mark.parametrize(
@@ -121,5 +135,9 @@ def test_xla_moves_nothing_else_of_the_full_size(name):
         program = compile_case("sm_90", case, direction, disassemble=False)
         (kernel,), hlo = program.kernels, program.whole.hlo
         assert_fits(kernel, "sm_90", name)
-        others = [round(size / full_size) for launch, size in compiled.traffic(hlo) if "mpmd_map" not in launch]
+        others = [
+            round(size / full_size)
+            for launch, size in compiled.traffic(hlo)
+            if "mpmd_map" not in launch
+        ]
         assert sorted(filter(None, others)) == ([] if direction == "forward" else [2, 2, 3])

@@ -33,7 +33,11 @@ CROWDED = {
 @pytest.mark.compile_once
 def test_a_block_takes_many_items(kernel_backend, options, size):
     with as_on("sm_90", multiprocessors=2), tilemax.deterministic():
-        check(kernel_backend, lambda attention, *x: attention(*x, **options), *qkv(bf16, 390, 390, size=size))
+        check(
+            kernel_backend,
+            lambda attention, *x: attention(*x, **options),
+            *qkv(bf16, 390, 390, size=size),
+        )
 
 
 @pytest.mark.slow
@@ -57,10 +61,16 @@ def test_every_entry_of_the_table_fits(gpu):
 
 
 def test_a_policy_whose_halves_would_overlap_is_refused(kernel_backend):
-    overlapping = policy.BackwardPolicy(2, 1, "portable", queries=64, queries_at_once=64, split_columns=True)
-    with policy.force("backward", overlapping), pytest.raises(ValueError, match="backward kernel cannot divide"):
+    overlapping = policy.BackwardPolicy(
+        2, 1, "portable", queries=64, queries_at_once=64, split_columns=True
+    )
+    with (
+        policy.force("backward", overlapping),
+        pytest.raises(ValueError, match="backward kernel cannot divide"),
+    ):
         jax.eval_shape(
-            jax.grad(lambda q: tilemax.attention(q, q, q, backend=kernel_backend).sum()), normal(bf16, 1, 128, 1, 64)
+            jax.grad(lambda q: tilemax.attention(q, q, q, backend=kernel_backend).sum()),
+            normal(bf16, 1, 128, 1, 64),
         )
 
 
@@ -91,7 +101,9 @@ def test_garbage_and_pages_on_other_gpus(kernel_backend):
 
 def sharing_keys(gpu):
     """Has heads of any size take the backward kernel that a GPU has for the widest."""
-    return policy.force("backward", policy.from_entry("backward", policy.table()[gpu]["backward 256 heavy"]))
+    return policy.force(
+        "backward", policy.from_entry("backward", policy.table()[gpu]["backward 256 heavy"])
+    )
 
 
 @pytest.mark.slow
@@ -129,7 +141,9 @@ def test_in_deterministic_mode_one_warpgroup_adds_to_each_sum(monkeypatch, size)
 
 def test_empty_tiles_are_not_read_and_full_ones_not_masked(kernel_backend, monkeypatch):
     """Both would give NaN."""
-    monkeypatch.setattr(coordinates.TileCoordinates, "hide", lambda self, scores, mask, sides: scores * np.nan)
+    monkeypatch.setattr(
+        coordinates.TileCoordinates, "hide", lambda self, scores, mask, sides: scores * np.nan
+    )
     q, k, v = qkv(bf16, 128, 384, heads=1)
     k[:, 128:256] = v[:, 128:256] = np.nan
 

@@ -15,7 +15,10 @@ from tests.helpers.attention import Case, bf16, normal, qkv
 from tilemax import masks, reference
 
 PAGE = (pathlib.Path(__file__).parents[3] / "docs" / "gallery.md").read_text()
-SECTIONS = {re.findall(r"^def (\w+)\(q, k, v", text, re.MULTILINE)[0]: text for text in PAGE.split("\n## ")[1:]}
+SECTIONS = {
+    re.findall(r"^def (\w+)\(q, k, v", text, re.MULTILINE)[0]: text
+    for text in PAGE.split("\n## ")[1:]
+}
 
 
 @dataclasses.dataclass
@@ -37,14 +40,18 @@ ENTRIES = {
     "chunked": Entry(options=lambda n: {"size": n // 3}),
     "neighbourhood": Entry(options=lambda n: {"width": 20}),
     "pair_bias": Entry(
-        trained=lambda n: [(1, 2, n, n)], options=lambda n: {"present": normal(float, 1, 2, n) > -1}, batch=(1, 2)
+        trained=lambda n: [(1, 2, n, n)],
+        options=lambda n: {"present": normal(float, 1, 2, n) > -1},
+        batch=(1, 2),
     ),
 }
 
 
 def page_with(attention):
     namespace = {}
-    exec("\n".join(re.findall(r"^```python\n(.*?)^```$", PAGE, re.MULTILINE | re.DOTALL)), namespace)
+    exec(
+        "\n".join(re.findall(r"^```python\n(.*?)^```$", PAGE, re.MULTILINE | re.DOTALL)), namespace
+    )
     namespace["attention"] = attention
     return namespace
 
@@ -59,7 +66,10 @@ def arrays_of(name, length, size=64):
 def case_of(name):
     length = 140 if name == "pair_bias" else 300
     options = ENTRIES[name].options(length)
-    return Case(lambda attention, *arrays: page_with(attention)[name](*arrays, **options), *arrays_of(name, length))
+    return Case(
+        lambda attention, *arrays: page_with(attention)[name](*arrays, **options),
+        *arrays_of(name, length),
+    )
 
 
 def test_every_entry_is_tested():
@@ -78,7 +88,12 @@ def test_picture(name):
     options = eval(f"dict({''.join(re.findall(r'^With `(.*?)`', SECTIONS[name], re.MULTILINE))})")
     length = len(picture.splitlines())
     used = page_with(lambda *arrays, **options: options)[name](*arrays_of(name, length), **options)
-    assert masks.show(used["variant"].logits_mask if "variant" in used else used["mask"], length, length) == picture
+    assert (
+        masks.show(
+            used["variant"].logits_mask if "variant" in used else used["mask"], length, length
+        )
+        == picture
+    )
 
 
 def test_t5_buckets():
@@ -99,6 +114,8 @@ def test_compiles_both_ways_for_hopper(name):
         return out, vjp(out)
 
     size = {"gpt_oss": 64, "t5_bias": 64, "pair_bias": 32}.get(name, 128)
-    kernels = sass.compile_for("sm_90", both_ways, arrays_of(name, 2048, size), traced, disassemble=False).kernels
+    kernels = sass.compile_for(
+        "sm_90", both_ways, arrays_of(name, 2048, size), traced, disassemble=False
+    ).kernels
     assert sum("wgmma.mma_async" in kernel.ptx for kernel in kernels) >= 2, kernels
     assert [kernel for kernel in kernels if kernel.spill_bytes or kernel.serialized_wgmma] == []

@@ -8,8 +8,14 @@ from tests.helpers.attention import normal
 from tilemax import Variant, masks, scores
 from tilemax.reference.attention import masked_logits
 
-Q_POS, KV_POS = np.array([[7, -3, 0, 4, 5], [1, 2, 3, 9, -1]]), np.array([[3, 4, 5, -4, -1, 0], [9, 8, 2, 1, 0, 3]])
-Q_IDS, KV_IDS = np.array([[0, 1, 2, 1, 0], [2, 2, 0, 1, 1]]), np.array([[1, 0, 2, 2, 1, 0], [0, 0, 1, 2, 2, 1]])
+Q_POS, KV_POS = (
+    np.array([[7, -3, 0, 4, 5], [1, 2, 3, 9, -1]]),
+    np.array([[3, 4, 5, -4, -1, 0], [9, 8, 2, 1, 0, 3]]),
+)
+Q_IDS, KV_IDS = (
+    np.array([[0, 1, 2, 1, 0], [2, 2, 0, 1, 1]]),
+    np.array([[1, 0, 2, 2, 1, 0], [0, 0, 1, 2, 2, 1]]),
+)
 DENSE = normal(float, 1, 2, 5, 6) > 0
 
 
@@ -26,7 +32,9 @@ q, kv = by_query(Q_POS), by_key(KV_POS)
 
 def logits(**options):
     arrays = np.zeros((2, 5, 2, 1), np.float32), np.zeros((2, 6, 1, 1), np.float32)
-    return jax.jit(lambda options: masked_logits(*arrays, q_positions=Q_POS, kv_positions=KV_POS, **options))(options)
+    return jax.jit(
+        lambda options: masked_logits(*arrays, q_positions=Q_POS, kv_positions=KV_POS, **options)
+    )(options)
 
 
 @pytest.mark.parametrize(
@@ -42,11 +50,17 @@ def logits(**options):
         (masks.prefix(3), kv < 3),
         (masks.prefix([0, 9]), kv < np.reshape([0, 9], (2, 1, 1, 1))),
         (masks.segments(Q_IDS, KV_IDS), by_query(Q_IDS) == by_key(KV_IDS)),
-        (masks.segments(Q_IDS, KV_IDS, pad_id=0), (by_query(Q_IDS) == by_key(KV_IDS)) & (by_key(KV_IDS) != 0)),
+        (
+            masks.segments(Q_IDS, KV_IDS, pad_id=0),
+            (by_query(Q_IDS) == by_key(KV_IDS)) & (by_key(KV_IDS) != 0),
+        ),
         (masks.valid(q=Q_IDS > 0, kv=KV_IDS > 0), by_query(Q_IDS > 0) & by_key(KV_IDS > 0)),
         (masks.valid(), True),
         (masks.dense(DENSE), DENSE),
-        (~masks.causal() & masks.chunked(4) | masks.prefix(0), (kv > q) & (q // 4 == kv // 4) | (kv < 0)),
+        (
+            ~masks.causal() & masks.chunked(4) | masks.prefix(0),
+            (kv > q) & (q // 4 == kv // 4) | (kv < 0),
+        ),
         (DENSE & masks.causal(), DENSE & (kv <= q)),
     ],
     ids=lambda x: repr(x) if callable(x) else "",
@@ -62,10 +76,20 @@ def test_alibi():
 
 
 def test_variants_chain_left_to_right():
-    first = Variant(query_transform=lambda q: q + 1, logits_transform=lambda s, ix: s + 1, logits_mask=masks.causal())
-    second = Variant(query_transform=lambda q: q * 3, logits_transform=lambda s, ix: s * 5, logits_mask=masks.prefix(4))
+    first = Variant(
+        query_transform=lambda q: q + 1,
+        logits_transform=lambda s, ix: s + 1,
+        logits_mask=masks.causal(),
+    )
+    second = Variant(
+        query_transform=lambda q: q * 3,
+        logits_transform=lambda s, ix: s * 5,
+        logits_mask=masks.prefix(4),
+    )
     s, _ = logits(variant=first & second)
-    np.testing.assert_array_equal(s, np.broadcast_to(np.where((kv <= q) & (kv < 4), 5, -np.inf), s.shape))
+    np.testing.assert_array_equal(
+        s, np.broadcast_to(np.where((kv <= q) & (kv < 4), 5, -np.inf), s.shape)
+    )
     assert (first & second).query_transform(1) == 6
 
 

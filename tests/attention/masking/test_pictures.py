@@ -9,7 +9,9 @@ from tilemax import masks
 
 def test_rows_are_queries():
     with jax.numpy_dtype_promotion("strict"):
-        picture = masks.show(masks.causal() | masks.from_function(lambda ix: ix.kv == 3 + ix.batch[0]), 2, 4)
+        picture = masks.show(
+            masks.causal() | masks.from_function(lambda ix: ix.kv == 3 + ix.batch[0]), 2, 4
+        )
     assert picture == repr(picture) == "■ · · ■\n■ ■ · ■"
 
 
@@ -22,7 +24,9 @@ def test_it_shows_the_first_sequence_and_head():
 def test_a_long_mask_is_summarised():
     *rows, note = masks.show(masks.causal(), 1000, 1000).splitlines()
     assert note == "(a cell is 16 x 16 tokens)"
-    assert [row.split() for row in rows] == [["■"] * i + ["□"] + ["·"] * (62 - i) for i in range(63)]
+    assert [row.split() for row in rows] == [
+        ["■"] * i + ["□"] + ["·"] * (62 - i) for i in range(63)
+    ]
 
 
 def test_a_ragged_last_cell_counts_only_real_tokens():

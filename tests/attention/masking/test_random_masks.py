@@ -13,7 +13,8 @@ from tilemax.reference.attention import masked_logits
 
 
 @pytest.mark.slow
-@hypothesis.settings(max_examples=6, phases=[hypothesis.Phase.generate])  # A smaller seed is no simpler.
+# A smaller seed is no simpler.
+@hypothesis.settings(max_examples=6, phases=[hypothesis.Phase.generate])
 @hypothesis.given(seed=st.integers(0, 2**32))
 def test_values_and_gradients(backend, seed):
     arrays, options = random_problem(seed, longest=700 if backend == "xla" else 400)

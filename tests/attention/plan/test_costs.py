@@ -1,4 +1,7 @@
-"""What a call costs in memory and in tiles, and what `explain` says of it. No attention is computed here."""
+"""What a call costs in memory and in tiles, and what `explain` says of it.
+
+No attention is computed here.
+"""
 
 import functools
 import math
@@ -28,7 +31,9 @@ def gradient_of(call, arguments):
 
 
 def temporaries(call, *arrays):
-    return gradient_of(call, len(arrays)).lower(*arrays).compile().memory_analysis().temp_size_in_bytes
+    return (
+        gradient_of(call, len(arrays)).lower(*arrays).compile().memory_analysis().temp_size_in_bytes
+    )
 
 
 @pytest.mark.parametrize("dtype", [bf16, np.float32])
@@ -52,16 +57,24 @@ def bucketed_table(backend, q, k, v, g):
 
 
 def traced_ids_and_a_function(backend, q, k, v, g):
-    mask = masks.segments(g[0].astype(jnp.int32)) & masks.from_function(lambda ix: (ix.q ^ ix.kv) % 3 > 0)
-    return tilemax.attention(q, k, v, mask=mask, dropout_rate=0.1, dropout_key=jax.random.key(0), backend=backend)
+    mask = masks.segments(g[0].astype(jnp.int32)) & masks.from_function(
+        lambda ix: (ix.q ^ ix.kv) % 3 > 0
+    )
+    return tilemax.attention(
+        q, k, v, mask=mask, dropout_rate=0.1, dropout_key=jax.random.key(0), backend=backend
+    )
 
 
 def broadcast_arrays(backend, q, k, v, g):
-    return tilemax.attention(q, k, v, bias=g[None, :, None], mask=g[None, :, :, None] > 0, backend=backend)
+    return tilemax.attention(
+        q, k, v, bias=g[None, :, None], mask=g[None, :, :, None] > 0, backend=backend
+    )
 
 
 def jax_nn_habits(backend, q, k, v, g):
-    lengths = dict.fromkeys(["query_seq_lengths", "key_value_seq_lengths"], g[0, :1].astype(jnp.int32))
+    lengths = dict.fromkeys(
+        ["query_seq_lengths", "key_value_seq_lengths"], g[0, :1].astype(jnp.int32)
+    )
     return tilemax.dot_product_attention(
         q, k, v, g[0], is_causal=True, local_window_size=99, backend=backend, **lengths
     )
@@ -84,13 +97,19 @@ def for_cuda(fn, *arrays):
 
 
 def largest_array(text):
-    return max(math.prod(map(int, dims.split("x")[:-1])) for dims in re.findall(r"tensor<((?:\d+x)*)", text))
+    return max(
+        math.prod(map(int, dims.split("x")[:-1]))
+        for dims in re.findall(r"tensor<((?:\d+x)*)", text)
+    )
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("call", LINEAR)
 def test_no_array_around_the_kernels_is_quadratic(call):
-    assert largest_array(for_cuda(gradient_of(functools.partial(call, "pallas"), 4), *LONG)) < BUDGET / 4
+    assert (
+        largest_array(for_cuda(gradient_of(functools.partial(call, "pallas"), 4), *LONG))
+        < BUDGET / 4
+    )
 
 
 def test_a_bias_has_no_gradient_unless_asked():
@@ -101,7 +120,11 @@ def test_a_bias_has_no_gradient_unless_asked():
     on_xla = gradient_of(functools.partial(call, "xla"), 1).lower(q, bias).compile()
     assert on_xla.memory_analysis().temp_size_in_bytes < bias.size
     text = for_cuda(gradient_of(functools.partial(call, "pallas"), 1), q, bias)
-    results = [line.rpartition(" -> ")[2] for line in text.splitlines() if "custom_call @mosaic_gpu" in line]
+    results = [
+        line.rpartition(" -> ")[2]
+        for line in text.splitlines()
+        if "custom_call @mosaic_gpu" in line
+    ]
     assert largest_array(" ".join(results)) < bias.size
 
 
@@ -109,7 +132,9 @@ def test_a_bias_has_no_gradient_unless_asked():
 def test_more_batches_than_a_second_grid_axis_holds():
     """It has over 2**32 elements too. `python -m bench` runs such a batch on a GPU."""
     call = functools.partial(tilemax.attention, backend="pallas")
-    kernels = sass.compile_for("sm_90", gradient_of(call, 3), *[shaped(70000, 256, 4, 64)] * 3).kernels
+    kernels = sass.compile_for(
+        "sm_90", gradient_of(call, 3), *[shaped(70000, 256, 4, 64)] * 3
+    ).kernels
     assert len(kernels) >= 2
     assert [kernel.name for kernel in kernels if re.search(r"%ctaid\.[yz]", kernel.ptx)] == []
 
@@ -117,9 +142,13 @@ def test_more_batches_than_a_second_grid_axis_holds():
 @pytest.mark.parametrize("backend", ["xla", "pallas"])
 def test_packed_documents_visit_few_tiles(backend):
     def call(q, ids):
-        return tilemax.attention(q, q, q, mask=masks.causal() & masks.segments(ids), backend=backend)
+        return tilemax.attention(
+            q, q, q, mask=masks.causal() & masks.segments(ids), backend=backend
+        )
 
-    (record,) = tilemax.explain(call, np.zeros((1, 8192, 1, 128), bf16), np.arange(8192)[None] // 512)
+    (record,) = tilemax.explain(
+        call, np.zeros((1, 8192, 1, 128), bf16), np.arange(8192)[None] // 512
+    )
     visible_share = 513 / 2 / 8192
     assert visible_share <= record.tiles_visited / record.tiles_total <= 0.07
 
@@ -129,7 +158,8 @@ def test_a_function_skips_the_tiles_that_the_built_in_mask_does(backend):
     def call(q):
         by_hand = masks.from_function(lambda ix: jnp.abs(2 * (ix.q - ix.kv) - 299) <= 299)
         return [
-            tilemax.attention(q, q, q, mask=x, backend=backend) for x in (None, masks.causal(window_size=300), by_hand)
+            tilemax.attention(q, q, q, mask=x, backend=backend)
+            for x in (None, masks.causal(window_size=300), by_hand)
         ]
 
     unmasked, built_in, function = tilemax.explain(call, np.zeros((1, 4096, 1, 64), bf16))
@@ -142,7 +172,9 @@ def test_explain_answers_for_an_absent_gpu(gpu):
     def call(q, wide):
         return tilemax.attention(q, q, q), tilemax.attention(wide, wide, wide)
 
-    records = tilemax.explain(call, shaped(2, 1024, 4, 128), shaped(2, 1024, 4, 128, dtype=np.float32), gpu=gpu)
+    records = tilemax.explain(
+        call, shaped(2, 1024, 4, 128), shaped(2, 1024, 4, 128, dtype=np.float32), gpu=gpu
+    )
     assert [(x.op, x.backend, x.tiles_total) for x in records] == [
         ("attention", "pallas", None),
         ("attention", "xla", None),
@@ -166,7 +198,9 @@ def test_falling_back_warns_once_and_only_on_a_gpu(monkeypatch, gpu):
 def test_32_equal_layers_trace_each_kernel_once(monkeypatch):
     def model(x):
         for _ in range(32):
-            x = tilemax.attention(x, x, x, mask=masks.causal(), score=lambda s, ix: s * 0.77, backend="pallas")
+            x = tilemax.attention(
+                x, x, x, mask=masks.causal(), score=lambda s, ix: s * 0.77, backend="pallas"
+            )
         return x
 
     monkeypatch.setattr(plgpu, "kernel", mock.Mock(wraps=plgpu.kernel))

@@ -1,4 +1,7 @@
-"""Each policy in the table gives right values when compiled. The cases come from the table, so a new one is run too."""
+"""Each policy in the table gives right values when compiled.
+
+The cases come from the table, so a new one is run too.
+"""
 
 import numpy as np
 import pytest
@@ -17,10 +20,14 @@ def regimes(passes):
     seen, table = set(), policy.table()
     for gpu in dict.fromkeys(("sm_90", "sm_80", "sm_120", *table)):
         for width, load in dict.fromkeys(tuple(key.split()[1:]) for key in table[gpu]):
-            tiles = {(width, policy.from_entry(x, table[gpu][f"{x} {width} {load}"])) for x in passes}
+            tiles = {
+                (width, policy.from_entry(x, table[gpu][f"{x} {width} {load}"])) for x in passes
+            }
             if tiles - seen:
                 seen |= tiles
-                yield pytest.param(gpu, int(width), load, marks=[] if gpu == "sm_90" else pytest.mark.other_gpus)
+                yield pytest.param(
+                    gpu, int(width), load, marks=[] if gpu == "sm_90" else pytest.mark.other_gpus
+                )
 
 
 def options_for(load, kv_len):
@@ -45,7 +52,9 @@ def check_regime(backend, monkeypatch, passes, gpu, width, load, q_len, kv_len):
     monkeypatch.setattr(policy, "choose", listen)
     arrays, options = qkv(bf16, q_len, kv_len, heads=1, size=width), options_for(load, kv_len)
     with as_on(gpu, multiprocessors=1), tilemax.deterministic(load != "plain"):
-        Case(lambda attention, *x: attention(*x, **options), *arrays, gradients=passes == TRAINING).check(backend)
+        Case(
+            lambda attention, *x: attention(*x, **options), *arrays, gradients=passes == TRAINING
+        ).check(backend)
     assert used == {f"{which} {width} {load}" for which in passes}
 
 

@@ -1,4 +1,7 @@
-"""Moves, and arithmetic on each thread's own registers. The approximate instructions are exact here."""
+"""Moves, and arithmetic on each thread's own registers.
+
+The approximate instructions are exact here.
+"""
 
 import functools
 import operator
@@ -7,7 +10,14 @@ from collections.abc import Callable
 import numpy as np
 
 from tests.ptx.instructions.decoding import FLOAT, INTEGER, Step, formula, meaning
-from tests.ptx.instructions.rounding import flushed, fused, rounded, saturated, sticky_sum, sum_towards_zero
+from tests.ptx.instructions.rounding import (
+    flushed,
+    fused,
+    rounded,
+    saturated,
+    sticky_sum,
+    sum_towards_zero,
+)
 from tests.ptx.registers import TYPES, Product, is_constant, reader, writer
 from tests.ptx.state import Warpgroup
 from tests.ptx.text import Instruction, require
@@ -51,7 +61,9 @@ def _unpack(instruction: Instruction, kind: str) -> Step:
     piece = TYPES[f"b{8 * TYPES[kind].itemsize // len(targets)}"]
 
     def step(group: Warpgroup) -> None:
-        for write, values in zip(writers, read(group.registers)[:, None].view(piece).T, strict=True):
+        for write, values in zip(
+            writers, read(group.registers)[:, None].view(piece).T, strict=True
+        ):
             write(group.registers, values.copy())
 
     return step
@@ -83,7 +95,9 @@ def _comparison(how: str, kind: str) -> Function:
         return lambda a, b: ((a != a) | (b != b)) == (how == "nan")
     if how == "ne":
         return lambda a, b: (a < b) | (a > b)
-    opposite = _comparison({"equ": "ne", "neu": "eq", "ltu": "ge", "leu": "gt", "gtu": "le", "geu": "lt"}[how], kind)
+    opposite = _comparison(
+        {"equ": "ne", "neu": "eq", "ltu": "ge", "leu": "gt", "gtu": "le", "geu": "lt"}[how], kind
+    )
     return lambda a, b: ~opposite(a, b)
 
 
@@ -95,16 +109,23 @@ def _compare(instruction: Instruction, how: str, join: str | None, kind: str) ->
     compare = _comparison(how, kind)
     if join is None:
         return formula(instruction, compare, [kind, kind], "pred")
-    return formula(instruction, lambda a, b, c: _LOGIC[join](compare(a, b), c), [kind, kind, "pred"], "pred")
+    return formula(
+        instruction, lambda a, b, c: _LOGIC[join](compare(a, b), c), [kind, kind, "pred"], "pred"
+    )
 
 
 @meaning(rf"setp\.{_COMPARISON}\.(bf16|f16)x2")
 def _compare_pairs(instruction: Instruction, how: str, kind: str) -> Step:
     targets, *sources = instruction.operands
-    readers, writers = [reader(x, "b32") for x in sources], [writer(instruction, x) for x in targets.split("|")]
+    readers, writers = (
+        [reader(x, "b32") for x in sources],
+        [writer(instruction, x) for x in targets.split("|")],
+    )
 
     def step(group: Warpgroup) -> None:
-        results = _comparison(how, kind)(*(read(group.registers)[:, None].view(TYPES[kind]) for read in readers))
+        results = _comparison(how, kind)(
+            *(read(group.registers)[:, None].view(TYPES[kind]) for read in readers)
+        )
         for write, values in zip(writers, results.T, strict=True):
             write(group.registers, values.copy())
 
@@ -113,7 +134,12 @@ def _compare_pairs(instruction: Instruction, how: str, kind: str) -> Step:
 
 @meaning(r"testp\.(finite|infinite|notanumber)\.(f32|f64)")
 def _test(instruction: Instruction, what: str, kind: str) -> Step:
-    return formula(instruction, {"finite": np.isfinite, "infinite": np.isinf}.get(what, np.isnan), [kind], "pred")
+    return formula(
+        instruction,
+        {"finite": np.isfinite, "infinite": np.isinf}.get(what, np.isnan),
+        [kind],
+        "pred",
+    )
 
 
 def _wide(x: np.ndarray) -> np.ndarray:
@@ -125,7 +151,14 @@ def _upper_half(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 _INTEGER = {
-    **{"add": np.add, "sub": np.subtract, "neg": np.negative, "abs": np.abs, "min": np.minimum, "max": np.maximum},
+    **{
+        "add": np.add,
+        "sub": np.subtract,
+        "neg": np.negative,
+        "abs": np.abs,
+        "min": np.minimum,
+        "max": np.maximum,
+    },
     **{"mul.lo": np.multiply, "mad.lo": lambda a, b, c: a * b + c},
     **{"mul.hi": _upper_half, "mad.hi": lambda a, b, c: _upper_half(a, b) + c},
     **{"div": lambda a, b: (a - np.fmod(a, b)) // b, "rem": np.fmod},
@@ -138,7 +171,9 @@ def _integer(instruction: Instruction, name: str, kind: str) -> Step:
 
 
 @meaning(r"(add|sub|mad)(c?)(\.lo|\.hi|)(\.cc)?\.u32")
-def _with_carry(instruction: Instruction, name: str, takes: str, half: str, gives: str | None) -> Step:
+def _with_carry(
+    instruction: Instruction, name: str, takes: str, half: str, gives: str | None
+) -> Step:
     target, *sources = instruction.operands
     readers, write = [reader(x, "u32") for x in sources], writer(instruction, target)
 
@@ -151,7 +186,9 @@ def _with_carry(instruction: Instruction, name: str, takes: str, half: str, give
         total = a - b if name == "sub" else a + b
         if gives:
             registers["carry"] = np.where(
-                True if registers.active is None else registers.active, total >> 32 & 1, registers["carry"]
+                True if registers.active is None else registers.active,
+                total >> 32 & 1,
+                registers["carry"],
             )
         write(registers, total.astype(np.uint32))
 
@@ -200,7 +237,9 @@ def _count_bits(instruction: Instruction, name: str, kind: str) -> Step:
     def leading_zeros(x: np.ndarray) -> np.ndarray:
         return np.array([8 * x.itemsize - each.bit_length() for each in x.tolist()])
 
-    return formula(instruction, np.bitwise_count if name == "popc" else leading_zeros, [kind], "u32")
+    return formula(
+        instruction, np.bitwise_count if name == "popc" else leading_zeros, [kind], "u32"
+    )
 
 
 @meaning(r"prmt\.b32")
@@ -217,12 +256,16 @@ def _permute_bytes(instruction: Instruction) -> Step:
 def _truth_table(instruction: Instruction) -> Step:
     def look_up(a: np.ndarray, b: np.ndarray, c: np.ndarray, table: np.ndarray) -> np.ndarray:
         rows = (i for i in range(8) if table[0] >> i & 1)
-        return sum(((a if i & 4 else ~a) & (b if i & 2 else ~b) & (c if i & 1 else ~c) for i in rows), 0 * a)
+        return sum(
+            ((a if i & 4 else ~a) & (b if i & 2 else ~b) & (c if i & 1 else ~c) for i in rows),
+            0 * a,
+        )
 
     return _of_one_type(instruction, look_up, "b32")
 
 
-# With no rounding modifier, ptxas may fuse a product into the sums that use it. Fusing does so wherever it is allowed.
+# With no rounding modifier, ptxas may fuse a product into the sums that use it. Fusing does so
+# wherever it is allowed.
 
 
 @meaning(r"(mul|div)(?:\.full)?\.f32", when_fusing=True)
@@ -230,7 +273,10 @@ def _fusable_product(instruction: Instruction, name: str) -> Step:
     """An approximate quotient is a product with the reciprocal."""
     target, *sources = instruction.operands
     function = _ROUNDED[name]
-    multiply, (a, b) = _of_one_type(instruction, function, "f32"), (reader(x, "f32") for x in sources)
+    multiply, (a, b) = (
+        _of_one_type(instruction, function, "f32"),
+        (reader(x, "f32") for x in sources),
+    )
 
     def step(group: Warpgroup) -> None:
         registers = group.registers
@@ -261,16 +307,28 @@ def _fusing_sum(instruction: Instruction, name: str) -> Step:
 
 _EXACT = {"neg": np.negative, "abs": np.abs, "copysign": lambda sign, x: np.copysign(x, sign)}
 _EXACT |= {"max": np.fmax, "min": np.fmin, "max.NaN": np.maximum, "min.NaN": np.minimum}
-_ROUNDED = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "sqrt": np.sqrt}
+_ROUNDED = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "sqrt": np.sqrt,
+}
 _ROUNDED |= {"rcp": np.reciprocal, "fma": fused}
 _APPROXIMATE = {"ex2": np.exp2, "lg2": np.log2, "tanh": np.tanh, "sin": np.sin, "cos": np.cos}
 _APPROXIMATE |= {"rsqrt": lambda x: 1 / np.sqrt(x.astype(np.float64))} | {
     x: _ROUNDED[x] for x in ("div", "sqrt", "rcp")
 }
-_STICKY = {"add": sticky_sum, "sub": lambda a, b: sticky_sum(a, -b), "fma": lambda a, b, c: sticky_sum(a * b, c)}
+_STICKY = {
+    "add": sticky_sum,
+    "sub": lambda a, b: sticky_sum(a, -b),
+    "fma": lambda a, b, c: sticky_sum(a * b, c),
+}
 
 
-def _on_floats(instruction: Instruction, function: Function, flushes: str | None, kind: str, pairs: str | None) -> Step:
+def _on_floats(
+    instruction: Instruction, function: Function, flushes: str | None, kind: str, pairs: str | None
+) -> Step:
     dtype = TYPES[kind]
     require(not flushes or kind != "f16", "unknown flushing of float16")
 
@@ -282,16 +340,23 @@ def _on_floats(instruction: Instruction, function: Function, flushes: str | None
         return _of_one_type(instruction, each, kind)
     word = f"b{16 * dtype.itemsize}"
     return _of_one_type(
-        instruction, lambda *xs: each(*(x.view(dtype) for x in xs)).astype(dtype).view(TYPES[word]), word
+        instruction,
+        lambda *xs: each(*(x.view(dtype) for x in xs)).astype(dtype).view(TYPES[word]),
+        word,
     )
 
 
 @meaning(rf"(neg|abs|copysign|max|min)(\.ftz)?(\.NaN)?\.({FLOAT})(x2)?")
-def _exact(instruction: Instruction, name: str, flushes: str | None, nan: str | None, *types: str) -> Step:
+def _exact(
+    instruction: Instruction, name: str, flushes: str | None, nan: str | None, *types: str
+) -> Step:
     function = _EXACT[name + (nan or "")]
     of_three = len(instruction.operands) == 4
     return _on_floats(
-        instruction, (lambda a, b, c: function(function(a, b), c)) if of_three else function, flushes, *types
+        instruction,
+        (lambda a, b, c: function(function(a, b), c)) if of_three else function,
+        flushes,
+        *types,
     )
 
 
@@ -317,7 +382,12 @@ def _truncated_sum(instruction: Instruction) -> Step:
 
 @meaning(rf"({'|'.join(_ROUNDED)})(?:\.(r[nzmp]))?(\.ftz)?(\.sat)?\.({FLOAT})(x2)?")
 def _rounding(
-    instruction: Instruction, name: str, mode: str | None, flushes: str | None, saturates: str | None, *types: str
+    instruction: Instruction,
+    name: str,
+    mode: str | None,
+    flushes: str | None,
+    saturates: str | None,
+    *types: str,
 ) -> Step:
     dtype = TYPES[types[0]]
     if mode in (None, "rn") and dtype.itemsize >= 4 and not saturates:
@@ -325,7 +395,9 @@ def _rounding(
     require(dtype.itemsize < 8, "unknown rounding of float64")
 
     def function(*xs: np.ndarray) -> np.ndarray:
-        result = rounded(_STICKY.get(name, _ROUNDED[name])(*(x.astype(np.float64) for x in xs)), dtype, mode)
+        result = rounded(
+            _STICKY.get(name, _ROUNDED[name])(*(x.astype(np.float64) for x in xs)), dtype, mode
+        )
         return saturated(result) if saturates else result
 
     return _on_floats(instruction, function, flushes, *types)

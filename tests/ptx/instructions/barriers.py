@@ -11,14 +11,25 @@ from tests.ptx.state import Mbarrier, Phase, Warpgroup
 from tests.ptx.text import Instruction, require
 
 _ORDER = r"(?:\.release|\.acquire)?(?:\.cta|\.cluster)?"
-_STREAMS = {"wgmma": Stream.PRODUCTS, "cp.async.bulk": Stream.BULK_STORES, "cp.async": Stream.SMALL_COPIES}
+_STREAMS = {
+    "wgmma": Stream.PRODUCTS,
+    "cp.async.bulk": Stream.BULK_STORES,
+    "cp.async": Stream.SMALL_COPIES,
+}
 
 
 def _arrive(
-    group: Warpgroup, warp: int, barriers: dict[int, Phase], name: int, threads: int, after: np.ndarray
+    group: Warpgroup,
+    warp: int,
+    barriers: dict[int, Phase],
+    name: int,
+    threads: int,
+    after: np.ndarray,
 ) -> Phase:
     phase = barriers.get(name) or barriers.setdefault(name, Phase(group.agents.clock()))
-    require(group.warps[warp] not in phase.warps, "race: a warp arrives twice in one phase of a barrier")
+    require(
+        group.warps[warp] not in phase.warps, "race: a warp arrives twice in one phase of a barrier"
+    )
     phase.warps.add(group.warps[warp])
     np.maximum(phase.clock, after, out=phase.clock)
     if WARP * len(phase.warps) == threads:
@@ -44,9 +55,14 @@ def _named_barrier(instruction: Instruction, action: str) -> Step:
     def step(group: Warpgroup) -> Condition | None:
         phases = {}
         for warp in group.active_warps():
-            name, threads, *_ = *(read(group.registers)[WARP * warp] for read in readers), group.cluster.launch.threads
+            name, threads, *_ = (
+                *(read(group.registers)[WARP * warp] for read in readers),
+                group.cluster.launch.threads,
+            )
             require(name < 16, "a block has only 16 barriers")
-            phases[warp] = _arrive(group, warp, group.block.barriers, name, threads, group.publish(warp))
+            phases[warp] = _arrive(
+                group, warp, group.block.barriers, name, threads, group.publish(warp)
+            )
         return _until_complete(group, phases) if action == "sync" else None
 
     return step
@@ -63,7 +79,9 @@ def _cluster_arrive(instruction: Instruction, relaxed: str | None) -> Step:
         cluster = group.cluster
         for warp in group.active_warps():
             after = group.fenced_for_cluster[warp] if relaxed else group.publish(warp)
-            group.cluster_phases[warp] = _arrive(group, warp, cluster.barriers, 0, WARP * cluster.agents.warps, after)
+            group.cluster_phases[warp] = _arrive(
+                group, warp, cluster.barriers, 0, WARP * cluster.agents.warps, after
+            )
 
     return step
 
@@ -71,8 +89,13 @@ def _cluster_arrive(instruction: Instruction, relaxed: str | None) -> Step:
 @meaning(r"barrier\.cluster\.wait(?:\.acquire)?(?:\.aligned)?", together=WARP)
 def _cluster_wait(instruction: Instruction) -> Step:
     def step(group: Warpgroup) -> Condition:
-        require(set(group.active_warps()) <= set(group.cluster_phases), "deadlock: a warp waits but has not arrived")
-        return _until_complete(group, {warp: group.cluster_phases.pop(warp) for warp in group.active_warps()})
+        require(
+            set(group.active_warps()) <= set(group.cluster_phases),
+            "deadlock: a warp waits but has not arrived",
+        )
+        return _until_complete(
+            group, {warp: group.cluster_phases.pop(warp) for warp in group.active_warps()}
+        )
 
     return step
 
@@ -90,7 +113,9 @@ def _cluster_fence(instruction: Instruction) -> Step:
 def _proxy_fence(instruction: Instruction) -> Step:
     def step(group: Warpgroup) -> None:
         for warp in group.active_warps():
-            group.clocks[warp, group.agents.of(Stream.FENCED, group.warps[warp])] = group.epochs[Stream.THREADS, warp]
+            group.clocks[warp, group.agents.of(Stream.FENCED, group.warps[warp])] = group.epochs[
+                Stream.THREADS, warp
+            ]
             group.tick(warp)
 
     return step
@@ -108,7 +133,9 @@ def mbarrier_at(group: Warpgroup, warp: int, address: int) -> Mbarrier:
 def by_warp(group: Warpgroup, *operands: np.ndarray) -> collections.Counter[tuple[int, ...]]:
     """How many of the active threads have each combination of a warp and these operands."""
     threads = group.active_threads()
-    return collections.Counter(zip((threads // WARP).tolist(), *(x[threads].tolist() for x in operands), strict=True))
+    return collections.Counter(
+        zip((threads // WARP).tolist(), *(x[threads].tolist() for x in operands), strict=True)
+    )
 
 
 @meaning(r"mbarrier\.init\.shared(?:::cta)?\.b64")
@@ -120,7 +147,9 @@ def _initialize(instruction: Instruction) -> Step:
 
     def step(group: Warpgroup) -> None:
         memory = group.block.memory
-        for warp, address, count in by_warp(group, read_address(group.registers), read_count(group.registers)):
+        for warp, address, count in by_warp(
+            group, read_address(group.registers), read_count(group.registers)
+        ):
             memory.write(memory.words(np.array([address]), 8), group.access(np.array([warp])))
             group.block.mbarriers[address] = Mbarrier(count, group.agents)
 
@@ -148,11 +177,17 @@ def _arrive_on_mbarrier(instruction: Instruction, arrives: str | None, expects: 
 def _wait_on_mbarrier(instruction: Instruction) -> Step:
     """It blocks until it would give True, as kernels only ever spin on it."""
     target, address, parity, *_ = instruction.operands
-    write, read_address, read = writer(instruction, target), address_reader(instruction, address), reader(parity, "u32")
+    write, read_address, read = (
+        writer(instruction, target),
+        address_reader(instruction, address),
+        reader(parity, "u32"),
+    )
 
     def step(group: Warpgroup) -> Condition:
         calls = by_warp(group, read_address(group.registers), read(group.registers))
-        waits = [(warp, mbarrier_at(group, warp, address), parity) for warp, address, parity in calls]
+        waits = [
+            (warp, mbarrier_at(group, warp, address), parity) for warp, address, parity in calls
+        ]
         require(all(parity < 2 for _, _, parity in waits), "a parity must be 0 or 1")
         write(group.registers, np.ones(WARPGROUP, bool))
 
@@ -191,9 +226,12 @@ def _wait_for_groups(instruction: Instruction, name: str) -> Step:
     stream, later = _STREAMS[name], int(instruction.operands[0], 0)
 
     def step(group: Warpgroup) -> None:
-        group.products_may_start &= name != "wgmma"  # Products between two waits may share a fence, as JAX's do.
+        # Products between two waits may share a fence, as JAX's do.
+        group.products_may_start &= name != "wgmma"
         for warp in group.active_warps():
             while len(group.groups[stream, warp]) > later:
-                group.clocks[warp, group.agents.of(stream, group.warps[warp])] = group.groups[stream, warp].pop(0)
+                group.clocks[warp, group.agents.of(stream, group.warps[warp])] = group.groups[
+                    stream, warp
+                ].pop(0)
 
     return step

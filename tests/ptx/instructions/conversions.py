@@ -23,7 +23,9 @@ def _to_integer(instruction: Instruction, mode: str, result: str, source: str) -
 
     def convert(x: np.ndarray) -> np.ndarray:
         x = _TO_WHOLE[mode](x.astype(np.float64))
-        inside = np.where(x >= limits.max, dtype.type(limits.max), np.maximum(x, limits.min).astype(dtype))
+        inside = np.where(
+            x >= limits.max, dtype.type(limits.max), np.maximum(x, limits.min).astype(dtype)
+        )
         return np.where(np.isnan(x), for_nan, inside)
 
     return formula(instruction, convert, [source], result)
@@ -31,7 +33,12 @@ def _to_integer(instruction: Instruction, mode: str, result: str, source: str) -
 
 @meaning(rf"cvt(?:\.(r[nzmp]i?))?(\.ftz)?(\.sat)?\.({FLOAT})\.({INTEGER}|{FLOAT})")
 def _to_float(
-    instruction: Instruction, mode: str | None, flushes: str | None, saturates: str | None, result: str, source: str
+    instruction: Instruction,
+    mode: str | None,
+    flushes: str | None,
+    saturates: str | None,
+    result: str,
+    source: str,
 ) -> Step:
     dtype = TYPES[result]
 

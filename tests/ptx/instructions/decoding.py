@@ -1,4 +1,7 @@
-"""Finds the meaning of an opcode. A pattern must match all of it, so a modifier is never overlooked."""
+"""Finds the meaning of an opcode.
+
+A pattern must match all of it, so a modifier is never overlooked.
+"""
 
 import functools
 import re
@@ -21,7 +24,9 @@ SHARED = r"shared(?:::cta|::cluster)?"
 _BUILDERS: list[tuple[re.Pattern[str], Builder, int, bool]] = []
 
 
-def meaning(pattern: str, *, together: int = 1, when_fusing: bool = False) -> Callable[[Builder], Builder]:
+def meaning(
+    pattern: str, *, together: int = 1, when_fusing: bool = False
+) -> Callable[[Builder], Builder]:
     """Registers a builder. The first that matches is taken."""
 
     def register(builder: Builder) -> Builder:
@@ -45,11 +50,17 @@ def _find(opcode: str, fusing: bool) -> tuple[Builder, tuple[str | None, ...], i
     raise KernelFault(f"unknown instruction {opcode}")
 
 
-def formula(instruction: Instruction, function: Callable[..., np.ndarray], kinds: Sequence[str], result: str) -> Step:
+def formula(
+    instruction: Instruction, function: Callable[..., np.ndarray], kinds: Sequence[str], result: str
+) -> Step:
     """The step that writes a function of the other operands, which have these types, to the first."""
     target, *sources = instruction.operands
     require(len(sources) == len(kinds) and "|" not in target, "unknown form of an instruction")
-    readers, write, dtype = [*map(reader, sources, kinds)], writer(instruction, target), TYPES[result]
+    readers, write, dtype = (
+        [*map(reader, sources, kinds)],
+        writer(instruction, target),
+        TYPES[result],
+    )
 
     def step(group: Warpgroup) -> None:
         registers = group.registers

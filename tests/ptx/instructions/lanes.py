@@ -27,14 +27,19 @@ def _elect(instruction: Instruction) -> Step:
 @meaning(r"shfl\.sync\.(idx|bfly)\.b32", together=WARP)
 def _shuffle(instruction: Instruction, mode: str) -> Step:
     target, source, lane, clamp, members = instruction.operands
-    require(clamp in ("31", "0x1f") and members in _WHOLE_WARP, "unknown shuffle within part of a warp")
+    require(
+        clamp in ("31", "0x1f") and members in _WHOLE_WARP, "unknown shuffle within part of a warp"
+    )
     name, _, valid = target.partition("|")
     read, read_lane = reader(source, "b32"), reader(lane, "b32")
     write, write_valid = writer(instruction, name), writer(instruction, valid or "_")
 
     def step(group: Warpgroup) -> None:
         lanes = read_lane(group.registers) % WARP
-        write(group.registers, read(group.registers)[THREADS ^ lanes if mode == "bfly" else THREADS - _LANES + lanes])
+        write(
+            group.registers,
+            read(group.registers)[THREADS ^ lanes if mode == "bfly" else THREADS - _LANES + lanes],
+        )
         write_valid(group.registers, _LANES >= 0)
 
     return step
@@ -42,15 +47,21 @@ def _shuffle(instruction: Instruction, mode: str) -> Step:
 
 @meaning(r"redux\.sync\.(add|max|min|and|or|xor)\.([bus]32)", together=WARP)
 def _reduce(instruction: Instruction, name: str, kind: str) -> Step:
-    function = getattr(np, {"add": "add", "max": "maximum", "min": "minimum"}.get(name, f"bitwise_{name}"))
+    function = getattr(
+        np, {"add": "add", "max": "maximum", "min": "minimum"}.get(name, f"bitwise_{name}")
+    )
 
     def reduce(values: np.ndarray, members: np.ndarray) -> np.ndarray:
         chosen = members[:, None] >> np.arange(WARP) & 1 == 1
-        return np.array([function.reduce(values.reshape(-1, WARP)[i // WARP, x]) for i, x in enumerate(chosen)])
+        return np.array(
+            [function.reduce(values.reshape(-1, WARP)[i // WARP, x]) for i, x in enumerate(chosen)]
+        )
 
     return formula(instruction, reduce, [kind, "b32"], kind)
 
 
 @meaning(r"movmatrix\.sync\.aligned\.m8n8\.trans\.b16", together=WARP)
 def _transpose(instruction: Instruction) -> Step:
-    return formula(instruction, lambda x: x.view("u2").reshape(-1, 8, 8).mT.ravel().view("u4"), ["b32"], "b32")
+    return formula(
+        instruction, lambda x: x.view("u2").reshape(-1, 8, 8).mT.ravel().view("u4"), ["b32"], "b32"
+    )

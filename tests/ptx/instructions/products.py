@@ -1,4 +1,7 @@
-"""The tensor cores: `mma.sync` and wgmma on 16-bit operands. Each instruction sums exactly and rounds once."""
+"""The tensor cores: `mma.sync` and wgmma on 16-bit operands.
+
+Each instruction sums exactly and rounds once.
+"""
 
 import dataclasses
 import functools
@@ -16,19 +19,34 @@ _DEPTH = 16
 
 
 def _pieces(group: Warpgroup, readers: list[Reader], kind: str) -> np.ndarray:
-    """Across a warp, a register is a matrix of 8 x 8. The axes are register, warp, row and column."""
+    """Across a warp, a register is a matrix of 8 x 8.
+
+    The axes are register, warp, row and column.
+    """
     words = np.array([read(group.registers) for read in readers])
     return words.view(TYPES[kind]).astype(np.float64).reshape(len(readers), len(WARPS), 8, 8)
 
 
 def _left(group: Warpgroup, readers: list[Reader], kind: str) -> np.ndarray:
     """Each warp's 16 rows. The registers go down, and then across."""
-    return _pieces(group, readers, kind).reshape(-1, 2, len(WARPS), 8, 8).transpose(2, 1, 3, 0, 4).reshape(4, 16, -1)
+    return (
+        _pieces(group, readers, kind)
+        .reshape(-1, 2, len(WARPS), 8, 8)
+        .transpose(2, 1, 3, 0, 4)
+        .reshape(4, 16, -1)
+    )
 
 
 def _as_registers(product: np.ndarray) -> np.ndarray:
-    """From each warp's 16 rows. A thread has two neighbours in a row, those 8 rows down, and so on every 8 columns."""
-    return product.reshape(len(WARPS), 2, 8, -1, 4, 2).transpose(3, 1, 5, 0, 2, 4).reshape(-1, WARPGROUP)
+    """From each warp's 16 rows.
+
+    A thread has two neighbours in a row, those 8 rows down, and so on every 8 columns.
+    """
+    return (
+        product.reshape(len(WARPS), 2, 8, -1, 4, 2)
+        .transpose(3, 1, 5, 0, 2, 4)
+        .reshape(-1, WARPGROUP)
+    )
 
 
 @meaning(r"mma\.sync\.aligned\.m16n8k(?:8|16)\.row\.col\.f32\.(bf16|f16)\.\1\.f32", together=WARP)
@@ -39,7 +57,9 @@ def _multiply(instruction: Instruction, kind: str) -> Step:
 
     def step(group: Warpgroup) -> None:
         right = _pieces(group, read_right, kind).transpose(1, 0, 3, 2).reshape(len(WARPS), -1, 8)
-        sums = _as_registers(_left(group, read_left, kind) @ right) + [read(group.registers) for read in read_sums]
+        sums = _as_registers(_left(group, read_left, kind) @ right) + [
+            read(group.registers) for read in read_sums
+        ]
         for write, values in zip(writers, sums.astype(np.float32, order="C"), strict=True):
             write(group.registers, values)
 
@@ -55,7 +75,10 @@ class _InFlight(Deferred):
     epoch: int
 
     def bits(self) -> np.ndarray:
-        require(self.clock[0] >= self.epoch, "race: an accumulator is used while its product is in flight")
+        require(
+            self.clock[0] >= self.epoch,
+            "race: an accumulator is used while its product is in flight",
+        )
         return self.values
 
 
@@ -64,7 +87,10 @@ def _described(descriptor: int, rows: int, transposed: bool) -> tuple[np.ndarray
     """The number in shared memory of each element of `rows` x 16, and the address of each chunk."""
     start, leading, stride = ((descriptor >> shift & 0x3FFF) << 4 for shift in (0, 16, 32))
     width = (None, 128, 64, 32)[descriptor >> 62]
-    require(width and not descriptor >> 49 & 7, "unknown descriptor, with no swizzle or with a base offset")
+    require(
+        width and not descriptor >> 49 & 7,
+        "unknown descriptor, with no swizzle or with a base offset",
+    )
     row, k = np.arange(rows)[:, None], np.arange(_DEPTH)
     if transposed:
         offsets = 2 * row // width * leading + 2 * row % width + k // 8 * stride + k % 8 * width
@@ -79,7 +105,10 @@ def _from_memory(
 ) -> np.ndarray:
     """Each warp reads all of an operand, or its `own` quarter."""
     require((descriptors == descriptors[0]).all(), "the threads of a wgmma differ in a descriptor")
-    (elements, chunks), memory = _described(int(descriptors[0]), rows, transposed), group.block.memory
+    (elements, chunks), memory = (
+        _described(int(descriptors[0]), rows, transposed),
+        group.block.memory,
+    )
     words = memory.words(chunks, CHUNK).reshape(len(WARPS) if own else 1, -1)
     memory.read(words, group.access(WARPS, Stream.PRODUCTS))
     return memory.bytes.view(TYPES[kind])[elements].astype(np.float64)
@@ -105,15 +134,24 @@ def _start_product(instruction: Instruction, columns: str, kind: str) -> Step:
         registers = group.registers
         held = [registers[name] for name in d] if read_accumulates(registers)[0] else []
         fresh = from_registers or any(type(x) is not _InFlight for x in held)
-        require(group.products_may_start or not fresh, "race: a wgmma reads registers with no wgmma.fence before it")
+        require(
+            group.products_may_start or not fresh,
+            "race: a wgmma reads registers with no wgmma.fence before it",
+        )
         if from_registers:
             left = _left(group, read_left, kind)
         else:
-            left = _from_memory(group, read_left(registers), 64, transposes[0] == "1", kind, own=True)
-        right = _from_memory(group, read_right(registers), int(columns), transposes[-1] == "1", kind, own=False)
+            left = _from_memory(
+                group, read_left(registers), 64, transposes[0] == "1", kind, own=True
+            )
+        right = _from_memory(
+            group, read_right(registers), int(columns), transposes[-1] == "1", kind, own=False
+        )
         sums = _as_registers(left.reshape(len(WARPS), 16, _DEPTH) @ right.T)
         if held:
-            sums += np.array([x.values if type(x) is _InFlight else as_type(x, TYPES["f32"]) for x in held])
+            sums += np.array(
+                [x.values if type(x) is _InFlight else as_type(x, TYPES["f32"]) for x in held]
+            )
         clock = group.clocks[0, group.agents.of(Stream.PRODUCTS, group.warps[0]) :]
         epoch = group.epochs[Stream.PRODUCTS, 0]
         for name, values in zip(d, sums.astype(np.float32, order="C"), strict=True):

@@ -25,7 +25,9 @@ def rounded(x: np.ndarray, dtype: np.dtype, mode: str | None) -> np.ndarray:
 
 def fused(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
     """`a * b + c`, in float64."""
-    return np.fromiter(map(_fma, a, b, c), float) if a.itemsize == 8 else a.astype(np.float64) * b + c
+    return (
+        np.fromiter(map(_fma, a, b, c), float) if a.itemsize == 8 else a.astype(np.float64) * b + c
+    )
 
 
 def _sum_and_error(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

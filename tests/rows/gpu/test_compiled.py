@@ -12,7 +12,8 @@ from tilemax.kernels.rows.plan import policy
 
 pytestmark = [pytest.mark.compiles, pytest.mark.slow]
 
-# The longest rows that each default policy holds, and odd ones. The first case has more than 2**31 elements.
+# The longest rows that each default policy holds, and odd ones. The first case has more than 2**31
+# elements.
 HUGE = Case("softmax", (16400, 131072))
 RESIDENT = [
     HUGE,
@@ -55,7 +56,16 @@ def tuned(gpu):
         ).groups()
         shape, axis = ((64, int(length)), -1) if lines == "rows" else ((int(length), 64), 0)
         op = {"for_each": "gelu"}.get(op, op)
-        cases.append(Case(op, shape, "bfloat16" if bits == "16" else "float32", axis, "arg" not in op, (entry, key)))
+        cases.append(
+            Case(
+                op,
+                shape,
+                "bfloat16" if bits == "16" else "float32",
+                axis,
+                "arg" not in op,
+                (entry, key),
+            )
+        )
     return cases
 
 
@@ -63,7 +73,9 @@ def assert_fit(kernels, gpu):
     assert kernels
     for kernel in kernels:
         assert kernel.spill_bytes == 0 and f".target {gpu.name}" in kernel.ptx, kernel
-        assert kernel.shared_bytes <= gpu.shared_bytes and kernel.blocks_per_multiprocessor(gpu), kernel
+        assert kernel.shared_bytes <= gpu.shared_bytes and kernel.blocks_per_multiprocessor(gpu), (
+            kernel
+        )
 
 
 @pytest.mark.budget
@@ -82,12 +94,17 @@ def test_no_spills_on_other_gpus(gpu):
 
 
 def wide(kernel, opcode):
-    return sum(n for name, n in kernel.opcodes.items() if name.startswith(opcode) and ".128" in name)
+    return sum(
+        n for name, n in kernel.opcodes.items() if name.startswith(opcode) and ".128" in name
+    )
 
 
 @pytest.mark.parametrize("case", RESIDENT, ids=str)
 def test_a_softmax_touches_each_element_once(case):
-    """There is no loop, so the instructions say how much the grid moves. Only a row's last access is predicated off."""
+    """There is no loop, so the instructions say how much the grid moves.
+
+    Only a row's last access is predicated off.
+    """
     row_bytes = case.shape[1] * (4 if case.dtype == "float32" else 2)
     assert len(compiled(case).kernels) == 1 + case.backward
     for kernel in compiled(case).kernels:
@@ -99,9 +116,14 @@ def test_a_softmax_touches_each_element_once(case):
 
 @pytest.mark.parametrize("case", RESIDENT + STREAMING, ids=str)
 def test_accesses_are_128_bits_wide(case):
-    """Narrower loads are of a row's few coefficients. Narrower stores are of those, or of an odd row's ends."""
+    """Narrower loads are of a row's few coefficients.
+
+    Narrower stores are of those, or of an odd row's ends.
+    """
     for kernel in compiled(case).kernels:
-        assert wide(kernel, "LDG") and sass.count(kernel.opcodes, "LDG") - wide(kernel, "LDG") <= 8, kernel
+        assert (
+            wide(kernel, "LDG") and sass.count(kernel.opcodes, "LDG") - wide(kernel, "LDG") <= 8
+        ), kernel
         assert not sass.count(kernel.opcodes, "LDG.E.U16"), kernel
         assert wide(kernel, "STG") or "reduce" in kernel.name, kernel
         assert not sass.count(kernel.opcodes, "STG.E.U16") or case.shape[1] % 8, kernel
@@ -112,17 +134,30 @@ def test_xla_adds_nothing_of_the_full_size(case):
     program = compiled(case)
     assert len(program.kernels) == 1 + case.backward
     results = re.findall(r"= \w+\[([\d,]+)\]\S* ([\w-]+)\(", program.whole.hlo)
-    large = {opcode for shape, opcode in results if math.prod(map(int, shape.split(","))) >= math.prod(case.shape)}
-    assert "parameter" in large and large <= {"parameter", "custom-call", "get-tuple-element", "bitcast"}
+    large = {
+        opcode
+        for shape, opcode in results
+        if math.prod(map(int, shape.split(","))) >= math.prod(case.shape)
+    }
+    assert "parameter" in large and large <= {
+        "parameter",
+        "custom-call",
+        "get-tuple-element",
+        "bitcast",
+    }
     assert program.whole.temporary_bytes < math.prod(case.shape) / 16
 
 
 @pytest.mark.parametrize("case", [x for x in RESIDENT if x.dtype != "float32"], ids=str)
 def test_blocks_share_a_multiprocessor_so_that_one_loads_while_another_computes(case):
-    assert all(kernel.blocks_per_multiprocessor(gpus.HOPPER) >= 2 for kernel in compiled(case).kernels)
+    assert all(
+        kernel.blocks_per_multiprocessor(gpus.HOPPER) >= 2 for kernel in compiled(case).kernels
+    )
 
 
 def test_rows_past_2_to_the_31_elements_have_64_bit_offsets():
     """The row's number is widened before it is multiplied by the row's 2**18 bytes."""
     for kernel in compiled(HUGE).kernels:
-        assert re.search(r"(mul|mad)\.wide\.[su]32\s.*, 262144\b|shl\.b64\s.*, 18;", kernel.ptx), kernel
+        assert re.search(r"(mul|mad)\.wide\.[su]32\s.*, 262144\b|shl\.b64\s.*, 18;", kernel.ptx), (
+            kernel
+        )

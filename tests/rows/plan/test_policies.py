@@ -16,7 +16,9 @@ from tilemax.kernels.rows.plan.policy import Policy
 
 
 def tiling(gpu, length):
-    return tilemax.explain(tilemax.softmax, jax.ShapeDtypeStruct((8, length), jnp.bfloat16), gpu=gpu)[0].tiles
+    return tilemax.explain(
+        tilemax.softmax, jax.ShapeDtypeStruct((8, length), jnp.bfloat16), gpu=gpu
+    )[0].tiles
 
 
 def test_clusters_only_where_the_chip_has_them():
@@ -24,7 +26,9 @@ def test_clusters_only_where_the_chip_has_them():
     assert sizes == {"sm_80": 1, "sm_86": 1, "sm_89": 1, "sm_90": 16, "sm_100": 16, "sm_120": 8}
 
 
-@pytest.mark.parametrize(("multiprocessors", "largest"), [(132, 16), (114, 8), (78, 8), (16, 8), (7, 4)])
+@pytest.mark.parametrize(
+    ("multiprocessors", "largest"), [(132, 16), (114, 8), (78, 8), (16, 8), (7, 4)]
+)
 def test_clusters_fit_the_device(multiprocessors, largest):
     """An H100 SXM, an H100 PCIe, an H20, and two slices of one."""
     gpu = dataclasses.replace(gpus.HOPPER, multiprocessors=multiprocessors)
@@ -46,7 +50,10 @@ def regimes():
         kind = "sm_80" if gpu.capability < 90 else gpu.name
         for length in (2**n + 3 for n in range(11, 21)):
             found.setdefault((kind, regime(gpu, length)), (gpu.name, length))
-    return [pytest.param(*case, marks=[] if case[0] == "sm_90" else pytest.mark.other_gpus) for case in found.values()]
+    return [
+        pytest.param(*case, marks=[] if case[0] == "sm_90" else pytest.mark.other_gpus)
+        for case in found.values()
+    ]
 
 
 @pytest.mark.slow
@@ -63,7 +70,11 @@ def test_long_rows_on_other_gpus(kernel_backend, gpu):
     """Rows of up to 8,192 are tiled alike everywhere. These take a cluster, or two passes."""
 
     def call(library, x):
-        return library.log_softmax(x), library.logsumexp(x), library.cross_entropy(x, np.array([70000]), aux=["argmax"])
+        return (
+            library.log_softmax(x),
+            library.logsumexp(x),
+            library.cross_entropy(x, np.array([70000]), aux=["argmax"]),
+        )
 
     with as_on(gpu):
         agree(call, kernel_backend, normal((1, 70001)))
@@ -73,7 +84,11 @@ def test_long_rows_on_other_gpus(kernel_backend, gpu):
 @pytest.mark.parametrize("forced", [Policy(16, 1), Policy(16, 4, 2), Policy(64, 4, 16)], ids=str)
 def test_any_policy_is_right_for_any_shape(forced, kernel_backend):
     def call(library, x):
-        return library.softmax(x, where=coins(x.shape)), library.softmax(x[:, :40], 0), library.max(x, 1)
+        return (
+            library.softmax(x, where=coins(x.shape)),
+            library.softmax(x[:, :40], 0),
+            library.max(x, 1),
+        )
 
     with policy.force(forced):
         agree(call, kernel_backend, normal((5, 9001)))
@@ -86,12 +101,19 @@ def test_a_sweep_lists_forces_and_saves_policies(tmp_path, monkeypatch, request)
     request.addfinalizer(policy.table.cache_clear)
 
     x = jax.ShapeDtypeStruct((8, 16384), jnp.bfloat16)
-    forward, backward = tuning.requests(jax.grad(lambda x: tilemax.softmax(x)[0, 0]), x, gpu=gpus.HOPPER)[-2:]
-    assert forward.key == "softmax resident, 1 x 16-bit, rows of 16384" and backward.name == "softmax_backward"
+    forward, backward = tuning.requests(
+        jax.grad(lambda x: tilemax.softmax(x)[0, 0]), x, gpu=gpus.HOPPER
+    )[-2:]
+    assert (
+        forward.key == "softmax resident, 1 x 16-bit, rows of 16384"
+        and backward.name == "softmax_backward"
+    )
     default, candidates = tiling("sm_90", 16384), tuning.candidates(forward)
     tilings = [forward.tiling_for(candidate) for candidate in candidates]
     assert default in tilings[1:] and len(set(tilings)) == len(candidates)
     with policy.force(candidates[0], forward.key):
-        assert tiling("sm_90", 16384) == tilings[0] and backward.tiling() != backward.tiling_for(candidates[0])
+        assert tiling("sm_90", 16384) == tilings[0] and backward.tiling() != backward.tiling_for(
+            candidates[0]
+        )
     tuning.save(gpus.HOPPER, {forward.key: candidates[0]})
     assert tiling("sm_90", 16384) == tilings[0] and tiling("sm_100", 16384) == default

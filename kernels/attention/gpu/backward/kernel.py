@@ -12,7 +12,8 @@
 Logits are computed transposed, so that dV and dK are fed from registers. `steps` has the two ways
 in which warpgroups divide a tile, and `derivative` the arithmetic between the products.
 
-Barriers. `Loader` claims a slot of a ring and fills it; each warpgroup waits for it and releases it.
+Barriers. `Loader` claims a slot of a ring and fills it; each warpgroup waits for it and releases
+it.
 
 | barrier | a warpgroup releases or arrives | so that |
 |---|---|---|
@@ -194,7 +195,9 @@ class Kernel(abc.ABC):
 
         return [wait(self.scratch.queries), wait(self.scratch.cotangents)]
 
-    def start_logits(self, strip: Strip, first: int, products: Products) -> tuple[Derivative, Array, Array]:
+    def start_logits(
+        self, strip: Strip, first: int, products: Products
+    ) -> tuple[Derivative, Array, Array]:
         """For `queries_at_once` of a strip's queries: their arithmetic, k . q and v . dO."""
         count = self.plan.policy.queries_at_once
 
@@ -245,13 +248,21 @@ class Kernel(abc.ABC):
         return rounding + pull(-weights * where.load(self.inputs.excess), plan.wanted)
 
     def derivative(self, strip: Strip, offset: int) -> Derivative:
-        policy, sizes, step, first = self.plan.policy, self.plan.sizes, strip.step, strip.first + offset
+        policy, sizes, step, first = (
+            self.plan.policy,
+            self.plan.sizes,
+            strip.step,
+            strip.first + offset,
+        )
         query = step.column * policy.queries + first
-        # `use >> 31` is 0. If ptxas knew, it would hold across steps all that depends on keys alone.
+        # `use >> 31` is 0. If ptxas knew, it would hold across steps all that depends on keys
+        # alone.
         key = step.item.row * policy.keys + self.first_key + (step.use >> 31)
         overhangs = sizes[-2] % policy.queries != 0, sizes[-1] % policy.keys != 0
         shape = 64, policy.queries_at_once
-        tile = TileCoordinates(sizes, step.item.batch, step.head, (query, key), shape, overhangs, transposed=True)
+        tile = TileCoordinates(
+            sizes, step.item.batch, step.head, (query, key), shape, overhangs, transposed=True
+        )
         statistics = self.scratch.statistics, self.scratch.queries.slot(step.use), first
         return Derivative(self.plan.rules, tile, self.inputs, strip.masked, *statistics)
 
@@ -267,7 +278,15 @@ class Kernel(abc.ABC):
         staging = self.engine.own(self.scratch.staging, self.warpgroup)
         self.store(piece, staging, self.sums.dq, corner, add=True)
 
-    def store(self, values: Array, staging: Matrix | None, array: Ref, corner: Corner, *, add: bool = False) -> None:
+    def store(
+        self,
+        values: Array,
+        staging: Matrix | None,
+        array: Ref,
+        corner: Corner,
+        *,
+        add: bool = False,
+    ) -> None:
         policy, (_, length, _, width) = self.plan.policy, array.shape
         whole = length % max(policy.queries, policy.keys) == 0 and width == policy.width(width)
         self.engine.store(values, staging, array, corner, whole=whole, add=add)

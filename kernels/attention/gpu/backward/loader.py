@@ -19,7 +19,10 @@ from tilemax.kernels.mosaic.pipelines import Ring
 
 @dataclasses.dataclass(frozen=True)
 class Loader:
-    """A loading warpgroup calls `load`. The computing ones call `refill_...` when a slot is free."""
+    """A loading warpgroup calls `load`.
+
+    The computing ones call `refill_...` when a slot is free.
+    """
 
     policy: BackwardPolicy
     inputs: Inputs

@@ -64,7 +64,9 @@ class OwnKeys(Kernel):
             self.add_to_dq(step, products.finish(self.start_dq(products, *factors)), *place)
         return dk, dv
 
-    def differentiate_and_start_dv(self, strip: Strip, products: Products, dv: Array) -> tuple[Array, Array]:
+    def differentiate_and_start_dv(
+        self, strip: Strip, products: Products, dv: Array
+    ) -> tuple[Array, Array]:
         rules = self.plan.rules
         if self.plan.policy.queries_at_once < 64 or rules.score or rules.dropout or rules.corrected:
             weights, d_products = self.differentiate(strip, products)

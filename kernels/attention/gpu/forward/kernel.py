@@ -10,7 +10,8 @@
 Each warpgroup has its own rows of the queries. `steps` orders the inner loop. When decoding, the
 query heads of a group share a tile's rows, and several items split one row's keys between them.
 
-Barriers. `Loader` claims a slot of a ring and fills it; each warpgroup waits for it and releases it.
+Barriers. `Loader` claims a slot of a ring and fills it; each warpgroup waits for it and releases
+it.
 
 | barrier | a warpgroup releases or arrives | so that |
 |---|---|---|
@@ -133,7 +134,9 @@ class Kernel(abc.ABC):
         starts = item.first_row + self.warpgroup * policy.rows, first_key
         overhangs = self.inputs.q.shape[1] % policy.queries != 0, plan.sizes[-1] % policy.keys != 0
         shape, head = (policy.rows, policy.keys // policy.parts), item.head * plan.pack
-        return TileCoordinates(plan.sizes, item.batch, head, starts, shape, overhangs, pack=plan.pack)
+        return TileCoordinates(
+            plan.sizes, item.batch, head, starts, shape, overhangs, pack=plan.pack
+        )
 
     def wait_for_queries(self, item: Item) -> Matrix:
         rows = self.plan.policy.rows
@@ -150,7 +153,9 @@ class Kernel(abc.ABC):
         def clear(piece: Array, _: None) -> None:
             row = (piece * policy.warpgroups + self.warpgroup) * 64
             key = item.visits.column(step) * policy.keys + row
-            pl.when(row < policy.keys)(lambda: clear_unused(v.rows(row, 64), in_use, item.batch, key))
+            pl.when(row < policy.keys)(
+                lambda: clear_unused(v.rows(row, 64), in_use, item.batch, key)
+            )
 
         @pl.when(step < item.visits.partial)
         def _() -> None:
@@ -194,7 +199,10 @@ class Kernel(abc.ABC):
         whole = not tile.overhangs[0] and width % PANEL_WIDTH == 0
         columns = plan.policy.staged_columns(width, out.dtype)
         for column in range(0, width, columns):
-            piece, corner = result[:, column : column + columns], Corner(batch, first_row, item.head, column)
+            piece, corner = (
+                result[:, column : column + columns],
+                Corner(batch, first_row, item.head, column),
+            )
             self.engine.store(piece, staging, out, corner, whole=whole)
         rows = layouts.count_along(0, plan.policy.rows, first_row)
         for ref, values in ((maximum, online.maximum), (total, online.total)):

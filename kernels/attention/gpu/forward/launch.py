@@ -29,7 +29,9 @@ def forward(problem: Problem, policy: ForwardPolicy, choice: Choice) -> Attended
     rows, multiprocessors = batch * heads * tiles.shape[2], choice.gpu.multiprocessors
     splits = _splits(rows, tiles, multiprocessors) if decodes else 1
     items, blocks = rows * splits, engine.blocks(rows * splits, multiprocessors)
-    plan = Plan(problem.rules, policy, problem.sizes, pack, splits, items, blocks, problem.page_size)
+    plan = Plan(
+        problem.rules, policy, problem.sizes, pack, splits, items, blocks, problem.page_size
+    )
 
     inputs = Inputs(
         q,
@@ -91,14 +93,18 @@ def _splits(rows: int, tiles: schedule.Table, multiprocessors: int) -> int:
 def _section(problem: Problem, pack: int, widths: int) -> int:
     """How many heads run together."""
     heads = problem.heads // pack
-    if forward_pass(problem) == "decode":  # The keys of neighbouring heads are neighbours in memory.
+    # The keys of neighbouring heads are neighbours in memory.
+    if forward_pass(problem) == "decode":
         return heads
     cached = scheduler.heads_in_cache(ELEMENT_BYTES * problem.lengths[1] * widths)
     return 1 if problem.mask is None else min(cached * problem.group // pack, problem.batch * heads)
 
 
 def _page_table(problem: Problem, keys: int) -> Array | None:
-    """Into all batch entries' pages. Any entry names a page, and there are enough for whole tiles."""
+    """Into all batch entries' pages.
+
+    Any entry names a page, and there are enough for whole tiles.
+    """
     if problem.page_table is None:
         return None
     *pools, pages = problem.k.shape[:-3]
@@ -113,7 +119,10 @@ def _results(problem: Problem, plan: Plan, out: Array, *statistics: Array) -> At
     length, width = problem.lengths[0], problem.v.shape[-1]
     out = jnp.swapaxes(out.reshape(-1, length, plan.pack, *out.shape[2:]), 2, 3)[..., :width]
     out = out.reshape(plan.splits, *problem.q.shape[:-1], width)
-    maximum, total = (x.reshape(-1, length, plan.pack).mT.reshape(plan.splits, *problem.sizes[:-1]) for x in statistics)
+    maximum, total = (
+        x.reshape(-1, length, plan.pack).mT.reshape(plan.splits, *problem.sizes[:-1])
+        for x in statistics
+    )
     if plan.splits == 1:
         return Attended(out[0], maximum[0], total[0])
     splits = partials.Partial.of(out, maximum, total)

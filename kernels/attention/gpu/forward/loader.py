@@ -51,7 +51,9 @@ class Loader:
             tile = ring.claim(item.tiles_before + step)
             for offset in range(0, policy.keys, rows):
                 corner = self._corner(item, first_key + offset)
-                policy.engine.copy_in(array, corner, tile.rows(offset, rows), ring.filled, tile.slot)
+                policy.engine.copy_in(
+                    array, corner, tile.rows(offset, rows), ring.filled, tile.slot
+                )
 
     def _corner(self, item: Item, key: Index) -> Corner:
         if self.inputs.page_table is None:
