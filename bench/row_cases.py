@@ -1,4 +1,4 @@
-"""The cases for softmax, reductions, `for_each` and the losses, each beside what XLA makes of plain JAX."""
+"""The cases for softmax, reductions, `for_each` and the losses, each beside plain JAX."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -23,7 +23,7 @@ def _case(
     inputs: tuple[Any, ...],
     **passes: int,
 ) -> Case:
-    """`passes` counts, for each direction, the full-size reads and writes that cannot be avoided."""
+    """`passes` counts, for each direction, the full-size reads and writes that it needs."""
     work = {
         direction: Work(count * size_in_bytes(inputs[0])) for direction, count in passes.items()
     }

@@ -1,4 +1,4 @@
-"""Trains a small byte-level model on documents packed into rows: the paragraphs of Python's built-in help."""
+"""Trains a small byte-level model on the paragraphs of Python's help, packed into rows."""
 
 import argparse
 import functools

@@ -5,27 +5,59 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 Axis = int | Sequence[int] | None
 Mask = ArrayLike | None
-Prologue = Callable[..., Any] | None
+Prologue = Callable[..., ArrayLike] | None
 
 
-def for_each(fn: Callable[..., Any], *arrays: ArrayLike) -> jax.Array:
-    """`fn(*values, ix)` at every index `ix`, computed in at least float32 and rounded once."""
+def for_each(fn: Callable[..., ArrayLike], *arrays: ArrayLike) -> jax.Array:
+    """`fn` at every index, computed in at least float32 and rounded once.
+
+    Args:
+        fn: `fn(*values, ix)`, where `ix` has an index for each axis.
+        *arrays: One or more that broadcast together.
+
+    Returns:
+        An array of their common shape.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from tilemax import reference
+        >>> reference.for_each(lambda x, ix: x + ix[0], jnp.ones(3)).tolist()
+        [1.0, 2.0, 3.0]
+    """
     inputs = [jnp.asarray(x) for x in arrays]
     shape = jnp.broadcast_shapes(*(x.shape for x in inputs))
     values = [jnp.broadcast_to(x, shape).ravel() for x in inputs]
     ix = tuple(index.ravel() for index in jnp.indices(shape, jnp.int32))
     with jax.numpy_dtype_promotion("standard"):
         dtype = jax.eval_shape(jax.vmap(fn), *values, ix).dtype
-    return jax.vmap(fn)(*map(_wide, values), ix).reshape(shape).astype(dtype)
+    return jnp.reshape(jax.vmap(fn)(*map(_wide, values), ix), shape).astype(dtype)
 
 
 def softmax(
     x: ArrayLike, axis: Axis = -1, where: Mask = None, *, prologue: Prologue = None
 ) -> jax.Array:
+    """The dense formula of `tilemax.softmax`.
+
+    Args:
+        x: An array of any shape.
+        axis: An axis, a tuple of axes, or None for all.
+        where: Booleans, or 0 and 1, that broadcast to `x`. What is False takes no part.
+        prologue: `prologue(x, ix)` transforms each element first.
+
+    Returns:
+        An array like `x`, which is 0 where `where` is False.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from tilemax import reference
+        >>> reference.softmax(jnp.ones(2), where=jnp.array([1, 0])).tolist()
+        [1.0, 0.0]
+    """
     x = _inexact(x)
     return jnp.exp(log_softmax(_wide(x), axis, where, prologue=prologue)).astype(x.dtype)
 
@@ -33,14 +65,30 @@ def softmax(
 def log_softmax(
     x: ArrayLike, axis: Axis = -1, where: Mask = None, *, prologue: Prologue = None
 ) -> jax.Array:
+    """The dense formula of `tilemax.log_softmax`.
+
+    Args:
+        x: An array of any shape.
+        axis: An axis, a tuple of axes, or None for all.
+        where: Booleans, or 0 and 1, that broadcast to `x`. What is False takes no part.
+        prologue: `prologue(x, ix)` transforms each element first.
+
+    Returns:
+        An array like `x`, which is -inf where `where` is False.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from tilemax import reference
+        >>> reference.log_softmax(jnp.ones(2), where=jnp.array([1, 0])).tolist()
+        [0.0, -inf]
+    """
     x = _inexact(x)
     values, seen = _read(x, where, prologue)
     top = jax.lax.stop_gradient(jnp.max(values, axis, keepdims=True, where=seen, initial=-jnp.inf))
     shifted = jnp.where(seen, values - top, -jnp.inf)
     total = jnp.sum(jnp.exp(shifted), axis, keepdims=True)
-    return jnp.where(seen, shifted - jnp.log(jnp.where(total == 0, 1, total)), -jnp.inf).astype(
-        x.dtype
-    )
+    result = shifted - jnp.log(jnp.where(total == 0, 1, total))
+    return jnp.where(seen, result, -jnp.inf).astype(x.dtype)
 
 
 def logsumexp(
@@ -52,30 +100,45 @@ def logsumexp(
     where: Mask = None,
     *,
     prologue: Prologue = None,
-) -> Any:
+) -> Any:  # An array or a pair, as `return_sign` says.
+    """The dense formula of `tilemax.logsumexp`.
+
+    Args:
+        a: An array of any shape.
+        axis: An axis, a tuple of axes, or None for all.
+        b: Weights that broadcast with `a`. An element of weight 0 takes no part.
+        keepdims: Whether the reduced axes stay, with size 1.
+        return_sign: Whether the sum may be negative.
+        where: Booleans, or 0 and 1, that broadcast to `a`. What is False takes no part.
+        prologue: `prologue(x, ix)` transforms each element of `a` first.
+
+    Returns:
+        `a` without the reduced axes, and with `return_sign` the sum's sign too.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from tilemax import reference
+        >>> reference.logsumexp(jnp.full((1, 2), 3.0), axis=1, b=0.5).tolist()
+        [3.0]
+    """
     a, b = jnp.broadcast_arrays(_inexact(a), jnp.ones((), _inexact(a).dtype) if b is None else b)
     dtype = jnp.result_type(a, b)
     values, seen = _read(a.astype(dtype), where, prologue)
     counts = seen & (b != 0)
-    top = jax.lax.stop_gradient(
-        jnp.max(values, axis, keepdims=True, where=counts, initial=-jnp.inf)
-    )
-    top = jnp.where(jnp.isfinite(top), top, 0)
-    terms = jnp.where(counts, b, 0).astype(values.dtype) * jnp.exp(
-        jnp.where(counts, values - top, 0)
-    )
-    total = jnp.sum(terms, axis, keepdims=True)
+    top = jnp.max(values, axis, keepdims=True, where=counts, initial=-jnp.inf)
+    top = jax.lax.stop_gradient(jnp.where(jnp.isfinite(top), top, 0))
+    weights = jnp.where(counts, b, 0).astype(values.dtype)
+    total = jnp.sum(weights * jnp.exp(jnp.where(counts, values - top, 0)), axis, keepdims=True)
     size = jnp.abs(total) if return_sign else total
     result = jnp.where(total == 0, -jnp.inf, top + jnp.log(jnp.where(total == 0, 1, size)))
-    result, sign = (
-        x.astype(dtype) if keepdims else x.astype(dtype).squeeze(axis)
-        for x in (result, jnp.sign(total))
-    )
+    result, sign = result.astype(dtype), jnp.sign(total).astype(dtype)
+    if not keepdims:
+        result, sign = result.squeeze(axis), sign.squeeze(axis)
     return (result, sign) if return_sign else result
 
 
 def _reduction(
-    function: Callable[..., jax.Array], lowest: bool | None = None
+    name: str, example: str, function: Callable[..., jax.Array], lowest: bool | None = None
 ) -> Callable[..., jax.Array]:
     """A `jnp` reduction.
 
@@ -92,18 +155,42 @@ def _reduction(
     ) -> jax.Array:
         x = jnp.asarray(x) if prologue is None else _inexact(x)
         values, seen = _read(x, where, prologue)
-        options = {} if where is None else {"where": seen}
+        options: dict[str, ArrayLike] = {} if where is None else {"where": seen}
         if options and lowest is not None:
             options["initial"] = _limit(values.dtype, lowest)
         result = function(values, axis, keepdims=keepdims, **options)
         return result.astype(x.dtype) if _is_float(x) and _is_float(result) else result
 
+    reduce.__name__ = reduce.__qualname__ = name
+    reduce.__doc__ = f"""The dense formula of `tilemax.{name}`.
+
+    Args:
+        x: An array of any shape.
+        axis: An axis, a tuple of axes, or None for all.
+        keepdims: Whether the reduced axes stay, with size 1.
+        where: Booleans, or 0 and 1, that broadcast to `x`. What is False takes no part.
+        prologue: `prologue(x, ix)` transforms each element first.
+
+    Returns:
+        An array in the shape of `x` without the reduced axes.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from tilemax import reference
+        >>> reference.{name}(jnp.array([[1.0, 4.0], [3.0, 2.0]]), axis=1).tolist()
+        {example}
+    """
     return reduce
 
 
 def _position_of(extremum: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
     def first(
-        x: jax.Array, axis: Axis, *, keepdims: bool, where: Any = True, initial: Any = None
+        x: jax.Array,
+        axis: Axis,
+        *,
+        keepdims: bool,
+        where: jax.Array | bool = True,
+        initial: ArrayLike | None = None,
     ) -> jax.Array:
         """Positions count through the reduced axes, as if those were flattened."""
         axes = range(x.ndim) if axis is None else [axis] if isinstance(axis, int) else axis
@@ -118,7 +205,7 @@ def _position_of(extremum: Callable[..., jax.Array]) -> Callable[..., jax.Array]
     return first
 
 
-def _limit(dtype: Any, lowest: bool) -> Any:
+def _limit(dtype: np.dtype, lowest: bool) -> ArrayLike:
     if jnp.issubdtype(dtype, jnp.integer):
         return dtype.type(jnp.iinfo(dtype).min if lowest else jnp.iinfo(dtype).max)
     return not lowest if dtype == jnp.bool_ else -jnp.inf if lowest else jnp.inf
@@ -144,20 +231,18 @@ def _is_float(x: jax.Array) -> bool:
 
 def _inexact(x: ArrayLike) -> jax.Array:
     x = jnp.asarray(x)
-    return (
-        x
-        if jnp.issubdtype(x.dtype, jnp.inexact)
-        else x.astype(jnp.float64 if x.itemsize == 8 else jnp.float32)
-    )
+    if jnp.issubdtype(x.dtype, jnp.inexact):
+        return x
+    return x.astype(jnp.float64 if x.itemsize == 8 else jnp.float32)
 
 
 def _wide(x: jax.Array) -> jax.Array:
     return x.astype(jnp.float32) if _is_float(x) and x.itemsize < 4 else x
 
 
-sum = _reduction(jnp.sum)
-prod = _reduction(jnp.prod)
-max = _reduction(jnp.max, lowest=True)
-min = _reduction(jnp.min, lowest=False)
-argmax = _reduction(_position_of(jnp.max), lowest=True)
-argmin = _reduction(_position_of(jnp.min), lowest=False)
+sum = _reduction("sum", "[5.0, 5.0]", jnp.sum)
+prod = _reduction("prod", "[4.0, 6.0]", jnp.prod)
+max = _reduction("max", "[4.0, 3.0]", jnp.max, lowest=True)
+min = _reduction("min", "[1.0, 2.0]", jnp.min, lowest=False)
+argmax = _reduction("argmax", "[1, 0]", _position_of(jnp.max), lowest=True)
+argmin = _reduction("argmin", "[0, 1]", _position_of(jnp.min), lowest=False)

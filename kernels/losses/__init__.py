@@ -1,1 +1,1 @@
-"""Cross-entropy, from logits or from the hidden states and weights that make them, on the row skeleton."""
+"""Losses, from logits or from the hidden states and weights that make them."""

@@ -74,10 +74,10 @@ class CrossEntropy(Reduction):
         """The label's logit comes last, as a sum to which all the other parts of a row add 0."""
         return Together((*self.streamed, Fold("sum")))
 
-    def terms(self, elements: Elements) -> list[Any]:
+    def terms(self, elements: Elements) -> list[jax.Array | float]:
         visible, x = self.visible(elements), self.read(elements)
         logit = visible.masked(x, -jnp.inf)
-        terms = [logit, *(1.0, 0.0)[: 1 + self.exponentials.moment]]
+        terms: list[jax.Array | float] = [logit, *(1.0, 0.0)[: 1 + self.exponentials.moment]]
         if "uniform" in self.quantities:
             terms.append(visible.masked(x, 0) * (1 / max(self.classes, 1)))
         if "argmax" in self.quantities:

@@ -1,1 +1,1 @@
-"""Softmax, reductions and elementwise functions, all configurations of the skeleton in `skeleton.py`."""
+"""Softmax, reductions and elementwise functions. Each configures `skeleton.py`."""

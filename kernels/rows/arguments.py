@@ -3,10 +3,10 @@
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
 
 from tilemax.kernels import callbacks
 from tilemax.kernels.checks import from_zeros_and_ones, taking
@@ -14,6 +14,7 @@ from tilemax.kernels.dispatch import backends, explain
 from tilemax.kernels.dispatch.gpus import Gpu
 from tilemax.kernels.mosaic.indices import INDEX_LIMIT
 from tilemax.kernels.rows.operation import RowOperation
+from tilemax.kernels.rows.plan.policy import Tiling
 from tilemax.kernels.tile.reducers import wide_dtype
 from tilemax.kernels.transforms import sharding
 from tilemax.kernels.transforms.settings import relaxed_promotion
@@ -23,16 +24,15 @@ Prologue = Callable[[jax.Array, tuple[jax.Array, ...]], jax.Array]
 KERNEL_DTYPES = (jnp.bfloat16, jnp.float16, jnp.float32)
 
 
-def array(value: Any, argument: str) -> jax.Array:
+def array(value: ArrayLike, argument: str) -> jax.Array:
     try:
         return jnp.asarray(value)
     except (TypeError, ValueError) as error:
-        raise TypeError(
-            f"{argument} must be an array of numbers, got {type(value).__name__}"
-        ) from error
+        kind = type(value).__name__
+        raise TypeError(f"{argument} must be an array of numbers, got {kind}") from error
 
 
-def inexact(value: Any, argument: str) -> jax.Array:
+def inexact(value: ArrayLike, argument: str) -> jax.Array:
     """Integers and booleans become floats, as they do in `jnp.exp`."""
     x = array(value, argument)
     if jnp.issubdtype(x.dtype, jnp.inexact):
@@ -60,9 +60,8 @@ def reduced_axes(axis: Axis, rank: int) -> tuple[int, ...]:
 
 def with_rank_of(shape: tuple[int, ...], x: jax.Array, argument: str) -> jax.Array:
     """`x` with leading axes of size 1, once it is known to broadcast to `shape`."""
-    if x.ndim > len(shape) or any(
-        n not in (1, size) for n, size in zip(x.shape[::-1], shape[::-1], strict=False)
-    ):
+    pairs = zip(x.shape[::-1], shape[::-1], strict=False)
+    if x.ndim > len(shape) or any(n not in (1, size) for n, size in pairs):
         raise ValueError(f"{argument} must broadcast to shape {shape}, got shape {x.shape}")
     return jnp.expand_dims(x, range(len(shape) - x.ndim))
 
@@ -75,7 +74,7 @@ def common_shape(arrays: Mapping[str, jax.Array]) -> tuple[int, ...]:
         raise ValueError(f"the arguments must broadcast together, got {shapes}") from None
 
 
-def mask(where: Any, shape: tuple[int, ...]) -> jax.Array:
+def mask(where: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
     where = from_zeros_and_ones(array(where, "where"), where, "where")
     if where.dtype != jnp.bool_:
         raise TypeError(f"where must be boolean, got {where.dtype}")
@@ -83,8 +82,8 @@ def mask(where: Any, shape: tuple[int, ...]) -> jax.Array:
 
 
 def trace(
-    fn: Callable[..., Any],
-    dtypes: Sequence[Any],
+    fn: Callable[..., ArrayLike],
+    dtypes: Sequence[DTypeLike],
     shape: tuple[int, ...],
     arrays: Sequence[jax.Array],
     name: str,
@@ -102,7 +101,7 @@ def trace(
     return program, operands
 
 
-def dtype_obstacle(dtype: Any) -> str | None:
+def dtype_obstacle(dtype: DTypeLike) -> str | None:
     if dtype in KERNEL_DTYPES:
         return None
     return f"the kernels take bfloat16, float16 and float32, got {dtype}; cast the input"
@@ -114,23 +113,22 @@ def choose(
     x: jax.Array | jax.ShapeDtypeStruct,
     axes: tuple[int, ...],
     obstacle: str | None,
-    tiles: Callable[[backends.Choice], Any],
+    tiles: Callable[[backends.Choice], Tiling | None],
     *,
     as_fast: str | None = None,
 ) -> backends.Choice:
-    """The backend for an operation along `axes` of `x`, given the operation's own `obstacle` to a kernel."""
+    """The backend for an operation along `axes` of `x`, which may have an `obstacle` of its own."""
 
     def first_obstacle(gpu: Gpu) -> str | None:
         if cause := backends.symbolic_obstacle(x.shape):
             return cause
         if gpu.capability < 80:
             return f"the kernels need sm_80 or later, and this GPU is {gpu.name}; use a later one"
-        rows = math.prod(
-            size for axis, size in enumerate(x.shape[:-1], -x.ndim) if axis not in axes
-        )
+        rows = math.prod(x.shape[axis] for axis in range(-x.ndim, -1) if axis not in axes)
         rows *= x.shape[-1] if axes and -1 not in axes else 1
         if max(rows, *x.shape, 0) >= INDEX_LIMIT:
-            return f"the kernels count rows and each axis in 32 bits, too few for shape {x.shape}; reshape or split it"
+            limit = "the kernels count rows and each axis in 32 bits"
+            return f"{limit}, too few for shape {x.shape}; reshape or split it"
         return obstacle
 
     choice = backends.choose(op, backend, first_obstacle, xla_is_as_fast=as_fast)
@@ -141,10 +139,10 @@ def apply(
     kind: type[RowOperation],
     inputs: Sequence[jax.Array],
     axes: tuple[int, ...],
-    where: Any,
+    where: ArrayLike | None,
     prologue: Prologue | None,
     backend: str | None,
-    **settings: Any,
+    **settings: bool,
 ) -> tuple[jax.Array, ...]:
     """Runs an operation on its own `inputs`, of which the first is `x`.
 
@@ -161,11 +159,10 @@ def apply(
     def on(choice: backends.Choice) -> RowOperation:
         return kind(choice, x.ndim, axes, where is not None, program, **settings)
 
-    operation = on(
-        choose(
-            kind.name, backend, x, axes, obstacle, lambda c: on(c).tiling(inputs), as_fast=as_fast
-        )
-    )
+    def tiles(choice: backends.Choice) -> Tiling | None:
+        return on(choice).tiling(inputs)
+
+    operation = on(choose(kind.name, backend, x, axes, obstacle, tiles, as_fast=as_fast))
     if jnp.issubdtype(x.dtype, jnp.floating):
         return operation(*inputs)
     with relaxed_promotion():
@@ -174,11 +171,11 @@ def apply(
 
 def reduce(
     kind: type[RowOperation],
-    x: Any,
+    x: ArrayLike,
     axis: Axis,
     keepdims: bool,
-    where: Any,
-    prologue: Any,
+    where: ArrayLike | None,
+    prologue: Prologue | None,
     backend: str | None,
 ) -> jax.Array:
     """`apply`, with the arguments of a `jnp` reduction."""
@@ -194,9 +191,11 @@ def _split_prologue(
         return None, []
     taking(prologue, "prologue", "x", "ix")
     dtype = wide_dtype(x.dtype)
-    return trace(
-        lambda x, ix: jnp.asarray(prologue(x, ix)).astype(dtype), [dtype], x.shape, [x], "prologue"
-    )
+
+    def widened(x: jax.Array, ix: tuple[jax.Array, ...]) -> jax.Array:
+        return jnp.asarray(prologue(x, ix)).astype(dtype)
+
+    return trace(widened, [dtype], x.shape, [x], "prologue")
 
 
 def without(axes: tuple[int, ...], result: jax.Array, keepdims: bool) -> jax.Array:

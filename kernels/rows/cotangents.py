@@ -5,10 +5,10 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from tilemax.kernels.callbacks import Program
 from tilemax.kernels.rows.elements import Elements
@@ -23,21 +23,18 @@ Contributions = Callable[[Elements], Sequence[jax.Array]]
 
 
 def count_lookups(program: Program | None, numbers: Sequence[int]) -> dict[int, int]:
-    """How often the program reads each of its tables, by the `numbers` that its operands have among the inputs."""
+    """How often the program reads each table, by its operands' `numbers` among the inputs."""
     if program is None:
         return {}
-    return {
-        i: program.lookups_in(program.values + n)
-        for n, i in enumerate(numbers)
-        if program.tables[n]
-    }
+    tables = [n for n, is_table in enumerate(program.tables) if is_table]
+    return {numbers[n]: program.lookups_in(program.values + n) for n in tables}
 
 
 def of_program(
     elements: Elements,
     program: Program,
     values: Sequence[jax.Array],
-    operands: Sequence[Any],
+    operands: Sequence[jax.Array],
     wanted: Sequence[int],
 ) -> list[list[jax.Array]]:
     """The contributions to each `wanted` argument of a callback.
@@ -55,9 +52,9 @@ def summed(
     contributions: Callable[[Sequence[int]], Contributions],
     wanted: Sequence[int],
     lookups: Mapping[int, int],
-    dtypes: Mapping[int, Any],
+    dtypes: Mapping[int, DTypeLike],
 ) -> Arrays:
-    """Sums `contributions(numbers)` to the shapes of the `wanted` operands, in a pass for each shape.
+    """Sums `contributions(numbers)` to the `wanted` operands' shapes, in a pass for each shape.
 
     A result has its operand's dtype, unless `dtypes` has another.
     """
@@ -73,14 +70,10 @@ def summed(
         if shape == rows.shape:
             results = rows.map(operands, contributions(numbers), [types[i] for i in numbers])
         else:
-            broadcast = tuple(
-                axis for axis in range(-len(shape), 0) if shape[axis] != rows.shape[axis]
-            )
-            sums, terms = (
-                Together((Fold("sum"),) * len(numbers)),
-                functools.partial(_or_zero, contributions(numbers)),
-            )
-            results = dataclasses.replace(rows, axes=broadcast).reduce(operands, sums, terms)
+            axes = tuple(axis for axis in range(-len(shape), 0) if shape[axis] != rows.shape[axis])
+            sums = Together((Fold("sum"),) * len(numbers))
+            terms = functools.partial(_or_zero, contributions(numbers))
+            results = dataclasses.replace(rows, axes=axes).reduce(operands, sums, terms)
         found.update(zip(numbers, results, strict=True))
     return tuple(found[i].astype(types[i]) for i in wanted)
 

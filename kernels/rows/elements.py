@@ -1,24 +1,24 @@
-"""What an operation sees of its operands: a tile of each in a kernel, and the whole arrays on XLA."""
+"""What an operation sees of its operands: tiles in a kernel, and whole arrays on XLA."""
 
 import abc
 import copy
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
 
 from tilemax.kernels.callbacks import Program
 from tilemax.kernels.tile.summaries import Statistics
 
 Arrays = Sequence[jax.Array]
 # Each element's own statistics, which for one that is not valid must have no effect on the summary.
-Terms = Callable[["Elements"], Sequence[Any]]
-# From the statistics of a row and of the part of it at hand, the values for that row that `Finish`
-# takes.
+Terms = Callable[["Elements"], Sequence[jax.Array | float]]
+# A row's values for `Finish`, from its statistics and those of the part of it at hand.
 Coefficients = Callable[[Statistics, Statistics], Arrays]
 # The elements of each result, from the operands' elements and any coefficients.
 Finish = Callable[..., Arrays]
@@ -36,14 +36,14 @@ class Elements(abc.ABC):
 
     @abc.abstractmethod
     def index(self, axis: int) -> jax.Array:
-        """Each element's int32 index along an axis, counted from the end, that the skeleton was told to keep apart."""
+        """Each element's int32 index along an axis, counted from the end, that was kept `apart`."""
 
     def is_at(self, axis: int, index: jax.Array) -> jax.Array:
         return self.index(axis) == index
 
     @abc.abstractmethod
     def _evaluate(
-        self, program: Program, values: Any, index: Any, operands: Any
+        self, program: Program, values: Arrays, index: Mapping[int, jax.Array], operands: Arrays
     ) -> list[jax.Array]: ...
 
     def run(
@@ -59,12 +59,10 @@ class Elements(abc.ABC):
         narrowed.valid = where if self.valid is None else self.valid & where
         return narrowed
 
-    def masked(self, values: jax.Array, fill: Any) -> jax.Array:
-        return (
-            values
-            if self.valid is None
-            else jnp.where(self.valid, values, jnp.asarray(fill, values.dtype))
-        )
+    def masked(self, values: jax.Array, fill: ArrayLike) -> jax.Array:
+        if self.valid is None:
+            return values
+        return jnp.where(self.valid, values, jnp.asarray(fill, values.dtype))
 
 
 class WholeArrays(Elements):
@@ -82,12 +80,11 @@ class WholeArrays(Elements):
 
     def index(self, axis: int) -> jax.Array:
         axis %= len(self.shape)
-        return lax.broadcasted_iota(
-            jnp.int32, [size if i == axis else 1 for i, size in enumerate(self.shape)], axis
-        )
+        shape = [size if i == axis else 1 for i, size in enumerate(self.shape)]
+        return lax.broadcasted_iota(jnp.int32, shape, axis)
 
     def _evaluate(
-        self, program: Program, values: Any, index: Any, operands: Any
+        self, program: Program, values: Arrays, index: Mapping[int, jax.Array], operands: Arrays
     ) -> list[jax.Array]:
         results = program.on_arrays(values, index, operands, self.valid)
         return [lax.broadcast_to_rank(result, len(self.shape)) for result in results]

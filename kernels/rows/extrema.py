@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from tilemax.kernels.mosaic.indices import INDEX_LIMIT
 from tilemax.kernels.rows import arguments
 from tilemax.kernels.rows.arguments import Axis, Prologue
 from tilemax.kernels.rows.elements import Elements, WholeArrays
-from tilemax.kernels.rows.operation import Reduction, RowOperation
+from tilemax.kernels.rows.operation import Cotangents, Reduction, RowOperation, sole
 from tilemax.kernels.rows.skeleton import Rows
 from tilemax.kernels.tile.reducers import AlongAxes, identity
 from tilemax.kernels.tile.summaries import NO_POSITION, Extremum, Fold, Ties, Together, indicator
@@ -37,9 +37,25 @@ def max(
     prologue: Prologue | None = None,
     backend: Backend | None = None,
 ) -> jax.Array:
-    """The maximum along `axis`, as `jnp.max`.
+    """The maximum along `axis`, as `jnp.max`. Ties share the gradient.
 
-    Ties share the gradient, and a row that `where` empties gives -inf.
+    Args:
+        x: An array of any shape.
+        axis: An axis, a tuple of axes, or None for all.
+        keepdims: Whether the reduced axes stay, with size 1.
+        where: Booleans, or 0 and 1, that broadcast to `x`. What is False takes no part.
+        prologue: `prologue(x, ix)` transforms each element as it is loaded. `x` is float32, and
+            `ix` has an index for each axis. It may index arrays that it closes over.
+        backend: "pallas", "interpret" or "xla". By default, a kernel if a GPU can take the call.
+
+    Returns:
+        `x` without the reduced axes. A row that `where` empties gives -inf.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> import tilemax
+        >>> tilemax.max(jnp.array([[1.0, 4.0], [3.0, 2.0]]), axis=1).tolist()
+        [4.0, 3.0]
     """
     return arguments.reduce(Max, x, axis, keepdims, where, prologue, backend)
 
@@ -54,9 +70,25 @@ def min(
     prologue: Prologue | None = None,
     backend: Backend | None = None,
 ) -> jax.Array:
-    """The minimum along `axis`, as `jnp.min`.
+    """The minimum along `axis`, as `jnp.min`. Ties share the gradient.
 
-    Ties share the gradient, and a row that `where` empties gives +inf.
+    Args:
+        x: An array of any shape.
+        axis: An axis, a tuple of axes, or None for all.
+        keepdims: Whether the reduced axes stay, with size 1.
+        where: Booleans, or 0 and 1, that broadcast to `x`. What is False takes no part.
+        prologue: `prologue(x, ix)` transforms each element as it is loaded. `x` is float32, and
+            `ix` has an index for each axis. It may index arrays that it closes over.
+        backend: "pallas", "interpret" or "xla". By default, a kernel if a GPU can take the call.
+
+    Returns:
+        `x` without the reduced axes. A row that `where` empties gives +inf.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> import tilemax
+        >>> tilemax.min(jnp.array([[1.0, 4.0], [3.0, 2.0]]), axis=1).tolist()
+        [1.0, 2.0]
     """
     return arguments.reduce(Min, x, axis, keepdims, where, prologue, backend)
 
@@ -71,9 +103,26 @@ def argmax(
     prologue: Prologue | None = None,
     backend: Backend | None = None,
 ) -> jax.Array:
-    """The int32 index of the first NaN or else the first maximum, and 0 for a row that `where` empties.
+    """The position of the first NaN, or else of the first maximum, as `jnp.argmax`.
 
-    Several axes count as if they were flattened into one.
+    Args:
+        x: An array of any shape.
+        axis: An axis, a tuple of axes, or None for all.
+        keepdims: Whether the reduced axes stay, with size 1.
+        where: Booleans, or 0 and 1, that broadcast to `x`. What is False takes no part.
+        prologue: `prologue(x, ix)` transforms each element as it is loaded. `x` is float32, and
+            `ix` has an index for each axis. It may index arrays that it closes over.
+        backend: "pallas", "interpret" or "xla". By default, a kernel if a GPU can take the call.
+
+    Returns:
+        int32, in the shape of `x` without the reduced axes, which count as if they were flattened
+        into one. A row that `where` empties gives 0.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> import tilemax
+        >>> tilemax.argmax(jnp.array([[1.0, 4.0], [3.0, 2.0]]), axis=1).tolist()
+        [1, 0]
     """
     return arguments.reduce(ArgMax, x, axis, keepdims, where, prologue, backend)
 
@@ -88,9 +137,26 @@ def argmin(
     prologue: Prologue | None = None,
     backend: Backend | None = None,
 ) -> jax.Array:
-    """The int32 index of the first NaN or else the first minimum, and 0 for a row that `where` empties.
+    """The position of the first NaN, or else of the first minimum, as `jnp.argmin`.
 
-    Several axes count as if they were flattened into one.
+    Args:
+        x: An array of any shape.
+        axis: An axis, a tuple of axes, or None for all.
+        keepdims: Whether the reduced axes stay, with size 1.
+        where: Booleans, or 0 and 1, that broadcast to `x`. What is False takes no part.
+        prologue: `prologue(x, ix)` transforms each element as it is loaded. `x` is float32, and
+            `ix` has an index for each axis. It may index arrays that it closes over.
+        backend: "pallas", "interpret" or "xla". By default, a kernel if a GPU can take the call.
+
+    Returns:
+        int32, in the shape of `x` without the reduced axes, which count as if they were flattened
+        into one. A row that `where` empties gives 0.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> import tilemax
+        >>> tilemax.argmin(jnp.array([[1.0, 4.0], [3.0, 2.0]]), axis=1).tolist()
+        [0, 1]
     """
     return arguments.reduce(ArgMin, x, axis, keepdims, where, prologue, backend)
 
@@ -111,14 +177,10 @@ class _Selection(RowOperation):
             raise ValueError(
                 f"{cls.name} needs at least one element along axis, but x has shape {shape}"
             )
-        if (
-            not jax.export.is_symbolic_dim(length)
-            and length >= INDEX_LIMIT
-            and (has_prologue or cls.name != cls.kind)
-        ):
-            raise ValueError(
-                f"{cls.name} counts positions in int32, too few for {length:,}: reduce fewer axes at once"
-            )
+        counts = has_prologue or cls.name != cls.kind
+        if counts and not jax.export.is_symbolic_dim(length) and length >= INDEX_LIMIT:
+            limit = f"{cls.name} counts positions in int32"
+            raise ValueError(f"{limit}, too few for {length:,}: reduce fewer axes at once")
 
     def candidates(self, elements: Elements) -> Arrays:
         """The terms of an `Extremum`."""
@@ -148,35 +210,30 @@ class Max(_Selection, Reduction):
     def forward(self, inputs: Arrays, split: Split, *, extras: bool) -> Arrays:
         rows, dtype = self.rows(inputs[0].shape, split), inputs[0].dtype
         if not extras:
-            (best,) = rows.reduce(
-                inputs, Fold(self.kind), lambda elements: self.candidates(elements)[:1]
-            )
+            (best,) = rows.reduce(inputs, Fold(self.kind), lambda at: self.candidates(at)[:1])
             return (best.astype(dtype),)
 
-        def terms(elements: Elements) -> Sequence[Any]:
+        def terms(elements: Elements) -> Arrays:
             x, position = self.candidates(elements)
             count = self.visible(elements).masked(jnp.ones((), x.dtype), 0)
             return (x, count, x, position) if self.prologue else (x, count)
 
-        summary = (
-            Together((Ties(self.kind), Extremum(self.kind))) if self.prologue else Ties(self.kind)
-        )
+        ties = Ties(self.kind)
+        summary = Together((ties, Extremum(self.kind))) if self.prologue else ties
         best, count, *located = rows.reduce(inputs, summary, terms)
         return best.astype(dtype), best, count, *located[1:]
 
     def coefficients(
-        self, rows: Rows, extras: Arrays, cotangents: Sequence[Any]
+        self, rows: Rows, extras: Arrays, cotangents: Cotangents
     ) -> Sequence[jax.Array]:
         best, count, *position = extras
-        return cotangents[0] / count, best, *(rows.local_indices(*position) if position else ())
+        return sole(cotangents) / count, best, *(rows.local_indices(*position) if position else ())
 
-    def gradients(self, elements: Elements, *coefficients: Any) -> dict[int, jax.Array]:
+    def gradients(self, elements: Elements, *coefficients: jax.Array) -> dict[int, jax.Array]:
         share, best, *indices = coefficients
         chosen = self.read(elements) == best
         if indices:
-            matches = (
-                elements.is_at(axis, index) for axis, index in zip(self.axes, indices, strict=True)
-            )
+            matches = map(elements.is_at, self.axes, indices)
             chosen |= functools.reduce(jnp.bitwise_and, matches) & (best == best)
         return {0: share * indicator(chosen, share.dtype)}
 
@@ -202,21 +259,19 @@ class ArgMax(_Selection):
         return self.signature_with([self.row_axes])
 
     def forward(self, inputs: Arrays, split: Split, *, extras: bool) -> Arrays:
-        _, position = self.rows(inputs[0].shape, split).reduce(
-            inputs, Extremum(self.kind), self.candidates
-        )
+        rows = self.rows(inputs[0].shape, split)
+        _, position = rows.reduce(inputs, Extremum(self.kind), self.candidates)
         return (first_position(position),)
 
-    def backward(self, *args: Any, **kwargs: Any) -> Arrays:
+    def backward(self, *args: object, **kwargs: object) -> NoReturn:
         raise AssertionError("an index has no cotangent")
 
     def plain(self, inputs: Arrays) -> Arrays:
         x, where = self.read_plainly(inputs, identity(self.kind, inputs[0].dtype))
         position = jnp.broadcast_to(WholeArrays([x], x.shape, self.axes).position(), x.shape)
         position = position if where is None else jnp.where(where, position, NO_POSITION)
-        return (
-            first_position(Extremum(self.kind).merge([(x, position)], AlongAxes(self.axes))[1]),
-        )
+        _, position = Extremum(self.kind).merge([(x, position)], AlongAxes(self.axes))
+        return (first_position(position),)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +12,7 @@ from tilemax.kernels.mosaic import registers
 from tilemax.kernels.rows import arguments
 from tilemax.kernels.rows.arguments import Axis, Prologue
 from tilemax.kernels.rows.elements import Elements
-from tilemax.kernels.rows.operation import Reduction
+from tilemax.kernels.rows.operation import Cotangents, Reduction, sole
 from tilemax.kernels.rows.skeleton import Rows
 from tilemax.kernels.tile.summaries import Fold, Together, indicator
 from tilemax.kernels.transforms.debugging import opaque
@@ -31,7 +30,26 @@ def sum(
     prologue: Prologue | None = None,
     backend: Backend | None = None,
 ) -> jax.Array:
-    """The sum along `axis`, as `jnp.sum`, of `prologue(x, ix)` at the elements where `where` is True."""
+    """The sum along `axis`, as `jnp.sum`.
+
+    Args:
+        x: An array of any shape.
+        axis: An axis, a tuple of axes, or None for all.
+        keepdims: Whether the reduced axes stay, with size 1.
+        where: Booleans, or 0 and 1, that broadcast to `x`. What is False takes no part.
+        prologue: `prologue(x, ix)` transforms each element as it is loaded. `x` is float32, and
+            `ix` has an index for each axis. It may index arrays that it closes over.
+        backend: "pallas", "interpret" or "xla". By default, a kernel if a GPU can take the call.
+
+    Returns:
+        `x` without the reduced axes. A row that `where` empties gives 0.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> import tilemax
+        >>> tilemax.sum(jnp.ones((2, 3)), axis=1, prologue=lambda x, ix: x * ix[0]).tolist()
+        [0.0, 3.0]
+    """
     return arguments.reduce(Sum, x, axis, keepdims, where, prologue, backend)
 
 
@@ -45,7 +63,26 @@ def prod(
     prologue: Prologue | None = None,
     backend: Backend | None = None,
 ) -> jax.Array:
-    """The product along `axis`, as `jnp.prod`, of `prologue(x, ix)` at the elements where `where` is True."""
+    """The product along `axis`, as `jnp.prod`.
+
+    Args:
+        x: An array of any shape.
+        axis: An axis, a tuple of axes, or None for all.
+        keepdims: Whether the reduced axes stay, with size 1.
+        where: Booleans, or 0 and 1, that broadcast to `x`. What is False takes no part.
+        prologue: `prologue(x, ix)` transforms each element as it is loaded. `x` is float32, and
+            `ix` has an index for each axis. It may index arrays that it closes over.
+        backend: "pallas", "interpret" or "xla". By default, a kernel if a GPU can take the call.
+
+    Returns:
+        `x` without the reduced axes. A row that `where` empties gives 1.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> import tilemax
+        >>> tilemax.prod(jnp.array([[1.0, 4.0], [3.0, 2.0]]), axis=1).tolist()
+        [4.0, 6.0]
+    """
     return arguments.reduce(Prod, x, axis, keepdims, where, prologue, backend)
 
 
@@ -63,22 +100,21 @@ class Sum(Reduction):
         return (total.astype(inputs[0].dtype),)
 
     def coefficients(
-        self, rows: Rows, extras: Arrays, cotangents: Sequence[Any]
+        self, rows: Rows, extras: Arrays, cotangents: Cotangents
     ) -> Sequence[jax.Array]:
-        return cotangents
+        return [sole(cotangents)]
 
-    def gradients(self, elements: Elements, *coefficients: Any) -> dict[int, jax.Array]:
+    def gradients(self, elements: Elements, *coefficients: jax.Array) -> dict[int, jax.Array]:
         return {0: coefficients[0]}
 
     def plain(self, inputs: Arrays) -> Arrays:
-        return (
-            _narrowed(self.read_plainly(inputs, 0)[0].sum(self.axes, keepdims=True), inputs[0]),
-        )
+        x, _ = self.read_plainly(inputs, 0)
+        return (_narrowed(x.sum(self.axes, keepdims=True), inputs[0]),)
 
 
 @dataclasses.dataclass(frozen=True)
 class Prod(Reduction):
-    """An element's gradient is the product of the others, and a zero or an infinity cannot be divided out.
+    """An element's gradient is the others' product, and a zero or infinity cannot be divided out.
 
     So those are counted instead, NaN as one of each. The product of the rest is kept as a logarithm
     too, for when it leaves the range of floats.
@@ -91,14 +127,11 @@ class Prod(Reduction):
         return self.signature_with([self.row_axes], extras=4)
 
     def factors(self, x: jax.Array) -> Arrays:
-        """The part that can be divided out, its logarithm, and whether `x` counts as a zero and as an infinity."""
+        """What can be divided out, its logarithm, and whether `x` counts as zero and infinite."""
         positive, finite = jnp.abs(x) > 0, jnp.abs(x) < jnp.inf
         ordinary = jnp.where(positive & finite, x, 1 - 2 * indicator(x < 0, x.dtype))
-        return (
-            ordinary,
-            registers.log2(jnp.abs(ordinary)),
-            *(1 - indicator(y, x.dtype) for y in (positive, finite)),
-        )
+        logarithm = registers.log2(jnp.abs(ordinary))
+        return ordinary, logarithm, *(1 - indicator(y, x.dtype) for y in (positive, finite))
 
     def forward(self, inputs: Arrays, split: Split, *, extras: bool) -> Arrays:
         def terms(elements: Elements) -> Arrays:
@@ -106,20 +139,19 @@ class Prod(Reduction):
             return (x, *self.factors(x)) if extras else (x,)
 
         folds = (Fold("prod"), Fold("prod"), *[Fold("sum")] * 3) if extras else (Fold("prod"),)
-        product, *statistics = self.rows(inputs[0].shape, split).reduce(
-            inputs, Together(folds), terms
-        )
+        rows = self.rows(inputs[0].shape, split)
+        product, *statistics = rows.reduce(inputs, Together(folds), terms)
         return product.astype(inputs[0].dtype), *statistics
 
     def coefficients(
-        self, rows: Rows, extras: Arrays, cotangents: Sequence[Any]
+        self, rows: Rows, extras: Arrays, cotangents: Cotangents
     ) -> Sequence[jax.Array]:
-        product, logarithm, zeros, infinities = extras
+        (product, logarithm, zeros, infinities), cotangent = extras, sole(cotangents)
         in_range = (jnp.abs(product) >= jnp.finfo(product.dtype).tiny) & jnp.isfinite(product)
-        signed = jnp.where(jnp.signbit(product), -cotangents[0], cotangents[0])
+        signed = jnp.where(jnp.signbit(product), -cotangent, cotangent)
         return signed, jnp.where(in_range, jnp.abs(product), 0), logarithm, zeros, infinities
 
-    def gradients(self, elements: Elements, *coefficients: Any) -> dict[int, jax.Array]:
+    def gradients(self, elements: Elements, *coefficients: jax.Array) -> dict[int, jax.Array]:
         cotangent, size, logarithm, zeros, infinities = coefficients
         ordinary, own_logarithm, zero, infinity = self.factors(self.read(elements))
         rest = jnp.where(
@@ -128,15 +160,13 @@ class Prod(Reduction):
             registers.exp2(logarithm - own_logarithm),
         )
         beside_infinity = jnp.where(zeros > zero, jnp.nan, jnp.inf).astype(rest.dtype)
-        others = jnp.where(
-            infinities > infinity, beside_infinity, jnp.where(zeros > zero, 0.0, rest)
-        )
+        beside_finite = jnp.where(zeros > zero, 0.0, rest)
+        others = jnp.where(infinities > infinity, beside_infinity, beside_finite)
         return {0: jnp.where(ordinary < 0, -cotangent, cotangent) * others}
 
     def plain(self, inputs: Arrays) -> Arrays:
-        return (
-            _narrowed(self.read_plainly(inputs, 1)[0].prod(self.axes, keepdims=True), inputs[0]),
-        )
+        x, _ = self.read_plainly(inputs, 1)
+        return (_narrowed(x.prod(self.axes, keepdims=True), inputs[0]),)
 
 
 def _narrowed(result: jax.Array, x: jax.Array) -> jax.Array:

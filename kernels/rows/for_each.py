@@ -1,28 +1,30 @@
 """`for_each`: a user's own elementwise function as a kernel."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 
 from tilemax.kernels.callbacks import Program
 from tilemax.kernels.callbacks.in_kernel.conversions import register_dtype
 from tilemax.kernels.checks import taking
-from tilemax.kernels.dispatch.backends import Backend
+from tilemax.kernels.dispatch.backends import Backend, Choice
 from tilemax.kernels.rows import arguments, cotangents
 from tilemax.kernels.rows.elements import Elements, WholeArrays
 from tilemax.kernels.rows.operation import (
     UNSEEN_MESH,
+    Cotangents,
     axis_names,
     indexed_axes,
     operand_axes,
+    sole,
     splittable,
 )
+from tilemax.kernels.rows.plan.policy import Tiling
 from tilemax.kernels.rows.skeleton import Rows
 from tilemax.kernels.tile.reducers import wide_dtype, widen
 from tilemax.kernels.transforms import sharding
@@ -36,15 +38,25 @@ _LOADED = (*arguments.KERNEL_DTYPES, jnp.int32, jnp.uint32, jnp.bool_)
 
 @opaque
 def for_each(
-    fn: Callable[..., Any], *arrays: ArrayLike, backend: Backend | None = None
+    fn: Callable[..., ArrayLike], *arrays: ArrayLike, backend: Backend | None = None
 ) -> jax.Array:
-    """`fn(*values, ix)` at every element of `arrays`, which broadcast together.
+    """Runs your own elementwise function as one kernel, and its gradient as another.
 
-    `ix` has one index per axis.
+    Args:
+        fn: `fn(*values, ix)`, in elementwise `jnp` code. It gets floats as float32, and `ix` has
+            an index for each axis. It may index arrays that it closes over.
+        *arrays: One or more that broadcast together.
+        backend: "pallas", "interpret" or "xla". By default, a kernel if a GPU can take the call.
 
-    `fn` is elementwise `jnp` code, and may index arrays that it closes over. It gets floats as
-    float32, and its result is rounded once, to the dtype that it would have given on the arrays
-    themselves.
+    Returns:
+        An array of their common shape, rounded once to the dtype that `fn` would have given on
+        the arrays themselves.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> import tilemax
+        >>> tilemax.for_each(lambda x, ix: x + ix[0], jnp.ones(3)).tolist()
+        [1.0, 2.0, 3.0]
     """
     if not arrays:
         raise TypeError("for_each needs at least one array, to give the result its shape")
@@ -57,45 +69,40 @@ def for_each(
     if values[0].shape != shape and sharding.spans_devices(*values):
         values[0] = jnp.broadcast_arrays(*values)[0]
 
-    def reordered(*args: Any) -> Any:
+    def reordered(*args: object) -> ArrayLike:
         return fn(*(args[order.index(i)] for i in range(len(order))), args[-1])
 
-    program, operands = arguments.trace(
-        reordered, [wide_dtype(x.dtype) for x in values], shape, values, "fn"
-    )
+    wide = [wide_dtype(x.dtype) for x in values]
+    program, operands = arguments.trace(reordered, wide, shape, values, "fn")
     dtype = _result_dtype(fn, given, len(shape))
     refused = [x.dtype for x in values if x.dtype not in _LOADED]
     obstacle = arguments.dtype_obstacle(refused[0]) if refused else program.obstacle
     inputs, whole = (*values, *operands), jax.ShapeDtypeStruct(shape, values[0].dtype)
-    on = functools.partial(
-        ForEach, program=program, dtype=dtype, full=sum(x.shape == shape for x in values)
-    )
-    operation = on(
-        arguments.choose(
-            "for_each", backend, whole, (), obstacle, lambda c: on(c).rows(inputs).tiling(inputs)
-        )
-    )
+    full = sum(x.shape == shape for x in values)
+
+    def tiles(choice: Choice) -> Tiling | None:
+        return ForEach(choice, program, dtype, full).rows(inputs).tiling(inputs)
+
+    choice = arguments.choose("for_each", backend, whole, (), obstacle, tiles)
+    operation = ForEach(choice, program, dtype, full)
     if any(jnp.issubdtype(x, jnp.complexfloating) for x in (dtype, *refused)):
         return operation.plain(inputs)[0]
     return operation(*inputs)[0]
 
 
-def _result_dtype(fn: Callable[..., Any], arrays: Sequence[jax.Array], rank: int) -> Any:
+def _result_dtype(fn: Callable[..., ArrayLike], arrays: Sequence[jax.Array], rank: int) -> np.dtype:
     values = [sharding.scalar_like(x).update(weak_type=jax.typeof(x).weak_type) for x in arrays]
+    index = (jax.ShapeDtypeStruct((), jnp.int32),) * rank
     with relaxed_promotion():
-        return (
-            jax.make_jaxpr(fn)(*values, (jax.ShapeDtypeStruct((), jnp.int32),) * rank)
-            .out_avals[0]
-            .dtype
-        )
+        return jax.make_jaxpr(fn)(*values, index).out_avals[0].dtype
 
 
 @dataclasses.dataclass(frozen=True)
 class ForEach(Operation):
-    """The inputs are the program's values, of which the first `full` have the result's shape, and its operands."""
+    """The inputs are the program's values, the first `full` in the result's shape, and operands."""
 
     program: Program
-    dtype: Any
+    dtype: DTypeLike
     full: int
 
     @property
@@ -117,11 +124,9 @@ class ForEach(Operation):
     def rows(self, inputs: Arrays) -> Rows:
         return Rows("for_each", self.choice, self.shape(inputs), (), indexed_axes(self.program))
 
-    def arguments(self, elements: Elements) -> tuple[list[jax.Array], Sequence[Any]]:
-        values = self.program.values
-        return [widen(x) for x in elements.values[:values]], elements.values[
-            values : len(self.program.arguments)
-        ]
+    def arguments(self, elements: Elements) -> tuple[list[jax.Array], Sequence[jax.Array]]:
+        count, given = self.program.values, elements.values[: len(self.program.arguments)]
+        return [widen(x) for x in given[:count]], given[count:]
 
     def evaluate(self, elements: Elements) -> list[jax.Array]:
         return elements.run(self.program, *self.arguments(elements))
@@ -136,7 +141,7 @@ class ForEach(Operation):
         self,
         inputs: Arrays,
         outputs: Arrays,
-        given: Sequence[Any],
+        given: Cotangents,
         wanted: tuple[int, ...],
         split: Split,
     ) -> Arrays:
@@ -151,13 +156,11 @@ class ForEach(Operation):
             return of_elements
 
         lookups = cotangents.count_lookups(self.program, range(self.program.values, len(inputs)))
-        rows = dataclasses.replace(self.rows(inputs), shape=given[0].shape)
-        return cotangents.summed(rows, (*inputs, *given), contributions, wanted, lookups, {})
+        cotangent = sole(given)
+        rows = dataclasses.replace(self.rows(inputs), shape=cotangent.shape)
+        return cotangents.summed(rows, (*inputs, cotangent), contributions, wanted, lookups, {})
 
     def plain(self, inputs: Arrays) -> Arrays:
         shape = self.shape(inputs)
-        return (
-            jnp.broadcast_to(
-                self.evaluate(WholeArrays(inputs, shape))[0].astype(self.dtype), shape
-            ),
-        )
+        (result,) = self.evaluate(WholeArrays(inputs, shape))
+        return (jnp.broadcast_to(result.astype(self.dtype), shape),)

@@ -6,14 +6,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from tilemax.kernels.dispatch.backends import Backend
 from tilemax.kernels.mosaic import registers
 from tilemax.kernels.rows import arguments
 from tilemax.kernels.rows.arguments import Axis, Prologue
 from tilemax.kernels.rows.elements import Elements
-from tilemax.kernels.rows.operation import Reduction
+from tilemax.kernels.rows.operation import Cotangents, Reduction
 from tilemax.kernels.rows.skeleton import Rows
 from tilemax.kernels.rows.softmax import normalizer
 from tilemax.kernels.tile.reducers import widen
@@ -34,22 +34,39 @@ def logsumexp(
     *,
     prologue: Prologue | None = None,
     backend: Backend | None = None,
-) -> Any:
+) -> Any:  # An array or a pair, as `return_sign` says.
     """`log(sum(b * exp(a)))` along `axis`, as `jax.nn.logsumexp`.
 
-    With `return_sign` the result is the logarithm of the sum's size, and its sign. Elements where
-    `where` is False or `b` is 0 take no part. `prologue(x, ix)` transforms each element of `a` as
-    it is loaded.
+    Args:
+        a: An array of any shape.
+        axis: An axis, a tuple of axes, or None for all.
+        b: Weights that broadcast with `a`. An element of weight 0 takes no part.
+        keepdims: Whether the reduced axes stay, with size 1.
+        return_sign: Whether the sum may be negative.
+        where: Booleans, or 0 and 1, that broadcast to `a`. What is False takes no part.
+        prologue: `prologue(x, ix)` transforms each element as it is loaded. `x` is float32, and
+            `ix` has an index for each axis. It may index arrays that it closes over.
+        backend: "pallas", "interpret" or "xla". By default, a kernel if a GPU can take the call.
+
+    Returns:
+        `a` without the reduced axes. With `return_sign`, a pair of those: the logarithm of the
+        sum's size, and its sign. A row in which nothing takes part gives -inf.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> import tilemax
+        >>> tilemax.logsumexp(jnp.full((1, 2), 3.0), axis=1, b=0.5).tolist()
+        [3.0]
     """
     inputs = [arguments.inexact(a, "a")] if b is None else _with_weights(a, b)
     axes = arguments.reduced_axes(axis, inputs[0].ndim)
-    settings = dict[str, Any](weighted=b is not None, signed=bool(return_sign))
+    settings = dict(weighted=b is not None, signed=bool(return_sign))
     result, *sign = arguments.apply(LogSumExp, inputs, axes, where, prologue, backend, **settings)
     result, *sign = (arguments.without(axes, x, keepdims) for x in (result, *sign))
     return (result, *sign) if return_sign else result
 
 
-def _with_weights(a: Any, b: Any) -> list[jax.Array]:
+def _with_weights(a: ArrayLike, b: ArrayLike) -> list[jax.Array]:
     a, b = arguments.array(a, "a"), arguments.array(b, "b")
     shape = arguments.common_shape({"a": a, "b": b})
     a = arguments.inexact(a.astype(jnp.result_type(a, b)), "a")
@@ -75,47 +92,41 @@ class LogSumExp(Reduction):
         return elements.only(widen(elements.values[1]) != 0) if self.weighted else elements
 
     def forward(self, inputs: Arrays, split: Split, *, extras: bool) -> Arrays:
-        def terms(elements: Elements) -> Sequence[Any]:
-            weight = (
-                self.visible(elements).masked(widen(elements.values[1]), 0.0)
-                if self.weighted
-                else 1.0
-            )
-            return self.read_or(elements, -jnp.inf), weight
+        def terms(elements: Elements) -> Sequence[jax.Array | float]:
+            x = self.read_or(elements, -jnp.inf)
+            if not self.weighted:
+                return x, 1.0
+            return x, self.visible(elements).masked(widen(elements.values[1]), 0.0)
 
         maximum, total = self.rows(inputs[0].shape, split).reduce(inputs, Exponentials(), terms)
         return *self.results(maximum, total, inputs[0].dtype), *((maximum, total) if extras else ())
 
-    def results(self, maximum: jax.Array, total: jax.Array, dtype: Any) -> Arrays:
+    def results(self, maximum: jax.Array, total: jax.Array, dtype: DTypeLike) -> Arrays:
         size = jnp.abs(total) if self.signed else total
         # A sum of nothing has no logarithm to differentiate.
-        result = jnp.where(
-            size == 0, -jnp.inf, finite(maximum) + jnp.log(jnp.where(size == 0, 1, size))
-        )
+        logarithm = jnp.log(jnp.where(size == 0, 1, size))
+        result = jnp.where(size == 0, -jnp.inf, finite(maximum) + logarithm)
         if not self.signed:
             return (result.astype(dtype),)
         # A complex number's size is real.
         return result.astype(jnp.finfo(dtype).dtype), jnp.sign(total).astype(dtype)
 
     def coefficients(
-        self, rows: Rows, extras: Arrays, cotangents: Sequence[Any]
+        self, rows: Rows, extras: Arrays, cotangents: Cotangents
     ) -> Sequence[jax.Array]:
         maximum, total = extras
-        scale = (
-            jnp.zeros_like(total)
-            if cotangents[0] is None
-            else cotangents[0] * normalizer(maximum, total)
-        )
-        return finite(maximum), scale
+        if cotangents[0] is None:
+            return finite(maximum), jnp.zeros_like(total)
+        return finite(maximum), cotangents[0] * normalizer(maximum, total)
 
-    def gradients(self, elements: Elements, *coefficients: Any) -> dict[int, jax.Array]:
+    def gradients(self, elements: Elements, *coefficients: jax.Array) -> dict[int, jax.Array]:
         maximum, scale = coefficients
         share = registers.exp(self.read(elements) - maximum) * scale
         return {0: share * widen(elements.values[1]), 1: share} if self.weighted else {0: share}
 
     def plain(self, inputs: Arrays) -> Arrays:
         x, where = self.read_plainly(inputs, -jnp.inf)
-        weight: Any = 1
+        weight: jax.Array | int = 1
         if self.weighted:
             weight = widen(inputs[1]) if where is None else jnp.where(where, widen(inputs[1]), 0)
             x = jnp.where(weight != 0, x, -jnp.inf)

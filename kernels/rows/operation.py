@@ -1,25 +1,34 @@
-"""What the row operations share: an input with its `where` and `prologue`, and the gradients through those."""
+"""What row operations share: an input with its `where` and `prologue`, and their gradients."""
 
 import abc
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
 
 from tilemax.kernels.callbacks import Program
 from tilemax.kernels.rows import cotangents
 from tilemax.kernels.rows.elements import Elements, WholeArrays
+from tilemax.kernels.rows.plan.policy import Tiling
 from tilemax.kernels.rows.skeleton import Rows, with_coefficients
 from tilemax.kernels.tile.reducers import widen
 from tilemax.kernels.transforms.operation import Arrays, Operation, Signature
 from tilemax.kernels.transforms.sharding import Axes, Split
 
-# Each element's contribution to the cotangents of some inputs, by their number, from elements and
-# coefficients.
+# Each element's contribution to some inputs' cotangents, from elements and coefficients.
 Gradients = Callable[..., Mapping[int, jax.Array]]
+Cotangents = Sequence[jax.Array | None]  # One that is zero is None.
 UNSEEN_MESH = "a callback reads indices along it, so show the mesh to tracing with jax.set_mesh"
+
+
+def sole(cotangents: Cotangents) -> jax.Array:
+    """That of an operation's one result. Were it zero, there would be no backward pass."""
+    (cotangent,) = cotangents
+    assert cotangent is not None
+    return cotangent
 
 
 def axis_names(rank: int) -> tuple[str, ...]:
@@ -36,13 +45,13 @@ def indexed_axes(program: Program | None) -> frozenset[int]:
 
 
 def splittable(program: Program | None, axes: tuple[str, ...]) -> frozenset[str]:
-    """A program that was traced with no mesh in sight counts its own indices, which on a shard would be local."""
+    """A program traced with no mesh in sight counts indices, which on a shard would be local."""
     return frozenset(axes) - {axes[axis] for axis in indexed_axes(program)}
 
 
 @dataclasses.dataclass(frozen=True)
 class RowOperation(Operation):
-    """The inputs are `x`, any that the subclass reads itself, `where` if `masked`, and the prologue's operands."""
+    """The inputs are `x`, the subclass's own, `where` if `masked`, and the prologue's operands."""
 
     name: ClassVar[str]
     resident: ClassVar[bool] = False  # Whether the forward pass keeps a row in registers if it can.
@@ -71,10 +80,8 @@ class RowOperation(Operation):
 
     @property
     def row_axes(self) -> Axes:
-        return tuple(
-            None if axis in self.axes else name
-            for axis, name in enumerate(self.full_axes, -self.rank)
-        )
+        named = enumerate(self.full_axes, -self.rank)
+        return tuple(None if axis in self.axes else name for axis, name in named)
 
     @property
     def indexed_axes(self) -> frozenset[int]:
@@ -93,20 +100,12 @@ class RowOperation(Operation):
         )
 
     def rows(self, shape: tuple[int, ...], split: Split) -> Rows:
-        shared = {
-            axis: split[name] for axis in self.axes if (name := self.full_axes[axis]) in split
-        }
-        return Rows(
-            self.name,
-            self.choice,
-            shape,
-            self.axes,
-            self.indexed_axes,
-            shared,
-            self.prologue is not None,
-        )
+        names = {axis: self.full_axes[axis] for axis in self.axes}
+        shared = {axis: split[name] for axis, name in names.items() if name in split}
+        apart, transformed = self.indexed_axes, self.prologue is not None
+        return Rows(self.name, self.choice, shape, self.axes, apart, shared, transformed)
 
-    def tiling(self, inputs: Sequence[Any]) -> Any:
+    def tiling(self, inputs: Arrays) -> Tiling | None:
         """Of the forward pass on one device, for `explain`."""
         return self.rows(inputs[0].shape, {}).tiling(inputs, resident=self.resident)
 
@@ -118,15 +117,14 @@ class RowOperation(Operation):
         x = widen(elements.values[0])
         if self.prologue is None:
             return x
-        (result,) = elements.run(
-            self.prologue, [x], [elements.values[i] for i in self.operand_numbers]
-        )
+        operands = [elements.values[i] for i in self.operand_numbers]
+        (result,) = elements.run(self.prologue, [x], operands)
         return result.astype(x.dtype)
 
-    def read_or(self, elements: Elements, fill: Any) -> jax.Array:
+    def read_or(self, elements: Elements, fill: ArrayLike) -> jax.Array:
         return self.visible(elements).masked(self.read(elements), fill)
 
-    def read_plainly(self, inputs: Arrays, fill: Any) -> tuple[jax.Array, jax.Array | None]:
+    def read_plainly(self, inputs: Arrays, fill: ArrayLike) -> tuple[jax.Array, jax.Array | None]:
         """The whole of `x` after the prologue, and `where`.
 
         A hidden NaN reaches no derivative of any order.
@@ -134,10 +132,9 @@ class RowOperation(Operation):
         shape = inputs[0].shape
         where = inputs[self.own_inputs] if self.masked else None
         x = self.read(self.visible(WholeArrays(inputs, shape)))
-        x = jnp.broadcast_to(
-            x if where is None else jnp.where(where, x, jnp.asarray(fill, x.dtype)), shape
-        )
-        return x, where
+        if where is not None:
+            x = jnp.where(where, x, jnp.asarray(fill, x.dtype))
+        return jnp.broadcast_to(x, shape), where
 
     def through_prologue(
         self, gradients: Gradients, wanted: Sequence[int]
@@ -166,7 +163,7 @@ class RowOperation(Operation):
         coefficients: Sequence[jax.Array],
         gradients: Gradients,
         wanted: Sequence[int],
-        dtypes: Mapping[int, Any] | None = None,
+        dtypes: Mapping[int, DTypeLike] | None = None,
     ) -> Arrays:
         """The cotangents of the `wanted` inputs, which are the first of `operands`."""
 
@@ -181,30 +178,27 @@ class RowOperation(Operation):
 
 @dataclasses.dataclass(frozen=True)
 class Reduction(RowOperation):
-    """An operation whose gradient at an element follows from that element and a few coefficients of its row."""
+    """An element's gradient follows from that element and a few coefficients of its row."""
 
     @abc.abstractmethod
     def coefficients(
-        self, rows: Rows, extras: Arrays, cotangents: Sequence[Any]
+        self, rows: Rows, extras: Arrays, cotangents: Cotangents
     ) -> Sequence[jax.Array]: ...
 
     @abc.abstractmethod
-    def gradients(self, elements: Elements, *coefficients: Any) -> Mapping[int, jax.Array]: ...
+    def gradients(
+        self, elements: Elements, *coefficients: jax.Array
+    ) -> Mapping[int, jax.Array]: ...
 
     def backward(
         self,
         inputs: Arrays,
         outputs: Arrays,
-        cotangents: Sequence[Any],
+        cotangents: Cotangents,
         wanted: tuple[int, ...],
         split: Split,
     ) -> Arrays:
         rows = self.rows(inputs[0].shape, split)
         wide = [None if x is None else widen(x) for x in cotangents]
-        return self.pull_back(
-            rows,
-            inputs,
-            self.coefficients(rows, outputs[len(wide) :], wide),
-            self.gradients,
-            wanted,
-        )
+        coefficients = self.coefficients(rows, outputs[len(wide) :], wide)
+        return self.pull_back(rows, inputs, coefficients, self.gradients, wanted)

@@ -1,17 +1,18 @@
-"""The skeleton that every row operation configures: reduce, map, or both, on any backend and any sharding."""
+"""What every row operation configures: reduce, map or both, on any backend and sharding."""
 
 import dataclasses
 import math
 from collections.abc import Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from tilemax.kernels.callbacks.in_kernel.conversions import loadable
 from tilemax.kernels.dispatch.backends import Choice
-from tilemax.kernels.mosaic.indices import INDEX_LIMIT
+from tilemax.kernels.mosaic.indices import INDEX_LIMIT, Index
 from tilemax.kernels.rows.elements import Arrays, Coefficients, Elements, Finish, Terms, WholeArrays
 from tilemax.kernels.rows.plan import policy, tuning
 from tilemax.kernels.rows.plan.problem import Problem, Shape
@@ -21,6 +22,7 @@ from tilemax.kernels.tile.summaries import NO_POSITION, Statistics, Summary
 if TYPE_CHECKING:
     from tilemax.kernels.rows.gpu.passes import Pass
 
+Shaped = jax.Array | jax.ShapeDtypeStruct
 _HALVES = (jnp.bfloat16, jnp.float16)
 
 
@@ -54,22 +56,19 @@ class Rows:
             statistics = self._merge_partials(summary, partials)
         else:
             first, *others = terms(WholeArrays(operands, self.shape, self.axes))
-            parts = [
-                first,
-                *(jnp.asarray(x, first.dtype) if isinstance(x, float) else x for x in others),
-            ]
+            first = jnp.asarray(first)
+            rest = (jnp.asarray(x, first.dtype) if isinstance(x, float) else x for x in others)
+            parts = [jnp.broadcast_to(x, self.shape) for x in (first, *rest)]
             narrow = operands[0].dtype in _HALVES and not self.transformed
             over = AlongAxes(self.axes, operands[0].dtype if narrow else None)
-            statistics = summary.merge([[jnp.broadcast_to(x, self.shape) for x in parts]], over)
+            statistics = summary.merge([parts], over)
         return self.across_devices(summary, statistics)
 
-    def map(self, operands: Arrays, finish: Finish, dtypes: Sequence[Any]) -> Arrays:
+    def map(self, operands: Arrays, finish: Finish, dtypes: Sequence[DTypeLike]) -> Arrays:
         if not self.uses_kernel:
             results = finish(WholeArrays(operands, self.shape, self.axes))
-            return [
-                jnp.broadcast_to(x.astype(dtype), self.shape)
-                for x, dtype in zip(results, dtypes, strict=True)
-            ]
+            pairs = zip(results, dtypes, strict=True)
+            return [jnp.broadcast_to(x.astype(dtype), self.shape) for x, dtype in pairs]
         return self._pass("map", operands).map(_loadable(operands), finish, dtypes)
 
     def normalize(
@@ -79,29 +78,23 @@ class Rows:
         terms: Terms,
         coefficients: Coefficients,
         finish: Finish,
-        dtypes: Sequence[Any],
+        dtypes: Sequence[DTypeLike],
         *,
         keep_statistics: bool = False,
         recompute: bool = False,
     ) -> tuple[Arrays, Statistics]:
-        """Reduces each row and then maps it, in one pass if it fits in registers and otherwise in two."""
+        """Reduces each row and then maps it: in one pass if it fits in registers, or else two."""
         if self.uses_kernel and not self.split and self._request("resident", operands).tiling():
-            return self._pass("resident", operands).resident(
-                _loadable(operands),
-                summary,
-                terms,
-                coefficients,
-                finish,
-                dtypes,
-                keep_statistics,
-                recompute,
+            kernel, loaded = self._pass("resident", operands), _loadable(operands)
+            return kernel.resident(
+                loaded, summary, terms, coefficients, finish, dtypes, keep_statistics, recompute
             )
         statistics = self.reduce(operands, summary, terms)
         per_row = coefficients(statistics, statistics)
         results = self.map([*operands, *per_row], with_coefficients(finish, len(per_row)), dtypes)
         return results, statistics if keep_statistics else ()
 
-    def tiling(self, operands: Sequence[Any], *, resident: bool = False) -> policy.Tiling | None:
+    def tiling(self, operands: Sequence[Shaped], *, resident: bool = False) -> policy.Tiling | None:
         """How the first pass over the operands is tiled, for `explain`."""
         if not self.uses_kernel:
             return None
@@ -120,7 +113,7 @@ class Rows:
         shards = lax.psum([jnp.where(mine, x, 0) for x in own], mesh_axes)
         return tuple(x[0] for x in summary.merge([shards], AlongAxes((0,))))
 
-    def offset(self, axis: int) -> Any:
+    def offset(self, axis: int) -> Index:
         """The global index of the shard's first element along one of `axes`."""
         return lax.axis_index(self.split[axis]) * self.shape[axis] if axis in self.split else 0
 
@@ -145,10 +138,9 @@ class Rows:
             flat = flat * self.global_size(axis) + index.astype(jnp.int32) + self.offset(axis)
         return jnp.where(position == NO_POSITION, position, flat)
 
-    def _request(self, kind: policy.Kind, operands: Sequence[Any]) -> policy.Request:
-        axes, apart = (
-            {axis % len(self.shape) for axis in group} for group in (self.axes, self.apart)
-        )
+    def _request(self, kind: policy.Kind, operands: Sequence[Shaped]) -> policy.Request:
+        rank = len(self.shape)
+        axes, apart = ({axis % rank for axis in group} for group in (self.axes, self.apart))
         itemsize = 2 if operands[0].dtype in _HALVES else 4
         problem = Problem.of(self.shape, axes, [x.shape for x in operands], itemsize, apart)
         if kind == "map" and not self.axes:
@@ -165,9 +157,8 @@ class Rows:
         request = self._request(kind, operands)
         # The call itself was checked, but `vmap` may have added rows since.
         if request.problem.rows >= INDEX_LIMIT:
-            raise ValueError(
-                f"{self.name} counts rows in 32 bits, too few for shape {self.shape}: split the batch"
-            )
+            limit = f"{self.name} counts rows in 32 bits"
+            raise ValueError(f"{limit}, too few for shape {self.shape}: split the batch")
         tuning.announce(request)
         tiling = request.tiling()
         assert tiling is not None

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +12,7 @@ from tilemax.kernels.mosaic import registers
 from tilemax.kernels.rows import arguments
 from tilemax.kernels.rows.arguments import Axis, Prologue
 from tilemax.kernels.rows.elements import Elements, WholeArrays
-from tilemax.kernels.rows.operation import RowOperation
+from tilemax.kernels.rows.operation import Cotangents, RowOperation, sole
 from tilemax.kernels.rows.skeleton import Rows
 from tilemax.kernels.tile.reducers import widen
 from tilemax.kernels.tile.summaries import Exponentials, Fold, Statistics, finite
@@ -33,8 +32,22 @@ def softmax(
 ) -> jax.Array:
     """`exp(x) / sum(exp(x))` along `axis`, as `jax.nn.softmax`.
 
-    Elements where `where` is False take no part and give 0. `prologue(x, ix)` transforms each
-    element as it is loaded.
+    Args:
+        x: An array of any shape.
+        axis: An axis, a tuple of axes, or None for all.
+        where: Booleans, or 0 and 1, that broadcast to `x`. What is False takes no part.
+        prologue: `prologue(x, ix)` transforms each element as it is loaded. `x` is float32, and
+            `ix` has an index for each axis. It may index arrays that it closes over.
+        backend: "pallas", "interpret" or "xla". By default, a kernel if a GPU can take the call.
+
+    Returns:
+        An array like `x`, which is 0 where `where` is False.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> import tilemax
+        >>> tilemax.softmax(jnp.ones(3), where=jnp.array([1, 1, 0])).tolist()
+        [0.5, 0.5, 0.0]
     """
     return _apply(Softmax, x, axis, where, prologue, backend)
 
@@ -50,14 +63,33 @@ def log_softmax(
 ) -> jax.Array:
     """`x - logsumexp(x)` along `axis`, as `jax.nn.log_softmax`.
 
-    Elements where `where` is False take no part and give -inf. `prologue(x, ix)` transforms each as
-    it is loaded.
+    Args:
+        x: An array of any shape.
+        axis: An axis, a tuple of axes, or None for all.
+        where: Booleans, or 0 and 1, that broadcast to `x`. What is False takes no part.
+        prologue: `prologue(x, ix)` transforms each element as it is loaded. `x` is float32, and
+            `ix` has an index for each axis. It may index arrays that it closes over.
+        backend: "pallas", "interpret" or "xla". By default, a kernel if a GPU can take the call.
+
+    Returns:
+        An array like `x`, which is -inf where `where` is False.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> import tilemax
+        >>> tilemax.log_softmax(jnp.ones(2), where=jnp.array([1, 0])).tolist()
+        [0.0, -inf]
     """
     return _apply(LogSoftmax, x, axis, where, prologue, backend)
 
 
 def _apply(
-    kind: type["Softmax"], x: Any, axis: Axis, where: Any, prologue: Any, backend: Any
+    kind: type["Softmax"],
+    x: ArrayLike,
+    axis: Axis,
+    where: ArrayLike | None,
+    prologue: Prologue | None,
+    backend: Backend | None,
 ) -> jax.Array:
     x = arguments.inexact(x, "x")
     axes = arguments.reduced_axes(axis, x.ndim)
@@ -75,7 +107,7 @@ def _nan_unless_finite(maximum: jax.Array) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class Softmax(RowOperation):
-    """The backward pass starts again from `x`, its maximum and its total: a 16-bit result has lost too many digits."""
+    """The backward pass starts from `x` and its statistics: a 16-bit result has too few digits."""
 
     name = "softmax"
     resident = True
@@ -92,12 +124,11 @@ class Softmax(RowOperation):
         return 1 if self.reuses_exponentials and not (self.masked or self.prologue) else 2
 
     def rows(self, shape: tuple[int, ...], split: Split) -> Rows:
-        return dataclasses.replace(
-            super().rows(shape, split), least_held=self.registers_per_element
-        )
+        rows = super().rows(shape, split)
+        return dataclasses.replace(rows, least_held=self.registers_per_element)
 
     def coefficients(self, row: Statistics, part: Statistics) -> Arrays:
-        """The exponentials that went into the part's total are relative to its own maximum, and are used again."""
+        """The exponentials in the part's total, relative to its own maximum, are used again."""
         maximum, total = row
         return finite(part[0]), registers.exp(part[0] - maximum) * normalizer(maximum, total)
 
@@ -106,11 +137,9 @@ class Softmax(RowOperation):
         return (self.hide(elements, result),)
 
     def hide(self, elements: Elements, result: jax.Array) -> jax.Array:
-        return (
-            jnp.where(elements.values[self.own_inputs], result, self.hidden_result)
-            if self.masked
-            else result
-        )
+        if not self.masked:
+            return result
+        return jnp.where(elements.values[self.own_inputs], result, self.hidden_result)
 
     def forward(self, inputs: Arrays, split: Split, *, extras: bool) -> Arrays:
         rows = self.rows(inputs[0].shape, split)
@@ -136,11 +165,8 @@ class Softmax(RowOperation):
         total = jnp.exp(shifted).sum(self.axes, keepdims=True)
         result = self.hide(elements, self.normalized(shifted, total))
         # A row that is all hidden has the total 0, as it has from a kernel, and not NaN.
-        return (
-            result.astype(elements.values[0].dtype),
-            maximum,
-            jnp.where(maximum == -jnp.inf, 0, total),
-        )
+        total = jnp.where(maximum == -jnp.inf, 0, total)
+        return result.astype(elements.values[0].dtype), maximum, total
 
     def normalized(self, shifted: jax.Array, total: jax.Array) -> jax.Array:
         """A product with the reciprocal would split XLA's one loop on a CPU into several."""
@@ -154,16 +180,15 @@ class Softmax(RowOperation):
         self,
         inputs: Arrays,
         outputs: Arrays,
-        cotangents: Sequence[Any],
+        cotangents: Cotangents,
         wanted: tuple[int, ...],
         split: Split,
     ) -> Arrays:
         _, maximum, total = outputs
         rows = self.rows(inputs[0].shape, split)
-        # A kernel multiplies, which is cheaper. XLA gets the forward pass's quotient, so that it
-        # can share it.
+        # A kernel multiplies, which is cheaper. XLA can share the forward pass's quotient.
         scale, scaled = (1 / total, jnp.multiply) if rows.uses_kernel else (total, jnp.divide)
-        operands = (*inputs, cotangents[0], maximum, scale)
+        operands = (*inputs, sole(cotangents), maximum, scale)
 
         def parts(elements: Elements) -> tuple[jax.Array, jax.Array]:
             cotangent, maximum, scale = elements.values[len(inputs) : len(operands)]
@@ -205,9 +230,8 @@ class Softmax(RowOperation):
 
     def shifted_plainly(self, inputs: Arrays) -> tuple[jax.Array, jax.Array | None]:
         x, where = self.read_plainly(inputs, 0)
-        shifted = x - jax.lax.stop_gradient(
-            jnp.max(x, self.axes, keepdims=True, where=where, initial=-jnp.inf)
-        )
+        maximum = jnp.max(x, self.axes, keepdims=True, where=where, initial=-jnp.inf)
+        shifted = x - jax.lax.stop_gradient(maximum)
         return shifted if where is None else jnp.where(where, shifted, 0), where
 
     def total_plainly(self, weights: jax.Array, where: jax.Array | None) -> jax.Array:
@@ -238,8 +262,5 @@ class LogSoftmax(Softmax):
     def plain(self, inputs: Arrays) -> Arrays:
         shifted, where = self.shifted_plainly(inputs)
         result = shifted - jnp.log(self.total_plainly(jnp.exp(shifted), where))
-        return (
-            (result if where is None else jnp.where(where, result, -jnp.inf)).astype(
-                inputs[0].dtype
-            ),
-        )
+        result = result if where is None else jnp.where(where, result, -jnp.inf)
+        return (result.astype(inputs[0].dtype),)

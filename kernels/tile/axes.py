@@ -1,10 +1,11 @@
-"""Reductions along a tile's rows or columns, the expansions that undo them, and the softmax made of both."""
+"""Reductions along a tile's rows or columns, the expansions that undo them, and its softmax."""
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from tilemax.kernels.mosaic import registers
@@ -22,19 +23,47 @@ def as_tile(value: ArrayLike, argument: str) -> jax.Array:
 
 
 def softmax(x: ArrayLike, axis: int = 1) -> jax.Array:
-    """The softmax within a tile, computed in float32."""
+    """The softmax within a tile, computed in float32.
+
+    Args:
+        x: A tile, `(rows, columns)`.
+        axis: 1 to normalize each row, or 0 for each column.
+
+    Returns:
+        A tile like `x`, in float32 if that holds integers.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from tilemax import tile
+        >>> tile.softmax(jnp.array([[3.0, -jnp.inf]])).tolist()
+        [[1.0, 0.0]]
+    """
     gaps, over, dtype = _below_maximum(x, axis)
     weights = registers.exp(gaps)
     return (weights * over.spread(1 / over.within("sum", weights))).astype(dtype)
 
 
 def log_softmax(x: ArrayLike, axis: int = 1) -> jax.Array:
-    """The logarithm of the softmax within a tile, computed in float32."""
+    """The logarithm of the softmax within a tile, computed in float32.
+
+    Args:
+        x: A tile, `(rows, columns)`.
+        axis: 1 to normalize each row, or 0 for each column.
+
+    Returns:
+        A tile like `x`, in float32 if that holds integers.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from tilemax import tile
+        >>> tile.log_softmax(jnp.array([[3.0, -jnp.inf]])).tolist()
+        [[0.0, -inf]]
+    """
     gaps, over, dtype = _below_maximum(x, axis)
     return (gaps - over.spread(jnp.log(over.within("sum", registers.exp(gaps))))).astype(dtype)
 
 
-def _below_maximum(x: ArrayLike, axis: int) -> tuple[jax.Array, AlongTile, Any]:
+def _below_maximum(x: ArrayLike, axis: int) -> tuple[jax.Array, AlongTile, np.dtype]:
     if axis not in range(-2, 2):
         raise ValueError(f"axis must be 0 or 1, got {axis!r}")
     tile = _floats(x)
@@ -48,79 +77,107 @@ def _floats(x: ArrayLike) -> jax.Array:
     return tile if jnp.issubdtype(tile.dtype, jnp.floating) else tile.astype(jnp.float32)
 
 
-def _named[F: Callable[..., jax.Array]](function: F, axis: int, name: str, doc: str) -> F:
+def _named[F: Callable[..., jax.Array]](
+    function: F, axis: int, name: str, doc: str, arguments: str, result: object
+) -> F:
+    """Gives it a name and `doc`, with an example that calls it on `arguments`."""
     function.__name__ = function.__qualname__ = f"{_LINES[axis][:3]}_{name}"
-    function.__doc__ = doc.format(line=_LINES[axis])
+    function.__doc__ = f"""{doc.format(line=_LINES[axis])}
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from tilemax import tile
+        >>> x = jnp.array([[1, 4], [3, 2]])
+        >>> tile.{function.__name__}({arguments}).tolist()
+        {result}
+    """
     return function
 
 
-def _reduction(kind: Kind, axis: int) -> Callable[[ArrayLike], jax.Array]:
+def _reduction(kind: Kind, axis: int, example: list[int]) -> Callable[[ArrayLike], jax.Array]:
     def reduce(x: ArrayLike) -> jax.Array:
         tile = as_tile(x, "x")
         result = AlongTile(tile, axis).within(kind, widen(tile))
         return result.astype(tile.dtype) if jnp.issubdtype(tile.dtype, jnp.floating) else result
 
-    return _named(
-        reduce, axis, kind, f"The {kind} of each {{line}}. 16-bit floats are combined in float32."
-    )
+    doc = f"""The `{kind}` of each {{line}}. 16-bit floats are combined in float32.
+
+    Args:
+        x: A tile, `(rows, columns)`.
+
+    Returns:
+        `({{line}}s,)`. Floats keep their dtype.
+"""
+    return _named(reduce, axis, kind, doc, "x", example)
 
 
-def _position(kind: Literal["max", "min"], axis: int) -> Callable[[ArrayLike], jax.Array]:
+def _position(
+    kind: Literal["max", "min"], axis: int, example: list[int]
+) -> Callable[[ArrayLike], jax.Array]:
     def position(x: ArrayLike) -> jax.Array:
         tile = widen(as_tile(x, "x"))
         return Extremum(kind).merge([(tile, registers.iota(tile, axis))], AlongTile(tile, axis))[1]
 
-    return _named(
-        position,
-        axis,
-        f"arg{kind}",
-        f"The int32 index of each {{line}}'s first NaN, or else first {kind}.",
-    )
+    doc = f"""Where each {{line}} has its first NaN, or else its first {kind}imum.
+
+    Args:
+        x: A tile, `(rows, columns)`.
+
+    Returns:
+        `({{line}}s,)`, in int32.
+"""
+    return _named(position, axis, f"arg{kind}", doc, "x", example)
 
 
 def _spread(v: ArrayLike, tile: jax.Array, axis: int) -> jax.Array:
     vector, length = jnp.asarray(v), tile.shape[1 - axis]
     if vector.shape != (length,):
-        raise ValueError(
-            f"v must have shape {(length,)}, one value for each {_LINES[axis]}, got shape {vector.shape}"
-        )
+        expected = f"shape {(length,)}, one value for each {_LINES[axis]}"
+        raise ValueError(f"v must have {expected}, got shape {vector.shape}")
     return AlongTile(tile, axis).spread(vector)
 
 
-def _expansion(axis: int) -> Callable[[ArrayLike, ArrayLike], jax.Array]:
+def _expansion(axis: int, example: list[list[int]]) -> Callable[[ArrayLike, ArrayLike], jax.Array]:
     def expand(v: ArrayLike, like: ArrayLike) -> jax.Array:
         return _spread(v, as_tile(like, "like"), axis)
 
-    return _named(
-        expand,
-        axis,
-        "expand",
-        "A tile with the shape and layout of `like`, whose {line} `i` is all `v[i]`.",
-    )
+    doc = """Spreads one value over each {line} of a tile.
+
+    Args:
+        v: `({line}s,)`.
+        like: A tile, `(rows, columns)`.
+
+    Returns:
+        A tile with the shape and register layout of `like`, whose {line} `i` is all `v[i]`.
+"""
+    return _named(expand, axis, "expand", doc, "jnp.array([5, 6]), x", example)
 
 
-def _expdif(axis: int) -> Callable[[ArrayLike, ArrayLike], jax.Array]:
+def _expdif(axis: int, example: list[list[float]]) -> Callable[[ArrayLike, ArrayLike], jax.Array]:
     def expdif(x: ArrayLike, v: ArrayLike) -> jax.Array:
         tile = _floats(x)
         values = widen(tile)
         shift = _spread(jnp.asarray(v).astype(values.dtype), values, axis)
-        return registers.exp(
-            values - jnp.where((values == -jnp.inf) & (shift == -jnp.inf), 0.0, shift)
-        ).astype(tile.dtype)
+        shift = jnp.where((values == -jnp.inf) & (shift == -jnp.inf), 0.0, shift)
+        return registers.exp(values - shift).astype(tile.dtype)
 
-    return _named(
-        expdif,
-        axis,
-        "expand_expdif",
-        "`exp(x - v)` with a `v` for each {line}, and 0 where both are -inf.",
-    )
+    doc = """`exp(x - v)`, with one `v` for each {line}.
+
+    Args:
+        x: A tile, `(rows, columns)`.
+        v: `({line}s,)`.
+
+    Returns:
+        A tile like `x`, in float32 if that holds integers. It is 0 where both are -inf.
+"""
+    return _named(expdif, axis, "expand_expdif", doc, "0 * x, jnp.array([0, jnp.inf])", example)
 
 
-row_max, col_max = _reduction("max", 1), _reduction("max", 0)
-row_min, col_min = _reduction("min", 1), _reduction("min", 0)
-row_sum, col_sum = _reduction("sum", 1), _reduction("sum", 0)
-row_prod, col_prod = _reduction("prod", 1), _reduction("prod", 0)
-row_argmax, col_argmax = _position("max", 1), _position("max", 0)
-row_argmin, col_argmin = _position("min", 1), _position("min", 0)
-row_expand, col_expand = _expansion(1), _expansion(0)
-row_expand_expdif, col_expand_expdif = _expdif(1), _expdif(0)
+row_max, col_max = _reduction("max", 1, [4, 3]), _reduction("max", 0, [3, 4])
+row_min, col_min = _reduction("min", 1, [1, 2]), _reduction("min", 0, [1, 2])
+row_sum, col_sum = _reduction("sum", 1, [5, 5]), _reduction("sum", 0, [4, 6])
+row_prod, col_prod = _reduction("prod", 1, [4, 6]), _reduction("prod", 0, [3, 8])
+row_argmax, col_argmax = _position("max", 1, [1, 0]), _position("max", 0, [1, 0])
+row_argmin, col_argmin = _position("min", 1, [0, 1]), _position("min", 0, [0, 1])
+row_expand, col_expand = _expansion(1, [[5, 5], [6, 6]]), _expansion(0, [[5, 6], [5, 6]])
+row_expand_expdif = _expdif(1, [[1.0, 1.0], [0.0, 0.0]])
+col_expand_expdif = _expdif(0, [[1.0, 0.0], [1.0, 0.0]])

@@ -4,7 +4,7 @@ A value's size is counted in steps of the target type, as a whole number and a f
 arithmetic is exact, so the only rounding is the mode's choice of whether to add one more step.
 """
 
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -19,13 +19,25 @@ Mode = Literal["rint", "round", "floor", "ceil", "trunc", "odd"]
 
 
 def cast(x: ArrayLike, dtype: DTypeLike, mode: Mode = "rint") -> jax.Array:
-    """`x` as `dtype`.
+    """Converts to another type, with a choice of rounding.
 
-    A value that lies between two of that type's goes to the one that `mode` picks.
+    A float that is out of an integer type's range saturates, and NaN becomes 0.
 
-    "rint" is the nearest, with ties to even; "round" the nearest, with ties away from zero; "floor"
-    the lower; "ceil" the higher; "trunc" the one nearer zero; and "odd" the one whose last bit is
-    1. A float that is out of an integer type's range saturates, and NaN becomes 0.
+    Args:
+        x: An array of any shape.
+        dtype: The type to convert to.
+        mode: Where a value between two of that type's goes. "rint" is the nearest, with ties to
+            even; "round" the nearest, with ties away from zero; "floor" the lower; "ceil" the
+            higher; "trunc" the one nearer zero; and "odd" the one whose last bit is 1.
+
+    Returns:
+        An array of `dtype`, in the shape of `x`.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from tilemax import tile
+        >>> tile.cast(jnp.array([[0.5, -2.5]]), jnp.int32, "round").tolist()
+        [[1, -3]]
     """
     if mode not in get_args(Mode):
         raise ValueError(f"mode must be one of {', '.join(get_args(Mode))}, got {mode!r}")
@@ -44,40 +56,36 @@ def cast(x: ArrayLike, dtype: DTypeLike, mode: Mode = "rint") -> jax.Array:
         rounded = _to_float(jnp.abs(x), None, x < 0, target, mode)
         return jnp.where((x != 0) & (jnp.abs(x) < np.inf), rounded, x).astype(target)
     if x.dtype.itemsize > 4:
-        raise TypeError(
-            f'casting to {np.dtype(target)} with mode="{mode}" takes integers of up to 32 bits, got {x.dtype}'
-        )
+        action = f'casting to {np.dtype(target)} with mode="{mode}"'
+        raise TypeError(f"{action} takes integers of up to 32 bits, got {x.dtype}")
     if target == jnp.float64:
         return x.astype(target)
     x = x.astype(jnp.int32) if x.dtype.itemsize < 4 else x
     size = registers.bitcast(jnp.where(x < 0, 0 - x, x), jnp.uint32)
     # What float32 cannot hold beside the rest.
     low = jnp.where(size >= 2**24, size & np.uint32(255), np.uint32(0))
-    return _to_float(
-        (size - low).astype(jnp.float32), low.astype(jnp.float32), x < 0, target, mode
-    ).astype(target)
+    high = (size - low).astype(jnp.float32)
+    return _to_float(high, low.astype(jnp.float32), x < 0, target, mode).astype(target)
 
 
-def _to_integer(x: jax.Array, target: Any, mode: Mode) -> jax.Array:
+def _to_integer(x: jax.Array, target: np.dtype, mode: Mode) -> jax.Array:
     size = _rounded(*_split(jnp.abs(x)), x < 0, mode)
     value, limits = jnp.where(x < 0, -size, size), jnp.iinfo(target)
     wide = np.dtype(target if np.dtype(target).itemsize >= 4 else np.int32)
     low, high = value <= float(limits.min), value >= float(limits.max)
     inside = jnp.where(low | high | (value != value), 0.0, value).astype(wide)
-    return jnp.where(
-        low, wide.type(limits.min), jnp.where(high, wide.type(limits.max), inside)
-    ).astype(target)
+    capped = jnp.where(high, wide.type(limits.max), inside)
+    return jnp.where(low, wide.type(limits.min), capped).astype(target)
 
 
 def _to_float(
-    size: jax.Array, low: jax.Array | None, negative: jax.Array, target: Any, mode: Mode
+    size: jax.Array, low: jax.Array | None, negative: jax.Array, target: np.dtype, mode: Mode
 ) -> jax.Array:
-    """The value of the target type, in the type of `size`, for a number whose size is `size + low`."""
+    """The target type's value for a number of size `size + low`, in the type of `size`."""
     source, limits = jnp.finfo(size.dtype), jnp.finfo(target)
     bits = lax.bitcast_convert_type(size, np.dtype(f"int{source.bits}"))
-    power = jnp.maximum(
-        lax.bitcast_convert_type(bits & -(1 << source.nmant), size.dtype), float(limits.tiny)
-    )
+    leading_bit = lax.bitcast_convert_type(bits & -(1 << source.nmant), size.dtype)
+    power = jnp.maximum(leading_bit, float(limits.tiny))
     whole, fraction = _split(size / power * 2.0**limits.nmant)
     if low is not None:
         more, finer = _split(low / power * 2.0**limits.nmant)
@@ -85,12 +93,10 @@ def _to_float(
     result = _rounded(whole, fraction, negative, mode) * 2.0**-limits.nmant * power
     # Only a mode that rounds this value away from zero may reach infinity.
     clamped = jnp.minimum(result, float(limits.max))
-    if mode in ("floor", "ceil"):
-        result = (
-            jnp.where(negative, result, clamped)
-            if mode == "floor"
-            else jnp.where(negative, clamped, result)
-        )
+    if mode == "floor":
+        result = jnp.where(negative, result, clamped)
+    elif mode == "ceil":
+        result = jnp.where(negative, clamped, result)
     elif mode in ("trunc", "odd"):
         result = clamped
     return jnp.where(negative, -result, result)

@@ -1,4 +1,4 @@
-"""The online softmax: a row's maximum and its sum of exponentials, kept up to date as tiles of it go by."""
+"""The online softmax: a row's maximum and sum of exponentials, updated as its tiles go by."""
 
 import dataclasses
 import math
@@ -21,8 +21,22 @@ _INEXACT_SHIFT = 2.0**24
 class OnlineSoftmax:
     """For each row, `maximum` of the values seen and `total` of `exp(scale * (value - maximum))`.
 
-    A row that has seen only -inf has maximum -inf and total 0. `scale` is positive and known when
-    tracing.
+    Start with `init`, `update` with each tile, and `finish`. A row that has seen only -inf has
+    maximum -inf and total 0.
+
+    Args:
+        maximum: `(rows,)`, in at least float32.
+        total: The same.
+        scale: A positive number that is known when tracing.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from tilemax import tile
+        >>> state = tile.OnlineSoftmax.init(jnp.zeros((1, 2)))
+        >>> for part in jnp.zeros((3, 1, 2)):
+        ...     state, weights, correction = state.update(part)
+        >>> state.total.tolist()
+        [6.0]
     """
 
     maximum: jax.Array
@@ -31,7 +45,15 @@ class OnlineSoftmax:
 
     @classmethod
     def init(cls, like: jax.Array, *, scale: float = 1.0) -> Self:
-        """The state before any tile. `like` is a tile, or a vector with one entry per row."""
+        """The state before any tile.
+
+        Args:
+            like: A tile `(rows, columns)`, or a vector `(rows,)`, whose layout the state takes.
+            scale: A positive factor on the values, known when tracing.
+
+        Returns:
+            A state with maximum -inf and total 0.
+        """
         if not scale > 0:
             raise ValueError(f"scale must be positive, got {scale}")
         rows = like if like.ndim == 1 else like.max(axis=1)
@@ -42,10 +64,14 @@ class OnlineSoftmax:
         return cls(maximum, total, scale)
 
     def update(self, tile: jax.Array) -> tuple[Self, jax.Array, jax.Array]:
-        """Takes in a tile of shape (rows, columns).
+        """Takes in more of each row.
 
-        Returns the new state, the tile's weights relative to the new maximum, and the factor for
-        each row that brings sums weighted relative to the old maximum up to date.
+        Args:
+            tile: `(rows, columns)`.
+
+        Returns:
+            The new state; the tile's weights `(rows, columns)`, relative to the new maximum; and
+            the factor `(rows,)` that brings sums weighted by earlier tiles up to date.
         """
         tile = tile.astype(self.total.dtype)
         maximum = jnp.maximum(self.maximum, tile.max(axis=1))
@@ -54,7 +80,14 @@ class OnlineSoftmax:
         return dataclasses.replace(self, maximum=maximum, total=total), weights, correction
 
     def merge(self, other: "OnlineSoftmax") -> "OnlineSoftmax":
-        """The state after both sets of tiles."""
+        """Joins two parts of the same rows.
+
+        Args:
+            other: A state with the same rows and scale.
+
+        Returns:
+            The state after both sets of tiles.
+        """
         if other.scale != self.scale:
             raise ValueError(f"other must have scale {self.scale}, got {other.scale}")
         parts = [(x.maximum, x.total) for x in (self, other)]
@@ -62,7 +95,11 @@ class OnlineSoftmax:
         return OnlineSoftmax(maximum, total, self.scale)
 
     def finish(self) -> jax.Array:
-        """Each row's log-sum-exp."""
+        """Ends the rows.
+
+        Returns:
+            `(rows,)`: the log-sum-exp of `scale` times the values seen.
+        """
         return self.maximum * self.scale + jnp.log(self.total)
 
     def _weights(self, values: jax.Array, maximum: jax.Array) -> jax.Array:
@@ -90,7 +127,7 @@ class FusedOnlineSoftmax(OnlineSoftmax):
 
     @classmethod
     def init(cls, like: jax.Array, *, scale: float = 1.0) -> Self:
-        """The maximum starts at the least value that is finite when scaled, so no step has to test for -inf."""
+        """The maximum starts at the least that is finite when scaled, so no step tests for -inf."""
         slope, zeros = _power_of_two(scale), OnlineSoftmax.init(like, scale=scale).total
         least = float(jnp.finfo(jnp.float32).min) / max(slope, 1)
         return cls(zeros + least, zeros, scale, shift=zeros + least * slope)
@@ -99,27 +136,22 @@ class FusedOnlineSoftmax(OnlineSoftmax):
         maximum = jnp.maximum(self.maximum, tile.max(axis=1))
         slope = self._slope(maximum)
         shift = _product(maximum, slope)
-        weights = registers.exp2(
-            registers.fma(tile, _along_rows(slope, tile), _along_rows(-shift, tile))
-        )
+        slopes, shifts = _along_rows(slope, tile), _along_rows(-shift, tile)
+        weights = registers.exp2(registers.fma(tile, slopes, shifts))
         correction = registers.exp2(self.shift - shift)
         total = registers.add_rows_in_thread(self.total, correction, weights)
-        return (
-            dataclasses.replace(self, maximum=maximum, total=total, shift=shift),
-            weights,
-            correction,
-        )
+        state = dataclasses.replace(self, maximum=maximum, total=total, shift=shift)
+        return state, weights, correction
 
     def exact(self, dtype: jax.typing.DTypeLike) -> tuple[OnlineSoftmax, jax.Array]:
-        """The state without the shared factor, and what to multiply weighted sums by to remove it from them.
+        """The state without the shared factor, and the gain that removes it from weighted sums.
 
         Those sums were of weights rounded to `dtype`. The greatest weight is the shared factor and
         not 1, so it was rounded too. That is undone here, or a row with one key of any weight would
         not give that key's value.
         """
-        greatest = registers.exp2(
-            registers.fma(self.maximum, self._slope(self.maximum), -self.shift)
-        )
+        slope = self._slope(self.maximum)
+        greatest = registers.exp2(registers.fma(self.maximum, slope, -self.shift))
         total = registers.join_threads(self.total)
         as_rounded = total + (greatest.astype(dtype).astype(total.dtype) - greatest)
         total = registers.divide(total, greatest)

@@ -1,24 +1,35 @@
-"""The Philox-4x32 counter-based generator (Salmon et al., "Parallel random numbers: as easy as 1, 2, 3", 2011)."""
+"""Philox-4x32 (Salmon et al., "Parallel random numbers: as easy as 1, 2, 3", 2011)."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from tilemax.kernels.mosaic.registers import multiply_high
 
-_MULTIPLIERS: tuple[Any, Any] = (np.uint32(0xD2511F53), np.uint32(0xCD9E8D57))
+_MULTIPLIERS = (np.uint32(0xD2511F53), np.uint32(0xCD9E8D57))
 _KEY_STEPS = (np.uint32(0x9E3779B9), np.uint32(0xBB67AE85))
 
 
 def philox(
-    key: Sequence[Any], counter: Sequence[Any], *, rounds: int = 10
+    key: Sequence[ArrayLike], counter: Sequence[ArrayLike], *, rounds: int = 10
 ) -> tuple[jax.Array, ...]:
-    """Four random uint32 values from a `key` of two and a `counter` of four.
+    """Random bits from a counter-based generator.
 
-    Each may be a scalar or a tile.
+    Args:
+        key: Two uint32 words. Each is a scalar or a tile.
+        counter: Four more. Tiles among the six have one shape.
+        rounds: How often the words are mixed.
+
+    Returns:
+        Four uint32 values, in the shape of the tiles.
+
+    Example:
+        >>> from tilemax import tile
+        >>> hex(tile.philox((0, 0), (0, 0, 0, 0))[0])
+        '0x6627e8d5'
     """
     if len(key) != 2 or len(counter) != 4:
         raise ValueError(f"key must have 2 words and counter 4, got {len(key)} and {len(counter)}")
@@ -37,7 +48,7 @@ def philox(
     return a, b, c, d
 
 
-def _word(value: Any) -> jax.Array:
+def _word(value: ArrayLike) -> jax.Array:
     word = jnp.asarray(np.uint32(value) if isinstance(value, int) else value)
     if not jnp.issubdtype(word.dtype, jnp.integer):
         raise TypeError(f"key and counter must hold uint32 values, got {word.dtype}")

@@ -1,4 +1,4 @@
-"""Where the values of a row lie: along an axis of a tile, in the lanes of a warp, or just in a list of parts.
+"""Where a row's values lie: along a tile's axis, in a warp's lanes, or in a list of parts.
 
 A summary (see `summaries.py`) is written once against this interface, and then runs at every level
 of a reduction.
@@ -6,17 +6,18 @@ of a reduction.
 
 import dataclasses
 import functools
-from collections.abc import Iterable
-from typing import Any, Literal
+from collections.abc import Callable, Iterable
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 
 from tilemax.kernels.mosaic import reductions, registers
 
 Kind = Literal["sum", "prod", "max", "min"]
-PAIRWISE: dict[Kind, Any] = {
+PAIRWISE: dict[Kind, Callable[[jax.Array, jax.Array], jax.Array]] = {
     "sum": jnp.add,
     "prod": jnp.multiply,
     "max": jnp.maximum,
@@ -24,7 +25,7 @@ PAIRWISE: dict[Kind, Any] = {
 }
 
 
-def wide_dtype(dtype: Any) -> np.dtype:
+def wide_dtype(dtype: DTypeLike) -> np.dtype:
     """The type of the arithmetic: float32 for narrower floats."""
     narrow = jnp.issubdtype(dtype, jnp.floating) and np.dtype(dtype).itemsize < 4
     return np.dtype(np.float32 if narrow else dtype)
@@ -34,7 +35,7 @@ def widen(x: jax.Array) -> jax.Array:
     return x.astype(wide_dtype(x.dtype))
 
 
-def identity(kind: Kind, dtype: Any) -> Any:
+def identity(kind: Kind, dtype: DTypeLike) -> ArrayLike:
     """The value that leaves a reduction unchanged."""
     if kind in ("sum", "prod"):
         return int(kind == "prod")
@@ -55,7 +56,7 @@ class Reducer:
         return self.within(kind, functools.reduce(PAIRWISE[kind], parts))
 
     def upper_bound(self, parts: Iterable[jax.Array]) -> jax.Array:
-        """The maximum as a shift that cancels, so that neither its derivative nor a NaN passed over matters."""
+        """The maximum as a shift that cancels: it may lose its derivative, or pass over a NaN."""
         return self.reduce("max", parts)
 
     def within(self, kind: Kind, values: jax.Array) -> jax.Array:
@@ -87,9 +88,8 @@ class AlongAxes(Reducer):
     """Reduces axes of ordinary arrays, keeping them with size 1."""
 
     axes: tuple[int, ...]
-    # A narrower type that holds the values exactly. Comparing in it spares XLA a widened copy on a
-    # CPU.
-    exact_in: Any = None
+    # A narrower type that holds the values. Comparing in it spares a CPU a widened copy.
+    exact_in: DTypeLike | None = None
 
     def upper_bound(self, parts: Iterable[jax.Array]) -> jax.Array:
         values = jax.lax.stop_gradient(functools.reduce(jnp.maximum, parts))

@@ -1,4 +1,4 @@
-"""What a reduction keeps of a row, and how the summaries of a row's parts merge into that of the whole.
+"""What a reduction keeps of a row, and how the summaries of its parts merge.
 
 A single element is a part too, so `merge` is all there is to a reduction: it runs over a thread's
 registers, a warp's lanes, the blocks of a cluster, the devices of a mesh and, on the XLA backend,
@@ -30,10 +30,7 @@ class Summary(abc.ABC):
     @property
     @abc.abstractmethod
     def empty(self) -> Empty:
-        """The statistics of no elements.
-
-        The one that is a position is a NumPy int32, the others are floats.
-        """
+        """The statistics of no elements: a NumPy int32 for a position, and otherwise floats."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,9 +123,8 @@ class Ties(Summary):
     def merge(self, parts: Sequence[Part], over: Reducer) -> Statistics:
         best = over.reduce(self.kind, (value for value, _ in parts))
         target = over.spread(best)
-        return best, over.reduce(
-            "sum", (count * indicator(value == target, best.dtype) for value, count in parts)
-        )
+        counts = (count * indicator(value == target, best.dtype) for value, count in parts)
+        return best, over.reduce("sum", counts)
 
 
 @dataclasses.dataclass(frozen=True)

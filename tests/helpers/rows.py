@@ -55,7 +55,7 @@ def with_gradients(fn):
 
 
 def assert_close(actual, expected, tolerance=None, spread=4):
-    """Relative to each element, and as much again relative to a typical one, for sums that cancel."""
+    """Relative to each element, and as much again to a typical one, for sums that cancel."""
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
     for got, want in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         assert (got.shape, got.dtype) == (want.shape, want.dtype)

@@ -1,4 +1,4 @@
-"""Runs an operation on a mesh of four devices, and reads what the compiled program sends between them."""
+"""Runs an operation on four devices, and reads what the compiled program sends between them."""
 
 import functools
 import math

@@ -1,16 +1,17 @@
-"""Merges the statistics of a team's threads: by shuffles within a warp, and once through shared memory beyond it."""
+"""Merges the statistics of a team's threads. `passes.py` states the barriers."""
 
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from tilemax.kernels.mosaic import barriers, clusters, memory
-from tilemax.kernels.mosaic.indices import divide
+from tilemax.kernels.mosaic.indices import Index, divide
+from tilemax.kernels.mosaic.memory import Ref
 from tilemax.kernels.mosaic.sizes import WARP, WARPGROUP
 from tilemax.kernels.rows.gpu.threads import Threads
 from tilemax.kernels.rows.plan.policy import Tiling
@@ -21,10 +22,7 @@ from tilemax.kernels.tile.summaries import Statistics, Summary
 
 @dataclasses.dataclass(frozen=True)
 class AcrossLanes(Reducer):
-    """Reduces among `count` threads of a warp that lie `step` apart.
-
-    Each of them gets the same result.
-    """
+    """Reduces among `count` threads of a warp that lie `step` apart. All get the result."""
 
     count: int
     step: int
@@ -35,12 +33,12 @@ class AcrossLanes(Reducer):
         return values
 
 
-def dtypes(summary: Summary) -> list[Any]:
+def dtypes(summary: Summary) -> list[DTypeLike]:
     """Of the statistics in a kernel."""
     return [jnp.int32 if isinstance(value, np.integer) else jnp.float32 for value in summary.empty]
 
 
-def mailboxes(summary: Summary, problem: Problem, tiling: Tiling) -> list[Any]:
+def mailboxes(summary: Summary, problem: Problem, tiling: Tiling) -> list[Ref]:
     """Shared memory for each statistic of each row of each warp, if a team has several warps."""
     if tiling.team * tiling.width <= WARP:
         return []
@@ -50,7 +48,7 @@ def mailboxes(summary: Summary, problem: Problem, tiling: Tiling) -> list[Any]:
 
 @contextlib.contextmanager
 def merged(
-    summary: Summary, own: Statistics, threads: Threads, boxes: Sequence[Any]
+    summary: Summary, own: Statistics, threads: Threads, boxes: Sequence[Ref]
 ) -> Iterator[Statistics]:
     """Gives every thread its team's statistics. A kernel may do this once."""
     tiling = threads.tiling
@@ -67,8 +65,6 @@ def merged(
     clusters.arrive()
     clusters.wait()
     statistics = _collect(summary, threads, boxes, lanes)
-    # A block's shared memory goes when it exits, so it stays until the others have read. Its stores
-    # fill the wait.
     # The arrival's fence does not cover loads from other blocks.
     barriers.scheduling_fence(*statistics)
     clusters.arrive()
@@ -76,24 +72,23 @@ def merged(
     clusters.wait()
 
 
-def _address(threads: Threads, warp: Any) -> memory.Address:
+def _address(threads: Threads, warp: Index) -> memory.Address:
     rows = threads.problem.rows_per_vector
     return [(warp, threads.tiling.width * rows), (threads.side, rows), (threads.row_in_vector, 1)]
 
 
 def _post(
-    statistics: Statistics, threads: Threads, boxes: Sequence[Any], lanes: AcrossLanes
+    statistics: Statistics, threads: Threads, boxes: Sequence[Ref], lanes: AcrossLanes
 ) -> None:
     address = _address(threads, divide(threads.in_block, WARP)[0])
     first_lane = threads.member & (lanes.count - 1) == 0
+    vector = (0, threads.problem.rows_per_vector)
     for box, values in zip(boxes, statistics, strict=True):
-        memory.scatter(
-            box, address, values, where=first_lane, vector=(0, threads.problem.rows_per_vector)
-        )
+        memory.scatter(box, address, values, where=first_lane, vector=vector)
 
 
 def _collect(
-    summary: Summary, threads: Threads, boxes: Sequence[Any], lanes: AcrossLanes
+    summary: Summary, threads: Threads, boxes: Sequence[Ref], lanes: AcrossLanes
 ) -> Statistics:
     """The lanes of every warp share out the mailboxes of the team's warps.
 
@@ -107,10 +102,6 @@ def _collect(
     for start in range(0, warps, readers.count):
         block, warp = divide(first + start, tiling.warpgroups * WARPGROUP // WARP)
         peer = block if tiling.cluster > 1 else None
-        parts.append(
-            [
-                memory.gather(box, _address(threads, warp), vector=vector, block=peer)
-                for box in boxes
-            ]
-        )
+        address = _address(threads, warp)
+        parts.append([memory.gather(box, address, vector=vector, block=peer) for box in boxes])
     return summary.merge(parts, readers)

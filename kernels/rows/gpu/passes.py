@@ -1,22 +1,51 @@
-"""The three row kernels. Each reads its operands once."""
+"""The three row kernels. A team of threads takes each row, and reads its operands once.
+
+    reduce:    own = empty
+               for each step of this block's split of the row:
+                   own = merge(own, terms(load(step)))
+               store merge(own, over the team)
+
+    map:       store finish(load())
+
+    resident:  tile = load()
+               own = merge(terms(tile))
+               row = merge(own, over the team)
+               store finish(tile, coefficients(row, own))
+
+An operation supplies `terms`, `coefficients`, `finish`, and a summary that says how to `merge`.
+`threads.py` says which elements a thread loads.
+
+Barriers. Only the merge over a team has any (`exchange.merged`). Lanes merge by shuffles. If a team
+has several warps, each posts its statistics to a mailbox in shared memory and collects the others'.
+A mailbox is written once, so nothing has to release it.
+
+| barrier | a thread arrives | and waits | so that |
+|---|---|---|---|
+| the block's, or the cluster's | when it has posted | at once | every mailbox is full |
+| the cluster's again | when it has collected | after its stores | no block exits while it is read |
+"""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from tilemax.kernels.dispatch.backends import Choice
 from tilemax.kernels.mosaic import launch, registers
+from tilemax.kernels.mosaic.memory import Ref
 from tilemax.kernels.rows.elements import Arrays, Coefficients, Finish, Terms
 from tilemax.kernels.rows.gpu import exchange
 from tilemax.kernels.rows.gpu.threads import Threads, Tile
-from tilemax.kernels.rows.plan.policy import Tiling
+from tilemax.kernels.rows.plan.policy import Kind, Tiling
 from tilemax.kernels.rows.plan.problem import Problem
 from tilemax.kernels.tile.reducers import Reducer
 from tilemax.kernels.tile.summaries import Statistics, Summary
+
+Refs = Sequence[Ref]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,35 +58,29 @@ class Pass:
     def reduce(self, operands: Arrays, summary: Summary, terms: Terms) -> Statistics:
         """The statistics of each split of each row, with the splits along a new first axis."""
 
-        def body(refs: Any, partials: Any, _: Any, boxes: Any) -> None:
+        def body(refs: Refs, partials: Refs, _: object, boxes: Refs) -> None:
             threads = Threads(self.problem, self.tiling)
 
-            def summarize(step: Any) -> Statistics:
-                return threads.visit(
-                    refs, step, lambda tile: summary.merge([terms(tile)], threads.own)
-                )
+            def of_tile(tile: Tile) -> Statistics:
+                return _merged(summary, terms(tile), threads)
 
             def advance(step: jax.Array, so_far: Statistics) -> Statistics:
-                return summary.merge([so_far, summarize(step)], Reducer())
+                return summary.merge([so_far, threads.visit(refs, step, of_tile)], Reducer())
 
             if self.tiling.steps == 1:
-                own = summarize(0)
+                own = threads.visit(refs, 0, of_tile)
             else:
                 empty = map(jnp.asarray, summary.empty, exchange.dtypes(summary))
-                own = lax.fori_loop(
-                    0,
-                    self.tiling.steps,
-                    advance,
-                    tuple(registers.expand(x, threads.like) for x in empty),
-                )
+                start = tuple(registers.expand(x, threads.like) for x in empty)
+                own = lax.fori_loop(0, self.tiling.steps, advance, start)
             with exchange.merged(summary, own, threads, boxes) as statistics:
                 for ref, values in zip(partials, statistics, strict=True):
                     threads.store_statistic(ref, values)
 
         return tuple(self._launch(body, "reduce", operands, self._statistics(summary), summary))
 
-    def map(self, operands: Arrays, finish: Finish, dtypes: Sequence[Any]) -> Arrays:
-        def body(refs: Any, outputs: Any, *_: Any) -> None:
+    def map(self, operands: Arrays, finish: Finish, dtypes: Sequence[DTypeLike]) -> Arrays:
+        def body(refs: Refs, outputs: Refs, *_: object) -> None:
             def write(tile: Tile) -> None:
                 for ref, values in zip(outputs, finish(tile), strict=True):
                     tile.store(ref, values)
@@ -73,7 +96,7 @@ class Pass:
         terms: Terms,
         coefficients: Coefficients,
         finish: Finish,
-        dtypes: Sequence[Any],
+        dtypes: Sequence[DTypeLike],
         keep_statistics: bool,
         recompute: bool,
     ) -> tuple[Arrays, Statistics]:
@@ -83,10 +106,10 @@ class Pass:
         blocks.
         """
 
-        def body(refs: Any, outputs: Any, _: Any, boxes: Any) -> None:
+        def body(refs: Refs, outputs: tuple[Refs, Refs], _: object, boxes: Refs) -> None:
             threads = Threads(self.problem, self.tiling)
             tile = Tile(threads, refs)
-            own = summary.merge([terms(tile)], threads.own)
+            own = _merged(summary, terms(tile), threads)
             with exchange.merged(summary, own, threads, boxes) as statistics:
                 if recompute and self.tiling.warpgroups > 1:
                     tile.start_over(statistics[0])
@@ -100,7 +123,7 @@ class Pass:
         results, statistics = self._launch(body, "resident", operands, outputs, summary)
         return results, tuple(x[0] for x in statistics)
 
-    def _results(self, dtypes: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
+    def _results(self, dtypes: Sequence[DTypeLike]) -> list[jax.ShapeDtypeStruct]:
         return [jax.ShapeDtypeStruct(self.problem.shape, dtype) for dtype in dtypes]
 
     def _statistics(self, summary: Summary) -> list[jax.ShapeDtypeStruct]:
@@ -108,8 +131,15 @@ class Pass:
         return [jax.ShapeDtypeStruct(shape, dtype) for dtype in exchange.dtypes(summary)]
 
     def _launch(
-        self, body: Any, kind: str, operands: Arrays, outputs: Any, summary: Summary | None
+        self,
+        body: Callable[..., None],
+        kind: Kind,
+        operands: Arrays,
+        outputs: object,
+        summary: Summary | None,
     ) -> Any:
+        """The results have the tree of `outputs`."""
+        boxes = [] if summary is None else exchange.mailboxes(summary, self.problem, self.tiling)
         return launch.launch(
             body,
             self.choice,
@@ -117,10 +147,13 @@ class Pass:
             inputs=list(operands),
             outputs=outputs,
             accumulators=(),
-            scratch=[]
-            if summary is None
-            else exchange.mailboxes(summary, self.problem, self.tiling),
+            scratch=boxes,
             blocks=self.tiling.groups(self.problem) * self.tiling.splits,
             warpgroups=self.tiling.warpgroups,
             cluster=self.tiling.cluster,
         )[0]
+
+
+def _merged(summary: Summary, terms: Sequence[jax.Array | float], threads: Threads) -> Statistics:
+    """Over a thread's own elements. A term that is a constant stays one, and takes no register."""
+    return summary.merge([cast(Statistics, terms)], threads.own)

@@ -30,14 +30,10 @@ class Policy:
     cluster: int = 1  # Blocks that may share a row.
 
     def __post_init__(self) -> None:
-        if (
-            self.values < 1
-            or self.warpgroups not in (1, 2, 4)
-            or self.cluster not in (1, 2, 4, 8, 16)
-        ):
-            raise ValueError(
-                f"a policy has some values, 1, 2 or 4 warpgroups and a cluster of 1 to 16, got {self}"
-            )
+        has_threads = self.warpgroups in (1, 2, 4) and self.cluster in (1, 2, 4, 8, 16)
+        if self.values < 1 or not has_threads:
+            expected = "some values, 1, 2 or 4 warpgroups and a cluster of 1 to 16"
+            raise ValueError(f"a policy has {expected}, got {self}")
 
 
 # The other GPUs have no clusters.
@@ -59,7 +55,7 @@ _forced = jax.make_user_context(None)
 
 
 def force(policy: Policy, key: str | None = None) -> contextlib.AbstractContextManager[None]:
-    """Makes the row kernels traced in a `with` block follow `policy`: all, or those whose request has this `key`.
+    """Makes the row kernels traced in a `with` block follow `policy`: all, or those of a `key`.
 
     Rows that it cannot hold in registers take two passes.
     """
@@ -77,7 +73,7 @@ def table() -> dict[str, dict[str, Policy]]:
 
 @dataclasses.dataclass(frozen=True)
 class Tiling:
-    """A `team` of threads takes a row, or one of its `splits`, in `steps` of `vectors` accesses per thread.
+    """A `team` takes a row, or one of its `splits`, in `steps` of `vectors` accesses per thread.
 
     Threads are numbered by team, then by member, and last by the `width` of teams that work side by
     side.
@@ -129,9 +125,8 @@ class Request:
         tiling = self._smallest_team(policy, cluster=1)
         steps = 1
         if self.kind == "reduce":
-            wanted = cdiv(
-                _BLOCKS_PER_MULTIPROCESSOR * self.gpu.multiprocessors, tiling.groups(self.problem)
-            )
+            blocks = _BLOCKS_PER_MULTIPROCESSOR * self.gpu.multiprocessors
+            wanted = cdiv(blocks, tiling.groups(self.problem))
             steps = cdiv(tiling.steps, max(1, min(wanted, tiling.steps // _FEWEST_STEPS)))
         return dataclasses.replace(tiling, steps=steps, splits=cdiv(tiling.steps, steps))
 
@@ -146,7 +141,7 @@ class Request:
 
     @property
     def most_warpgroups(self) -> int:
-        """With 4, a thread has 128 registers: too few to hold a vector's worth of statistics beside the values."""
+        """With 4, a thread's 128 registers cannot hold a vector of statistics and the values."""
         return 2 if self.problem.sideways else 4
 
     def _policies(self) -> list[Policy]:
@@ -154,11 +149,7 @@ class Request:
             return [_forced.value[0]]
         tuned = table().get(self.gpu.name, {}).get(self.key)
         defaults = RESIDENT if self.kind == "resident" else (STREAMING,)
-        return [
-            policy
-            for policy in (tuned, *defaults)
-            if policy and policy.warpgroups <= self.most_warpgroups
-        ]
+        return [x for x in (tuned, *defaults) if x and x.warpgroups <= self.most_warpgroups]
 
     def _smallest_team(self, policy: Policy, cluster: int) -> Tiling:
         """The smallest team that takes a row in one step, or else the largest."""
@@ -174,9 +165,8 @@ class Request:
         steps = cdiv(problem.vectors, team * most)
         warpgroups = min(policy.warpgroups, cdiv(team * width, WARPGROUP))
         blocks = cdiv(team * width, WARPGROUP * warpgroups)
-        return Tiling(
-            team, cdiv(problem.vectors, team * steps), width, warpgroups, blocks, steps=steps
-        )
+        vectors = cdiv(problem.vectors, team * steps)
+        return Tiling(team, vectors, width, warpgroups, blocks, steps=steps)
 
 
 def _power_of_two(n: int) -> int:

@@ -1,4 +1,4 @@
-"""The geometry of a pass over an array: which elements form a row, and where each operand keeps them."""
+"""The geometry of a pass: which elements form a row, and where each operand keeps them."""
 
 import dataclasses
 import math
@@ -22,7 +22,7 @@ class Dimension:
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """A row is all the elements that share their coordinates in the dimensions that are not reduced."""
+    """A row is the elements that share their coordinates in the dimensions that are kept."""
 
     shape: Shape
     dimensions: tuple[Dimension, ...]
@@ -40,21 +40,15 @@ class Problem:
         """Joins axes where it can, but not those whose own index is needed, which stay `apart`."""
 
         def pattern(axis: int) -> tuple[object, ...]:
-            return (
-                axis in axes,
-                axis if axis in apart else None,
-                *(operand[axis] == 1 for operand in operands),
-            )
+            broadcast = (operand[axis] == 1 for operand in operands)
+            return axis in axes, axis if axis in apart else None, *broadcast
 
         joined: list[Dimension] = []
         for axis, size in reversed(list(enumerate(shape))):
             if size == 1:
                 continue
-            if (
-                joined
-                and pattern(joined[0].axes[0]) == pattern(axis)
-                and joined[0].size * size < INDEX_LIMIT
-            ):
+            is_alike = joined and pattern(joined[0].axes[0]) == pattern(axis)
+            if is_alike and joined[0].size * size < INDEX_LIMIT:
                 joined[0] = Dimension((axis, *joined[0].axes), size * joined[0].size, axis in axes)
             else:
                 joined.insert(0, Dimension((axis,), size, axis in axes))
@@ -62,15 +56,12 @@ class Problem:
 
     def along_memory(self) -> "Problem":
         """The rows that suit an elementwise pass, for which any would do."""
-        *outer, inner = (
-            dataclasses.replace(dimension, reduced=False) for dimension in self.dimensions
-        )
-        return dataclasses.replace(
-            self, dimensions=(*outer, dataclasses.replace(inner, reduced=True))
-        )
+        *outer, inner = (dataclasses.replace(x, reduced=False) for x in self.dimensions)
+        inner = dataclasses.replace(inner, reduced=True)
+        return dataclasses.replace(self, dimensions=(*outer, inner))
 
     def with_indexable_rows(self) -> "Problem":
-        """Keeps the outermost reduced dimensions, if need be, and leaves them to be merged afterwards."""
+        """Keeps the outermost reduced dimensions if need be, to be merged afterwards."""
         if self.length < INDEX_LIMIT or len(self.reduced) == 1:
             return self
         outermost = self.reduced[0]
@@ -133,11 +124,8 @@ class Problem:
     @property
     def vectors(self) -> int:
         """The most accesses that any row takes."""
-        overhang = (
-            self.vector - math.gcd(self.vector, self.length)
-            if self.windowed and self.rows > 1
-            else 0
-        )
+        is_shifted = self.windowed and self.rows > 1
+        overhang = self.vector - math.gcd(self.vector, self.length) if is_shifted else 0
         return -(-(self.length + overhang) // self.positions_per_vector)
 
     def stride(self, operand: Shape, dimension: Dimension) -> int:

@@ -1,4 +1,4 @@
-"""What a tuning sweep needs: a function's row kernels, the policies to try for each, and a way to keep the best.
+"""For a tuning sweep: a function's row kernels, the policies to try, and saving the best.
 
 Time each of a request's `candidates` under `policy.force(candidate, request.key)`.
 """
@@ -7,14 +7,13 @@ import dataclasses
 import itertools
 import json
 from collections.abc import Callable
-from typing import Any
 
 import jax
 
 from tilemax.kernels.dispatch import backends
 from tilemax.kernels.dispatch.gpus import Gpu
 from tilemax.kernels.rows.plan import policy
-from tilemax.kernels.rows.plan.policy import Policy, Request
+from tilemax.kernels.rows.plan.policy import Policy, Request, Tiling
 
 
 @dataclasses.dataclass(eq=False)
@@ -26,7 +25,7 @@ class _Listener:
 _listener = jax.make_user_context(None)
 
 
-def requests(fn: Callable[..., Any], *args: Any, gpu: Gpu) -> list[Request]:
+def requests(fn: Callable[..., object], *args: object, gpu: Gpu) -> list[Request]:
     """One request for each key among the row kernels that `fn(*args)` traces."""
     listener = _Listener({})
     with _listener(listener), backends.assumed_gpu(gpu):
@@ -43,10 +42,9 @@ def candidates(request: Request) -> list[Policy]:
     """The valid policies, no two with the same tiling."""
     warpgroups = [count for count in (1, 2, 4) if count <= request.most_warpgroups]
     cluster = request.largest_cluster if request.kind == "resident" else 1
-    distinct: dict[Any, Policy] = {}
-    for candidate in itertools.starmap(
-        Policy, itertools.product((16, 32, 64), warpgroups, [cluster])
-    ):
+    distinct: dict[Tiling | None, Policy] = {}
+    for values, count in itertools.product((16, 32, 64), warpgroups):
+        candidate = Policy(values, count, cluster)
         distinct.setdefault(request.tiling_for(candidate), candidate)
     return [candidate for tiling, candidate in distinct.items() if tiling]
 

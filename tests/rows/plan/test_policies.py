@@ -36,7 +36,7 @@ def test_clusters_fit_the_device(multiprocessors, largest):
 
 
 def regime(gpu, length):
-    """The blocks to a cluster and the warpgroups to a block of a softmax whose rows stay in registers, or None."""
+    """A resident softmax's blocks to a cluster and warpgroups to a block, or None."""
     with backends.assumed_gpu(gpu):
         (record,) = tilemax.explain(tilemax.softmax, jax.ShapeDtypeStruct((1, length), jnp.float32))
     tiles = record.tiles
