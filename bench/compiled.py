@@ -15,7 +15,7 @@ from unittest import mock
 import jax
 
 import tilemax
-from bench import catalogue, compiler, options, processes, programs, report, sass
+from bench import catalogue, compiler, launches, options, processes, programs, report, sass
 from bench.cases import OURS
 from bench.processes import Job, Log, Row
 from tilemax.kernels.dispatch import backends, gpus
@@ -29,46 +29,6 @@ MIX = {
     "convert": ("F2F", "I2F", "F2I", "HADD2.F32"),
     "memory": ("LD", "ST", "UTMA", "UBLK", "RED", "ATOM"),
 }
-
-_INSTRUCTION = re.compile(
-    r"^\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(?:, |$)", re.MULTILINE
-)
-_ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+))\[([\d,]*)\]")
-_MOVE_NOTHING = {
-    "parameter",
-    "constant",
-    "bitcast",
-    "tuple",
-    "get-tuple-element",
-    "after-all",
-    "opt-barrier",
-}
-
-
-def traffic(hlo: str) -> list[tuple[str, int]]:
-    """Each launch in a program, with the bytes of its operands and results.
-
-    What a launch reads twice counts once.
-    """
-    entry = hlo[hlo.index("\nENTRY ") :].split("\n}")[0]
-    sizes, launches = {}, []
-    for name, shape, opcode, operands in _INSTRUCTION.findall(entry):
-        arrays = _ARRAY.findall(shape)
-        sizes[name] = (
-            sum(
-                int(bits or 8) * math.prod(map(int, re.findall(r"\d+", dims)))
-                for bits, dims in arrays
-            )
-            // 8
-        )
-        if opcode not in _MOVE_NOTHING:
-            launches.append(
-                (
-                    name,
-                    sizes[name] + sum(sizes[x] for x in set(re.findall(r"%([^\s,]+)", operands))),
-                )
-            )
-    return launches
 
 
 def hot_code(kernel: sass.Kernel) -> tuple[str, collections.Counter[str]]:
@@ -112,7 +72,7 @@ def inspect(scale: str, name: str, gpu: str) -> Iterator[Row]:
             ]
             yield row | {
                 "failure": f"spills or serialized wgmma in {', '.join(faulty)}" if faulty else None,
-                "launches": traffic(program.whole.hlo),
+                "launches": launches.traffic(program.whole.hlo),
                 "kernels": [_figures(kernel, gpus.named(gpu)) for kernel in program.kernels],
             }
 

@@ -4,7 +4,6 @@ import functools
 
 import numpy as np
 from jax.extend.core import Primitive
-from jax.extend.mlir import ir
 
 from tilemax.kernels.jax_internals import explained
 
@@ -31,7 +30,6 @@ __all__ = [
     "LoweringRuleContext",
     "ReadEffect",
     "WriteEffect",
-    "accumulator_registers",
     "as_fragments",
     "callback_sharding",
     "explicit_x64_dtypes",
@@ -48,10 +46,6 @@ def fragments(
     registers: np.ndarray, layout: mgpu.FragmentedLayout, is_signed: bool | None
 ) -> mgpu.FragmentedArray:
     return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=is_signed)
-
-
-def accumulator_registers(accumulator: mgpu.WGMMAAccumulator) -> list[ir.Value]:
-    return list(accumulator._value.registers.flat)
 
 
 def lower_as_product(primitive: Primitive) -> None:

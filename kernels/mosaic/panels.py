@@ -19,7 +19,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith
 from jax.typing import DTypeLike
 
-from tilemax.kernels.jax_internals.mosaic import fragments
+from tilemax.kernels.jax_internals.mosaic import fragments, llvm
 from tilemax.kernels.mosaic import memory
 from tilemax.kernels.mosaic.indices import Index, int32s
 from tilemax.kernels.mosaic.lowering import intrinsics
@@ -133,12 +133,23 @@ class Window:
     def panel_width(self) -> int:
         return PANEL_BYTES // mgpu.bytewidth(self.element_type)
 
-    def panels(self, *, pin: bool = True) -> ir.Value:
+    def offset(self, *, pin: bool = True) -> ir.Value:
+        """Of the corner before swizzling, in elements."""
+        (_, rows, columns), width = ir.MemRefType(self.ref.type).shape, self.panel_width
+        edge, within = (arith.andi(self.column, constant(bits)) for bits in (-width, width - 1))
+        terms = (self.slot, rows * columns), (edge, rows), (self.row, width), (within, 1)
+        offset = functools.reduce(arith.addi, (arith.muli(x, constant(n)) for x, n in terms))
+        return intrinsics.pinned(offset) if pin else offset
+
+    def address(self, *, pin: bool = True) -> ir.Value:
+        start = llvm.ptrtoint(intrinsics.integer(32), mgpu.utils.memref_ptr(self.ref))
+        size = constant(mgpu.bytewidth(self.element_type))
+        return arith.addi(start, arith.muli(self.offset(pin=pin), size))
+
+    def panels(self) -> ir.Value:
         """As a memref of shape (panels, rows / 8, 8, width)."""
         (slots, rows, columns), width = ir.MemRefType(self.ref.type).shape, self.panel_width
-        terms = (self.slot, rows * columns), (self.column, rows), (self.row, width)
-        offset = functools.reduce(arith.addi, (arith.muli(x, constant(n)) for x, n in terms))
-        start = arith.index_castui(ir.IndexType.get(), intrinsics.pinned(offset) if pin else offset)
+        start = arith.index_castui(ir.IndexType.get(), self.offset())
         # A slot's worth of memory from the window's corner on has the slot's strides.
         flat = mgpu.memref_reshape(self.ref, (slots * rows * columns,))
         slot = mgpu.memref_slice(flat, mgpu.ds(start, rows * columns))
@@ -146,10 +157,10 @@ class Window:
         own = slice(0, self.form.shape[1] // width), slice(0, self.form.shape[0] // SWIZZLE_ROWS)
         return mgpu.memref_slice(mgpu.memref_reshape(slot, strips), own)
 
-    def tiles(self, *, pin: bool = True) -> ir.Value:
+    def tiles(self) -> ir.Value:
         """As Mosaic's (row tiles, column tiles, tile rows, tile columns)."""
         order = (0, 1, 3, 2) if self.form.transposed else (1, 0, 2, 3)
-        return mgpu.memref_transpose(self.panels(pin=pin), order)
+        return mgpu.memref_transpose(self.panels(), order)
 
     @property
     def transfer_layout(self) -> mgpu.TiledLayout:

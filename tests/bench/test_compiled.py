@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from bench import catalogue, compiled, sass
+from bench import catalogue, compiled, launches, sass
 
 pytestmark = pytest.mark.tooling
 
@@ -25,7 +25,7 @@ ENTRY %main (x: bf16[8,16]) -> f32[8] {
 
 
 def test_traffic_counts_each_launch_s_operands_and_results():
-    assert compiled.traffic(PROGRAM) == [("kernel.1", 256 + 32 + 6), ("scaled", 64)]
+    assert launches.traffic(PROGRAM) == [("kernel.1", 256 + 32 + 6), ("scaled", 64)]
 
 
 @pytest.mark.parametrize("back", ["@P0 BRA", "BRA.U UP0,", "BRA"])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tilemax
-from bench import compiled
+from bench import launches
 from tests.helpers.rows import SOFTMAXES, agree, assert_close, coins, normal, with_gradients
 
 
@@ -98,7 +98,7 @@ def test_ordinary_inputs(backend):
 def test_a_cpu_makes_no_more_loops_than_for_jax(op):
     def loops(function):
         program = jax.jit(function).lower(jax.ShapeDtypeStruct((64, 50257), jnp.float32)).compile()
-        return len(compiled.traffic(program.as_text()))
+        return len(launches.traffic(program.as_text()))
 
     assert 0 < loops(lambda x: getattr(tilemax, op)(x, backend="xla")) <= loops(getattr(jax.nn, op))
 

@@ -15,13 +15,12 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith
 from jax.typing import DTypeLike
 
-from tilemax.kernels.jax_internals.mosaic import accumulator_registers, llvm
 from tilemax.kernels.mosaic import launch, memory, panels, pipelines
 from tilemax.kernels.mosaic.barriers import Barriers
 from tilemax.kernels.mosaic.engines.protocol import Corner, Engine
 from tilemax.kernels.mosaic.indices import Index, int32s
-from tilemax.kernels.mosaic.lowering import intrinsics
-from tilemax.kernels.mosaic.lowering.intrinsics import Context, Fragments, effectful, ptx, scalar
+from tilemax.kernels.mosaic.lowering import wgmma
+from tilemax.kernels.mosaic.lowering.intrinsics import Context, Fragments, effectful, scalar
 from tilemax.kernels.mosaic.memory import Address, Ref
 from tilemax.kernels.mosaic.panels import Form, Matrix, Shape, Window
 from tilemax.kernels.mosaic.pipelines import Ring
@@ -99,7 +98,7 @@ class Hopper(Engine):
     ) -> Array:
         """Descriptors are computed afresh, to spare registers, except those of a `steady` `a`."""
         rows = a.form.as_used[0] if isinstance(a, Matrix) else len(a)
-        assert rows == 64  # As `_overwrite` needs.
+        assert rows == 64
         return panels.bind_product(_matmul_p, a, b, onto, steady=steady)
 
     def finish(self, product: Array, *, later: int = 0) -> Array:
@@ -194,49 +193,7 @@ def _lower_copy_out(
         )
 
 
-def _lower_matmul(
-    ctx: Context, *args: Fragments, a: Form | None, b: Form, accumulate: bool, steady: bool
-) -> list[mgpu.WGMMAAccumulator]:
-    right = Window.of(b, args).tiles()
-    left = args[4] if a is None else Window.of(a, args[4:]).tiles(pin=not steady)
-    if accumulate:
-        start = args[-1].to_layout(mgpu.WGMMA_LAYOUT)
-    else:
-        undefined = llvm.mlir_undef(ir.F32Type.get())
-        start = Fragments.splat(undefined, ctx.avals_out[0].shape, mgpu.WGMMA_LAYOUT)
-    accumulator = mgpu.WGMMAAccumulator.from_registers(start)
-    product = mgpu.wgmma(accumulator, left, right, swizzle=PANEL_BYTES)
-    if not accumulate:
-        _overwrite(accumulator)
-    ptx("wgmma.commit_group.sync.aligned;")
-    return [product]
-
-
-def _overwrite(accumulator: mgpu.WGMMAAccumulator) -> None:
-    """Has the first wgmma ignore its accumulator, which saves zeroing it. Mosaic always adds."""
-    (use,) = accumulator_registers(accumulator)[0].uses
-    instruction = use.owner
-    code, constraints = (
-        ir.StringAttr(instruction.attributes[name]).value for name in ("asm_string", "constraints")
-    )
-    kinds = constraints.split(",")
-    # The first immediate operand is a constant 1, which sets the predicate that is scale-d.
-    number = kinds.index("n")
-    position = number - sum(kind.startswith("=") for kind in kinds)
-    is_scale_d = f"setp.ne.b32 p, ${number}, 0; wgmma.mma_async" in code
-    is_one = ir.IntegerAttr(instruction.operands[position].owner.attributes["value"]).value == 1
-    intrinsics.require_match(is_scale_d and is_one, "the scale-d operand of a wgmma")
-    with ir.InsertionPoint(instruction):
-        instruction.operands[position] = intrinsics.constant(0)
-
-
-def _lower_finish(ctx: Context, product: mgpu.WGMMAAccumulator, *, later: int) -> list[Fragments]:
-    ptx(f"wgmma.wait_group.sync.aligned {later};")
-    # Ties the registers to the wait: the compiler sees no other reason to read them after it.
-    return [mgpu.optimization_barrier(product.value)]
-
-
 _copy_in_p = effectful("tma_load", _lower_copy_in, reads=[0], writes=[3])
 _copy_out_p = effectful("tma_store", _lower_copy_out, reads=[1], writes=[0])
-_matmul_p = effectful("wgmma", _lower_matmul, panels.product_type, reads=[0, 4])
-_finish_p = effectful("wgmma_wait", _lower_finish, lambda product, later: [product])
+_matmul_p = effectful("wgmma", wgmma.start, panels.product_type, reads=[0, 4])
+_finish_p = effectful("wgmma_wait", wgmma.finish, lambda product, later: [product])

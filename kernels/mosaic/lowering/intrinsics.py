@@ -34,7 +34,7 @@ def lower(primitive: Primitive, rule: Callable[..., object], *, portable: bool =
     """
 
     def operand(arg: object, aval: object) -> object:
-        if not isinstance(aval, jax.core.ShapedArray) or isinstance(arg, mgpu.WGMMAAccumulator):
+        if not isinstance(aval, jax.core.ShapedArray):
             return arg
         return internals.as_fragments(arg, aval.dtype)
 

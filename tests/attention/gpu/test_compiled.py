@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 import tilemax
-from bench import attention_cases, catalogue, compiled, programs, sass
+from bench import attention_cases, catalogue, compiled, launches, programs, sass
 from bench.cases import SCALES
 from tilemax.kernels.attention.plan import policy
 from tilemax.kernels.dispatch import backends, gpus
@@ -137,7 +137,7 @@ def test_xla_moves_nothing_else_of_the_full_size(name):
         assert_fits(kernel, "sm_90", name)
         others = [
             round(size / full_size)
-            for launch, size in compiled.traffic(hlo)
+            for launch, size in launches.traffic(hlo)
             if "mpmd_map" not in launch
         ]
         assert sorted(filter(None, others)) == ([] if direction == "forward" else [2, 2, 3])

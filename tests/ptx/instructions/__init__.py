@@ -1,6 +1,6 @@
 """What each instruction does. Importing a module registers its instructions."""
 
-from tests.ptx.instructions import (
+from tests.ptx.instructions import (  # noqa: F401
     accesses,
     arithmetic,
     barriers,
@@ -8,7 +8,7 @@ from tests.ptx.instructions import (
     copies,
     lanes,
     products,
-)  # noqa: F401
+)
 from tests.ptx.instructions.decoding import decode
 
 __all__ = ["decode"]

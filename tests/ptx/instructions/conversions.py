@@ -63,3 +63,9 @@ def _to_pair(instruction: Instruction, kind: str) -> Step:
         return pairs.view(np.uint32)[:, 0]
 
     return formula(instruction, convert, ["f32", "f32"], "b32")
+
+
+@meaning(r"cvt\.rn\.f16x2\.(e4m3|e5m2)x2")
+def _from_float8(instruction: Instruction, kind: str) -> Step:
+    dtype = np.dtype("float8_e4m3fn" if kind == "e4m3" else "float8_e5m2")
+    return formula(instruction, lambda x: x.view(dtype).astype("f2").view("u4"), ["b16"], "b32")

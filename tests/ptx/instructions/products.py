@@ -1,4 +1,4 @@
-"""The tensor cores: `mma.sync` and wgmma on 16-bit operands.
+"""The tensor cores: `mma.sync` and wgmma.
 
 Each instruction sums exactly and rounds once.
 """
@@ -19,19 +19,20 @@ _DEPTH = 16
 
 
 def _pieces(group: Warpgroup, readers: list[Reader], kind: str) -> np.ndarray:
-    """Across a warp, a register is a matrix of 8 x 8.
+    """Across a warp, a register is a matrix of 8 x 8, or 8 x 4 of TF32, which ignores the last bits.
 
     The axes are register, warp, row and column.
     """
     words = np.array([read(group.registers) for read in readers])
-    return words.view(TYPES[kind]).astype(np.float64).reshape(len(readers), len(WARPS), 8, 8)
+    values = (words & ~np.uint32(0x1FFF)).view("f4") if kind == "tf32" else words.view(TYPES[kind])
+    return values.astype(np.float64).reshape(len(readers), len(WARPS), 8, -1)
 
 
 def _left(group: Warpgroup, readers: list[Reader], kind: str) -> np.ndarray:
     """Each warp's 16 rows. The registers go down, and then across."""
     return (
         _pieces(group, readers, kind)
-        .reshape(-1, 2, len(WARPS), 8, 8)
+        .reshape(len(readers) // 2, 2, len(WARPS), 8, -1)
         .transpose(2, 1, 3, 0, 4)
         .reshape(4, 16, -1)
     )
@@ -49,7 +50,7 @@ def _as_registers(product: np.ndarray) -> np.ndarray:
     )
 
 
-@meaning(r"mma\.sync\.aligned\.m16n8k(?:8|16)\.row\.col\.f32\.(bf16|f16)\.\1\.f32", together=WARP)
+@meaning(r"mma\.sync\.aligned\.m16n8k(?:8|16)\.row\.col\.f32\.(b?f16|tf32)\.\1\.f32", together=WARP)
 def _multiply(instruction: Instruction, kind: str) -> Step:
     d, a, b, c = instruction.operands
     writers, read_sums = [writer(instruction, x) for x in d], [reader(x, "f32") for x in c]

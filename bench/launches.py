@@ -1,0 +1,83 @@
+"""Counts what one run of a compiled program starts on the GPU.
+
+The counts are a floor: a loop of unknown length counts as one trip, and a sort as one launch.
+"""
+
+import collections
+import math
+import re
+from typing import NamedTuple
+
+_COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) \(.*?\{\n(.*?)^\}", re.MULTILINE | re.DOTALL)
+_INSTRUCTION = re.compile(r"^\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(, .*|)$", re.M)
+_ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
+_CALLEE = re.compile(r"(?:body|calls|to_apply)=%([^\s,]+)")
+_TRIPS = re.compile(r'known_trip_count":\{"n":"(\d+)"')
+_BOOKKEEPING = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element", "after-all"}
+_BOOKKEEPING |= {"opt-barrier", "fusion-done"}
+
+
+class _Instruction(NamedTuple):
+    name: str
+    shape: str
+    opcode: str
+    operands: str
+    attributes: str
+
+    @property
+    def is_launch(self) -> bool:
+        return self.opcode not in _BOOKKEEPING and "AllocateBuffer" not in self.attributes
+
+    @property
+    def bytes(self) -> int:
+        arrays = _ARRAY.findall(self.shape)
+        bits = (int(n or 8) * math.prod(map(int, re.findall(r"\d+", dims))) for n, dims in arrays)
+        return sum(bits) // 8
+
+
+def _computations(hlo: str) -> dict[str, list[_Instruction]]:
+    return {
+        "ENTRY" if is_entry else name: [*map(_Instruction._make, _INSTRUCTION.findall(body))]
+        for is_entry, name, body in _COMPUTATION.findall(hlo)
+    }
+
+
+def count(hlo: str) -> collections.Counter[str]:
+    """`launches`, and among them Mosaic's `kernels`, `matmuls` and `sorts`.
+
+    `host_waits` are loops and branches on a value from the GPU, for which the host has to wait.
+    """
+    computations = _computations(hlo)
+
+    def within(name: str) -> collections.Counter[str]:
+        counts: collections.Counter[str] = collections.Counter()
+        for instruction in computations[name]:
+            *_, opcode, _, attributes = instruction
+            callees = _CALLEE.findall(attributes)
+            if opcode in ("while", "call"):
+                trips = _TRIPS.findall(attributes)
+                counts["host_waits"] += opcode == "while" and not trips
+                for kind, number in within(callees[0]).items():
+                    counts[kind] += number * int(trips[0] if trips else 1)
+            elif instruction.is_launch:
+                parts = computations[callees[0]] if opcode == "fusion" else [instruction]
+                opcodes = {part.opcode for part in parts}
+                counts["launches"] += 1
+                counts["host_waits"] += opcode == "conditional"
+                counts["kernels"] += '"mosaic_gpu' in attributes
+                counts["matmuls"] += "dot" in opcodes or '"__cublas' in attributes
+                counts["sorts"] += "sort" in opcodes or "RadixSort" in attributes
+        return counts
+
+    return within("ENTRY")
+
+
+def traffic(hlo: str) -> list[tuple[str, int]]:
+    """Each outermost launch, with the bytes of its operands and results, each counted once."""
+    entry = _computations(hlo)["ENTRY"]
+    sizes = {instruction.name: instruction.bytes for instruction in entry}
+    return [
+        (x.name, sum(sizes[name] for name in {x.name, *re.findall(r"%([^\s,]+)", x.operands)}))
+        for x in entry
+        if x.is_launch
+    ]

@@ -1,0 +1,97 @@
+"""The PTX for Hopper's products.
+
+Mosaic's own takes whole panels alone, and always adds to its accumulator. This takes any depth that
+16 divides and any width that 8 does.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import jax.numpy as jnp
+from jax.experimental.mosaic import gpu as mgpu
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import arith
+
+from tilemax.kernels.jax_internals.mosaic import llvm
+from tilemax.kernels.mosaic.lowering import intrinsics
+from tilemax.kernels.mosaic.lowering.intrinsics import Context, Fragments, constant, integer, ptx
+from tilemax.kernels.mosaic.panels import SWIZZLE_ROWS, Form, Window
+from tilemax.kernels.mosaic.sizes import ELEMENT_BYTES, PANEL_BYTES, PANEL_WIDTH
+
+DEPTH = 16  # Of one instruction.
+_WIDEST_SWIZZLE = 1 << 62
+
+
+def descriptors(window: Window, *, deep_rows: bool, pin: bool = True) -> Iterator[ir.Value]:
+    """One for each instruction. With `deep_rows`, the sum runs along each stored row."""
+    panel = ir.MemRefType(window.ref.type).shape[1] * PANEL_BYTES
+    fields = _WIDEST_SWIZZLE | SWIZZLE_ROWS * PANEL_BYTES // 16 << 32
+    fields |= 0 if deep_rows else panel // 16 << 16
+    address = arith.andi(window.address(pin=pin), constant(0x3FFFF))
+    start = arith.extui(integer(64), arith.shrui(address, constant(4)))
+    for depth in range(0, window.form.shape[deep_rows], DEPTH):
+        across, within = divmod(depth, PANEL_WIDTH)
+        offset = across * panel + within * ELEMENT_BYTES if deep_rows else depth * PANEL_BYTES
+        yield arith.addi(start, constant(fields + offset // 16, 64))
+
+
+def start(
+    ctx: Context, *args: Fragments, a: Form | None, b: Form, accumulate: bool, steady: bool
+) -> list[Fragments]:
+    right, shape = Window.of(b, args), ctx.avals_out[0].shape
+    undefined = Fragments.splat(llvm.mlir_undef(ir.F32Type.get()), shape, mgpu.WGMMA_LAYOUT)
+    like = _fenced(args[-1].to_layout(mgpu.WGMMA_LAYOUT) if accumulate else undefined)
+    sums = [intrinsics.extract(pair, lane) for pair in like.registers.flat for lane in (0, 1)]
+    lefts: Iterator[Sequence[ir.Value]]
+    if a is None:
+        words = (mgpu.utils.bitcast(x, integer(32)) for x in _fenced(args[4]).registers.flat)
+        lefts, transposes = itertools.batched(words, 4), [not b.transposed]
+    else:
+        left = descriptors(Window.of(a, args[4:]), deep_rows=not a.transposed, pin=not steady)
+        lefts, transposes = zip(left), [a.transposed, not b.transposed]
+    steps = zip(lefts, descriptors(right, deep_rows=b.transposed), strict=True)
+    for number, factors in enumerate(steps):
+        sums = _instruction(
+            sums, *factors, right.element_type, accumulate or number > 0, transposes
+        )
+    ptx("wgmma.commit_group.sync.aligned;")
+    pairs = itertools.batched(sums, 2)
+    return [intrinsics.build(like, jnp.float32, lambda _: intrinsics.pack(next(pairs)))]
+
+
+def finish(ctx: Context, product: Fragments, *, later: int) -> list[Fragments]:
+    ptx(f"wgmma.wait_group.sync.aligned {later};")
+    # Ties the registers to the wait: the compiler sees no other reason to read them after it.
+    return [mgpu.optimization_barrier(product)]
+
+
+def _fenced(tile: Fragments) -> Fragments:
+    """The barrier keeps LLVM from computing the registers after the fence."""
+    tile = mgpu.optimization_barrier(tile)
+    ptx("wgmma.fence.sync.aligned;")
+    return tile
+
+
+def _instruction(
+    sums: Sequence[ir.Value],
+    left: Sequence[ir.Value],
+    right: ir.Value,
+    kind: ir.Type,
+    adds: bool,
+    transposes: Sequence[bool],
+) -> list[ir.Value]:
+    count, in_registers = len(sums), len(left) > 1
+    names = [f"${i}" for i in range(2 * count + len(left) + 1)]
+    d, a = ", ".join(names[:count]), ", ".join(names[2 * count : -1])
+    flags = ", ".join(str(int(flag)) for flag in transposes)
+    code = (
+        f"{{ .reg .pred adds; setp.ne.b32 adds, {int(adds)}, 0; "
+        f"wgmma.mma_async.sync.aligned.m64n{2 * count}k{DEPTH}.f32.{kind}.{kind} "
+        f"{{{d}}}, {f'{{{a}}}' if in_registers else a}, {names[-1]}, adds, 1, 1, {flags}; }}"
+    )
+    constraints = ["=f"] * count + [
+        *map(str, range(count)),
+        *("rrrr" if in_registers else "l"),
+        "l",
+    ]
+    return ptx(code, ",".join(constraints), [*sums, *left, right], [x.type for x in sums])
