@@ -69,3 +69,13 @@ def _to_pair(instruction: Instruction, kind: str) -> Step:
 def _from_float8(instruction: Instruction, kind: str) -> Step:
     dtype = np.dtype("float8_e4m3fn" if kind == "e4m3" else "float8_e5m2")
     return formula(instruction, lambda x: x.view(dtype).astype("f2").view("u4"), ["b16"], "b32")
+
+
+@meaning(r"cvt\.rn(a?)\.tf32\.f32")
+def _to_tf32(instruction: Instruction, ties_away: str) -> Step:
+    def convert(x: np.ndarray) -> np.ndarray:
+        bits = x.view(np.uint32)
+        nearest = bits + 0xFFF + (1 if ties_away else bits >> 13 & 1) >> 13 << 13
+        return np.where(np.isnan(x), np.uint32(0x7FFFE000), nearest)
+
+    return formula(instruction, convert, ["f32"], "b32")
