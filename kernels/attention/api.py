@@ -7,60 +7,83 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.lax import PrecisionLike
+from jax.typing import ArrayLike
 
 from tilemax.kernels.attention import arguments
 from tilemax.kernels.attention.arguments import Keywords
+from tilemax.kernels.attention.masking.masks import MaskLike
+from tilemax.kernels.attention.masking.scores import ScoreLike
 from tilemax.kernels.attention.masking.variants import Variant
 from tilemax.kernels.attention.operation import Attention
 from tilemax.kernels.attention.plan import policy, schedule
 from tilemax.kernels.attention.plan.problem import Problem, key_length
 from tilemax.kernels.attention.xla import blockwise, sizes
 from tilemax.kernels.dispatch import backends, explain
+from tilemax.kernels.dispatch.backends import Backend
 from tilemax.kernels.transforms import sharding, unchecked
 from tilemax.kernels.transforms.debugging import opaque
 
 
 @opaque
 def attention(
-    q: jax.typing.ArrayLike,
-    k: jax.typing.ArrayLike,
-    v: jax.typing.ArrayLike,
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
     *,
-    mask: Any = None,
-    bias: Any = None,
-    score: Any = None,
-    scale: Any = None,
-    soft_cap: Any = None,
-    sinks: Any = None,
+    mask: MaskLike | None = None,
+    bias: ArrayLike | None = None,
+    score: ScoreLike | None = None,
+    scale: ArrayLike | None = None,
+    soft_cap: ArrayLike | None = None,
+    sinks: ArrayLike | None = None,
     variant: Variant | None = None,
-    q_positions: Any = None,
-    kv_positions: Any = None,
+    q_positions: ArrayLike | None = None,
+    kv_positions: ArrayLike | None = None,
     dropout_rate: float = 0.0,
-    dropout_key: Any = None,
+    dropout_key: jax.Array | None = None,
     dropout_broadcast: bool = False,
-    precision: Any = None,
+    precision: PrecisionLike = None,
     return_lse: bool = False,
-    backend: str | None = None,
+    backend: Backend | None = None,
 ) -> Any:
-    """Softmax attention of `q (*B, T, H, D)` over `k (*B, S, Hkv, D)` and `v (*B, S, Hkv, Dv)`, as `(*B, T, H, Dv)`.
+    """Softmax attention with any mask or score, which never stores the logits.
 
     The steps are: the variant's query transform, `scale * q.k`, `soft_cap * tanh(s / soft_cap)`,
     `+ bias`, `score`, `mask`, the softmax with `sinks`, dropout, and the product with `v`. A query
     that sees no key gives 0.
 
     Args:
-        mask: a mask from `tilemax.masks`, or a bool array of shape (*B, H, T, S) with 1 on any axis.
-        bias: added to the logits. It has the same kind of shape, and is never expanded.
+        q: `(*B, T, H, D)`.
+        k: `(*B, S, Hkv, D)`, where `Hkv` divides `H`.
+        v: `(*B, S, Hkv, Dv)`.
+        mask: A `Mask`, a function of `ix`, or booleans `(*B, H, T, S)` with 1 on any axis.
+        bias: `(*B, H, T, S)` with 1 on any axis, added to the logits. It is never expanded.
         score: `fn(s, ix)`, elementwise `jnp` code that may index the arrays it closes over.
-        scale: `D ** -0.5` by default. It may be traced and trained.
-        sinks: (H,), one more logit per head that has no value.
-        variant: hooks that come before `score`, and beside `mask` and `soft_cap`.
-        q_positions, kv_positions: int32 (*B, T) and (*B, S), in any order, for `ix.q_pos` and `ix.kv_pos`.
-        dropout_broadcast: shares one (T, S) pattern among batch entries and heads.
-        precision: "bfloat16", or a BF16 or F16 preset, lets float32 input be rounded for the kernels. For 16-bit
-            input, "highest" corrects the gradients' rounding in a second backward pass.
-        return_lse: also returns the differentiable float32 log-sum-exp, (*B, T, H), from before dropout.
-        backend: "pallas", "interpret", "xla", or None for the fastest.
+        scale: A scalar, `D ** -0.5` by default. It may be traced and trained.
+        soft_cap: A positive scalar that bounds the scaled products.
+        sinks: `(H,)`, one more logit for each head, which has no value.
+        variant: Hooks that come before `score`, and beside `mask` and `soft_cap`.
+        q_positions: Integers `(*B, T)` in any order, for `ix.q_pos`. A mask or score that reads
+            positions needs them if `T` is not `S`.
+        kv_positions: Integers `(*B, S)`, for `ix.kv_pos`. The keys' indices by default.
+        dropout_rate: The share of the weights to drop. It must not be traced.
+        dropout_key: A PRNG key, needed if `dropout_rate` is above 0.
+        dropout_broadcast: Shares one `(T, S)` pattern among batch entries and heads.
+        precision: `"bfloat16"`, or a BF16 or F16 preset, lets float32 input be rounded for the
+            kernels. For 16-bit input, `"highest"` corrects the gradients' rounding in a second
+            backward pass.
+        return_lse: Also returns the differentiable log-sum-exp, from before dropout.
+        backend: `"pallas"`, `"interpret"`, `"xla"`, or None for the fastest.
+
+    Returns:
+        `(*B, T, H, Dv)` in the dtype of `q`. With `return_lse`, also float32 `(*B, T, H)`.
+
+    Example:
+        >>> q = k = jnp.zeros((3, 1, 8))
+        >>> v = jnp.array([2.0, 4.0, 6.0]).reshape(3, 1, 1)
+        >>> tilemax.attention(q, k, v, mask=masks.causal()).ravel().tolist()
+        [2.0, 3.0, 4.0]
     """
     keywords = Keywords(
         mask=mask,
@@ -80,14 +103,17 @@ def attention(
     if kv_positions is None and q.shape[-3] == k.shape[-3]:
         arguments.warn_if_restarting(q_positions)
     results = run(*prepare("attention", (q, k, v), keywords, precision, backend))
-    out, lse = arguments.unless_positions_overflow(
-        results, q_positions=q_positions, kv_positions=kv_positions
-    )
+    positions = dict(q_positions=q_positions, kv_positions=kv_positions)
+    out, lse = arguments.unless_positions_overflow(results, **positions)
     return (out.astype(q.dtype), lse) if return_lse else out.astype(q.dtype)
 
 
 def prepare(
-    op: str, arrays: Sequence[jax.Array], keywords: Keywords, precision: Any, backend: str | None
+    op: str,
+    arrays: Sequence[jax.Array],
+    keywords: Keywords,
+    precision: PrecisionLike,
+    backend: Backend | None,
 ) -> tuple[Attention, list[jax.Array]]:
     """The operation and its inputs, for checked q, k and v, and a page table if they are paged."""
     q, k, v, *page_table = arrays
@@ -95,9 +121,8 @@ def prepare(
     q = arguments.transformed_queries(q, keywords.hooks())
     rules, operands = arguments.state(keywords, q, key_length(k, *page_table), k.shape[-2])
     corrected = dtype.itemsize == 2 and arguments.is_highest(precision)
-    rules = dataclasses.replace(
-        rules, paged=bool(page_table), precision=of_products, corrected=corrected
-    )
+    paged = bool(page_table)
+    rules = dataclasses.replace(rules, paged=paged, precision=of_products, corrected=corrected)
     inputs = [*(x.astype(dtype) for x in (q, k, v)), *page_table, *operands]
     problem = Problem.of(rules, inputs)
     choice = backends.choose(op, backend, functools.partial(policy.obstacle, problem))
@@ -124,9 +149,8 @@ def _report(op: str, problem: Problem, choice: backends.Choice, *, counts: bool)
         return [kinds(dataclasses.replace(problem, mask=mask)) != schedule.EMPTY]
 
     def count() -> jax.Array:
-        return unchecked.call(
-            visited, sharding.vary_alike(jax.lax.stop_gradient([problem.q, *operands]))
-        )[0]
+        arrays = sharding.vary_alike(jax.lax.stop_gradient([problem.q, *operands]))
+        return unchecked.call(visited, arrays)[0]
 
     return explain.report(op, choice, tiles, count if counts else None)
 
@@ -140,8 +164,7 @@ def run(operation: Attention, inputs: Sequence[jax.Array]) -> tuple[jax.Array, j
     rows = problem.q.shape[:-1]
     if _is_empty(problem):
         sinks = -jnp.inf if problem.sinks is None else problem.sinks[..., None, :]
-        return jnp.zeros((*rows, problem.v.shape[-1]), problem.q.dtype), jnp.full(
-            rows, sinks, problem.dtype
-        )
+        out = jnp.zeros((*rows, problem.v.shape[-1]), problem.q.dtype)
+        return out, jnp.full(rows, sinks, problem.dtype)
     out, lse = operation(*inputs)
     return out, lse

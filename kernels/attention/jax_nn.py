@@ -40,26 +40,31 @@ def dot_product_attention(
     """Replaces `jax.nn.dot_product_attention`, and keeps its habits where `attention` has others.
 
     Args:
-      query: `(B, T, H, D)`. This and the next four arguments may leave out leading axes.
-      key: `(B, S, Hkv, D)`.
-      value: `(B, S, Hkv, Dv)`.
-      bias: Added to the logits, broadcast to `(B, H, T, S)`.
-      mask: Booleans, broadcast likewise. A row that sees no key gives the mean of `value`.
-      scale: `D**-0.5` by default.
-      is_causal: Query `i` sees keys 0 to `i`, whatever the two lengths.
-      query_seq_lengths: `(B,)`. Later rows give 0.
-      key_value_seq_lengths: `(B,)`. Later keys are hidden, and may hold NaN.
-      local_window_size: Query `i` sees keys `i - left` to `i + right`. One number stands for both.
-      implementation: `"xla"` means `backend="xla"`. `"cudnn"` and None leave the choice to `backend`.
-      return_residual: Also return the log-sum-exp, `(B, T, H)`, in the input's dtype and without a gradient.
-      backend: As for `attention`.
+        query: `(B, T, H, D)`. This and the next four arguments may leave out leading axes.
+        key: `(B, S, Hkv, D)`.
+        value: `(B, S, Hkv, Dv)`.
+        bias: Added to the logits, broadcast to `(B, H, T, S)`.
+        mask: Booleans, broadcast likewise. A row that sees no key gives the mean of `value`.
+        scale: `D ** -0.5` by default.
+        is_causal: Query `i` sees keys 0 to `i`, whatever the two lengths.
+        query_seq_lengths: `(B,)`. Later rows give 0.
+        key_value_seq_lengths: `(B,)`. Later keys are hidden, and may hold NaN.
+        local_window_size: Query `i` sees keys `i - left` to `i + right`. One number is both.
+        implementation: `"xla"` means `backend="xla"`. `"cudnn"` and None leave it to `backend`.
+        return_residual: Also returns the log-sum-exp, in the input's dtype and with no gradient.
+        backend: As for `attention`.
+
+    Returns:
+        `(B, T, H, Dv)`. With `return_residual`, also `(B, T, H)`.
+
+    Example:
+        >>> q = k = jnp.zeros((3, 1, 8))
+        >>> v = jnp.array([2.0, 4.0, 6.0]).reshape(3, 1, 1)
+        >>> tilemax.dot_product_attention(q, k, v, is_causal=True).ravel().tolist()
+        [2.0, 3.0, 4.0]
     """
     shape = jnp.asarray(query).shape
-    q, k, v = (
-        _with_four_axes(query, "query"),
-        _with_four_axes(key, "key"),
-        _with_four_axes(value, "value"),
-    )
+    q, k, v = map(_with_four_axes, (query, key, value), ("query", "key", "value"))
     (batch, q_len), kv_len = q.shape[:2], k.shape[1]
     live_q = _before(query_seq_lengths, batch, q_len, "query_seq_lengths")
     live_kv = _before(key_value_seq_lengths, batch, kv_len, "key_value_seq_lengths")
@@ -76,9 +81,8 @@ def dot_product_attention(
     if bias is not None:
         bias = _with_four_axes(bias, "bias")
         bias = bias if jnp.issubdtype(bias.dtype, jnp.inexact) else bias.astype(jnp.float32)
-    blind_rows = (
-        mask is not None or live_kv is not None or not _reaches_every_row(window, q_len, kv_len)
-    )
+    hides_keys = mask is not None or live_kv is not None
+    blind_rows = hides_keys or not _reaches_every_row(window, q_len, kv_len)
 
     result = attention(
         q,
@@ -94,14 +98,13 @@ def dot_product_attention(
     if not (blind_rows or return_residual):
         return result.reshape(*shape[:-1], result.shape[-1])
     out, lse = result
+    lse = jax.lax.stop_gradient(lse)
     if blind_rows and kv_len:
-        out = fill_blind_rows(
-            out, jax.lax.stop_gradient(lse), v, live_q, live_kv, counts_padding=True
-        )
+        out = fill_blind_rows(out, lse, v, live_q, live_kv, counts_padding=True)
     out = out.reshape(*shape[:-1], out.shape[-1])
     if not return_residual:
         return out
-    residual = jnp.maximum(jax.lax.stop_gradient(lse), jnp.asarray(_HIDDEN_LOGIT, lse.dtype))
+    residual = jnp.maximum(lse, jnp.asarray(_HIDDEN_LOGIT, lse.dtype))
     return out, residual.astype(out.dtype).reshape(shape[:-1])
 
 
@@ -133,12 +136,9 @@ def fill_blind_rows(
     # Such rows are rare, and a short sequence in a long cache should not pay for reading all of it.
     means = jax.lax.cond(blind.any(), mean, lambda v: jnp.zeros_like(v[..., 0, :, :], lse.dtype), v)
     *batch, kv_heads, size = means.shape
-    means = jnp.broadcast_to(
-        means[..., None, :], (*batch, kv_heads, out.shape[-2] // kv_heads, size)
-    )
-    return jnp.where(blind[..., None], means.reshape(*batch, 1, *out.shape[-2:]), out).astype(
-        out.dtype
-    )
+    grouped = (*batch, kv_heads, out.shape[-2] // kv_heads, size)
+    means = jnp.broadcast_to(means[..., None, :], grouped).reshape(*batch, 1, *out.shape[-2:])
+    return jnp.where(blind[..., None], means, out).astype(out.dtype)
 
 
 def _with_four_axes(x: ArrayLike, name: str) -> jax.Array:
@@ -161,7 +161,7 @@ def _before(lengths: ArrayLike | None, batch: int, size: int, name: str) -> jax.
     return jnp.arange(size, dtype=jnp.int32)[None] < lengths[:, None]
 
 
-def _window(size: Any) -> tuple[Any, Any] | None:
+def _window(size: Any) -> tuple[ArrayLike, ArrayLike] | None:
     if size is None:
         return None
     sides = tuple(size) if isinstance(size, tuple | list) or jnp.ndim(size) else (size, size)
@@ -172,13 +172,11 @@ def _window(size: Any) -> tuple[Any, Any] | None:
     return sides
 
 
-def _reaches_every_row(window: tuple[Any, Any] | None, q_len: int, kv_len: int) -> bool:
+def _reaches_every_row(window: tuple[ArrayLike, ArrayLike] | None, q_len: int, kv_len: int) -> bool:
     if window is None:
         return True
-    return (
-        all(isinstance(side, int | np.integer) and side >= 0 for side in window)
-        and q_len - kv_len <= window[0]
-    )
+    sides = [side for side in window if isinstance(side, int | np.integer) and side >= 0]
+    return len(sides) == 2 and bool(q_len - kv_len <= sides[0])
 
 
 def _backend(implementation: str | None, backend: Backend | None) -> Backend | None:

@@ -16,26 +16,41 @@ from tilemax.kernels.transforms.settings import relaxed_promotion
 def merge_attention(
     outs: Sequence[ArrayLike], lses: Sequence[ArrayLike]
 ) -> tuple[jax.Array, jax.Array]:
-    """The `(out, lse)` of attention over all the keys, from those of `attention(..., return_lse=True)` over parts.
+    """Attention over all the keys, from `attention(..., return_lse=True)` over parts of them.
 
-    Each of `outs` is `(*B, T, H, Dv)` and each of `lses` is `(*B, T, H)`. A part whose lse is -inf
-    has no effect, whatever its output holds. Give `sinks` to one part only.
+    A part whose lse is -inf has no effect, whatever its output holds. Give `sinks` to one part
+    only.
+
+    Args:
+        outs: Each part's output, `(*B, T, H, Dv)`.
+        lses: Each part's log-sum-exp, `(*B, T, H)`.
+
+    Returns:
+        `(out, lse)`, in those shapes.
+
+    Example:
+        >>> outs = [jnp.full((1, 1, 1), 2.0), jnp.full((1, 1, 1), 4.0)]
+        >>> out, lse = tilemax.merge_attention(outs, [jnp.zeros((1, 1))] * 2)
+        >>> out.item(), round(lse.item(), 3)
+        (3.0, 0.693)
     """
     parts, logs = [jnp.asarray(x) for x in outs], [jnp.asarray(x) for x in lses]
     if not parts or len(parts) != len(logs):
         raise ValueError(
-            f"outs and lses must hold one array for each part, at least one, got {len(parts)} and {len(logs)}"
+            f"outs and lses must hold one array for each part, at least one, "
+            f"got {len(parts)} and {len(logs)}"
         )
     shape, dtype = parts[0].shape, parts[0].dtype
     for i, (out, lse) in enumerate(zip(parts, logs, strict=True)):
         if not shape or out.shape != shape or lse.shape != shape[:-1]:
             raise ValueError(
-                f"outs[{i}] must have shape {shape} and lses[{i}] shape {shape[:-1]}, got {out.shape} and {lse.shape}"
+                f"outs[{i}] must have shape {shape} and lses[{i}] shape {shape[:-1]}, "
+                f"got {out.shape} and {lse.shape}"
             )
         if out.dtype != dtype or not all(jnp.issubdtype(x.dtype, jnp.floating) for x in (out, lse)):
             raise TypeError(
-                f"outs must share one floating dtype and lses be floating, got {dtype} for outs[0], "
-                f"{out.dtype} for outs[{i}] and {lse.dtype} for lses[{i}]"
+                f"outs must share one floating dtype and lses be floating, "
+                f"got {dtype} for outs[0], {out.dtype} for outs[{i}] and {lse.dtype} for lses[{i}]"
             )
     return _merge(parts, logs)
 

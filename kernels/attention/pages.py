@@ -7,14 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from tilemax.kernels.checks import saturated
+from tilemax.kernels.checks import is_known, saturated
 from tilemax.kernels.transforms.debugging import opaque
 
 _REFUSALS = (
     "its length is negative, which marks an earlier refusal",
     "it would outgrow its row of page_table; make the table wider",
     "page_table names a page that does not exist where the new tokens go; allocate one first",
-    "page_table sends the new tokens to slots that are in use, or that another append needs; give it a page of its own",
+    "page_table sends the new tokens to slots that are in use, or that another append needs; "
+    "give it a page of its own",
 )
 
 
@@ -46,20 +47,26 @@ def append_to_pages(
 
     Returns:
         The new `k_pages`, `v_pages` and `kv_lengths`.
+
+    Example:
+        >>> pages, new = jnp.zeros((2, 2, 1, 1)), jnp.ones((1, 2, 1, 1))
+        >>> table, lengths = jnp.array([[1, 0]]), jnp.array([1])
+        >>> k_pages, _, lengths = tilemax.append_to_pages(pages, pages, table, lengths, new, new)
+        >>> k_pages[..., 0, 0].tolist(), lengths.tolist()
+        ([[1.0, 0.0], [0.0, 1.0]], [3])
     """
-    k_pages, v_pages, table, lengths, k, v = map(
-        jnp.asarray, (k_pages, v_pages, page_table, kv_lengths, k, v)
-    )
+    given = k_pages, v_pages, page_table, kv_lengths, k, v
+    k_pages, v_pages, table, lengths, k, v = map(jnp.asarray, given)
     _check(k_pages, v_pages, table, lengths, k, v)
-    pages, page_size = k_pages.shape[:2]
-    page, offset, new_lengths, refusals = _place(
-        _replicated(table), _replicated(lengths), pages, page_size, k.shape[1]
-    )
-    if not isinstance(refusals, jax.core.Tracer):
+    (pages, page_size), count = k_pages.shape[:2], k.shape[1]
+    whole = _replicated(table), _replicated(lengths)
+    page, offset, new_lengths, refusals = _place(*whole, pages, page_size, count)
+    if is_known(refusals):
         for sequence, refusal in np.argwhere(np.asarray(refusals)):
             raise ValueError(
-                f"cannot append {k.shape[1]} tokens to sequence {sequence}, whose kv_lengths entry is "
-                f"{np.asarray(lengths)[sequence]}, in {table.shape[1]} pages of {page_size}: {_REFUSALS[refusal]}"
+                f"cannot append {count} tokens to sequence {sequence}, whose kv_lengths entry is "
+                f"{np.asarray(lengths)[sequence]}, in {table.shape[1]} pages of {page_size}: "
+                f"{_REFUSALS[refusal]}"
             )
 
     def write(old: jax.Array, new: jax.Array) -> jax.Array:
@@ -74,7 +81,7 @@ def append_to_pages(
 def _place(
     table: jax.Array, lengths: jax.Array, pages: int, page_size: int, count: int
 ) -> tuple[jax.Array, ...]:
-    """Each new token's page and offset, the new lengths, and which of `_REFUSALS` apply to each sequence."""
+    """Each new token's page and offset, the new lengths, and each sequence's `_REFUSALS`."""
     table, start = saturated(table), saturated(lengths)
     # Every missing page becomes one past the last.
     table = jnp.where((table >= 0) & (table < pages), table, pages)
@@ -87,10 +94,8 @@ def _place(
     filled = slots_filled(jnp.maximum(start, ~start))
     receives = (start >= 0)[:, None] & (slots_filled(start + count) > filled)
     per_page = jnp.zeros(pages + 1, jnp.int32)
-    in_use, writers = (
-        per_page.at[table].max(filled),
-        per_page.at[table].add(receives.astype(jnp.int32)),
-    )
+    in_use = per_page.at[table].max(filled)
+    writers = per_page.at[table].add(receives.astype(jnp.int32))
     refusals = jnp.stack(
         [
             start < 0,
@@ -128,12 +133,13 @@ def _check(
 ) -> None:
     if k_pages.ndim != 4 or v_pages.ndim != 4 or k_pages.shape[:3] != v_pages.shape[:3]:
         raise ValueError(
-            "k_pages and v_pages must be (pages, page_size, heads, features) and agree on the first three, "
-            f"got {k_pages.shape} and {v_pages.shape}"
+            "k_pages and v_pages must be (pages, page_size, heads, features) "
+            f"and agree on the first three, got {k_pages.shape} and {v_pages.shape}"
         )
     if table.ndim != 2 or lengths.shape != table.shape[:1]:
         raise ValueError(
-            f"page_table must be (batch, max_pages) and kv_lengths (batch,), got {table.shape} and {lengths.shape}"
+            "page_table must be (batch, max_pages) and kv_lengths (batch,), "
+            f"got {table.shape} and {lengths.shape}"
         )
     for name, x in (("page_table", table), ("kv_lengths", lengths)):
         if not jnp.issubdtype(x.dtype, jnp.integer):
@@ -143,7 +149,8 @@ def _check(
     for name, new, old in (("k", k, k_pages), ("v", v, v_pages)):
         if new.shape != (expected := (table.shape[0], k.shape[1], *old.shape[2:])):
             raise ValueError(
-                f"{name} must have shape {expected} to fit page_table and {name}_pages, got {new.shape}"
+                f"{name} must have shape {expected} to fit page_table and {name}_pages, "
+                f"got {new.shape}"
             )
         if new.dtype != old.dtype:
             raise TypeError(

@@ -8,74 +8,93 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.lax import PrecisionLike
+from jax.typing import ArrayLike
 
 from tilemax.kernels.attention import api, arguments, partials
 from tilemax.kernels.attention.arguments import Keywords
+from tilemax.kernels.attention.masking.masks import MaskLike
+from tilemax.kernels.attention.masking.scores import ScoreLike
 from tilemax.kernels.attention.masking.variants import Variant
 from tilemax.kernels.attention.operation import Attention
 from tilemax.kernels.attention.partials import Partial
 from tilemax.kernels.attention.plan import schedule
 from tilemax.kernels.attention.plan.problem import Attended, Cotangents, Problem, Rows
 from tilemax.kernels.attention.route import Numbered, Route
+from tilemax.kernels.dispatch.backends import Backend
 from tilemax.kernels.transforms import sharding
 from tilemax.kernels.transforms.debugging import opaque
 from tilemax.kernels.transforms.operation import Arrays
 
 Array = jax.Array
+# The sums that a query owns, which are dQ and any row sums, and those of the other arrays.
+_Sums = tuple[tuple[Array, Array | None], Numbered]
 
 
 @opaque
 def ring_attention(
-    q: jax.typing.ArrayLike,
-    k: jax.typing.ArrayLike,
-    v: jax.typing.ArrayLike,
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
     *,
     axis_name: str | tuple[str, ...],
-    mask: Any = None,
-    bias: Any = None,
-    score: Any = None,
-    scale: Any = None,
-    soft_cap: Any = None,
-    sinks: Any = None,
+    mask: MaskLike | None = None,
+    bias: ArrayLike | None = None,
+    score: ScoreLike | None = None,
+    scale: ArrayLike | None = None,
+    soft_cap: ArrayLike | None = None,
+    sinks: ArrayLike | None = None,
     variant: Variant | None = None,
-    q_positions: Any = None,
-    kv_positions: Any = None,
+    q_positions: ArrayLike | None = None,
+    kv_positions: ArrayLike | None = None,
     dropout_rate: float = 0.0,
-    dropout_key: Any = None,
+    dropout_key: jax.Array | None = None,
     dropout_broadcast: bool = False,
-    precision: Any = None,
+    precision: PrecisionLike = None,
     return_lse: bool = False,
-    backend: str | None = None,
+    backend: Backend | None = None,
 ) -> Any:
-    """This device's rows of `attention` over a sequence that `shard_map` has split along `axis_name`.
-
-    `q`, `k`, `v`, positions, segment ids and `masks.valid` are this device's part. A bias or a
-    boolean mask has this device's queries and all the keys, (*B, H, T, devices * S); one without a
-    query axis may have only its keys.
+    """This device's rows of `attention` over a sequence that `shard_map` has split.
 
     `ix.q` and `ix.kv` count along the whole sequence, so the arrays that callbacks index with them
     must be whole. Positions default to those indices. Pass positions for any other split, such as a
     zigzag.
+
+    Args:
+        q, k, v: This device's part, with the shapes that `attention` takes.
+        axis_name: The mesh axis that the sequence is split over, or several in the mesh's order.
+        mask, bias: Segment ids and `masks.valid` are this device's part. A bias or a boolean mask
+            has this device's queries and all the keys, `(*B, H, T, devices * S)`. One without a
+            query axis may have only this device's keys.
+        q_positions, kv_positions: This device's part, `(*B, T)` and `(*B, S)`.
+        score, scale, soft_cap, sinks, variant, precision, return_lse, backend: As for `attention`.
+        dropout_rate, dropout_key, dropout_broadcast: As for `attention`.
+
+    Returns:
+        `(*B, T, H, Dv)`. With `return_lse`, also float32 `(*B, T, H)`.
+
+    Example:
+        >>> mesh = jax.sharding.Mesh(jax.devices()[:2], ("tokens",))
+        >>> @jax.jit
+        ... @jax.shard_map(mesh=mesh, in_specs=jax.P("tokens"), out_specs=jax.P("tokens"))
+        ... def attend(q, k, v):
+        ...     return tilemax.ring_attention(q, k, v, axis_name="tokens", mask=masks.causal())
+        >>> q = k = jnp.zeros((4, 1, 8))
+        >>> attend(q, k, jnp.array([2.0, 4.0, 6.0, 8.0]).reshape(4, 1, 1)).ravel().tolist()
+        [2.0, 3.0, 4.0, 5.0]
     """
     q, k, v = arguments.checked_arrays(q, k, v)
-    axes = axis_name if isinstance(axis_name, tuple) else (axis_name,)
-    manual = jax.sharding.get_abstract_mesh().manual_axes
-    if not axes or not set(axes) <= set(manual):
-        raise ValueError(
-            f"axis_name must be among the axes of an enclosing shard_map, {manual}, got {axis_name!r}"
-        )
-    if axes != tuple(axis for axis in manual if axis in axes):
-        raise ValueError(
-            f"axis_name must list its axes once each in the mesh's order, {manual}, got {axis_name!r}"
-        )
+    axes = _checked_axes(axis_name)
     devices, device = lax.axis_size(axes), lax.axis_index(axes)
     if k.shape[-3] == 1 and devices > 1:
         raise ValueError(
-            f"k must have at least 2 keys on each device, got shape {k.shape}: gather it, and use attention"
+            f"k must have at least 2 keys on each device, got shape {k.shape}: "
+            "gather it, and use attention"
         )
-    q_indices, kv_indices = (
-        device * x.shape[-3] + jnp.arange(x.shape[-3], dtype=jnp.int32) for x in (q, k)
-    )
+
+    def indices(x: Array) -> Array:
+        return device * x.shape[-3] + jnp.arange(x.shape[-3], dtype=jnp.int32)
+
     keywords = Keywords(
         mask=mask,
         bias=bias,
@@ -89,25 +108,34 @@ def ring_attention(
         dropout_rate=dropout_rate,
         dropout_key=dropout_key,
         dropout_broadcast=dropout_broadcast,
-        q_indices=q_indices,
-        kv_indices=kv_indices,
+        q_indices=indices(q),
+        kv_indices=indices(k),
         key_shards=devices,
     )
     q, _ = sharding.vary_alike([q, device])
     step, inputs = api.prepare("ring_attention", (q, k, v), keywords, precision, backend)
     results = api.run(Ring(**vars(step), axes=axes) if devices > 1 else step, inputs)
-    out, lse = arguments.unless_positions_overflow(
-        results, q_positions=q_positions, kv_positions=kv_positions
-    )
+    positions = dict(q_positions=q_positions, kv_positions=kv_positions)
+    out, lse = arguments.unless_positions_overflow(results, **positions)
     return (out.astype(q.dtype), lse) if return_lse else out.astype(q.dtype)
 
 
-def _unless_hidden(problem: Problem, work: Callable[[Any], Any], state: Any) -> Any:
+def _checked_axes(axis_name: str | tuple[str, ...]) -> tuple[str, ...]:
+    axes = axis_name if isinstance(axis_name, tuple) else (axis_name,)
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    found = f"{manual}, got {axis_name!r}"
+    if not axes or not set(axes) <= set(manual):
+        raise ValueError(f"axis_name must be among the axes of an enclosing shard_map, {found}")
+    if axes != tuple(axis for axis in manual if axis in axes):
+        raise ValueError(f"axis_name must list its axes once each in the mesh's order, {found}")
+    return axes
+
+
+def _unless_hidden[State](problem: Problem, work: Callable[[State], State], state: State) -> State:
     if problem.mask is None:
         return work(state)
-    return lax.cond(
-        schedule.in_use(problem.mask, problem.lengths, 0).any(), work, lambda state: state, state
-    )
+    is_seen = schedule.in_use(problem.mask, problem.lengths, 0).any()
+    return lax.cond(is_seen, work, lambda state: state, state)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -139,25 +167,20 @@ class Ring(Attention):
         travelling = {i: _zeros(route.arrays[i]) for i in numbers if i in route.travelling}
         staying = {i: _zeros(route.arrays[i]) for i in numbers if i not in route.travelling}
 
-        def add(step: Problem, first: Array, state: Any) -> Any:
+        def add(step: Problem, first: Array, state: _Sums) -> _Sums:
             (per_query, sums), own = state, Attention.pull(self, step, rows, d_out, operands)
-            parts = {
-                i: x.astype(sums[i].dtype)
-                for i, x in zip(numbers, (own.k, own.v, *own.operands), strict=True)
-            }
+            found = zip(numbers, (own.k, own.v, *own.operands), strict=True)
+            parts = {i: x.astype(sums[i].dtype) for i, x in found}
             for i, part in parts.items():
-                if i in route.spanning:
-                    parts[i] = lax.dynamic_update_slice_in_dim(
-                        sums[i], part, first, route.spanning[i]
-                    )
+                if (axis := route.spanning.get(i)) is not None:
+                    parts[i] = lax.dynamic_update_slice_in_dim(sums[i], part, first, axis)
                 elif i not in route.travelling:
                     parts[i] = sums[i] + part
             return jax.tree.map(jnp.add, per_query, (own.q, own.row_sums)), parts
 
-        def step(step: Problem, first: Array, state: Any) -> Any:
-            per_query, sums = _unless_hidden(
-                step, functools.partial(add, step, first), (state[0], state[1] | travelling)
-            )
+        def step(step: Problem, first: Array, state: _Sums) -> tuple[_Sums, Numbered]:
+            state = state[0], state[1] | travelling
+            per_query, sums = _unless_hidden(step, functools.partial(add, step, first), state)
             return (per_query, {i: sums[i] for i in staying}), {i: sums[i] for i in travelling}
 
         zeros = _zeros(problem.q), _zeros(rows.delta) if self.rules.corrected else None

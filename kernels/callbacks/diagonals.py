@@ -1,4 +1,4 @@
-"""Finds the parts of a callback that depend on a row and a column only through their difference."""
+"""Finds the parts of a callback that depend on row and column only through their difference."""
 
 from collections.abc import Sequence
 
@@ -16,6 +16,7 @@ def on_diagonals(nodes: Sequence[Node], sizes: Sequence[int], row: int, column: 
     sizes_of: dict[Node, float] = {}  # A bound on each value, were it not to wrap.
     for node in nodes:
         args = [drifts[arg] for arg in node.inputs]
+        bounds = [sizes_of[arg] for arg in node.inputs]
         known = [drift for drift in args if drift is not None]
         if node.per_element or len(known) < len(args):
             drift = None
@@ -24,15 +25,9 @@ def on_diagonals(nodes: Sequence[Node], sizes: Sequence[int], row: int, column: 
         elif node.eqn is None:
             drift = None if node.index is None else 1
         else:
-            drift = (
-                _drift(node, known, wraps=any(sizes_of[arg] >= 2**31 for arg in node.inputs))
-                if any(known)
-                else 0
-            )
-        drifts[node], sizes_of[node] = (
-            drift,
-            _size(node, sizes, [sizes_of[arg] for arg in node.inputs]),
-        )
+            wraps = any(bound >= 2**31 for bound in bounds)
+            drift = _drift(node, known, wraps=wraps) if any(known) else 0
+        drifts[node], sizes_of[node] = drift, _size(node, sizes, bounds)
     return {node for node in nodes if drifts[node] == 0}
 
 
@@ -50,7 +45,7 @@ def _size(node: Node, sizes: Sequence[int], args: Sequence[float]) -> float:
 
 
 def _drift(node: Node, args: Sequence[int], *, wraps: bool) -> int | None:
-    """Sums drift evenly even where they wrap, but then neither their order nor their wider form does."""
+    """Sums drift evenly even where they wrap, but then their order and their wider form do not."""
     match node.name:
         case "add":
             return args[0] + args[1]
@@ -63,9 +58,6 @@ def _drift(node: Node, args: Sequence[int], *, wraps: bool) -> int | None:
         case name if name in _COMPARISONS and not wraps and args[0] == args[1]:
             return 0
         case "convert_element_type" if _is_wide_integer(node):
-            return (
-                None
-                if wraps and node.aval.dtype.itemsize > node.inputs[0].aval.dtype.itemsize
-                else args[0]
-            )
+            widens = node.aval.dtype.itemsize > node.inputs[0].aval.dtype.itemsize
+            return None if wraps and widens else args[0]
     return None

@@ -4,21 +4,26 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import cast
 
 import jax
 import numpy as np
+from jax.core import ShapedArray
 from jax.extend import core, source_info_util
+from jax.typing import ArrayLike
+
+from tilemax.kernels.transforms.meshless import types
 
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "remat2": "jaxpr", "checkpoint": "jaxpr"}
 RESHAPES = frozenset({"reshape", "squeeze", "broadcast_in_dim"})
 _ELEMENTWISE = """
-    abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e bessel_i1e cbrt
-    ceil clamp clz convert_element_type copy cos cosh cospi digamma div eq erf erf_inv erfc exp exp2 exp2m1 expm1 floor
-    fma fmuladd ge gt igamma igammac integer_pow is_finite le le_to lgamma log log1p log2 log2p1 logistic lt lt_to max
-    min mul name ne neg nextafter not one_minus_square or polygamma polynomial population_count pow pvary rem round
-    rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square stop_gradient
-    sub tan tanh tanpi xor zeta
+    abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi
+    bessel_i0e bessel_i1e cbrt ceil clamp clz convert_element_type copy cos cosh cospi digamma div
+    eq erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt igamma igammac integer_pow
+    is_finite le le_to lgamma log log1p log2 log2p1 logistic lt lt_to max min mul name ne neg
+    nextafter not one_minus_square or polygamma polynomial population_count pow pvary rem round
+    rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt
+    square stop_gradient sub tan tanh tanpi xor zeta
 """
 ELEMENTWISE = frozenset(_ELEMENTWISE.split())
 
@@ -27,15 +32,15 @@ ELEMENTWISE = frozenset(_ELEMENTWISE.split())
 class Node:
     """An input of the callback, a constant, or result number `position` of `eqn`."""
 
-    aval: Any
+    aval: ShapedArray
     axes: frozenset[int] = frozenset()
     per_element: bool = False  # It depends on the values that the kernel hands to the callback.
-    eqn: Any = None
+    eqn: core.JaxprEqn | None = None
     inputs: tuple["Node", ...] = ()
     position: int = 0
-    literal: Any = None
+    literal: ArrayLike | None = None
     # A captured array, or one with the problem's rank of which this is an element.
-    array: Any = None
+    array: jax.Array | None = None
     index: int | None = None  # It is the index along this axis.
     extent: int = 0  # If not 0, it is an element that stands for the index along an axis this long.
     source: source_info_util.SourceInfo | None = None  # The line of the callback that made it.
@@ -45,30 +50,40 @@ class Node:
         return None if self.eqn is None else self.eqn.primitive.name
 
     @property
+    def equation(self) -> core.JaxprEqn:
+        """Of a node that is no leaf."""
+        assert self.eqn is not None
+        return self.eqn
+
+    @property
+    def held(self) -> jax.Array:
+        """The array of a node that has one."""
+        assert self.array is not None
+        return self.array
+
+    @property
+    def constant(self) -> jax.Array:
+        """The value of a leaf that is not an input. JAX takes a literal wherever an array goes."""
+        return self.held if self.literal is None else cast(jax.Array, self.literal)
+
+    @property
     def uncast(self) -> "Node":
-        """The value before casts that leave its dtype, such as those that mark it as varying inside `shard_map`."""
-        is_cast = (
-            self.name in ("pvary", "convert_element_type")
-            and self.inputs[0].aval.dtype == self.aval.dtype
-        )
-        return self.inputs[0].uncast if is_cast else self
+        """The value before casts that keep its dtype, such as `shard_map`'s marks of variation."""
+        is_cast = self.name in ("pvary", "convert_element_type")
+        keeps_dtype = is_cast and self.inputs[0].aval.dtype == self.aval.dtype
+        return self.inputs[0].uncast if keeps_dtype else self
 
     @property
     def is_scalar(self) -> bool:
         return math.prod(self.aval.shape) == 1
 
 
-def bind(eqn: Any, args: Sequence[Any]) -> Sequence[Any]:
+def bind(eqn: core.JaxprEqn, args: Sequence[jax.Array]) -> Sequence[jax.Array]:
     results = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
     return results if eqn.primitive.multiple_results else [results]
 
 
-def types(*atoms: core.Var | core.Literal) -> list[jax.core.ShapedArray]:
-    """Of those that are arrays."""
-    return [atom.aval for atom in atoms if isinstance(atom.aval, jax.core.ShapedArray)]
-
-
-def result_type(eqn: core.JaxprEqn) -> jax.core.ShapedArray:
+def result_type(eqn: core.JaxprEqn) -> ShapedArray:
     return types(*eqn.outvars)[0]
 
 
@@ -92,7 +107,7 @@ def apply(
 
 
 def build(
-    jaxpr: Any, inputs: Sequence[Node], source: source_info_util.SourceInfo | None = None
+    jaxpr: core.Jaxpr, inputs: Sequence[Node], source: source_info_util.SourceInfo | None = None
 ) -> list[Node]:
     """The nodes of a jaxpr's results, with calls inlined.
 
@@ -101,13 +116,13 @@ def build(
     constants = [Node(jax.typeof(array), array=array) for array in getattr(jaxpr, "consts", ())]
     nodes = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
 
-    def read(atoms: Sequence[Any]) -> tuple[Node, ...]:
-        return tuple(
-            Node(x.aval, literal=x.val) if isinstance(x, core.Literal) else nodes[x] for x in atoms
-        )
+    def node_of(atom: core.Var | core.Literal) -> Node:
+        if isinstance(atom, core.Literal):
+            return Node(cast(ShapedArray, atom.aval), literal=atom.val)
+        return nodes[atom]
 
     for eqn in jaxpr.eqns:
-        args, line = read(eqn.invars), source or eqn.source_info
+        args, line = tuple(map(node_of, eqn.invars)), source or eqn.source_info
         if eqn.primitive.name in _CALLS:
             results = build(eqn.params[_CALLS[eqn.primitive.name]], args, line)
         elif eqn.primitive.name == "select_n" and _is_negative_index(args[0]):
@@ -116,11 +131,11 @@ def build(
             axes = frozenset().union(*(arg.axes for arg in args))
             per_element = any(arg.per_element for arg in args)
             results = [
-                Node(x.aval, axes, per_element, eqn, args, i, source=line)
+                Node(cast(ShapedArray, x.aval), axes, per_element, eqn, args, i, source=line)
                 for i, x in enumerate(eqn.outvars)
             ]
         nodes.update(zip(eqn.outvars, results, strict=True))
-    return list(read(jaxpr.outvars))
+    return [*map(node_of, jaxpr.outvars)]
 
 
 def _is_negative_index(node: Node) -> bool:
@@ -148,14 +163,13 @@ def in_order(
 
 
 def components(node: Node) -> list[Node] | None:
-    """The scalars that a small vector was assembled from, as `jnp` assembles the indices of a gather."""
+    """The scalars that a small vector was assembled from, as the indices of a gather are."""
     if node.name in RESHAPES and math.prod(node.inputs[0].aval.shape) == math.prod(node.aval.shape):
         return components(node.inputs[0])
     if node.is_scalar:
         return [node]
-    if node.name == "convert_element_type" and np.can_cast(
-        node.inputs[0].aval.dtype, node.aval.dtype
-    ):
+    is_cast = node.name == "convert_element_type"
+    if is_cast and np.can_cast(node.inputs[0].aval.dtype, node.aval.dtype):
         return components(node.inputs[0])
     if node.name not in ("concatenate", "stack"):
         return None

@@ -23,32 +23,11 @@ _CUSTOM = frozenset({"custom_jvp_call", "custom_vjp_call", "cond"})
 # A NaN among their operands makes a result NaN, or has no effect on it.
 _MIXING = frozenset({"dot_general", "reduce_max", "reduce_min", "reduce_prod", "custom_jvp_call"})
 # Their derivatives are finite constants.
-_LINEAR = frozenset(
-    {
-        "add",
-        "add_any",
-        "sub",
-        "neg",
-        "abs",
-        "sign",
-        "max",
-        "min",
-        "clamp",
-        "select_n",
-        "floor",
-        "ceil",
-        "round",
-    }
-    | {
-        "convert_element_type",
-        "copy",
-        "stop_gradient",
-        "pvary",
-        "name",
-        "bitcast_convert_type",
-        "nextafter",
-    }
-)
+_LINEAR_NAMES = """
+    abs add add_any bitcast_convert_type ceil clamp convert_element_type copy floor max min name neg
+    nextafter pvary round select_n sign stop_gradient sub
+"""
+_LINEAR = frozenset(_LINEAR_NAMES.split())
 
 
 def bind(eqn: core.JaxprEqn, args: Sequence[Array]) -> Sequence[Array]:
@@ -72,10 +51,10 @@ def _is_real(x: Array | jax.core.ShapedArray) -> bool:
 
 
 def _broadcast(x: Array, like: jax.core.ShapedArray) -> Array:
+    if jnp.shape(x) == like.shape:
+        return x
     sharded = None if like.sharding.mesh.empty else like.sharding
-    return (
-        x if jnp.shape(x) == like.shape else jnp.broadcast_to(x, like.shape, out_sharding=sharded)
-    )
+    return jnp.broadcast_to(x, like.shape, out_sharding=sharded)
 
 
 def _elementwise(fn: Function) -> Function:
@@ -84,15 +63,10 @@ def _elementwise(fn: Function) -> Function:
         return pull(jnp.ones_like(result))[0]
 
     def rule(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
-        result, moving = (
-            guarded(*primals),
-            [i for i, x in enumerate(tangents) if not isinstance(x, SymbolicZero)],
-        )
-        slopes = {
-            i: _elementwise(functools.partial(slope, i))(*primals)
-            for i in moving
-            if _is_real(primals[i])
-        }
+        result = guarded(*primals)
+        moving = [i for i, x in enumerate(tangents) if not isinstance(x, SymbolicZero)]
+        real = [i for i in moving if _is_real(primals[i])]
+        slopes = {i: _elementwise(functools.partial(slope, i))(*primals) for i in real}
         terms = [_times(tangents[i], x).astype(result.dtype) for i, x in slopes.items()]
         return result, functools.reduce(jnp.add, terms) if terms else jnp.zeros_like(result)
 
@@ -102,17 +76,16 @@ def _elementwise(fn: Function) -> Function:
 
 
 def _mixing(fn: Function, is_ordinary: Function) -> Function:
-    """It is differentiated with 1 in place of each operand that is not ordinary, and made NaN where the result is."""
+    """Differentiated with 1 for each operand that is not ordinary, and NaN where the result is."""
+
+    def cleaned(x: Array) -> Array:
+        return jnp.where(is_ordinary(x), x, 1) if _is_real(jax.typeof(x)) else x
 
     def rule(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
         result = guarded(*primals)
-        cleaned = [
-            jnp.where(is_ordinary(x), x, 1) if _is_real(jax.typeof(x)) else x for x in primals
-        ]
-        tangent = jax.jvp(fn, cleaned, list(tangents))[1]
-        return result, _times(
-            tangent, jnp.where(is_ordinary(result), jnp.ones_like(result), jnp.nan)
-        )
+        tangent = jax.jvp(fn, [*map(cleaned, primals)], list(tangents))[1]
+        one_or_nan = jnp.where(is_ordinary(result), jnp.ones_like(result), jnp.nan)
+        return result, _times(tangent, one_or_nan)
 
     guarded = jax.custom_jvp(lambda *args: fn(*args))
     guarded.defjvp(rule)
@@ -134,9 +107,8 @@ def _batch(
 ) -> tuple[Array, int | None]:
     if all(dim is None for dim in dims):
         return _times_p.bind(*args), None
-    spread = functools.partial(
-        batching.bdim_at_front, size=axis.size, mesh_axis=axis.explicit_mesh_axis
-    )
+    size, mesh_axis = axis.size, axis.explicit_mesh_axis
+    spread = functools.partial(batching.bdim_at_front, size=size, mesh_axis=mesh_axis)
     return _times(*map(spread, args, dims)), 0
 
 

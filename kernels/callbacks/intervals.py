@@ -2,13 +2,15 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.core import ShapedArray
 from jax.extend import core
+from jax.typing import ArrayLike, DTypeLike
 
 from tilemax.kernels.callbacks import graph, lookups
 from tilemax.kernels.callbacks.in_kernel.conversions import KINDS
@@ -21,8 +23,8 @@ class Interval(NamedTuple):
     Those of floats mean something only where they are equal.
     """
 
-    low: Any
-    high: Any
+    low: jax.Array
+    high: jax.Array
 
 
 def bound(
@@ -32,9 +34,9 @@ def bound(
 
     All arrays have this `rank` and broadcast together. None stands for a table, or no bounds.
     """
-    return _Bounder(rank).run(
-        program.jaxpr, [*(index.get(axis) for axis in range(program.rank)), *operands]
-    )
+    args = [*(index.get(axis) for axis in range(program.rank)), *operands]
+    # The results are scalars of dtypes that have bounds.
+    return cast(list[Interval], _Bounder(rank).run(program.jaxpr, args))
 
 
 def over(array: jax.Array, axes: tuple[int, ...]) -> Interval | None:
@@ -45,69 +47,61 @@ def over(array: jax.Array, axes: tuple[int, ...]) -> Interval | None:
         return Interval(array.min(axes), array.max(axes))
     # As floats, -0 would pass for 0, and XLA's reductions may drop NaN.
     bits = lax.bitcast_convert_type(array, f"uint{jax.dtypes.itemsize_bits(array.dtype)}")
-    value, is_constant = (
-        lax.bitcast_convert_type(bits.min(axes), array.dtype),
-        bits.min(axes) == bits.max(axes),
-    )
-    return _where(
-        is_constant, Interval(value, value), Interval(jnp.ones_like(value), jnp.full_like(value, 2))
-    )
+    value = lax.bitcast_convert_type(bits.min(axes), array.dtype)
+    is_constant = bits.min(axes) == bits.max(axes)
+    unequal = Interval(jnp.ones_like(value), jnp.full_like(value, 2))
+    return _where(is_constant, Interval(value, value), unequal)
 
 
 class _Bounder:
     def __init__(self, rank: int) -> None:
         self.rank = rank
 
-    def run(self, jaxpr: Any, args: Sequence[Any]) -> list[Any]:
+    def run(self, jaxpr: core.Jaxpr, args: Sequence[Interval | None]) -> list[Interval | None]:
         known = dict(zip(jaxpr.invars, args, strict=True))
 
-        def read(atom: Any) -> Interval | None:
-            aval = atom.aval
-            if isinstance(atom, core.Literal):
-                return self.between(atom.val, atom.val, aval.dtype) if aval.size == 1 else None
-            return known[atom]
+        def read(atom: core.Var | core.Literal) -> Interval | None:
+            if not isinstance(atom, core.Literal):
+                return known[atom]
+            (aval,) = graph.types(atom)
+            return self.between(atom.val, atom.val, aval.dtype) if aval.size == 1 else None
 
         for eqn in jaxpr.eqns:
-            known.update(
-                zip(eqn.outvars, self.step(eqn, [read(atom) for atom in eqn.invars]), strict=True)
-            )
-        return [read(atom) for atom in jaxpr.outvars]
+            known.update(zip(eqn.outvars, self.step(eqn, [*map(read, eqn.invars)]), strict=True))
+        return [*map(read, jaxpr.outvars)]
 
-    def step(self, eqn: Any, args: Sequence[Any]) -> Sequence[Any]:
-        avals = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
-        unknown: list[Any] = [self.anything(var.aval) for var in eqn.outvars]
-        if lookups.is_lookup(eqn) or any(x is None for x in (*args, *unknown)):
-            return unknown
-        if eqn.primitive.name in graph.RESHAPES:
+    def step(
+        self, eqn: core.JaxprEqn, given: Sequence[Interval | None]
+    ) -> Sequence[Interval | None]:
+        widest = [self.anything(var.aval) for var in eqn.outvars]
+        if lookups.is_lookup(eqn) or any(x is None for x in (*given, *widest)):
+            return widest
+        args, unknown = [*filter(None, given)], [*filter(None, widest)]
+        name, avals = eqn.primitive.name, graph.types(*eqn.invars, *eqn.outvars)
+        if name in graph.RESHAPES:
             return args[:1]
-        if eqn.primitive.name in _RULES and all(aval.dtype.kind in "bi" for aval in avals):
-            (result, sound), (otherwise,) = (
-                _RULES[eqn.primitive.name](*args, dtype=avals[-1].dtype),
-                unknown,
-            )
+        if name in _RULES and all(aval.dtype.kind in "bi" for aval in avals):
+            result, sound = _RULES[name](*args, dtype=avals[-1].dtype)
             if sound is not False:
-                return [_where(sound, result, otherwise)]
+                return [_where(sound, result, unknown[0])]
 
         def exactly(*values: jax.Array) -> list[jax.Array]:
-            results = graph.bind(
-                eqn, [x.reshape(aval.shape) for x, aval in zip(values, avals, strict=False)]
-            )
-            return [jnp.reshape(x, ()) for x in results]
+            shaped = [x.reshape(aval.shape) for x, aval in zip(values, avals, strict=False)]
+            return [jnp.reshape(x, ()) for x in graph.bind(eqn, shaped)]
 
         points = over_axes(exactly, self.rank, [x.low for x in args])
-        all_points = functools.reduce(
-            jnp.logical_and, [x.low == x.high for x in args], jnp.bool_(True)
-        )
+        are_points = [x.low == x.high for x in args]
+        all_points = functools.reduce(jnp.logical_and, are_points, jnp.bool_(True))
         return [
             _where(all_points, Interval(x, x), otherwise)
             for x, otherwise in zip(points, unknown, strict=True)
         ]
 
-    def between(self, low: Any, high: Any, dtype: Any) -> Interval:
+    def between(self, low: ArrayLike, high: ArrayLike, dtype: DTypeLike) -> Interval:
         return Interval(*(jnp.asarray(x, dtype).reshape((1,) * self.rank) for x in (low, high)))
 
-    def anything(self, aval: Any) -> Interval | None:
-        if aval.size != 1 or aval.dtype not in KINDS:
+    def anything(self, aval: jax.core.AbstractValue) -> Interval | None:
+        if not isinstance(aval, ShapedArray) or aval.size != 1 or aval.dtype not in KINDS:
             return None
         if jnp.issubdtype(aval.dtype, jnp.integer):
             return self.between(jnp.iinfo(aval.dtype).min, jnp.iinfo(aval.dtype).max, aval.dtype)
@@ -115,15 +109,13 @@ class _Bounder:
 
 
 # A rule gives an interval, and where it holds.
-_Ruling = tuple[Interval, Any]
+_Ruling = tuple[Interval, jax.Array | bool]
 
 
-def _where(condition: Any, a: Interval, b: Interval) -> Interval:
-    return (
-        a
-        if condition is True
-        else Interval(jnp.where(condition, a.low, b.low), jnp.where(condition, a.high, b.high))
-    )
+def _where(condition: jax.Array | bool, a: Interval, b: Interval) -> Interval:
+    if condition is True:
+        return a
+    return Interval(jnp.where(condition, a.low, b.low), jnp.where(condition, a.high, b.high))
 
 
 def _spanning(values: Sequence[jax.Array]) -> Interval:
@@ -131,12 +123,14 @@ def _spanning(values: Sequence[jax.Array]) -> Interval:
 
 
 def _at_corners(function: Callable[..., jax.Array]) -> Callable[..., _Ruling]:
-    """For arithmetic that is monotonic in each argument unless it overflows, which a float32 estimate detects."""
+    """For arithmetic that is monotonic in each argument unless it overflows.
+
+    A float32 estimate detects that.
+    """
 
     def rule(a: Interval, b: Interval, *, dtype: np.dtype) -> _Ruling:
-        estimate = _spanning(
-            [function(x.astype(jnp.float32), y.astype(jnp.float32)) for x in a for y in b]
-        )
+        corners = [function(x.astype(jnp.float32), y.astype(jnp.float32)) for x in a for y in b]
+        estimate = _spanning(corners)
         fits = jnp.maximum(-estimate.low, estimate.high) < 0.999 * jnp.iinfo(dtype).max
         return _spanning([function(x, y) for x in a for y in b]), fits
 
@@ -155,9 +149,8 @@ def _comparison(function: Callable[..., jax.Array]) -> Callable[..., _Ruling]:
 
 
 def _equal(a: Interval, b: Interval, *, dtype: np.dtype) -> _Ruling:
-    return Interval(
-        (a.low == b.high) & (a.high == b.low), (a.low <= b.high) & (b.low <= a.high)
-    ), True
+    always = (a.low == b.high) & (a.high == b.low)
+    return Interval(always, (a.low <= b.high) & (b.low <= a.high)), True
 
 
 def _not(a: Interval, *, dtype: np.dtype) -> _Ruling:
@@ -184,9 +177,8 @@ def _quotient(a: Interval, b: Interval, *, dtype: np.dtype) -> _Ruling:
 def _remainder(a: Interval, b: Interval, *, dtype: np.dtype) -> _Ruling:
     one_period = (b.low == b.high) & (lax.div(a.low, b.low) == lax.div(a.high, b.low))
     any_period = Interval(jnp.where(a.low < 0, 1 - b.high, 0), b.high - 1)
-    return _where(
-        one_period, Interval(lax.rem(a.low, b.low), lax.rem(a.high, b.low)), any_period
-    ), b.low > 0
+    within = Interval(lax.rem(a.low, b.low), lax.rem(a.high, b.low))
+    return _where(one_period, within, any_period), b.low > 0
 
 
 def _shift(a: Interval, bits: Interval, *, dtype: np.dtype) -> _Ruling:
@@ -201,9 +193,8 @@ def _select(which: Interval, *cases: Interval, dtype: np.dtype) -> _Ruling:
 
 
 def _convert(a: Interval, *, dtype: np.dtype) -> _Ruling:
-    return Interval(a.low.astype(dtype), a.high.astype(dtype)), bool(
-        np.can_cast(a.low.dtype, dtype)
-    )
+    is_exact = bool(np.can_cast(a.low.dtype, dtype))
+    return Interval(a.low.astype(dtype), a.high.astype(dtype)), is_exact
 
 
 _RULES: dict[str, Callable[..., _Ruling]] = {

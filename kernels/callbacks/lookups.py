@@ -3,11 +3,11 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend import core
 
 from tilemax.kernels.callbacks import graph
 from tilemax.kernels.callbacks.graph import Node
@@ -21,7 +21,7 @@ def tilemax_lookup(table: jax.Array, index: jax.Array) -> jax.Array:
     return lax.dynamic_index_in_dim(table, index, keepdims=False, allow_negative_indices=False)
 
 
-def is_lookup(eqn: Any) -> bool:
+def is_lookup(eqn: core.JaxprEqn) -> bool:
     return eqn.primitive.name == "jit" and eqn.params["name"] == "tilemax_lookup"
 
 
@@ -32,7 +32,7 @@ class Term:
     index: Node
     table_axis: int
     last: int
-    fill: Any = None
+    fill: float | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,20 +64,17 @@ class View:
 
 
 def view_of(node: Node, is_table: Callable[[Node], bool]) -> View | None:
-    """Describes `node` as a window on the nearest array that `is_table`, if it was made by indexing alone."""
+    """`node` as a window on the nearest array that `is_table`, if indexing alone made it."""
     if node.name not in (*graph.RESHAPES, "dynamic_slice", "slice", "gather"):
         return None
     source = node.inputs[0]
-    parent = (
-        View(source, tuple(_long(source.aval.shape)))
-        if is_table(source)
-        else view_of(source, is_table)
-    )
+    whole = View(source, tuple(_long(source.aval.shape)))
+    parent = whole if is_table(source) else view_of(source, is_table)
     if parent is None:
         return None
     if node.name in graph.RESHAPES:
         unchanged = list(_long(node.aval.shape).values()) == list(_long(source.aval.shape).values())
-        transposes = node.name == "reshape" and node.eqn.params["dimensions"] is not None
+        transposes = node.name == "reshape" and node.equation.params["dimensions"] is not None
         return parent if unchanged and not transposes else None
     if (window := _window(node)) is None:
         return None
@@ -86,7 +83,7 @@ def view_of(node: Node, is_table: Callable[[Node], bool]) -> View | None:
     offset, terms = parent.offset, list(parent.terms)
     for dim, start in starts.items():
         if dim not in table_axis:
-            if fill is not None:
+            if fill is not None and isinstance(start, Node):
                 terms.append(Term(start, 0, 0, fill))
         elif isinstance(start, int):
             offset += start * parent.stride(table_axis[dim])
@@ -99,24 +96,18 @@ def _long(shape: Sequence[int]) -> dict[int, int]:
     return {dim: size for dim, size in enumerate(shape) if size != 1}
 
 
-def _window(node: Node) -> tuple[dict[int, Any], Sequence[int], Any] | None:
-    """Where a slicing operation starts on each axis, how far it goes, and what it gives out of bounds."""
-    params = node.eqn.params
+def _window(node: Node) -> tuple[dict[int, Node | int], Sequence[int], float | None] | None:
+    """Where a slice starts on each axis, how far it goes, and what it gives out of bounds."""
+    params = node.equation.params
     if node.name == "dynamic_slice":
         return dict(enumerate(node.inputs[1:])), params["slice_sizes"], None
     if node.name == "slice":
         contiguous = set(params["strides"] or [1]) == {1}
-        return (
-            (dict(enumerate(params["start_indices"])), node.aval.shape, None)
-            if contiguous
-            else None
-        )
+        starts = dict(enumerate(params["start_indices"]))
+        return (starts, node.aval.shape, None) if contiguous else None
     numbers, indices = params["dimension_numbers"], graph.components(node.inputs[1])
-    if (
-        indices is None
-        or len(indices) != len(numbers.start_index_map)
-        or numbers.operand_batching_dims
-    ):
+    is_batched = numbers.operand_batching_dims
+    if indices is None or len(indices) != len(numbers.start_index_map) or is_batched:
         return None
     fill = params["fill_value"] if params["mode"] == lax.GatherScatterMode.FILL_OR_DROP else None
     return dict(zip(numbers.start_index_map, indices, strict=True)), params["slice_sizes"], fill

@@ -6,7 +6,6 @@ becomes an axis of an operand, which is then sharded as the problem is.
 
 import math
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,29 +21,22 @@ def lookups_on_a_mesh(roots: Sequence[Node], elements: Collection[Node]) -> list
     constants: set[Node] = set()
     found = []
     for node in graph.in_order(roots):
-        if not (node.per_element or node.axes or node in elements) and constants.issuperset(
-            node.inputs
-        ):
+        varies = node.per_element or node.axes or node in elements
+        if not varies and constants.issuperset(node.inputs):
             constants.add(node)
-        elif (
-            node.name == "dynamic_slice"
-            and node.inputs[0] in constants
-            and _on_a_mesh(source := node.inputs[0])
-        ):
-            node.inputs = Node(source.aval, array=_value(source)), *node.inputs[1:]
-            found.append(node)
+        elif node.name == "dynamic_slice":
+            source, *starts = node.inputs
+            if source in constants and sharding.has_devices(source.aval.sharding.mesh):
+                node.inputs = Node(source.aval, array=_value(source)), *starts
+                found.append(node)
     return found
 
 
-def _on_a_mesh(node: Node) -> bool:
-    return sharding.has_devices(node.aval.sharding.mesh)
-
-
-def _value(constant: Node) -> Any:
-    known: dict[Node, Any] = {}
+def _value(constant: Node) -> jax.Array:
+    known: dict[Node, jax.Array] = {}
     for node in graph.in_order([constant]):
         if node.eqn is None:
-            known[node] = node.array if node.literal is None else node.literal
+            known[node] = node.constant
         else:
             known[node] = graph.bind(node.eqn, [known[x] for x in node.inputs])[node.position]
     return known[constant]
@@ -70,7 +62,7 @@ def peel(
         return None
     peeled = [dims[axis] for axis in sorted(dims)]
     rest = tuple(1 if dim in peeled else size for dim, size in enumerate(shape))
-    array = jnp.moveaxis(sharding.whole(source.array, but=peeled), peeled, range(len(peeled)))
+    array = jnp.moveaxis(sharding.whole(source.held, but=peeled), peeled, range(len(peeled)))
     array = array.reshape(*array.shape[: len(peeled)], *[math.prod(rest)] * (math.prod(rest) > 1))
     array = jnp.expand_dims(array, [axis for axis in range(len(sizes)) if axis not in dims])
     part = Node(jax.core.ShapedArray(rest, source.aval.dtype), frozenset(dims), array=array)
@@ -82,10 +74,12 @@ def peel(
 def refuse_parts(roots: Sequence[Node], name: str) -> None:
     """Indexing clamps, so one device's part of an array would pass for the whole of it."""
     for node in graph.in_order(roots):
-        if node.name == "dynamic_slice":
-            for size, start in zip(node.inputs[0].aval.shape, node.inputs[1:], strict=True):
-                if (extent := start.uncast.extent) and size == start.uncast.array.size:
-                    raise ValueError(
-                        f"{name} indexes an array of shape {node.inputs[0].aval.shape} along the whole sequence of "
-                        f"{extent}: give it the whole array, not one device's part"
-                    )
+        if node.name != "dynamic_slice":
+            continue
+        shape = node.inputs[0].aval.shape
+        for size, start in zip(shape, node.inputs[1:], strict=True):
+            if (extent := start.uncast.extent) and size == start.uncast.held.size:
+                raise ValueError(
+                    f"{name} indexes an array of shape {shape} along the whole sequence of "
+                    f"{extent}: give it the whole array, not one device's part"
+                )

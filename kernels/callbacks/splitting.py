@@ -1,11 +1,13 @@
 """Splits a callback into operands that XLA computes and a program that runs on each element."""
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import cast
 
 import jax
 import jax.numpy as jnp
+from jax.core import ShapedArray
 from jax.extend import source_info_util
+from jax.typing import ArrayLike, DTypeLike
 
 from tilemax.kernels.callbacks import diagonals, graph, guards, lookups, shards, unrolling
 from tilemax.kernels.callbacks.graph import Node
@@ -14,29 +16,16 @@ from tilemax.kernels.transforms import meshless, sharding
 from tilemax.kernels.transforms.settings import relaxed_promotion
 
 # A kernel does these as exactly as XLA, and for less than a load costs.
-_CHEAP = frozenset(
-    {
-        "add",
-        "sub",
-        "mul",
-        "neg",
-        "abs",
-        "sign",
-        "min",
-        "max",
-        "clamp",
-        "select_n",
-        "convert_element_type",
-        "pvary",
-    }
-    | {"eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor", "not"}
-    | {"shift_left", "shift_right_logical", "shift_right_arithmetic", "tilemax_multiply_high"}
-)
+_CHEAP_NAMES = """
+    abs add and clamp convert_element_type eq ge gt le lt max min mul ne neg not or pvary select_n
+    shift_left shift_right_arithmetic shift_right_logical sign sub tilemax_multiply_high xor
+"""
+_CHEAP = frozenset(_CHEAP_NAMES.split())
 
 
 def split(
-    fn: Callable[..., Any],
-    value_dtypes: Sequence[Any],
+    fn: Callable[..., object],
+    value_dtypes: Sequence[DTypeLike],
     sizes: Sequence[int],
     *,
     arrays: Sequence[jax.Array] = (),
@@ -46,7 +35,7 @@ def split(
     tables: bool = True,
     name: str = "the callback",
 ) -> tuple[Program, list[jax.Array]]:
-    """Traces `fn(*values, index, *elements)` on scalars, for a problem whose axes have these `sizes`.
+    """Traces `fn(*values, index, *elements)` on scalars, for a problem with axes of these `sizes`.
 
     `index` is a tuple with an int32 per axis. `elements` are those of `arrays`, which have the
     problem's rank and may be broadcast. `fn` returns a scalar or a tuple of them. The first arrays
@@ -60,20 +49,18 @@ def split(
     Returns the program and its operands. Those have the problem's rank, with size 1 where they do
     not vary, and tables have one more axis.
     """
-    values = [Node(jax.core.ShapedArray((), dtype), per_element=True) for dtype in value_dtypes]
-    indices = [
-        Node(jax.core.ShapedArray((), jnp.int32), frozenset({i}), index=i)
-        for i in range(len(sizes))
-    ]
+    values = [Node(ShapedArray((), dtype), per_element=True) for dtype in value_dtypes]
+    index_type = ShapedArray((), jnp.int32)
+    indices = [Node(index_type, frozenset({i}), index=i) for i in range(len(sizes))]
     elements = [Node(sharding.scalar_like(x), _varying_axes(x), array=x) for x in arrays]
     for node, extent in zip(elements, extents, strict=False):
         node.extent = extent
-    jaxpr = jax.make_jaxpr(lambda values, index, elements: fn(*values, index, *elements))(
-        *(tuple(node.aval for node in nodes) for nodes in (values, indices, elements))
-    )
+    types = [tuple(node.aval for node in nodes) for nodes in (values, indices, elements)]
+    jaxpr = jax.make_jaxpr(lambda values, index, elements: fn(*values, index, *elements))(*types)
     if shapes := [aval.shape for aval in jaxpr.out_avals if aval.shape]:
         raise ValueError(
-            f"{name} must be elementwise, giving a scalar for scalar arguments, but gave shape {shapes[0]}"
+            f"{name} must be elementwise, giving a scalar for scalar arguments, "
+            f"but gave shape {shapes[0]}"
         )
     roots = graph.build(jaxpr, [*values, *indices, *elements])
     shards.refuse_parts(roots, name)
@@ -102,14 +89,10 @@ class _Splitter:
         for node in shards.lookups_on_a_mesh(roots, elements):
             if self.as_is(node) is None and (part := shards.peel(node, sizes, self.may_vary)):
                 self.elements.add(part)
-        if (
-            tables
-            and len(self.rows) == len(self.columns) == 1
-            and self.rows | self.columns <= native
-        ):
-            self.diagonal = diagonals.on_diagonals(
-                graph.in_order(roots), sizes, *self.rows, *self.columns
-            )
+        is_a_matrix = len(self.rows) == len(self.columns) == 1
+        if tables and is_a_matrix and self.rows | self.columns <= native:
+            nodes = graph.in_order(roots)
+            self.diagonal = diagonals.on_diagonals(nodes, sizes, *self.rows, *self.columns)
         self.roots = unrolling.unrolled(roots, self.is_operand, self.is_table)
 
     def two_sided(self, node: Node) -> bool:
@@ -117,9 +100,8 @@ class _Splitter:
 
     def may_vary(self, axes: Collection[int]) -> bool:
         """Whether a table may differ along these axes, and be sharded along them."""
-        return self.native.isdisjoint(axes) and (
-            self.rows.isdisjoint(axes) or self.columns.isdisjoint(axes)
-        )
+        is_one_sided = self.rows.isdisjoint(axes) or self.columns.isdisjoint(axes)
+        return is_one_sided and self.native.isdisjoint(axes)
 
     def is_table(self, node: Node) -> bool:
         return not (node.per_element or self.two_sided(node))
@@ -129,10 +111,8 @@ class _Splitter:
             return False
         if node.eqn is None:
             return True
-        cheap = node.name in _CHEAP or (
-            node.name in ("div", "rem") and node.aval.dtype.kind in "iu"
-        )
-        if cheap and node.is_scalar:
+        divides_integers = node.name in ("div", "rem") and node.aval.dtype.kind in "iu"
+        if (node.name in _CHEAP or divides_integers) and node.is_scalar:
             return False
         if not self.two_sided(node):
             return True
@@ -141,12 +121,12 @@ class _Splitter:
         view = lookups.view_of(node, self.is_table)
         if view is None and node.name in graph.RESHAPES:
             return False
-        return node in self.diagonal or (
-            view is not None and (not self.tables or self.as_is(node) is not None)
-        )
+        if node in self.diagonal:
+            return True
+        return view is not None and (not self.tables or self.as_is(node) is not None)
 
     def as_is(self, node: Node) -> jax.Array | None:
-        """If `node` is `array[ix.a, ix.b, ...]` over the whole of a captured array, that array, with our axes."""
+        """If `node` is `array[ix.a, ix.b, ...]` over a whole captured array: that, on our axes."""
         view = lookups.view_of(node, lambda source: source.eqn is None and source.array is not None)
         if view is None or not node.is_scalar or view.offset or view.table in self.elements:
             return None
@@ -160,7 +140,7 @@ class _Splitter:
         ]
         if not len(set(axes)) == len(long) == len(view.terms):
             return None
-        array = jnp.reshape(view.table.array, [shape[dim] for dim in long])
+        array = jnp.reshape(view.table.held, [shape[dim] for dim in long])
         array = jnp.transpose(array, sorted(range(len(axes)), key=axes.__getitem__))
         return jnp.expand_dims(array, [axis for axis in range(len(self.sizes)) if axis not in axes])
 
@@ -175,11 +155,9 @@ class _Splitter:
             return node in hoisted and node.aval.size < lookups.TABLE_LIMIT
 
         def program(
-            values: Sequence[Any], index: Sequence[Any], given: Sequence[Any]
+            values: list[jax.Array], index: list[jax.Array], given: list[jax.Array]
         ) -> list[jax.Array]:
-            known: dict[Node, Any] = dict(
-                zip([*value_nodes, *indices], [*values, *index], strict=True)
-            )
+            known = dict(zip([*value_nodes, *indices], [*values, *index], strict=True))
             flat = dict(zip(hoisted, given, strict=True))
             for node in nodes:
                 with source_info_util.user_context(node.source and node.source.traceback):
@@ -194,9 +172,8 @@ class _Splitter:
 
         rank = len(self.sizes)
         element_types = [jax.ShapeDtypeStruct(x.shape[rank:], x.dtype) for x in operands]
-        traced, used = Program.trace(
-            program, [meshless.type_of(x.aval) for x in value_nodes], rank, element_types
-        )
+        value_types = [meshless.type_of(x.aval) for x in value_nodes]
+        traced, used = Program.trace(program, value_types, rank, element_types)
         return traced, [x for x, keep in zip(operands, used, strict=True) if keep]
 
     def along_diagonal(self, node: Node) -> bool:
@@ -212,43 +189,31 @@ class _Splitter:
 
     def widened(self, operand: jax.Array) -> jax.Array:
         """Many elements add to each entry of a table's cotangent, which 16 bits could not hold."""
-        narrow_table = operand.ndim > len(self.sizes) and operand.dtype in (
-            jnp.bfloat16,
-            jnp.float16,
-        )
-        return operand.astype(jnp.float32) if narrow_table else operand
+        is_table = operand.ndim > len(self.sizes)
+        is_narrow = operand.dtype in (jnp.bfloat16, jnp.float16)
+        return operand.astype(jnp.float32) if is_table and is_narrow else operand
 
     def compute(self, node: Node) -> jax.Array:
         """The operand for a node."""
         rank = len(self.sizes)
         if node in self.elements:
-            return node.array
+            return node.held
         if (array := self.as_is(node)) is not None:
             return array
-        nodes = graph.in_order(
-            [node], stop=lambda x: x in self.elements or self.as_is(x) is not None
-        )
-        sources = {
-            x: array
-            for x in nodes
-            if (array := self.source(x, self.along_diagonal(node))) is not None
-        }
+        nodes = graph.in_order([node], lambda x: x in self.elements or self.as_is(x) is not None)
+        diagonal = self.along_diagonal(node)
+        sources = {x: array for x in nodes if (array := self.source(x, diagonal)) is not None}
 
         def element(*given: jax.Array) -> jax.Array:
-            known = {
-                x: jnp.reshape(value, x.aval.shape) for x, value in zip(sources, given, strict=True)
-            }
+            pairs = zip(sources, given, strict=True)
+            known = {x: jnp.reshape(value, x.aval.shape) for x, value in pairs}
             for x in nodes:
                 if x not in known:
                     known[x] = _evaluate(x, known, guards.bind)
             return jnp.reshape(known[node], () if node.is_scalar else -1)
 
         result = over_axes(element, rank, sharding.shard_alike(list(sources.values()), rank))
-        return (
-            jnp.swapaxes(result[..., None], max(self.rows), -1)
-            if self.along_diagonal(node)
-            else result
-        )
+        return jnp.swapaxes(result[..., None], max(self.rows), -1) if diagonal else result
 
     def source(self, node: Node, diagonal: bool) -> jax.Array | None:
         """The array whose elements a node takes.
@@ -265,11 +230,13 @@ class _Splitter:
         return jnp.expand_dims(index, [other for other in range(len(self.sizes)) if other != axis])
 
 
-def _evaluate(node: Node, known: dict[Node, Any], bind: Callable[..., Sequence[Any]]) -> Any:
+def _evaluate(
+    node: Node, known: dict[Node, jax.Array], bind: Callable[..., Sequence[ArrayLike]]
+) -> jax.Array:
     if node.eqn is None:
-        return node.array if node.literal is None else node.literal
+        return node.constant
     args = [known[arg] for arg in node.inputs]
     # Mapped over indices it is a gather, which takes no sharded operand.
     if node.name == "dynamic_slice":
         args[0] = sharding.whole(args[0])
-    return bind(node.eqn, args)[node.position]
+    return cast(jax.Array, bind(node.eqn, args)[node.position])

@@ -1,4 +1,4 @@
-"""Rewrites a callback's short loops and small vectors as operations on scalars, which a kernel can run."""
+"""Rewrites a callback's short loops and small vectors as scalar code, which a kernel can run."""
 
 import functools
 import math
@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.core import ShapedArray
 from jax.extend import core
 
 from tilemax.kernels.callbacks import graph, lookups
@@ -16,14 +17,14 @@ from tilemax.kernels.callbacks.graph import Node
 Array = jax.Array
 # The most elements of a vector, and steps of a loop. Each becomes code for each element of a tile.
 LIMIT = 64
-_FOLDS = {
-    **{
-        "reduce_sum": jnp.add,
-        "reduce_prod": jnp.multiply,
-        "reduce_max": jnp.maximum,
-        "reduce_min": jnp.minimum,
-    },
-    **{"reduce_and": jnp.bitwise_and, "reduce_or": jnp.bitwise_or, "reduce_xor": jnp.bitwise_xor},
+_FOLDS: dict[str, Callable[[Array, Array], Array]] = {
+    "reduce_and": jnp.bitwise_and,
+    "reduce_max": jnp.maximum,
+    "reduce_min": jnp.minimum,
+    "reduce_or": jnp.bitwise_or,
+    "reduce_prod": jnp.multiply,
+    "reduce_sum": jnp.add,
+    "reduce_xor": jnp.bitwise_xor,
 }
 
 
@@ -65,12 +66,11 @@ def _body(eqn: core.JaxprEqn) -> Callable[..., Sequence[Array]] | None:
 
 def _each_step(scan: core.JaxprEqn, *args: Array) -> list[Array]:
     body, length = scan.params["jaxpr"], scan.params["length"]
-    carried = sum(
-        x.ndim == y.ndim for x, y in zip(graph.types(*scan.outvars), body.out_avals, strict=True)
-    )
-    whole = sum(
-        x.ndim == y.ndim for x, y in zip(graph.types(*scan.invars), body.in_avals, strict=True)
-    )
+
+    def unstacked(outer: Sequence[core.Var | core.Literal], inner: Sequence[ShapedArray]) -> int:
+        return sum(x.ndim == y.ndim for x, y in zip(graph.types(*outer), inner, strict=True))
+
+    carried, whole = unstacked(scan.outvars, body.out_avals), unstacked(scan.invars, body.in_avals)
     constants, carry, stacked = args[: whole - carried], args[whole - carried : whole], {}
     for step in range(length)[:: -1 if scan.params["reverse"] else 1]:
         results = core.jaxpr_as_fun(body)(*constants, *carry, *(x[step] for x in args[whole:]))
@@ -79,12 +79,11 @@ def _each_step(scan: core.JaxprEqn, *args: Array) -> list[Array]:
 
 
 def _from_vectors(scalar: Node, is_table: Callable[[Node], bool]) -> Node | None:
-    """The same value from scalars alone, if it is made from small vectors by operations that have a rule."""
+    """The same value from scalars alone, if operations with a rule make it from small vectors."""
 
     def is_leaf(node: Node) -> bool:
-        is_spread = (
-            node.name == "broadcast_in_dim" and node.inputs[0].aval.size < node.aval.size <= LIMIT
-        )
+        is_broadcast = node.name == "broadcast_in_dim"
+        is_spread = is_broadcast and node.inputs[0].aval.size < node.aval.size <= LIMIT
         is_read = is_table(node) or lookups.view_of(node, is_table) is not None
         return (node.is_scalar and node is not scalar) or (is_read and not is_spread)
 
@@ -92,18 +91,15 @@ def _from_vectors(scalar: Node, is_table: Callable[[Node], bool]) -> Node | None
         return None
     nodes = graph.in_order([scalar], stop=is_leaf)
     leaves = [*filter(is_leaf, nodes)]
-    if not all(
-        0 < node.aval.size <= LIMIT and (node in leaves or has_rule(node.eqn)) for node in nodes
-    ):
+    if not all(0 < x.aval.size <= LIMIT and (x in leaves or has_rule(x.equation)) for x in nodes):
         return None
 
     def compute(*arrays: Array) -> list[Array]:
         known = dict(zip(leaves, map(_elements, arrays), strict=True))
         for node in nodes:
             if node not in known:
-                known[node] = _on_elements(node, *(known[x] for x in node.inputs)).reshape(
-                    node.aval.shape
-                )
+                elements = _on_elements(node, *(known[x] for x in node.inputs))
+                known[node] = elements.reshape(node.aval.shape)
         return [known[scalar].item().reshape(scalar.aval.shape)]
 
     return graph.apply(compute, leaves, scalar.source)[0]
@@ -111,12 +107,7 @@ def _from_vectors(scalar: Node, is_table: Callable[[Node], bool]) -> Node | None
 
 def has_rule(eqn: core.JaxprEqn) -> bool:
     name = eqn.primitive.name
-    return (
-        name in graph.ELEMENTWISE
-        or name in _FOLDS
-        or name in _MOVES
-        or name in ("argmax", "argmin", "dot_general")
-    )
+    return name in {*graph.ELEMENTWISE, *_FOLDS, *_MOVES, "argmax", "argmin", "dot_general"}
 
 
 def _objects(scalars: Sequence[Array], shape: tuple[int, ...]) -> np.ndarray:
@@ -133,28 +124,21 @@ def _elements(array: Array) -> np.ndarray:
 
 
 def _on_elements(node: Node, *args: np.ndarray) -> np.ndarray:
-    name, params, shape, dtype = (
-        node.eqn.primitive.name,
-        node.eqn.params,
-        node.aval.shape,
-        node.aval.dtype,
-    )
+    eqn, shape, dtype = node.equation, node.aval.shape, node.aval.dtype
+    name, params = eqn.primitive.name, eqn.params
     if name in _MOVES:
         return _MOVES[name](node, *args, **params)
     if name == "dot_general":
-        return _objects(
-            [_dot(a, b, dtype) for a, b in _paired(args[0], args[1], *params["dimension_numbers"])],
-            shape,
-        )
+        pairs = _paired(args[0], args[1], *params["dimension_numbers"])
+        return _objects([_dot(a, b, dtype) for a, b in pairs], shape)
     if name in graph.ELEMENTWISE:
         each = zip(*(np.broadcast_to(x, shape).flat for x in args), strict=True)
         # Its parameters may hold a sharding of the vector's rank.
         if name == "convert_element_type":
             return _objects([x.astype(dtype) for (x,) in each], shape)
-        return _objects([graph.bind(node.eqn, scalars)[0] for scalars in each], shape)
-    rows = np.moveaxis(args[0], params["axes"], range(-len(params["axes"]), 0)).reshape(
-        math.prod(shape), -1
-    )
+        return _objects([graph.bind(eqn, scalars)[0] for scalars in each], shape)
+    moved = np.moveaxis(args[0], params["axes"], range(-len(params["axes"]), 0))
+    rows = moved.reshape(math.prod(shape), -1)
     return _objects([_fold(name, [*row]).astype(dtype) for row in rows], shape)
 
 
@@ -166,10 +150,10 @@ def _fold(name: str, row: Sequence[Array]) -> Array:
     if name in _FOLDS:
         return functools.reduce(_FOLDS[name], row)
     best = functools.reduce(jnp.maximum if name == "argmax" else jnp.minimum, row)
-    places = reversed([*enumerate(row)])
-    return functools.reduce(
-        lambda rest, x: jnp.where((x[1] == best) | (x[1] != x[1]), x[0], rest), places, jnp.int32(0)
-    )
+    first = jnp.int32(0)
+    for place, x in reversed([*enumerate(row)]):
+        first = jnp.where((x == best) | (x != x), place, first)
+    return first
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -184,9 +168,8 @@ def _extreme_jvp(
 ) -> tuple[Array, Array]:
     best = _extreme(pick, *row)
     ties = [(x == best).astype(best.dtype) for x in row]
-    return best, functools.reduce(jnp.add, map(jnp.multiply, tangents, ties)) / functools.reduce(
-        jnp.add, ties
-    )
+    total = functools.reduce(jnp.add, map(jnp.multiply, tangents, ties))
+    return best, total / functools.reduce(jnp.add, ties)
 
 
 def _paired(
@@ -200,23 +183,17 @@ def _paired(
     def matrices(x: np.ndarray, side: int) -> np.ndarray:
         free = [axis for axis in range(x.ndim) if axis not in (*batch[side], *contracted[side])]
         groups = batch[side], free, contracted[side]
-        return x.transpose([i for group in groups for i in group]).reshape(
-            [math.prod(x.shape[i] for i in group) for group in groups]
-        )
+        sizes = [math.prod(x.shape[i] for i in group) for group in groups]
+        return x.transpose([i for group in groups for i in group]).reshape(sizes)
 
-    return [
-        (x, y)
-        for left, right in zip(matrices(a, 0), matrices(b, 1), strict=True)
-        for x in left
-        for y in right
-    ]
+    batches = zip(matrices(a, 0), matrices(b, 1), strict=True)
+    return [(x, y) for left, right in batches for x in left for y in right]
 
 
 def _dot(a: np.ndarray, b: np.ndarray, dtype: np.dtype) -> Array:
     wide = jnp.promote_types(dtype, jnp.float32) if jnp.issubdtype(dtype, jnp.floating) else dtype
-    return functools.reduce(
-        jnp.add, (x.astype(wide) * y.astype(wide) for x, y in zip(a, b, strict=True))
-    ).astype(dtype)
+    products = (x.astype(wide) * y.astype(wide) for x, y in zip(a, b, strict=True))
+    return functools.reduce(jnp.add, products).astype(dtype)
 
 
 def _spread(

@@ -22,9 +22,8 @@ def opaque[**Parameters, Results](
             try:
                 return jax.tree.map(jax.lax.copy_p.bind, results)
             except FloatingPointError as error:
-                raise FloatingPointError(
-                    f"invalid value (nan or inf) in the result of {fn.__name__}"
-                ) from error
+                message = f"invalid value (nan or inf) in the result of {fn.__name__}"
+                raise FloatingPointError(message) from error
         return results
 
     return call

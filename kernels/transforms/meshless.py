@@ -5,12 +5,13 @@ other meshes or none.
 """
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
+from jax.core import ShapedArray
 from jax.extend import core, linear_util
+from jax.typing import ArrayLike
 
 from tilemax.kernels.transforms import sharding
 
@@ -19,28 +20,29 @@ _CASTS = frozenset({"pvary", "reshard", "sharding_constraint"})
 _THUNKS = frozenset({"jvp_jaxpr_fun", "fwd_jaxpr_thunk"})
 
 
-def type_of(aval: Any) -> jax.ShapeDtypeStruct:
+def type_of(aval: ShapedArray) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
 
 
-def value(x: Any) -> Any:
+def value(x: ArrayLike) -> ArrayLike:
     """Even a literal remembers its mesh."""
     aval = jax.typeof(x)
-    return (
-        x
-        if isinstance(x, jax.core.Tracer) or aval.sharding.mesh.empty
-        else np.asarray(x, aval.dtype)
-    )
+    if isinstance(x, jax.core.Tracer) or aval.sharding.mesh.empty:
+        return x
+    return np.asarray(x, aval.dtype)
 
 
-def bind(eqn: Any, args: Sequence[Any]) -> Sequence[Any]:
+def types(*atoms: core.Var | core.Literal) -> list[ShapedArray]:
+    """Of those that are arrays."""
+    return sharding.shaped(atom.aval for atom in atoms)
+
+
+def bind(eqn: core.JaxprEqn, args: Sequence[ArrayLike]) -> Sequence[ArrayLike]:
     """An equation's results, for arguments that have no mesh."""
     params, args = eqn.params, [*map(value, args)]
     if eqn.primitive.name in _CASTS:
         return args
-    if avals := [
-        atom.aval for atom in (*eqn.invars, *eqn.outvars) if not atom.aval.sharding.mesh.empty
-    ]:
+    if avals := [x for x in types(*eqn.invars, *eqn.outvars) if not x.sharding.mesh.empty]:
         if eqn.primitive.name == "jit":
             return _evaluate(params["jaxpr"], params["jaxpr"].consts, *args)
         params = {
@@ -53,26 +55,23 @@ def bind(eqn: Any, args: Sequence[Any]) -> Sequence[Any]:
     return results if eqn.primitive.multiple_results else [results]
 
 
-def _evaluate(jaxpr: Any, consts: Sequence[Any], *args: Any) -> list[Any]:
+def _evaluate(jaxpr: core.Jaxpr, consts: Sequence[ArrayLike], *args: ArrayLike) -> list[ArrayLike]:
     known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
 
-    def read(atoms: Sequence[Any]) -> list[Any]:
-        return [
-            value(atom.val) if isinstance(atom, core.Literal) else known[atom] for atom in atoms
-        ]
+    def read(atoms: Sequence[core.Var | core.Literal]) -> list[ArrayLike]:
+        return [value(x.val) if isinstance(x, core.Literal) else known[x] for x in atoms]
 
     for eqn in jaxpr.eqns:
         known.update(zip(eqn.outvars, bind(eqn, read(eqn.invars)), strict=True))
     return read(jaxpr.outvars)
 
 
-def _retraced(jaxpr: Any, consts: Sequence[Any]) -> Any:
-    return jax.make_jaxpr(functools.partial(_evaluate, jaxpr, consts))(
-        *(type_of(x.aval) for x in jaxpr.invars)
-    )
+def _retraced(jaxpr: core.Jaxpr, consts: Sequence[ArrayLike]) -> core.Jaxpr:
+    replay = functools.partial(_evaluate, jaxpr, consts)
+    return jax.make_jaxpr(replay)(*map(type_of, types(*jaxpr.invars)))
 
 
-def _parameter(x: Any) -> Any:
+def _parameter(x: object) -> object:
     if isinstance(x, core.Jaxpr):
         return _retraced(x, x.consts)
     if type(x) is tuple:
@@ -80,13 +79,13 @@ def _parameter(x: Any) -> Any:
     return None if isinstance(x, jax.NamedSharding) else x
 
 
-def _thunk(thunk: Any, avals: Sequence[Any]) -> Any:
+def _thunk(thunk: linear_util.WrappedFun, avals: Sequence[ShapedArray]) -> linear_util.WrappedFun:
     from tilemax.kernels.jax_internals import meshes
 
     mesh, varies = avals[0].sharding.mesh, not all(aval.manual_axis_type.empty for aval in avals)
     manual = [(axis, mesh.shape[axis]) for axis in mesh.manual_axes]
 
-    def meshless(*flags: Any) -> Any:
+    def meshless(*flags: bool) -> tuple[object, ...]:
         with sharding.on_one_device():
             # The rule is traced only now, but on the types that the function was.
             with (
@@ -102,7 +101,7 @@ def _thunk(thunk: Any, avals: Sequence[Any]) -> Any:
 
 
 @linear_util.transformation2
-def _without_type_checks(bwd: Any, *args: Any) -> Any:
+def _without_type_checks[Result](bwd: Callable[..., Result], *args: object) -> Result:
     """A custom VJP compares its results with the types that it first saw."""
     from tilemax.kernels.jax_internals import meshes
 

@@ -12,20 +12,26 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Literal, cast
 
 import jax
 import jax.numpy as jnp
+from jax.core import ShapedArray
 from jax.extend import core
+from jax.extend.mlir import ir
 from jax.interpreters import ad, batching, mlir
 
 from tilemax.kernels.dispatch.backends import Choice, NoKernelError, warn_once
 from tilemax.kernels.transforms import sharding, unchecked
 from tilemax.kernels.transforms.debugging import opaque
 from tilemax.kernels.transforms.settings import Settings, relaxed_promotion
-from tilemax.kernels.transforms.sharding import Axes, Split
+from tilemax.kernels.transforms.sharding import Axes, MappedAxis, Split
+from tilemax.kernels.transforms.unchecked import Tangent
 
 Arrays = tuple[jax.Array, ...]
+_Avals = tuple[ShapedArray, ...]
+# What a batching rule gives: the results, and where each has its mapped axis.
+_Batched = tuple[Sequence[jax.Array], Sequence[int | None]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +56,10 @@ class Signature:
     unused_inputs: frozenset[int] = frozenset()
     unused_results: frozenset[int] = frozenset()
 
+    @property
+    def every(self) -> tuple[Axes, ...]:
+        return self.inputs + self.results + self.extras
+
 
 @dataclasses.dataclass(frozen=True)
 class Operation(abc.ABC):
@@ -73,7 +83,7 @@ class Operation(abc.ABC):
         self,
         inputs: Arrays,
         outputs: Arrays,
-        cotangents: Sequence[Any],
+        cotangents: Sequence[jax.Array | None],
         wanted: tuple[int, ...],
         split: Split,
     ) -> Arrays:
@@ -125,20 +135,14 @@ class _Call:
     def saved(self) -> list[int]:
         """Which of the inputs, results and extras a derivative needs."""
         signature = self.operation.signature
-        unused = signature.unused_inputs | {
-            len(signature.inputs) + i for i in signature.unused_results
-        }
-        return [
-            i
-            for i in range(len(signature.inputs + signature.results + signature.extras))
-            if i not in unused
-        ]
+        first_result = len(signature.inputs)
+        unused = signature.unused_inputs | {first_result + i for i in signature.unused_results}
+        return [i for i in range(len(signature.every)) if i not in unused]
 
     @property
     def layout(self) -> sharding.Layout:
         signature = self.operation.signature
         inputs, results = signature.inputs, signature.results
-        every = inputs + results + signature.extras
         if self.kind == "forward":
             sources, outputs = list(range(len(inputs))), results + signature.extras * self.extras
         elif self.kind == "tangents":
@@ -147,6 +151,7 @@ class _Call:
             sources = [*self.saved, *(len(inputs) + i for i in self.given)]
             outputs = tuple(inputs[i] for i in self.wanted)
         full = [not signature.full <= i < len(inputs) for i in sources]
+        decides = [full[n] or i in signature.deciding for n, i in enumerate(sources)]
         # A broadcast input's cotangent is laid out as that input, and summed over the shards that
         # share it.
         mirrors = [
@@ -154,30 +159,21 @@ class _Call:
             for i in self.wanted
         ]
         return sharding.Layout(
-            inputs=tuple(every[i] for i in sources),
+            inputs=tuple(signature.every[i] for i in sources),
             outputs=outputs,
             full=tuple(full),
-            decides=tuple(
-                is_full or i in signature.deciding for i, is_full in zip(sources, full, strict=True)
-            ),
+            decides=tuple(decides),
             mirrors=tuple((n, sources.index(i)) for n, i in enumerate(self.wanted) if mirrors[n]),
             splittable=signature.splittable,
             remedy=signature.remedy,
         )
 
-    def unpack(self, arrays: Sequence[Any]) -> tuple[Any, Any, Any]:
-        """The inputs, the outputs and the linear arguments of a derivative."""
+    def unpack(self, arrays: Arrays) -> tuple[Arrays, Arrays, Arrays]:
+        """A derivative's inputs, outputs and linear arguments. What is unused is None."""
         signature = self.operation.signature
-        saved = dict(zip(self.saved, arrays, strict=False))
-        every = tuple(
-            saved.get(i)
-            for i in range(len(signature.inputs + signature.results + signature.extras))
-        )
-        return (
-            every[: len(signature.inputs)],
-            every[len(signature.inputs) :],
-            tuple(arrays[len(saved) :]),
-        )
+        saved, count = dict(zip(self.saved, arrays, strict=False)), len(signature.inputs)
+        every = cast(Arrays, tuple(map(saved.get, range(len(signature.every)))))
+        return every[:count], every[count:], arrays[len(saved) :]
 
     def local(self, split: Split, *arrays: jax.Array) -> Arrays:
         if self.kind == "forward":
@@ -199,14 +195,12 @@ class _Call:
         with relaxed_promotion():
             if self.kind == "tangents":
                 return push(*linear)
-            zeros = (
-                jnp.zeros_like(linear[0] if inputs[i] is None else inputs[i]) for i in self.wanted
-            )
-            return jax.vjp(push, *zeros)[1](linear)
+            like = [linear[0] if inputs[i] is None else inputs[i] for i in self.wanted]
+            return jax.vjp(push, *map(jnp.zeros_like, like))[1](linear)
 
 
 @functools.lru_cache(maxsize=1024)
-def _jitted(call: _Call) -> Any:
+def _jitted(call: _Call) -> jax.stages.Wrapped:
     def run(*arrays: jax.Array) -> list[jax.Array]:
         return list(sharding.on_shards(call.local, call.layout, arrays))
 
@@ -214,7 +208,7 @@ def _jitted(call: _Call) -> Any:
     return jax.jit(run)
 
 
-def _trace(call: _Call, avals: Sequence[Any]) -> Any:
+def _trace(call: _Call, avals: Sequence[ShapedArray]) -> core.Jaxpr:
     """The call's jaxpr.
 
     Which mesh axes a value varies over is the primitive's concern, so it is left out here.
@@ -225,18 +219,17 @@ def _trace(call: _Call, avals: Sequence[Any]) -> Any:
         return _jitted(call).trace(*map(sharding.without_variation, avals)).lojax.jaxpr
 
 
-def _bind(call: _Call, arrays: Sequence[Any]) -> Sequence[jax.Array]:
+def _bind(call: _Call, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
     return _call_p.bind(*arrays, call=call, jaxpr=_trace(call, [jax.typeof(x) for x in arrays]))
 
 
 def _on_xla(call: _Call) -> _Call:
-    return dataclasses.replace(
-        call, operation=dataclasses.replace(call.operation, choice=Choice("xla"))
-    )
+    operation = dataclasses.replace(call.operation, choice=Choice("xla"))
+    return dataclasses.replace(call, operation=operation)
 
 
 def _bind_or_fall_back(call: _Call, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
-    """The backends save the same arrays, so XLA can take the backward pass of a kernel's forward pass."""
+    """The backends save the same arrays, so XLA's backward pass can follow a kernel's forward."""
     try:
         return _bind(call, arrays)
     except NoKernelError as obstacle:
@@ -246,17 +239,17 @@ def _bind_or_fall_back(call: _Call, arrays: Sequence[jax.Array]) -> Sequence[jax
         return _bind(_on_xla(call), arrays)
 
 
-def _call_avals(*avals: Any, call: _Call, jaxpr: Any) -> list[Any]:
+def _call_avals(*avals: ShapedArray, call: _Call, jaxpr: core.Jaxpr) -> list[ShapedArray]:
     return [sharding.varying_as(aval, avals[0]) for aval in jaxpr.out_avals]
 
 
-def _call_impl(*arrays: Any, call: _Call, jaxpr: Any) -> Sequence[jax.Array]:
+def _call_impl(*arrays: jax.Array, call: _Call, jaxpr: core.Jaxpr) -> Sequence[jax.Array]:
     with jax.disable_jit(False):
         return _eager(call, jaxpr)(*arrays)
 
 
 @functools.lru_cache(maxsize=1024)
-def _eager(call: _Call, jaxpr: Any) -> Callable[..., Sequence[jax.Array]]:
+def _eager(call: _Call, jaxpr: core.Jaxpr) -> Callable[..., Sequence[jax.Array]]:
     """On finding a NaN, `jit` itself would look for its source by coming back here."""
 
     def run(*arrays: jax.Array) -> Sequence[jax.Array]:
@@ -266,19 +259,19 @@ def _eager(call: _Call, jaxpr: Any) -> Callable[..., Sequence[jax.Array]]:
     return opaque(jax.jit(run))
 
 
-def _lower_call(ctx: Any, *args: Any, call: _Call, jaxpr: Any) -> Any:
-    choice = call.operation.choice
-    if choice.backend == "pallas" and tuple(ctx.platforms or ctx.module_context.platforms) != (
-        "cuda",
-    ):
+def _lower_call(
+    ctx: mlir.LoweringRuleContext, *args: ir.Value, call: _Call, jaxpr: core.Jaxpr
+) -> Sequence[ir.Value]:
+    choice, platforms = call.operation.choice, ctx.module_context.platforms
+    if choice.backend == "pallas" and tuple(ctx.platforms or platforms) != ("cuda",):
         if not choice.automatic:
             raise ValueError(
-                f'backend="pallas" needs an NVIDIA GPU, but this call runs on {ctx.module_context.platforms[0]}: '
+                f'backend="pallas" needs an NVIDIA GPU, but this call runs on {platforms[0]}: '
                 'use backend="interpret" to run the kernel here, or backend="xla"'
             )
         # The default device is a GPU, but the arguments turned out to live elsewhere.
         call = _on_xla(call)
-        jaxpr = _trace(call, ctx.avals_in)
+        jaxpr = _trace(call, sharding.shaped(ctx.avals_in))
     if sharding.is_left_to_xla(ctx):
         from tilemax.kernels.transforms import partitioning
 
@@ -287,7 +280,7 @@ def _lower_call(ctx: Any, *args: Any, call: _Call, jaxpr: Any) -> Any:
         return unchecked.lower(ctx, *args, jaxpr=jaxpr)
 
 
-def _is_inexact(x: Any) -> bool:
+def _is_inexact(x: jax.Array) -> bool:
     return jnp.issubdtype(x.dtype, jnp.inexact)
 
 
@@ -295,87 +288,74 @@ def _zero_like(x: jax.Array) -> ad.Zero:
     return ad.Zero(jax.typeof(x).to_tangent_aval())
 
 
-def _plainly(call: _Call, arrays: Sequence[Any]) -> Arrays:
-    return tuple(
-        unchecked.call(
-            lambda *arrays: sharding.automatically(call.plain, call.layout, arrays), arrays
-        )
-    )
+def _plainly(call: _Call, arrays: Sequence[jax.Array]) -> Arrays:
+    def plain(*arrays: jax.Array) -> Arrays:
+        return sharding.automatically(call.plain, call.layout, arrays)
+
+    return tuple(unchecked.call(plain, arrays))
 
 
 def _jvp_of_plain(
-    call: _Call, primals: Sequence[Any], tangents: Sequence[Any]
-) -> Sequence[jax.Array]:
-    moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+    call: _Call, primals: Sequence[jax.Array], tangents: Sequence[Tangent]
+) -> list[jax.Array]:
+    moving = unchecked.nonzero(tangents)
 
     def of_moving(*values: jax.Array) -> Arrays:
         replaced = dict(zip(moving, values, strict=True))
         return _plainly(call, [replaced.get(i, x) for i, x in enumerate(primals)])
 
-    return jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])[1]
+    return list(jax.jvp(of_moving, [primals[i] for i in moving], [*moving.values()])[1])
 
 
-def _call_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: _Call, jaxpr: Any) -> Any:
+def _call_jvp(
+    primals: Sequence[jax.Array], tangents: Sequence[Tangent], *, call: _Call, jaxpr: core.Jaxpr
+) -> tuple[Sequence[jax.Array], Sequence[Tangent]]:
     if call.kind == "backward":
-        return _call_p.bind(*primals, call=call, jaxpr=jaxpr), list(
-            _jvp_of_plain(call, primals, tangents)
-        )
+        outputs = _call_p.bind(*primals, call=call, jaxpr=jaxpr)
+        return outputs, _jvp_of_plain(call, primals, tangents)
     outputs = _bind(dataclasses.replace(call, extras=True), primals)
     results = outputs[: len(call.operation.signature.results)]
-    wanted = tuple(
-        i for i, x in enumerate(primals) if _is_inexact(x) and not isinstance(tangents[i], ad.Zero)
-    )
+    wanted = tuple(i for i in unchecked.nonzero(tangents) if _is_inexact(primals[i]))
     given = tuple(i for i, result in enumerate(results) if _is_inexact(result))
     pushed = {}
     if wanted and given:
         linear = _Call(call.operation, "tangents", wanted=wanted, given=given)
         saved = [(*primals, *outputs)[i] for i in linear.saved]
         avals = tuple(jax.typeof(results[i]) for i in given)
-        pushed = dict(
-            zip(
-                given,
-                _tangents_p.bind(*saved, *(tangents[i] for i in wanted), call=linear, avals=avals),
-                strict=True,
-            )
-        )
+        found = _tangents_p.bind(*saved, *(tangents[i] for i in wanted), call=linear, avals=avals)
+        pushed = dict(zip(given, found, strict=True))
     outputs = outputs[: len(jaxpr.out_avals)]
     return outputs, [pushed[i] if i in pushed else _zero_like(x) for i, x in enumerate(outputs)]
 
 
-def _tangents_impl(*arrays: Any, call: _Call, avals: Any) -> list[jax.Array]:
+def _tangents_impl(*arrays: jax.Array, call: _Call, avals: _Avals) -> list[jax.Array]:
     return list(_plainly(call, arrays))
 
 
 def _tangents_jvp(
-    primals: Sequence[Any], tangents: Sequence[Any], *, call: _Call, avals: Any
-) -> Any:
-    return _tangents_p.bind(*primals, call=call, avals=avals), list(
-        _jvp_of_plain(call, primals, tangents)
-    )
+    primals: Sequence[jax.Array], tangents: Sequence[Tangent], *, call: _Call, avals: _Avals
+) -> tuple[Sequence[jax.Array], Sequence[Tangent]]:
+    outputs = _tangents_p.bind(*primals, call=call, avals=avals)
+    return outputs, _jvp_of_plain(call, primals, tangents)
 
 
 def _tangents_transpose(
-    cotangents: Sequence[Any], *args: Any, call: _Call, avals: Any
-) -> list[Any]:
-    saved, linear = args[: len(call.saved)], args[len(call.saved) :]
-    given = {
-        i: x for i, x in zip(call.given, cotangents, strict=True) if not isinstance(x, ad.Zero)
-    }
-    wanted = tuple(i for i, x in zip(call.wanted, linear, strict=True) if ad.is_undefined_primal(x))
+    cotangents: Sequence[Tangent], *args: jax.Array | ad.UndefinedPrimal, call: _Call, avals: _Avals
+) -> list[jax.Array | None]:
+    saved = cast(Arrays, args[: len(call.saved)])
+    linear = zip(call.wanted, args[len(saved) :], strict=True)
+    wanted = {i: x.aval for i, x in linear if isinstance(x, ad.UndefinedPrimal)}
+    given = {call.given[n]: x for n, x in unchecked.nonzero(cotangents).items()}
     pulled = {}
     if given:
-        backward = _Call(call.operation, "backward", wanted=wanted, given=tuple(given))
-        pulled = dict(
-            zip(wanted, _bind_or_fall_back(backward, [*saved, *given.values()]), strict=True)
-        )
-    return [None] * len(saved) + [
-        sharding.as_cotangent_of(x.aval, pulled[i]) if i in pulled else None
-        for i, x in zip(call.wanted, linear, strict=True)
-    ]
+        backward = _Call(call.operation, "backward", wanted=tuple(wanted), given=tuple(given))
+        found = zip(wanted, _bind_or_fall_back(backward, [*saved, *given.values()]), strict=True)
+        pulled = {i: sharding.as_cotangent_of(wanted[i], x) for i, x in found}
+    return [*[None] * len(saved), *map(pulled.get, call.wanted)]
 
 
 def _with_batch_axis(
-    axis: Any, call: _Call, args: Sequence[Any], dims: Sequence[int | None]
+    axis: MappedAxis, call: _Call, args: Arrays, dims: Sequence[int | None]
 ) -> list[jax.Array]:
     """Gives every array a new first axis, of size 1 where the operation can broadcast it."""
     expanded = [full or dim is not None for full, dim in zip(call.layout.full, dims, strict=True)]
@@ -395,8 +375,8 @@ def _with_batch_axis(
 
 
 def _call_batch(
-    axis: Any, args: Sequence[Any], dims: Sequence[int | None], *, call: _Call, jaxpr: Any
-) -> Any:
+    axis: MappedAxis, args: Arrays, dims: Sequence[int | None], *, call: _Call, jaxpr: core.Jaxpr
+) -> _Batched:
     if all(dim is None for dim in dims):
         return _call_p.bind(*args, call=call, jaxpr=jaxpr), [None] * len(jaxpr.out_avals)
     outputs = _bind(call, _with_batch_axis(axis, call, args, dims))
@@ -404,14 +384,14 @@ def _call_batch(
 
 
 def _tangents_batch(
-    axis: Any, args: Sequence[Any], dims: Sequence[int | None], *, call: _Call, avals: Any
-) -> Any:
+    axis: MappedAxis, args: Arrays, dims: Sequence[int | None], *, call: _Call, avals: _Avals
+) -> _Batched:
     if all(dim is None for dim in dims):
         return _tangents_p.bind(*args, call=call, avals=avals), [None] * len(avals)
-    avals = tuple(core.unmapped_aval(axis.size, 0, aval, axis.explicit_mesh_axis) for aval in avals)
-    return _tangents_p.bind(*_with_batch_axis(axis, call, args, dims), call=call, avals=avals), [
-        0
-    ] * len(avals)
+    mapped = (core.unmapped_aval(axis.size, 0, aval, axis.explicit_mesh_axis) for aval in avals)
+    avals = tuple(sharding.shaped(mapped))
+    outputs = _tangents_p.bind(*_with_batch_axis(axis, call, args, dims), call=call, avals=avals)
+    return outputs, [0] * len(outputs)
 
 
 _call_p = core.Primitive("tilemax_call")

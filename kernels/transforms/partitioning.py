@@ -1,4 +1,4 @@
-"""Runs an operation on each device's own shard when XLA, not the arrays' types, decides the sharding.
+"""Runs an operation on each device's own shard when XLA, not the types, decides the sharding.
 
 The call is lowered to a placeholder with a sharding rule. Once XLA has propagated the shardings, it
 asks for the code of one shard. `jax.custom_partitioning` uses the same hook, but it cannot hold the
@@ -12,23 +12,24 @@ import hashlib
 import pathlib
 import uuid
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import jax
 from jax.core import ShapedArray
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule
 from jax.extend import core
-from jax.extend.mlir import lower_with_sharding_in_types
+from jax.extend.mlir import ir, lower_with_sharding_in_types
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh
 
 from tilemax import kernels
 from tilemax.kernels.dispatch.backends import warn_once
 from tilemax.kernels.jax_internals import partitioner
-from tilemax.kernels.jax_internals.partitioner import HloSharding
+from tilemax.kernels.jax_internals.partitioner import HloSharding, Shape
 from tilemax.kernels.transforms import sharding, tilings
 from tilemax.kernels.transforms.settings import Settings
+from tilemax.kernels.transforms.sharding import Axes
 
 _TARGET = "TilemaxPartitioning"
 # XLA takes a program's host callbacks before it partitions, so places are kept for this many
@@ -48,102 +49,97 @@ class Call(Protocol):
 
 @dataclasses.dataclass(eq=False)
 class _Placeholder:
-    call: Any
+    call: Call
     mesh: AbstractMesh
-    avals: Sequence[Any]
+    avals: Sequence[ShapedArray]
     platforms: Sequence[str]
     backend: Any
     # The program's host callbacks: None for those that come before this call's, and then its own.
-    callbacks: list[Any]
+    callbacks: list[Callable[..., object] | None]
     first_callback: int
+
+    def call_back(self, number: int, *arrays: object) -> object:
+        callback = self.callbacks[number]
+        assert callback is not None
+        return callback(*arrays)
 
 
 # The lowered programs keep these alive.
 _placeholders: weakref.WeakValueDictionary[bytes, _Placeholder] = weakref.WeakValueDictionary()
 
 
-def lower(ctx: Any, args: Sequence[Any], call: Any, *, on_host: bool) -> Sequence[Any]:
+def lower(
+    ctx: mlir.LoweringRuleContext, args: Sequence[ir.Value], call: Call, *, on_host: bool
+) -> Sequence[ir.Value]:
     """Emits the placeholder for a call."""
     module, mesh = ctx.module_context, sharding.mesh_for_lowering(ctx)
-    platforms, types = (
-        tuple(ctx.platforms or module.platforms),
-        [(x.shape, x.dtype) for x in ctx.avals_in],
-    )
+    platforms, first = tuple(ctx.platforms or module.platforms), len(module.host_callbacks)
+    inputs, outputs = sharding.shaped(ctx.avals_in), sharding.shaped(ctx.avals_out)
+    types = [(x.shape, x.dtype) for x in inputs]
     text = repr((_sources(), jax.__version__, _identity(call), mesh, types, platforms))
     key = uuid.uuid4().hex if on_host else hashlib.sha256(text.encode()).hexdigest()
-    fresh = _Placeholder(
-        call, mesh, ctx.avals_in, platforms, module.backend, [], len(module.host_callbacks)
-    )
+    fresh = _Placeholder(call, mesh, inputs, platforms, module.backend, [], first)
     placeholder = _placeholders.setdefault(key.encode(), fresh)
     module.add_keepalive(placeholder)
-    for number in range(fresh.first_callback, fresh.first_callback + _HOST_KERNELS * on_host):
-        module.add_host_callback(
-            lambda *arrays, number=number: placeholder.callbacks[number](*arrays)
-        )
+    for number in range(first, first + _HOST_KERNELS * on_host):
+        module.add_host_callback(functools.partial(placeholder.call_back, number))
 
-    results = [mlir.aval_to_ir_type(module, aval) for aval in ctx.avals_out]
+    results = [mlir.aval_to_ir_type(module, aval) for aval in outputs]
     op = partitioner.custom_call(_TARGET, result_types=results, operands=args, backend_config=key)
-    rule = _rule(
-        call.layout, [aval.shape for aval in ctx.avals_in], [aval.shape for aval in ctx.avals_out]
-    )
-    op.attributes["sdy.sharding_rule"] = partitioner.sdy_sharding_rule_to_mlir(
-        rule, [x.type for x in args], results
-    )
-    return [
-        lower_with_sharding_in_types(ctx, x, aval)
-        for x, aval in zip(op.results, ctx.avals_out, strict=True)
-    ]
+    rule = _rule(call.layout, [x.shape for x in inputs], [x.shape for x in outputs])
+    attribute = partitioner.sdy_sharding_rule_to_mlir(rule, [x.type for x in args], results)
+    op.attributes["sdy.sharding_rule"] = attribute
+    pairs = zip(op.results, outputs, strict=True)
+    return [lower_with_sharding_in_types(ctx, x, aval) for x, aval in pairs]
 
 
 @functools.cache
 def _sources() -> str:
     """The program holds none of a shard's code, so its key has to change whenever that code may."""
-    files = sorted(
-        x for x in pathlib.Path(kernels.__file__).parent.rglob("*") if x.suffix in (".py", ".json")
-    )
+    folder = pathlib.Path(kernels.__file__).parent
+    files = sorted(x for x in folder.rglob("*") if x.suffix in (".py", ".json"))
     return hashlib.sha256(b"".join(x.read_bytes() for x in files)).hexdigest()
 
 
-def _identity(value: Any) -> Any:
+def _identity(value: object) -> object:
     """What equality looks at, all of it in the `repr`."""
     if dataclasses.is_dataclass(value):
-        return type(value).__name__, [
-            _identity(getattr(value, x.name)) for x in dataclasses.fields(value) if x.compare
-        ]
+        compared = [getattr(value, x.name) for x in dataclasses.fields(value) if x.compare]
+        return type(value).__name__, [*map(_identity, compared)]
     return [*map(_identity, value)] if isinstance(value, tuple) else value
 
 
 def _rule(
     layout: sharding.Layout, inputs: Sequence[tuple[int, ...]], outputs: Sequence[tuple[int, ...]]
-) -> Any:
+) -> SdyShardingRule:
     """Shardings spread among axes of one name and size.
 
     Key heads that are too few thus never take the queries'.
     """
-    factors: dict[Any, str] = {}
+    factors: dict[object, str] = {}
 
     def factor(name: str | None, size: int) -> str:
-        return factors.setdefault(
-            (name, size) if layout.may_split(name) else object(), f"f{len(factors)}"
-        )
+        key = (name, size) if layout.may_split(name) else object()
+        return factors.setdefault(key, f"f{len(factors)}")
 
-    return SdyShardingRule(
-        *(
-            tuple(ArrayMapping(*map(factor, *pair)) for pair in zip(names, shapes, strict=True))
-            for names, shapes in zip(layout.names(inputs), (inputs, outputs), strict=True)
-        )
-    )
+    def mappings(
+        names: Sequence[Axes], shapes: Sequence[tuple[int, ...]]
+    ) -> tuple[ArrayMapping, ...]:
+        return tuple(ArrayMapping(*map(factor, *pair)) for pair in zip(names, shapes, strict=True))
+
+    input_names, output_names = layout.names(inputs)
+    return SdyShardingRule(mappings(input_names, inputs), mappings(output_names, outputs))
 
 
-def _plan(placeholder: _Placeholder, given: Sequence[Any]) -> tuple[AbstractMesh, sharding.Plan]:
+def _plan(
+    placeholder: _Placeholder, given: Sequence[HloSharding]
+) -> tuple[AbstractMesh, sharding.Plan]:
     layout, shapes = placeholder.call.layout, [aval.shape for aval in placeholder.avals]
     mesh, specs = tilings.to_specs(placeholder.mesh, given, [*map(len, shapes)])
 
     def object_to(i: int, name: str, axis: str) -> None:
-        fault = (
-            "unevenly " * layout.may_split(name)
-            + f"sharded over mesh axis {axis!r}, which no kernel can take"
-        )
+        fault = f"sharded over mesh axis {axis!r}, which no kernel can take"
+        fault = "unevenly " * layout.may_split(name) + fault
         remedy = "pad it to a multiple of the devices" if layout.may_split(name) else layout.remedy
         warn_once(f"the {name} axis is {fault}, so it is gathered: {remedy}")
 
@@ -151,17 +147,25 @@ def _plan(placeholder: _Placeholder, given: Sequence[Any]) -> tuple[AbstractMesh
     return mesh, sharding.plan(everything_decides, shapes, specs, mesh, object_to)
 
 
-def _of_results(shape: Any, each: Sequence[Any]) -> Any:
+def _of_results(shape: Shape, each: Sequence[HloSharding]) -> HloSharding:
     return HloSharding.tuple_sharding(shape, each) if shape.is_tuple() else each[0]
 
 
-def _infer(shapes: Any, given: Any, result_shape: Any, key: bytes) -> Any:
+def _infer(
+    shapes: Sequence[Shape], given: Sequence[HloSharding], result_shape: Shape, key: bytes
+) -> HloSharding:
     """For GSPMD, which does not read the rule."""
     mesh, plan = _plan(_placeholders[key], given)
     return _of_results(result_shape, tilings.from_specs(mesh, plan.outputs))
 
 
-def _partition(shapes: Any, given: Any, result_shape: Any, result_tiling: Any, key: bytes) -> Any:
+def _partition(
+    shapes: Sequence[Shape],
+    given: Sequence[HloSharding],
+    result_shape: Shape,
+    result_tiling: HloSharding,
+    key: bytes,
+) -> tuple[bytes, list[HloSharding], HloSharding]:
     """One shard's code, and the shardings that it takes and gives."""
     placeholder = _placeholders[key]
     call, (mesh, plan) = placeholder.call, _plan(placeholder, given)
@@ -189,9 +193,11 @@ def _partition(shapes: Any, given: Any, result_shape: Any, result_tiling: Any, k
     return call.settings.apart(build), tilings.from_specs(mesh, plan.inputs), results
 
 
-def _lower_shard(ctx: Any, *args: Any, jaxpr: Any, placeholder: _Placeholder) -> Any:
+def _lower_shard(
+    ctx: mlir.LoweringRuleContext, *args: ir.Value, jaxpr: core.Jaxpr, placeholder: _Placeholder
+) -> Sequence[ir.Value]:
     """Numbers the shard's host callbacks from the places that were kept for them."""
-    callbacks = [None] * placeholder.first_callback
+    callbacks: list[Callable[..., object] | None] = [None] * placeholder.first_callback
     inner = ctx.replace(module_context=ctx.module_context.replace(host_callbacks=callbacks))
     results = mlir.lower_fun(core.jaxpr_as_fun(jaxpr))(inner, *args)
     assert len(callbacks) <= placeholder.first_callback + _HOST_KERNELS

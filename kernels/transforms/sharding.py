@@ -1,11 +1,11 @@
-"""Runs an operation on each device's own shard, so that XLA never gathers the operands of an opaque kernel."""
+"""Runs an operation on each device's own shard. XLA would gather an opaque kernel's operands."""
 
 import contextlib
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,8 @@ from tilemax.kernels.dispatch.backends import warn_once
 Axes = tuple[str | None, ...]
 # Named axis -> the mesh axes that it is split over. Only split axes appear.
 Split = Mapping[str, tuple[str, ...]]
+# One entry of a `PartitionSpec`.
+Entry = str | tuple[str, ...] | None
 Local = Callable[..., Sequence[jax.Array]]
 
 
@@ -51,17 +53,15 @@ class Layout:
     def names(self, shapes: Sequence[tuple[int, ...]]) -> tuple[list[Axes], list[Axes]]:
         """A name for every axis of every input and output, or None where an input is broadcast."""
         batch = tuple(f"batch{i}" for i in range(len(shapes[0]) - len(self.inputs[0])))
-        inputs: list[Axes] = [
-            tuple(
-                None if size == 1 else name for name, size in zip(batch + axes, shape, strict=True)
-            )
-            for axes, shape in zip(self.inputs, shapes, strict=True)
-        ]
-        mirrors = dict(self.mirrors)
-        return inputs, [
-            inputs[mirrors[i]] if i in mirrors else batch + axes
-            for i, axes in enumerate(self.outputs)
-        ]
+
+        def named(axes: Axes, shape: tuple[int, ...]) -> Axes:
+            return tuple(None if n == 1 else x for x, n in zip(batch + axes, shape, strict=True))
+
+        inputs = [named(*pair) for pair in zip(self.inputs, shapes, strict=True)]
+        outputs = [batch + axes for axes in self.outputs]
+        for output, i in self.mirrors:
+            outputs[output] = inputs[i]
+        return inputs, outputs
 
     def may_split(self, name: str | None) -> bool:
         return name is not None and (name.startswith("batch") or name in self.splittable)
@@ -77,50 +77,45 @@ class Plan:
     repeated: dict[int, tuple[int, tuple[str, ...]]]
 
 
-def mesh_axes(entry: Any) -> tuple[str, ...]:
-    """The mesh axes in one entry of a `PartitionSpec`."""
+def mesh_axes(entry: Entry) -> tuple[str, ...]:
     return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
 
 
-def spans_devices(*arrays: Any) -> bool:
+def spans_devices(*arrays: jax.Array | jax.ShapeDtypeStruct) -> bool:
     """Whether the library may have to shard a call on these arrays."""
     meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)]
     return any(map(has_devices, meshes))
 
 
-def has_devices(mesh: Any) -> bool:
+def has_devices(mesh: AbstractMesh) -> bool:
     """Whether a mesh has devices that no `shard_map` has taken."""
     return any(mesh.shape[axis] > 1 for axis in (*mesh.explicit_axes, *mesh.auto_axes))
 
 
-def _with_spec(array: jax.Array, entries: Sequence[Any], mesh: Any) -> jax.Array:
+def _with_spec(array: jax.Array, entries: Sequence[Entry], mesh: AbstractMesh) -> jax.Array:
     spec = PartitionSpec(*entries, *[None] * (array.ndim - len(entries)))
     same = all(mesh_axes(a) == mesh_axes(b) for a, b in zip(spec, _entries(array), strict=True))
     return array if same else jax.reshard(array, jax.NamedSharding(mesh, spec))
 
 
-def _entries(array: jax.Array) -> tuple[Any, ...]:
+def _entries(array: jax.Array) -> tuple[Entry, ...]:
     spec = tuple(jax.typeof(array).sharding.spec)
     return spec + (None,) * (array.ndim - len(spec))
 
 
 def whole(array: jax.Array, *, but: Collection[int] = ()) -> jax.Array:
     """The array with no explicit sharding except on these axes."""
-    return _with_spec(
-        array,
-        [x if dim in but else None for dim, x in enumerate(_entries(array))],
-        mesh_of([array]),
-    )
+    entries = [x if dim in but else None for dim, x in enumerate(_entries(array))]
+    return _with_spec(array, entries, mesh_of([array]))
 
 
 def shard_alike(arrays: Sequence[jax.Array], rank: int) -> list[jax.Array]:
-    """Shards the first `rank` axes of arrays that broadcast together as the first that is sharded there."""
-    common: list[Any] = [None] * rank
+    """Shards each of the first `rank` axes of arrays that broadcast as the first to shard it."""
+    common: list[Entry] = [None] * rank
     for array in arrays:
         for dim, entry in enumerate(_entries(array)[:rank]):
-            if common[dim] is None and not set(mesh_axes(entry)) & {
-                x for taken in common for x in mesh_axes(taken)
-            }:
+            taken = {axis for other in common for axis in mesh_axes(other)}
+            if common[dim] is None and taken.isdisjoint(mesh_axes(entry)):
                 common[dim] = entry
     entries = [
         [None if size == 1 else entry for size, entry in zip(x.shape, common, strict=False)]
@@ -133,7 +128,7 @@ def plan(
     layout: Layout,
     shapes: Sequence[tuple[int, ...]],
     specs: Sequence[PartitionSpec],
-    mesh: Any,
+    mesh: AbstractMesh,
     object_to: Callable[[int, str, str], None],
 ) -> Plan:
     """Follows the sharding of the inputs that decide, the first of them where they differ.
@@ -141,13 +136,11 @@ def plan(
     `object_to(input, axis, mesh axis)` hears of each sharding that has to be undone.
     """
     input_names, output_names = layout.names(shapes)
-    given = [
-        [
-            tuple(axis for axis in mesh_axes(entry) if mesh.shape[axis] > 1)
-            for entry in (*spec, *[None] * len(shape))
-        ]
-        for spec, shape in zip(specs, shapes, strict=True)
-    ]
+
+    def splitting(entry: Entry) -> tuple[str, ...]:
+        return tuple(axis for axis in mesh_axes(entry) if mesh.shape[axis] > 1)
+
+    given = [[*map(splitting, spec), *[()] * len(x)] for spec, x in zip(specs, shapes, strict=True)]
 
     def count(axes: Sequence[str]) -> int:
         return math.prod(mesh.shape[axis] for axis in axes)
@@ -159,9 +152,7 @@ def plan(
                 continue
             if not layout.may_split(name) or size % count(axes):
                 object_to(i, name, axes[0])
-            elif layout.decides[i] and not any(
-                axis in taken for taken in split.values() for axis in axes
-            ):
+            elif layout.decides[i] and all(map(set(axes).isdisjoint, split.values())):
                 split[name] = axes
 
     inputs, outputs = (
@@ -177,21 +168,16 @@ def plan(
                 entries[dim], repeated[i] = own or None, (dim, wanted[len(own) :])
     for output, i in layout.mirrors:
         outputs[output] = inputs[i]
-    return Plan(
-        split,
-        tuple(PartitionSpec(*x) for x in inputs),
-        tuple(PartitionSpec(*x) for x in outputs),
-        repeated,
-    )
+    in_specs, out_specs = (tuple(PartitionSpec(*x) for x in xs) for xs in (inputs, outputs))
+    return Plan(split, in_specs, out_specs, repeated)
 
 
-def _own_groups(array: jax.Array, dim: int, axes: tuple[str, ...]) -> tuple[Any, ...]:
-    """The index of this device's share of an axis whose entries are repeated until the devices divide them."""
+def _own_groups(array: jax.Array, dim: int, axes: tuple[str, ...]) -> tuple[slice | jax.Array, ...]:
+    """Indexes this device's share of an axis whose entries repeat until the devices divide them."""
     size, devices = array.shape[dim], lax.axis_size(axes)
     total = math.lcm(size, devices)
-    entries = lax.axis_index(axes) * (total // devices) + jnp.arange(
-        total // devices, dtype=jnp.int32
-    )
+    each = total // devices
+    entries = lax.axis_index(axes) * each + jnp.arange(each, dtype=jnp.int32)
     return *[slice(None)] * dim, entries // (total // size)
 
 
@@ -199,43 +185,34 @@ def on_one_shard(
     local: Local, layout: Layout, plan: Plan, *arrays: jax.Array
 ) -> tuple[jax.Array, ...]:
     shares = {i: _own_groups(arrays[i], *how) for i, how in plan.repeated.items()}
-    outputs = list(
-        local(plan.split, *(x[shares[i]] if i in shares else x for i, x in enumerate(arrays)))
-    )
+    shards = [x[shares[i]] if i in shares else x for i, x in enumerate(arrays)]
+    outputs = list(local(plan.split, *shards))
     for output, i in layout.mirrors:
         if i in shares:
             outputs[output] = jnp.zeros_like(arrays[i]).at[shares[i]].add(outputs[output])
         own = {axis for entry in plan.outputs[output] for axis in mesh_axes(entry)}
-        if shared := tuple(
-            axis for axes in plan.split.values() for axis in axes if axis not in own
-        ):
+        if shared := tuple(x for axes in plan.split.values() for x in axes if x not in own):
             outputs[output] = lax.psum(outputs[output], shared)
     return tuple(outputs)
 
 
-def mesh_of(arrays: Sequence[Any]) -> Any:
+def mesh_of(arrays: Sequence[jax.Array]) -> AbstractMesh:
     """It is empty if tracing has seen no mesh, although `jit` may still be given one."""
     context = jax.sharding.get_abstract_mesh()
     meshes = [] if context.manual_axes else [jax.typeof(x).sharding.mesh for x in arrays]
     return next((mesh for mesh in meshes if not mesh.empty), context)
 
 
-def _explicit_plan(layout: Layout, arrays: Sequence[Any], mesh: Any) -> Plan:
+def _explicit_plan(layout: Layout, arrays: Sequence[jax.Array], mesh: AbstractMesh) -> Plan:
     def object_to(i: int, name: str, axis: str) -> None:
         fault = f"is sharded over mesh axis {axis!r}, which no kernel can take"
         if layout.decides[i]:
             raise ValueError(f"the {name} axis {fault}: {layout.remedy}")
-        warn_once(
-            f"the {name} axis of a mask, bias or captured array {fault}, so it is gathered: {layout.remedy}"
-        )
+        whose = f"the {name} axis of a mask, bias or captured array"
+        warn_once(f"{whose} {fault}, so it is gathered: {layout.remedy}")
 
-    return plan(
-        layout,
-        [x.shape for x in arrays],
-        [jax.typeof(x).sharding.spec for x in arrays],
-        mesh,
-        object_to,
-    )
+    specs = [jax.typeof(x).sharding.spec for x in arrays]
+    return plan(layout, [x.shape for x in arrays], specs, mesh, object_to)
 
 
 def on_shards(local: Local, layout: Layout, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
@@ -266,16 +243,20 @@ def automatically(
         return tuple(plain(*arrays))
     with jax.sharding.use_abstract_mesh(mesh):
         outputs = _explicit_plan(layout, arrays, mesh).outputs
-        return jax.sharding.auto_axes(lambda *arrays: tuple(plain(*arrays)), out_sharding=outputs)(
-            *arrays
-        )
+        fn = jax.sharding.auto_axes(lambda *arrays: tuple(plain(*arrays)), out_sharding=outputs)
+        return fn(*arrays)
 
 
-def as_cotangent_of(aval: Any, cotangent: jax.Array) -> jax.Array:
+def as_cotangent_of(aval: ShapedArray, cotangent: jax.Array) -> jax.Array:
     """An input that was resharded on the way in gets its cotangent back in its own sharding."""
     wanted = aval.to_ct_aval().sharding
     same = wanted.spec == jax.typeof(cotangent).sharding.spec
     return cotangent if same or not wanted.mesh.explicit_axes else jax.reshard(cotangent, wanted)
+
+
+def shaped(avals: Iterable[jax.core.AbstractValue]) -> list[ShapedArray]:
+    """Those that are the types of arrays, as all are that our primitives take and give."""
+    return [aval for aval in avals if isinstance(aval, ShapedArray)]
 
 
 def mesh_for_lowering(ctx: mlir.LoweringRuleContext) -> AbstractMesh:
@@ -286,8 +267,7 @@ def mesh_for_lowering(ctx: mlir.LoweringRuleContext) -> AbstractMesh:
         return context.mesh.abstract_mesh.update_axis_types(manual)
     devices = context.num_devices
     unseen = AbstractMesh((devices,), ("devices",), (AxisType.Auto,))
-    arrays = (aval for aval in ctx.avals_in if isinstance(aval, jax.core.ShapedArray))
-    meshes = [*(aval.sharding.mesh for aval in arrays), jax.sharding.get_abstract_mesh()]
+    meshes = [*(x.sharding.mesh for x in shaped(ctx.avals_in)), jax.sharding.get_abstract_mesh()]
     return next((mesh for mesh in meshes if not mesh.empty and mesh.size == devices), unseen)
 
 
@@ -340,13 +320,12 @@ def vary_alike(arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
     return meshes.auto_insert_reshard(*arrays)
 
 
-def without_variation(aval: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(
-        aval.shape, aval.dtype, sharding=None if aval.sharding.mesh.empty else aval.sharding
-    )
+def without_variation(aval: ShapedArray) -> jax.ShapeDtypeStruct:
+    sharding = None if aval.sharding.mesh.empty else aval.sharding
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding)
 
 
-def varying_as(aval: Any, other: Any) -> Any:
+def varying_as(aval: ShapedArray, other: ShapedArray) -> ShapedArray:
     if other.manual_axis_type.empty:
         return aval
     return aval.update(
@@ -355,9 +334,9 @@ def varying_as(aval: Any, other: Any) -> Any:
     )
 
 
-def scalar_like(array: jax.Array) -> Any:
+def scalar_like(array: jax.Array) -> ShapedArray:
     """The type of one element of an array, varying over the same mesh axes."""
-    return varying_as(jax.core.ShapedArray((), array.dtype), jax.typeof(array))
+    return varying_as(ShapedArray((), array.dtype), jax.typeof(array))
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Translates between `PartitionSpec`s and the tilings in which XLA's partitioner speaks of shardings.
+"""Translates between `PartitionSpec`s and tilings, which are XLA's word for shardings.
 
 A tiling lists devices, and names no axes. Inside a `shard_map`, it numbers those of the remaining
 axes alone.
@@ -7,36 +7,39 @@ axes alone.
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 from tilemax.kernels.dispatch.backends import warn_once
-from tilemax.kernels.jax_internals.partitioner import named_sharding_to_xla_hlo_sharding
+from tilemax.kernels.jax_internals.partitioner import (
+    HloSharding,
+    named_sharding_to_xla_hlo_sharding,
+)
 
 
 def _remaining(mesh: AbstractMesh) -> dict[str, int]:
     return {name: size for name, size in mesh.shape.items() if name not in mesh.manual_axes}
 
 
-def _sharding(mesh: AbstractMesh, spec: PartitionSpec) -> NamedSharding:
+def _remaining_mesh(mesh: AbstractMesh) -> AbstractMesh:
     sizes = _remaining(mesh)
-    return NamedSharding(AbstractMesh(tuple(sizes.values()), tuple(sizes)), spec)
+    return AbstractMesh(tuple(sizes.values()), tuple(sizes))
 
 
 def shard_shape(mesh: AbstractMesh, spec: PartitionSpec, shape: tuple[int, ...]) -> tuple[int, ...]:
-    return _sharding(mesh, spec).shard_shape(shape)
+    return NamedSharding(_remaining_mesh(mesh), spec).shard_shape(shape)
 
 
-def from_specs(mesh: AbstractMesh, specs: Sequence[PartitionSpec]) -> list[Any]:
-    return [named_sharding_to_xla_hlo_sharding(_sharding(mesh, x), len(x)) for x in specs]
+def from_specs(mesh: AbstractMesh, specs: Sequence[PartitionSpec]) -> list[HloSharding]:
+    remaining = _remaining_mesh(mesh)
+    return [named_sharding_to_xla_hlo_sharding(remaining, x, None, len(x)) for x in specs]
 
 
 def to_specs(
-    mesh: AbstractMesh, tilings: Sequence[Any], ranks: Sequence[int]
-) -> tuple[AbstractMesh, list[Any]]:
-    """XLA may split an array over part of a mesh axis, so the specs are for a mesh that is cut up to match."""
+    mesh: AbstractMesh, tilings: Sequence[HloSharding], ranks: Sequence[int]
+) -> tuple[AbstractMesh, list[PartitionSpec]]:
+    """XLA may split an array over part of a mesh axis, so the mesh is cut up to match."""
     runs, sizes = [_runs(*pair) for pair in zip(tilings, ranks, strict=True)], _remaining(mesh)
     # An axis runs from its stride in the list of devices up to the stride of the axis before it.
     ends = {name: math.prod([*sizes.values()][n:]) for n, name in enumerate(sizes)}
@@ -46,34 +49,29 @@ def to_specs(
             cuts.add(cut)
     parts: dict[str, tuple[int, int]] = {}
     for name, size in mesh.shape.items():
-        own = sorted(
-            (x for x in cuts if name in ends and ends[name] // size <= x <= ends[name]),
-            reverse=True,
-        )
+        within = (x for x in cuts if name in ends and ends[name] // size <= x <= ends[name])
+        own = sorted(within, reverse=True)
         for n, (high, low) in enumerate(itertools.pairwise(own if len(own) > 1 else (size, 1))):
             parts[f"{name} (part {n + 1})" if n else name] = low, high
 
     def entry(axis: Sequence[tuple[int, int]]) -> tuple[str, ...] | None:
         if not all(cuts.issuperset(run) for run in axis):
             warn_once(
-                "an array is sharded in another order of devices than its mesh's, so it is gathered: reshard it"
+                "an array is sharded in another order of devices than its mesh's, "
+                "so it is gathered: reshard it"
             )
             return None
         free = [(name, *strides) for name, strides in parts.items() if name not in mesh.manual_axes]
-        return (
-            tuple(
-                name for run in axis for name, low, high in free if run[0] <= low < high <= run[1]
-            )
-            or None
-        )
+        names = (name for run in axis for name, low, high in free if run[0] <= low < high <= run[1])
+        return tuple(names) or None
 
     types = tuple(AxisType.Manual if name in mesh.manual_axes else AxisType.Auto for name in parts)
     finer = AbstractMesh(tuple(high // low for low, high in parts.values()), tuple(parts), types)
     return finer, [PartitionSpec(*map(entry, array)) for array in runs]
 
 
-def _runs(tiling: Any, rank: int) -> list[list[tuple[int, int]]]:
-    """For each axis of an array, the ranges of strides in the list of devices that it is split over, major first."""
+def _runs(tiling: HloSharding, rank: int) -> list[list[tuple[int, int]]]:
+    """For each axis, the ranges of strides among the devices that split it, major first."""
     if not tiling.is_tiled():
         return [[] for _ in range(rank)]
     devices = np.reshape(tiling.tile_assignment_devices(), tiling.tile_assignment_dimensions())

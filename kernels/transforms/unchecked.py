@@ -1,4 +1,4 @@
-"""Runs plain JAX inside a checked `shard_map`, although its values' types do not say which mesh axes they vary over.
+"""Runs plain JAX inside a checked `shard_map`, though its types name no axes that they vary over.
 
 A callback's program is traced once, for no mesh, and loops start from constants. So such code runs
 as one primitive, with the checks off inside. That is sound, as all its arguments and results vary
@@ -7,19 +7,22 @@ over the same axes.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.core import ShapedArray
 from jax.extend import core
+from jax.extend.mlir import ir
 from jax.interpreters import ad, batching, mlir
 
 from tilemax.kernels.transforms import sharding
 
 Function = Callable[..., Sequence[jax.Array]]
+# JAX's rules get a symbolic zero for a tangent or cotangent that is known to be 0.
+Tangent = jax.Array | ad.Zero
 
 
-def call(fn: Function, arrays: Sequence[Any]) -> Sequence[jax.Array]:
+def call(fn: Function, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
     """`fn(*arrays)`, whose results are floating.
 
     It can be differentiated and mapped any number of times.
@@ -32,7 +35,7 @@ def call(fn: Function, arrays: Sequence[Any]) -> Sequence[jax.Array]:
     return _unchecked_p.bind(*arrays, jaxpr=jaxpr)
 
 
-def _of_some(jaxpr: Any, fixed: Sequence[Any], numbers: Sequence[int]) -> Function:
+def _of_some(jaxpr: core.Jaxpr, fixed: Sequence[jax.Array], numbers: Sequence[int]) -> Function:
     """The jaxpr as a function of the arguments with these numbers.
 
     `fixed` has the others, in order.
@@ -40,62 +43,75 @@ def _of_some(jaxpr: Any, fixed: Sequence[Any], numbers: Sequence[int]) -> Functi
 
     def fn(*values: jax.Array) -> Sequence[jax.Array]:
         given, rest = dict(zip(numbers, values, strict=True)), iter(fixed)
-        return core.jaxpr_as_fun(jaxpr)(
-            *(given[i] if i in given else next(rest) for i in range(len(jaxpr.in_avals)))
-        )
+        args = [given[i] if i in given else next(rest) for i in range(len(jaxpr.in_avals))]
+        return core.jaxpr_as_fun(jaxpr)(*args)
 
     return fn
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: Any) -> Any:
-    moving = [i for i, x in enumerate(tangents) if not isinstance(x, ad.Zero)]
+def nonzero(tangents: Sequence[Tangent]) -> dict[int, jax.Array]:
+    """Those that are not symbolic zeros, by their numbers."""
+    return {i: x for i, x in enumerate(tangents) if not isinstance(x, ad.Zero)}
+
+
+def _jvp(
+    primals: Sequence[jax.Array], tangents: Sequence[Tangent], *, jaxpr: core.Jaxpr
+) -> tuple[Sequence[jax.Array], Sequence[jax.Array]]:
+    moving, count = nonzero(tangents), len(primals)
 
     def push(*arrays: jax.Array) -> Sequence[jax.Array]:
-        fixed = [x for i, x in enumerate(arrays[: len(primals)]) if i not in moving]
-        return jax.jvp(
-            _of_some(jaxpr, fixed, moving), tuple(arrays[i] for i in moving), arrays[len(primals) :]
-        )[1]
+        fixed = [x for i, x in enumerate(arrays[:count]) if i not in moving]
+        fn = _of_some(jaxpr, fixed, [*moving])
+        return jax.jvp(fn, tuple(arrays[i] for i in moving), arrays[count:])[1]
 
-    return _unchecked_p.bind(*primals, jaxpr=jaxpr), call(
-        push, [*primals, *(tangents[i] for i in moving)]
-    )
+    return _unchecked_p.bind(*primals, jaxpr=jaxpr), call(push, [*primals, *moving.values()])
 
 
-def _transpose(cotangents: Sequence[Any], *args: Any, jaxpr: Any) -> list[Any]:
-    linear = [i for i, x in enumerate(args) if ad.is_undefined_primal(x)]
-    fixed = [x for i, x in enumerate(args) if i not in linear]
-    given = {i: x for i, x in enumerate(cotangents) if not isinstance(x, ad.Zero)}
+def _transpose(
+    cotangents: Sequence[Tangent], *args: jax.Array | ad.UndefinedPrimal, jaxpr: core.Jaxpr
+) -> list[jax.Array | None]:
+    linear = {i: x.aval for i, x in enumerate(args) if isinstance(x, ad.UndefinedPrimal)}
+    fixed = [x for x in args if not isinstance(x, ad.UndefinedPrimal)]
+    given = nonzero(cotangents)
 
     def pull(*arrays: jax.Array) -> Sequence[jax.Array]:
-        fn = _of_some(jaxpr, arrays[: len(fixed)], linear)
-        zeros = (jnp.zeros_like(sharding.without_variation(args[i].aval)) for i in linear)
-        return jax.vjp(
-            lambda *values: tuple(x for i, x in enumerate(fn(*values)) if i in given), *zeros
-        )[1](arrays[len(fixed) :])
+        fn = _of_some(jaxpr, arrays[: len(fixed)], [*linear])
+
+        def those_given(*values: jax.Array) -> tuple[jax.Array, ...]:
+            return tuple(x for i, x in enumerate(fn(*values)) if i in given)
+
+        zeros = (jnp.zeros_like(sharding.without_variation(aval)) for aval in linear.values())
+        return jax.vjp(those_given, *zeros)[1](arrays[len(fixed) :])
 
     pulled = dict(zip(linear, call(pull, [*fixed, *given.values()]), strict=True)) if given else {}
     return [pulled.get(i) for i in range(len(args))]
 
 
-def _batch(args: Sequence[Any], dims: Sequence[int | None], *, jaxpr: Any) -> Any:
+def _batch(
+    args: Sequence[jax.Array], dims: Sequence[int | None], *, jaxpr: core.Jaxpr
+) -> tuple[Sequence[jax.Array], list[int]]:
     results = call(jax.vmap(core.jaxpr_as_fun(jaxpr), tuple(dims)), args)
     return results, [0] * len(results)
 
 
-def lower(ctx: Any, *args: Any, jaxpr: Any) -> Any:
-    with sharding.unchecked(ctx.avals_in):
+def lower(ctx: mlir.LoweringRuleContext, *args: ir.Value, jaxpr: core.Jaxpr) -> Sequence[ir.Value]:
+    with sharding.unchecked(sharding.shaped(ctx.avals_in)):
         inner = ctx.replace(avals_in=jaxpr.in_avals, avals_out=jaxpr.out_avals)
         return mlir.lower_fun(core.jaxpr_as_fun(jaxpr))(inner, *args)
 
 
+def _avals(*avals: ShapedArray, jaxpr: core.Jaxpr) -> list[ShapedArray]:
+    return [sharding.varying_as(x, avals[0]) for x in jaxpr.out_avals]
+
+
+def _impl(*arrays: jax.Array, jaxpr: core.Jaxpr) -> Sequence[jax.Array]:
+    return jax.jit(functools.partial(_unchecked_p.bind, jaxpr=jaxpr))(*arrays)
+
+
 _unchecked_p = core.Primitive("tilemax_unchecked")
 _unchecked_p.multiple_results = True
-_unchecked_p.def_abstract_eval(
-    lambda *avals, jaxpr: [sharding.varying_as(x, avals[0]) for x in jaxpr.out_avals]
-)
-_unchecked_p.def_impl(
-    lambda *arrays, jaxpr: jax.jit(functools.partial(_unchecked_p.bind, jaxpr=jaxpr))(*arrays)
-)
+_unchecked_p.def_abstract_eval(_avals)
+_unchecked_p.def_impl(_impl)
 mlir.register_lowering(_unchecked_p, lower)
 ad.primitive_jvps[_unchecked_p] = _jvp
 ad.primitive_transposes[_unchecked_p] = _transpose

@@ -1,24 +1,21 @@
 """Which keys each query may see."""
 
 import dataclasses
-import numbers
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
-from tilemax.kernels.attention.masking.formulas import (
-    Along,
-    Formula,
-    Parameter,
-    integers,
-    typed_array,
-)
-from tilemax.kernels.checks import beyond_int32, from_zeros_and_ones, is_known, taking
+from tilemax.kernels.attention.masking.formulas import Along, Formula, Indices, Parameter, integers
+from tilemax.kernels.checks import beyond_int32, from_zeros_and_ones, is_known, taking, typed_array
 from tilemax.kernels.transforms.debugging import opaque
 
+Array = jax.Array
+# A `Mask`, a function of `ix`, or an array of booleans.
+MaskLike = Callable[[Indices], ArrayLike] | ArrayLike
+_Rule = Callable[[Indices], Array]
 _INT32_MAX = 2**31 - 1
 
 
@@ -27,17 +24,26 @@ _INT32_MAX = 2**31 - 1
 class Mask(Formula):
     """A pytree that says, for an `ix`, whether that query sees that key.
 
-    Combine masks with `&`, `|` and `~`.
+    The functions in `tilemax.masks` make them. They combine by `&`, `|` and `~`, with each other
+    and with functions of `ix` and boolean arrays.
+
+    Example:
+        >>> def prefix_lm(length: int) -> tilemax.Mask:
+        ...     return masks.causal() | masks.prefix(length)
+        >>> masks.show(prefix_lm(2), 3, 3)
+        ■ ■ ·
+        ■ ■ ·
+        ■ ■ ■
     """
 
     # Has NumPy and JAX leave `array & mask` to us.
     __array_ufunc__ = None
     __array_priority__ = 1000
 
-    def __and__(self, other: Any) -> "Mask":
+    def __and__(self, other: MaskLike) -> "Mask":
         return Mask.of(_both, self, as_mask(other))
 
-    def __or__(self, other: Any) -> "Mask":
+    def __or__(self, other: MaskLike) -> "Mask":
         return Mask.of(_either, self, as_mask(other))
 
     def __invert__(self) -> "Mask":
@@ -47,11 +53,12 @@ class Mask(Formula):
 
     def __bool__(self) -> bool:
         raise TypeError(
-            "a mask has no truth value: combine masks with &, | and ~, not with `and`, `or` and `not`"
+            "a mask has no truth value: combine masks with &, | and ~, "
+            "not with `and`, `or` and `not`"
         )
 
     def pads(self, side: Along) -> bool:
-        """Whether the mask is meant to hide whole queries ("q") or keys ("kv"), which may then hold anything."""
+        """Whether it is meant to hide whole queries or keys, which may then hold anything."""
         inner = [part.pads(side) for part in self.parts if isinstance(part, Mask)]
         if inner:
             return all(inner) if self.rule is _either else any(inner)
@@ -62,64 +69,112 @@ class Mask(Formula):
         return self.rule is _padded_segments or (self.rule is _prefix and side == "kv")
 
 
-def as_mask(mask: Any, name: str = "mask") -> Mask:
+def as_mask(mask: MaskLike, name: str = "mask") -> Mask:
     """A mask object from one, from a function of `ix`, or from a boolean array."""
     if isinstance(mask, Mask):
         return mask
     return from_function(mask) if callable(mask) else Mask.of(_dense, _booleans(mask, name, "all"))
 
 
-def causal(*, window_size: Any = None) -> Mask:
-    """`q_pos - window_size < kv_pos <= q_pos`: the window counts the token itself."""
-    return Mask.of(_causal, _count(window_size, "window_size", least=1))
+def causal(*, window_size: ArrayLike | None = None) -> Mask:
+    """`q_pos - window_size < kv_pos <= q_pos`.
+
+    Args:
+        window_size: An integer scalar, which counts the token itself. None sees all the past.
+
+    Example:
+        >>> masks.show(masks.causal(window_size=2), 3, 3)
+        ■ · ·
+        ■ ■ ·
+        · ■ ■
+    """
+    return Mask.of(_causal, _limit(window_size, "window_size", least=1))
 
 
-def window(*, left: Any = None, right: Any = None) -> Mask:
-    """`q_pos - left <= kv_pos <= q_pos + right`. None leaves that side open."""
-    return Mask.of(
-        _window, _count(left, "left", least=-_INT32_MAX), _count(right, "right", least=-_INT32_MAX)
-    )
+def window(*, left: ArrayLike | None = None, right: ArrayLike | None = None) -> Mask:
+    """`q_pos - left <= kv_pos <= q_pos + right`.
+
+    Args:
+        left, right: Integer scalars, which may be negative. None leaves that side open.
+
+    Example:
+        >>> masks.show(masks.window(left=0, right=1), 3, 3)
+        ■ ■ ·
+        · ■ ■
+        · · ■
+    """
+    return Mask.of(_window, _limit(left, "left"), _limit(right, "right"))
 
 
-def chunked(size: Any) -> Mask:
-    """`q_pos // size == kv_pos // size`."""
-    return Mask.of(_chunked, _count(size, "size", least=1, optional=False))
+def chunked(size: ArrayLike) -> Mask:
+    """`q_pos // size == kv_pos // size`.
+
+    Args:
+        size: An integer scalar, the tokens in a chunk.
+
+    Example:
+        >>> masks.show(masks.chunked(2), 3, 3)
+        ■ ■ ·
+        ■ ■ ·
+        · · ■
+    """
+    return Mask.of(_chunked, _count(size, "size", least=1))
 
 
 @opaque
-def prefix(length: Any) -> Mask:
-    """`kv_pos < length`, for a scalar or one length per batch entry.
+def prefix(length: ArrayLike) -> Mask:
+    """`kv_pos < length`. A prefix LM is `causal() | prefix(length)`.
 
-    A prefix LM is `causal() | prefix(length)`.
+    Args:
+        length: An integer scalar, or `(*B,)` with one for each sequence.
+
+    Example:
+        >>> masks.show(masks.prefix(2), 2, 3)
+        ■ ■ ·
+        ■ ■ ·
     """
-    return Mask.of(_prefix, _count(length, "length", least=0, along="batch", optional=False))
+    return Mask.of(_prefix, _count(length, "length", least=0, along="batch"))
 
 
 @opaque
-def segments(q_ids: Any, kv_ids: Any = None, *, pad_id: Any = None) -> Mask:
-    """Tokens with equal ids, of shape (*B, T) and (*B, S), see each other.
+def segments(
+    q_ids: ArrayLike, kv_ids: ArrayLike | None = None, *, pad_id: ArrayLike | None = None
+) -> Mask:
+    """Tokens with equal ids see each other.
 
-    `pad_id` matches nothing.
+    Args:
+        q_ids: Integers `(*B, T)`.
+        kv_ids: Integers `(*B, S)`, `q_ids` by default.
+        pad_id: An id that matches nothing.
+
+    Example:
+        >>> masks.show(masks.segments(jnp.array([1, 1, 2, 0]), pad_id=0), 4, 4)
+        ■ ■ · ·
+        ■ ■ · ·
+        · · ■ ·
+        · · · ·
     """
-    queries = _ids(q_ids, "q_ids", "q")
-    keys = (
-        _ids(q_ids, "q_ids, used for the keys too,", "kv")
-        if kv_ids is None
-        else _ids(kv_ids, "kv_ids", "kv")
-    )
-    ids = [queries, keys, *([] if pad_id is None else [_ids(pad_id, "pad_id", "nothing")])]
+    keys = (q_ids, "q_ids, used for the keys too,") if kv_ids is None else (kv_ids, "kv_ids")
+    ids = [_ids(q_ids, "q_ids", "q"), _ids(*keys, "kv")]
+    if pad_id is not None:
+        ids.append(_ids(pad_id, "pad_id", "nothing"))
     dtype = jnp.int64 if any(x.array.itemsize == 8 for x in ids) else jnp.int32
-    return Mask.of(
-        _segments if pad_id is None else _padded_segments,
-        *jax.tree.map(lambda x: x.astype(dtype), ids),
-    )
+    rule = _segments if pad_id is None else _padded_segments
+    return Mask.of(rule, *jax.tree.map(lambda x: x.astype(dtype), ids))
 
 
 @opaque
-def valid(*, q: Any = None, kv: Any = None) -> Mask:
-    """Hides the queries (*B, T) and keys (*B, S) that are False.
+def valid(*, q: ArrayLike | None = None, kv: ArrayLike | None = None) -> Mask:
+    """Hides the queries and keys that are False. What they hold has no effect, NaN included.
 
-    What they hold has no effect, NaN included.
+    Args:
+        q: Booleans `(*B, T)`, or integers that are 0 or 1.
+        kv: Likewise, `(*B, S)`.
+
+    Example:
+        >>> masks.show(masks.valid(kv=jnp.array([1, 0, 1])), 2, 3)
+        ■ · ■
+        ■ · ■
     """
     queries = None if q is None else Mask.of(_valid, _booleans(q, "masks.valid's q", "q"))
     keys = None if kv is None else Mask.of(_valid, _booleans(kv, "masks.valid's kv", "kv"))
@@ -129,13 +184,31 @@ def valid(*, q: Any = None, kv: Any = None) -> Mask:
 
 
 @opaque
-def dense(array: Any) -> Mask:
-    """A boolean array of shape (*B, H, T, S), with 1 on any axis."""
+def dense(array: ArrayLike) -> Mask:
+    """The mask that an array spells out.
+
+    Args:
+        array: Booleans `(*B, H, T, S)` with 1 on any axis, or integers that are 0 or 1.
+
+    Example:
+        >>> masks.show(~masks.dense(jnp.eye(2, dtype=bool)[None]), 2, 2)
+        · ■
+        ■ ·
+    """
     return Mask.of(_dense, _booleans(array, "mask", "all"))
 
 
-def from_function(fn: Callable[[Any], Any]) -> Mask:
-    """`fn(ix) -> bool`, in elementwise `jnp` code that may index the arrays it closes over."""
+def from_function(fn: Callable[[Indices], ArrayLike]) -> Mask:
+    """The mask that a function computes.
+
+    Args:
+        fn: `fn(ix) -> bool`, in elementwise `jnp` code that may index the arrays it closes over.
+
+    Example:
+        >>> masks.show(masks.from_function(lambda ix: (ix.q - ix.kv) % 2 == 0), 2, 4)
+        ■ · ■ ·
+        · ■ · ■
+    """
     if not callable(fn):
         raise TypeError(f"fn must be a function of ix, got {type(fn).__name__}")
     if fn in (causal, window, chunked, prefix, segments, valid, dense, from_function):
@@ -145,12 +218,12 @@ def from_function(fn: Callable[[Any], Any]) -> Mask:
     return Mask.of(_from_function, taking(fn, "a mask function", "ix"))
 
 
-def _booleans(value: Any, name: str, along: Along) -> Parameter:
+def _booleans(value: ArrayLike, name: str, along: Along) -> Parameter:
     array = from_zeros_and_ones(typed_array(value, name, jnp.generic), value, name)
     return Parameter(typed_array(array, name, jnp.bool_), name, along)
 
 
-def _ids(value: Any, name: str, along: Along) -> Parameter:
+def _ids(value: ArrayLike, name: str, along: Along) -> Parameter:
     """They keep 64 bits if they may need them."""
     array = typed_array(value, name, jnp.integer)
     if not is_known(value) or (isinstance(value, jax.Array) and value.itemsize < 8):
@@ -160,14 +233,17 @@ def _ids(value: Any, name: str, along: Along) -> Parameter:
     return Parameter(array.astype(jnp.int32) if large is None else array, name, along)
 
 
-def _count(
-    value: Any, name: str, *, least: int, along: Along = "nothing", optional: bool = True
-) -> Any:
+def _limit(value: ArrayLike | None, name: str, least: int = -_INT32_MAX) -> int | Parameter | None:
+    return None if value is None else _count(value, name, least=least)
+
+
+def _count(value: ArrayLike, name: str, *, least: int, along: Along = "nothing") -> int | Parameter:
     """A Python integer stays one, so that the tiles to visit are known when tracing."""
-    if value is None and optional:
-        return None
-    is_scalar = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-    count = min(int(value), _INT32_MAX) if is_scalar else integers(value, name, along)
+    count: int | Parameter
+    if isinstance(value, int | np.integer) and not isinstance(value, bool):
+        count = min(int(value), _INT32_MAX)
+    else:
+        count = integers(value, name, along)
     if is_known(value) and np.any(np.asarray(value) < least):
         raise ValueError(f"{name} must be at least {least}, got {value}")
     return count
@@ -175,53 +251,53 @@ def _count(
 
 # The rules compare a difference with the window, as adding a huge window to a position would
 # overflow.
-def _causal(ix: Any, window_size: Any) -> Any:
+def _causal(ix: Indices, window_size: Array | int | None) -> Array:
     before = ix.kv_pos <= ix.q_pos
     return before if window_size is None else before & (ix.q_pos - ix.kv_pos < window_size)
 
 
-def _window(ix: Any, left: Any, right: Any) -> Any:
+def _window(ix: Indices, left: Array | int | None, right: Array | int | None) -> Array:
     after_left = True if left is None else ix.q_pos - ix.kv_pos <= left
     return jnp.logical_and(after_left, True if right is None else ix.kv_pos - ix.q_pos <= right)
 
 
-def _chunked(ix: Any, size: Any) -> Any:
+def _chunked(ix: Indices, size: Array | int) -> Array:
     return ix.q_pos // size == ix.kv_pos // size
 
 
-def _prefix(ix: Any, length: Any) -> Any:
+def _prefix(ix: Indices, length: Array | int) -> Array:
     return ix.kv_pos < length
 
 
-def _segments(ix: Any, q_id: Any, kv_id: Any) -> Any:
+def _segments(ix: Indices, q_id: Array, kv_id: Array) -> Array:
     return q_id == kv_id
 
 
-def _padded_segments(ix: Any, q_id: Any, kv_id: Any, pad_id: Any) -> Any:
+def _padded_segments(ix: Indices, q_id: Array, kv_id: Array, pad_id: Array) -> Array:
     # Either test against `pad_id` implies the other, but each lets the schedule see one side's
     # padding.
     return (q_id == kv_id) & (q_id != pad_id) & (kv_id != pad_id)
 
 
-def _valid(ix: Any, is_valid: Any) -> Any:
+def _valid(ix: Indices, is_valid: Array) -> Array:
     return is_valid
 
 
-def _dense(ix: Any, visible: Any) -> Any:
+def _dense(ix: Indices, visible: Array) -> Array:
     return visible
 
 
-def _from_function(ix: Any, fn: Callable[[Any], Any]) -> Any:
+def _from_function(ix: Indices, fn: Callable[[Indices], ArrayLike]) -> Array:
     return typed_array(fn(ix), "the result of a mask function", jnp.bool_)
 
 
-def _both(ix: Any, a: Callable[[Any], Any], b: Callable[[Any], Any]) -> Any:
+def _both(ix: Indices, a: _Rule, b: _Rule) -> Array:
     return a(ix) & b(ix)
 
 
-def _either(ix: Any, a: Callable[[Any], Any], b: Callable[[Any], Any]) -> Any:
+def _either(ix: Indices, a: _Rule, b: _Rule) -> Array:
     return a(ix) | b(ix)
 
 
-def _not(ix: Any, a: Callable[[Any], Any]) -> Any:
+def _not(ix: Indices, a: _Rule) -> Array:
     return ~a(ix)

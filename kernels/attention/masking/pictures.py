@@ -1,14 +1,14 @@
 """`masks.show`: a mask as text, or as an image in a notebook."""
 
 import operator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from tilemax.kernels.attention.masking.formulas import Indices, Parameter
-from tilemax.kernels.attention.masking.masks import Mask, as_mask
+from tilemax.kernels.attention.masking.masks import Mask, MaskLike, as_mask
+from tilemax.kernels.checks import trailing_axes_fit
 
 _MOST_CELLS = 64
 _HIDDEN, _MIXED, _VISIBLE = "·□■"
@@ -32,11 +32,23 @@ class Picture(str):
         return f'<svg xmlns="http://www.w3.org/2000/svg" {size}>{squares}</svg>'
 
 
-def show(mask: Any, q_len: int, kv_len: int) -> Picture:
-    """A picture with a row for each query and a column for each key: ■ is visible and · is hidden.
+def show(mask: MaskLike, q_len: int, kv_len: int) -> Picture:
+    """A picture with a row for each query and a column for each key: ■ is visible, · is hidden.
 
     It shows the first head of the first sequence, with each token at the position of its index.
     Past 64 tokens a cell stands for several, and □ means that some of them are visible.
+
+    Args:
+        mask: Whatever `attention` takes as one.
+        q_len, kv_len: The numbers of queries and of keys.
+
+    Returns:
+        A string, which a notebook draws as an image.
+
+    Example:
+        >>> masks.show(masks.causal(), 2, 4)
+        ■ · · ·
+        ■ ■ · ·
     """
     mask, q_len, kv_len = as_mask(mask), operator.index(q_len), operator.index(kv_len)
     if min(q_len, kv_len) < 1:
@@ -62,9 +74,8 @@ def _by_row(mask: Mask, q_len: int, kv_len: int, width: int) -> tuple[jax.Array,
     keys = jnp.minimum(jnp.arange(kv_len + -kv_len % width, dtype=jnp.int32), kv_len - 1)
 
     def row(q: jax.Array) -> tuple[jax.Array, jax.Array]:
-        visible = jax.vmap(lambda kv: mask(Indices(batch, zero, zero, q, kv, kv, q)))(keys).reshape(
-            -1, width
-        )
+        at_key = jax.vmap(lambda kv: mask(Indices(batch, zero, zero, q, kv, kv, q)))
+        visible = at_key(keys).reshape(-1, width)
         return visible.any(1), visible.all(1)
 
     return jax.lax.map(row, jnp.arange(q_len, dtype=jnp.int32))
@@ -74,10 +85,7 @@ def _batch_rank(parameter: Parameter, q_len: int, kv_len: int) -> int:
     """Also checks the lengths, as an index past an array's end would be clamped."""
     shape = parameter.array.shape
     lengths = {"q": (q_len,), "kv": (kv_len,), "all": (q_len, kv_len)}.get(parameter.along, ())
-    if any(
-        size not in (1, length) for size, length in zip(shape[::-1], lengths[::-1], strict=False)
-    ):
-        raise ValueError(
-            f"{parameter.name} has shape {shape}, which does not fit q_len {q_len} and kv_len {kv_len}"
-        )
+    if not trailing_axes_fit(shape, lengths):
+        given = f"q_len {q_len} and kv_len {kv_len}"
+        raise ValueError(f"{parameter.name} has shape {shape}, which does not fit {given}")
     return max(1, len(shape) - len(lengths) - (parameter.along == "all"))

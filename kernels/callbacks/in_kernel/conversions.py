@@ -22,7 +22,10 @@ _NAMES: dict[Kind, str] = {
     "integer": "int4 int8 int16 int32 int64 uint4 uint8 uint16 uint32 uint64",
     "float": "float32 bfloat16 float16 float8_e4m3fn float8_e5m2",
     "double": "float64",
-    "stored": "float4_e2m1fn float8_e3m4 float8_e4m3 float8_e4m3fnuz float8_e4m3b11fnuz float8_e5m2fnuz float8_e8m0fnu",
+    "stored": """
+        float4_e2m1fn float8_e3m4 float8_e4m3 float8_e4m3fnuz float8_e4m3b11fnuz float8_e5m2fnuz
+        float8_e8m0fnu
+    """,
 }
 KINDS: dict[np.dtype, Kind] = {
     np.dtype(name): kind for kind, names in _NAMES.items() for name in names.split()
@@ -32,23 +35,15 @@ KINDS: dict[np.dtype, Kind] = {
 def register_dtype(dtype: DTypeLike) -> np.dtype:
     """The type in which a kernel computes values of `dtype`."""
     dtype = np.dtype(dtype)
-    kind = (
-        "f"
-        if jnp.issubdtype(dtype, jnp.floating)
-        else "u"
-        if jnp.issubdtype(dtype, jnp.unsignedinteger)
-        else "i"
-    )
+    integer = "u" if jnp.issubdtype(dtype, jnp.unsignedinteger) else "i"
+    kind = "f" if jnp.issubdtype(dtype, jnp.floating) else integer
     return dtype if dtype.kind == "b" else np.dtype(f"{kind}{max(dtype.itemsize, 4)}")
 
 
 def loadable(operand: Array) -> Array:
     """An operand in a type that kernels load."""
-    return (
-        operand
-        if operand.dtype in (jnp.bfloat16, jnp.float16)
-        else operand.astype(register_dtype(operand.dtype))
-    )
+    is_half = operand.dtype in (jnp.bfloat16, jnp.float16)
+    return operand if is_half else operand.astype(register_dtype(operand.dtype))
 
 
 def constant(value: np.ndarray) -> Array:
@@ -105,8 +100,6 @@ def convert(x: Array, *, new_dtype: np.dtype) -> Array:
     if x.dtype.kind != "f" or target.kind == "f":
         return fitted(x if x.dtype == target else x.astype(target), new_dtype)
     whole, limits = registers.truncate(x, target), jnp.iinfo(new_dtype)
-    return (
-        whole
-        if target == new_dtype
-        else lax.min(lax.max(whole, full(whole, limits.min)), full(whole, limits.max))
-    )
+    if target == new_dtype:
+        return whole
+    return lax.min(lax.max(whole, full(whole, limits.min)), full(whole, limits.max))

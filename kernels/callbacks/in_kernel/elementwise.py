@@ -30,9 +30,8 @@ def bodies(eqn: core.JaxprEqn) -> Sequence[core.Jaxpr]:
 
 def evaluate(jaxpr: core.Jaxpr, args: Sequence[Argument], like: Array) -> list[Array]:
     evaluator = _Evaluator(like)
-    return evaluator.as_tiles(
-        evaluator.run(jaxpr, [x if x is None or callable(x) else _widen(x) for x in args])
-    )
+    widened = [x if x is None or callable(x) else _widen(x) for x in args]
+    return evaluator.as_tiles(evaluator.run(jaxpr, widened))
 
 
 def _widen(x: Array) -> Array:
@@ -40,7 +39,7 @@ def _widen(x: Array) -> Array:
 
 
 class _Evaluator:
-    """Products are rounded unless it fuses them into a sum itself, so that the passes of an operation agree."""
+    """Rounds each product that it does not itself fuse into a sum, so that all passes agree."""
 
     def __init__(self, like: Array) -> None:
         self.like = like
@@ -73,21 +72,16 @@ class _Evaluator:
             return [_widen(args[0](*operands))]
         if name == "cond":
             branches = [self.run(branch, args[1:]) for branch in bodies(eqn)]
-            return [
-                primitives.select(*self.aligned([operands[0], *cases]))
-                for cases in zip(*branches, strict=True)
-            ]
+            each = zip(*branches, strict=True)
+            return [primitives.select(*self.aligned([operands[0], *cases])) for cases in each]
         if inner := bodies(eqn):
             return self.run(inner[0], args)
         # Callbacks are checked when they are called, but their derivatives only here.
         if not primitives.supports(eqn):
             raise NoKernelError(f"no kernel can run `{name}` in a callback's derivative")
         is_float32 = graph.result_type(eqn).dtype == jnp.float32
-        if (
-            is_float32
-            and name in ("add", "add_any", "sub")
-            and any(id(x) in self.products for x in operands)
-        ):
+        is_sum = is_float32 and name in ("add", "add_any", "sub")
+        if is_sum and any(id(x) in self.products for x in operands):
             return [self.fused_sum(*operands, subtracts=name == "sub")]
         result = primitives.apply(eqn, self.aligned(operands))
         if is_float32 and name in ("mul", "square"):

@@ -19,7 +19,7 @@ _log, _erf = libdevice.function("log"), libdevice.function("erf")
 
 
 def product(a: Array, b: Array) -> Array:
-    """No compiler fuses it into a sum, so every kernel that evaluates a callback gets the same bits."""
+    """No compiler fuses it into a sum, so each kernel that evaluates it gets the same bits."""
     return registers.rounded(a * b) if a.dtype == jnp.float32 else a * b
 
 
@@ -37,7 +37,7 @@ def sign(x: Array) -> Array:
 
 
 def in_total_order(x: Array) -> Array:
-    """Integers that compare as sorting does: -0 is less than 0, and NaN is greater than infinity."""
+    """Integers that compare as sorting does: -0 is below 0, and NaN is above infinity."""
     bits = registers.bitcast(x, f"i{x.dtype.itemsize}")
     return where(bits < 0, bits ^ full(bits, np.iinfo(bits.dtype).max), bits)
 
@@ -68,6 +68,4 @@ def erfc(x: Array) -> Array:
 
 
 def polynomial(x: Array, *coefficients: Array) -> Array:
-    return functools.reduce(
-        lambda rest, coefficient: registers.fma(rest, x, coefficient), reversed(coefficients)
-    )
+    return functools.reduce(lambda rest, c: registers.fma(rest, x, c), reversed(coefficients))

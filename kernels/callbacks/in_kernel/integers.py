@@ -62,9 +62,8 @@ def shift_right_logical(x: Array, count: Array, *, bits: int) -> Array:
 def shift_right_arithmetic(x: Array, count: Array, *, bits: int) -> Array:
     """It repeats the top bit of an unsigned value too."""
     signed, spare = f"i{x.dtype.itemsize}", 8 * x.dtype.itemsize - bits
-    count = registers.bitcast(
-        lax.min(_unsigned(count, bits), full(x, bits - 1, f"u{x.dtype.itemsize}")), signed
-    )
+    count = lax.min(_unsigned(count, bits), full(x, bits - 1, f"u{x.dtype.itemsize}"))
+    count = registers.bitcast(count, signed)
     return registers.bitcast((registers.bitcast(x, signed) << spare >> spare) >> count, x.dtype)
 
 
@@ -73,6 +72,5 @@ def population_count(x: Array, *, bits: int) -> Array:
 
 
 def leading_zeros(x: Array, *, bits: int) -> Array:
-    return registers.bitcast(libdevice.function("clz")(_unsigned(x, bits)), x.dtype) - (
-        8 * x.dtype.itemsize - bits
-    )
+    zeros = registers.bitcast(libdevice.function("clz")(_unsigned(x, bits)), x.dtype)
+    return zeros - (8 * x.dtype.itemsize - bits)

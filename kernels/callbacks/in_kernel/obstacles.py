@@ -21,8 +21,9 @@ def first(jaxpr: core.Jaxpr) -> str | None:
     culprit = max(graph.types(*eqn.invars, *eqn.outvars), key=_strangeness)
     return (
         f"no kernel can run `{eqn.primitive.name}` on {culprit.str_short()} in the callback at "
-        f"{source_info_util.summarize(source)}; use elementwise operations, vectors of at most {unrolling.LIMIT} "
-        "elements and tables of under 2**31, or compute that part beforehand and index the result"
+        f"{source_info_util.summarize(source)}; use elementwise operations, vectors of at most "
+        f"{unrolling.LIMIT} elements and tables of under 2**31, or compute that part beforehand "
+        "and index the result"
     )
 
 
@@ -30,19 +31,15 @@ def _refused(eqn: core.JaxprEqn) -> Iterator[core.JaxprEqn]:
     if lookups.is_lookup(eqn):
         yield from [eqn] * (graph.result_type(eqn).dtype not in KINDS)
     elif bodies := elementwise.bodies(eqn):
-        yield from (
-            refused for body in bodies for inner in body.eqns for refused in _refused(inner)
-        )
+        yield from (x for body in bodies for inner in body.eqns for x in _refused(inner))
     elif not primitives.supports(eqn):
         yield eqn
 
 
 def _innocence(eqn: core.JaxprEqn) -> int:
-    """One operation that cannot be unrolled gets all those around it refused too, for being on vectors."""
-    name, gives_vector = (
-        eqn.primitive.name,
-        any(aval.size != 1 for aval in graph.types(*eqn.outvars)),
-    )
+    """An operation that cannot be unrolled gets its neighbours refused too, as being on vectors."""
+    name = eqn.primitive.name
+    gives_vector = any(aval.size != 1 for aval in graph.types(*eqn.outvars))
     if name in _MOVES:
         return 3 if gives_vector else 2
     if gives_vector and any(name in rules for rules in primitives.RULES.values()):

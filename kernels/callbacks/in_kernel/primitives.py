@@ -1,7 +1,7 @@
 """What a kernel can run of a callback: a rule for each primitive and kind of dtype.
 
-`tests/callbacks/test_primitives.py` goes through this table, and compares each entry with JAX at
-each dtype.
+`tests/callbacks/in_kernel/test_primitives.py` goes through this table, and compares each entry with
+JAX at each dtype.
 """
 
 import functools
@@ -22,16 +22,7 @@ from tilemax.kernels.mosaic import libdevice, registers
 Array = jax.Array
 Rules = dict[str, Callable[..., Array]]
 # Of one element.
-_IDENTITIES = (
-    "reshape",
-    "squeeze",
-    "broadcast_in_dim",
-    "reduce_sum",
-    "stop_gradient",
-    "copy",
-    "pvary",
-    "name",
-)
+_IDENTITIES = (*sorted(graph.RESHAPES), "copy", "name", "pvary", "reduce_sum", "stop_gradient")
 _PARAMETERS = ("new_dtype", "y", "rounding_method")
 _BY_WIDTH: Rules = {
     "clz": integers.leading_zeros,
@@ -41,17 +32,16 @@ _BY_WIDTH: Rules = {
     "shift_right_logical": integers.shift_right_logical,
 }
 # Their results need no wrapping or rounding.
-_EXACT = frozenset(
-    {*_IDENTITIES, "clamp", "convert_element_type", "empty2", "max", "min", "select_n"}
-)
+_EXACT = {*_IDENTITIES, "clamp", "convert_element_type", "empty2", "max", "min", "select_n"}
 
 
 def select(which: Array, *cases: Array) -> Array:
     if which.dtype == jnp.bool_:
         return lax.select(which, cases[-1], cases[0])
-    return functools.reduce(
-        lambda rest, case: lax.select(which >= case[0], case[1], rest), enumerate(cases), cases[0]
-    )
+    result = cases[0]
+    for number, case in enumerate(cases):
+        result = lax.select(which >= number, case, result)
+    return result
 
 
 def _integer_power(x: Array, *, y: int, dtype: np.dtype) -> Array:
@@ -63,11 +53,8 @@ def _integer_power(x: Array, *, y: int, dtype: np.dtype) -> Array:
         return fitted(floats.product(a, b), dtype)
 
     squares = itertools.accumulate(range(y.bit_length() - 1), lambda x, _: times(x, x), initial=x)
-    return (
-        functools.reduce(times, (x for bit, x in enumerate(squares) if y >> bit & 1))
-        if y
-        else full(x, 1)
-    )
+    factors = (x for bit, x in enumerate(squares) if y >> bit & 1)
+    return functools.reduce(times, factors) if y else full(x, 1)
 
 
 def _logistic(x: Array, *, dtype: np.dtype) -> Array:
@@ -75,9 +62,8 @@ def _logistic(x: Array, *, dtype: np.dtype) -> Array:
 
 
 def _power(x: Array, y: Array, *, dtype: np.dtype) -> Array:
-    return libdevice.function("pow")(
-        x, y if y.dtype == x.dtype else conversions.convert(y, new_dtype=dtype)
-    )
+    y = y if y.dtype == x.dtype else conversions.convert(y, new_dtype=dtype)
+    return libdevice.function("pow")(x, y)
 
 
 def _of_lax(names: str) -> Rules:
@@ -117,9 +103,8 @@ _NUMBERS: Rules = {
 _REALS: Rules = {
     **_NUMBERS,
     **_of_lax("neg round"),
-    **_of_library(
-        "acos acosh asin asinh atan atan2 atanh cbrt ceil cos cosh erf floor log log2 rem sin sinh tan tanh"
-    ),
+    **_of_library("acos acosh asin asinh atan atan2 atanh cos cosh sin sinh tan tanh"),
+    **_of_library("cbrt ceil erf floor log log2 rem"),
     "div": floats.quotient,
     "exp": floats.exp,
     "fmuladd": registers.fma,
@@ -183,9 +168,8 @@ _BYTES = {"bitcast_convert_type": {4, 8}, "tilemax_multiply_high": {4}, "tilemax
 
 def _dtype(eqn: JaxprEqn) -> np.dtype:
     """That which picks the rule."""
-    return graph.types(*eqn.invars, *eqn.outvars)[
-        -1 if eqn.primitive.name == "select_n" else 0
-    ].dtype
+    avals = graph.types(*eqn.invars, *eqn.outvars)
+    return avals[-1 if eqn.primitive.name == "select_n" else 0].dtype
 
 
 def supports(eqn: JaxprEqn) -> bool:
@@ -196,11 +180,8 @@ def supports(eqn: JaxprEqn) -> bool:
     if name in _BYTES and not dtype.itemsize == result.itemsize in _BYTES[name]:
         return False
     rounds_to_stored = KINDS[result] == "stored" and result != dtype
-    return (
-        name in RULES[KINDS[dtype]]
-        and not rounds_to_stored
-        and eqn.params.get("out_dtype") in (None, dtype)
-    )
+    keeps_dtype = eqn.params.get("out_dtype") in (None, dtype)
+    return name in RULES[KINDS[dtype]] and keeps_dtype and not rounds_to_stored
 
 
 def apply(eqn: JaxprEqn, operands: Sequence[Array]) -> Array:
