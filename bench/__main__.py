@@ -22,7 +22,7 @@ SECONDS = 540
 
 
 def plan(gpu: gpus.Gpu | None, rehearse: bool) -> list[Job]:
-    """Checks of this GPU's kernels, then the timings with the headlines first, then what matters less."""
+    """Checks of this GPU's kernels, then the headline timings, then what matters less."""
     if rehearse:
         backend, check_scale, scale, gpu = "interpret", "tiny", "tiny", gpus.HOPPER
     else:

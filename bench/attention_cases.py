@@ -195,7 +195,7 @@ def _paged(scale: Scale, batch: int, page_size: int) -> Case:
 
 
 def for_table_entry(scale: Scale, key: str) -> Case:
-    """A typical call among those that use an entry of the policy table, such as "backward 128 masked"."""
+    """A typical call for an entry of the policy table, such as "backward 128 masked"."""
     which, head_size, load = key.split()
     head_size, length = int(head_size), min(scale.lengths[-1], 4096)
     if which == "decode":

@@ -16,7 +16,7 @@ _MOST_DENSE_LOGITS = 2**28
 def with_jax_nn_signature(
     options: Callable[..., dict[str, Any]], logits: int, *, cudnn: bool = True
 ) -> dict[str, Peer]:
-    """The peers that take `jax.nn.dot_product_attention`'s keywords, which are `options(*inputs after v)`."""
+    """The peers that take `jax.nn`'s keywords, which are `options(*inputs after v)`."""
 
     def through(attention: Callable[..., Any], **fixed: Any) -> Callable[..., Any]:
         return lambda q, k, v, *rest: attention(q, k, v, **options(*rest), **fixed)

@@ -32,7 +32,7 @@ MIX = {
 
 
 def hot_code(kernel: sass.Kernel) -> tuple[str, collections.Counter[str]]:
-    """The shortest loop that takes exponentials, which for attention is that over unmasked tiles, or else all of it."""
+    """The shortest loop with exponentials (attention's over unmasked tiles), or else everything."""
     loops = [loop for loop in kernel.loops() if sass.count(loop, "MUFU.EX2") >= 8]
     return ("loop", loops[0]) if loops else ("all", kernel.opcodes)
 

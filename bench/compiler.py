@@ -137,7 +137,8 @@ def absent_devices(gpu: gpus.Gpu, count: int = 1) -> list[Any]:
     fields = " ".join(f"{name}: {value}" for name, value in limits.items())
     config = (
         f'platform_name: "CUDA" device_description_str: "{gpu.name}" '
-        f"gpu_device_info {{ cuda_compute_capability {{ major: {major} minor: {minor} {features} }} {fields} }}"
+        f"gpu_device_info {{ cuda_compute_capability "
+        f"{{ major: {major} minor: {minor} {features} }} {fields} }}"
     )
     return topologies.get_topology_desc(
         platform="cuda", target_config=config, topology=f"1x1x{count}"

@@ -83,7 +83,7 @@ def race(
         contextlib.nullcontext()
     ),
 ) -> Iterator[Row]:
-    """Times the entrants, each traced under its `setting`, and compares their results with those of the first."""
+    """Times the entrants, each traced under its `setting`, and compares each with the first."""
     compiled: dict[tuple[str, str], Program] = {}
 
     def row(who: str, direction: str, **results: Any) -> Row:
@@ -168,7 +168,7 @@ def _burst(call: Callable[[], Any], length: int) -> float:
 
 
 def time_tracing(layers: int, backend: str) -> Iterator[Row]:
-    """Traces the gradient of a stack of equal attention layers and lowers it for CUDA, which needs no GPU."""
+    """Traces the gradient of equal attention layers and lowers it for CUDA, which needs no GPU."""
 
     def loss(weights: list[jax.Array], x: jax.Array) -> jax.Array:
         for weight in weights:

@@ -49,7 +49,7 @@ def parser(description: str | None, *, seconds: float) -> argparse.ArgumentParse
 
 
 def present_gpu() -> gpus.Gpu | None:
-    """Must come before anything else uses JAX, which would take most of the GPU's memory from the children."""
+    """Must come before any use of JAX, which takes most of the GPU's memory from the children."""
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     return gpus.present()
 

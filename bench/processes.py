@@ -1,4 +1,4 @@
-"""Runs jobs in child processes, so that a kernel or a peer that hangs or crashes costs only its own job.
+"""Runs jobs in child processes, so that a kernel or peer that hangs or crashes costs only its job.
 
 A job is a generator. It compiles, yields `MY_TURN`, then uses the device and yields rows of
 results. Several jobs compile at once. When all of them have, they take their turns one by one, so
@@ -68,7 +68,7 @@ def run(
     compile_limit: float,
     run_limit: float,
 ) -> list[Job]:
-    """Runs the jobs that `log` has not seen end, for at most `seconds`, and returns those still left.
+    """Runs the jobs that `log` has not seen end, for at most `seconds`, and returns those left.
 
     A job fails if it is silent for `compile_limit` seconds while it compiles, or for `run_limit`
     while it runs.

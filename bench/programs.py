@@ -114,7 +114,7 @@ def difference(results: Sequence[jax.Array], expected: Sequence[jax.Array]) -> j
 
 @jax.jit
 def excerpt(results: Sequence[jax.Array]) -> list[jax.Array]:
-    """The same few elements in each process: enough to tell whether two implementations compute the same thing."""
+    """The same few elements in each process: enough to tell whether two implementations agree."""
     return [
         x.ravel()[np.random.default_rng(0).integers(x.size, size=128)].astype(jnp.float32)
         for x in results

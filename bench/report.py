@@ -12,10 +12,12 @@ from bench.cases import OURS
 from bench.processes import Row
 
 METHOD = (
-    f"Each time is the median of {jobs.SAMPLES} samples, and the spread in brackets is their range over the median. "
-    f"A sample is the host's clock around about {jobs.SAMPLE_SECONDS * 1e3:g} ms of calls queued back to back, after "
-    "compiling and warming up, on random inputs. Implementations alternate. Rates count the least possible work. "
-    "\"x\" is a peer's time over ours, so above 1 we are faster. Memory is the peak of temporaries in XLA's plan."
+    f"Each time is the median of {jobs.SAMPLES} samples, and the spread in brackets is their "
+    "range over the median. A sample is the host's clock around about "
+    f"{jobs.SAMPLE_SECONDS * 1e3:g} ms of calls queued back to back, after compiling and warming "
+    "up, on random inputs. Implementations alternate. Rates count the least possible work. "
+    '"x" is a peer\'s time over ours, so above 1 we are faster. '
+    "Memory is the peak of temporaries in XLA's plan."
 )
 
 
@@ -130,7 +132,8 @@ def _times(rows: Sequence[Row], copy_bandwidth: float | None) -> str:
 def _cell(row: Row | None, ours: Row) -> str:
     if row is None or row["failure"]:
         return "" if row is None else "failed"
-    text = f"{row['seconds'] * 1e3:.4g} ms ({row['spread']:.0%}), {row['temporary_bytes'] / 1e6:.0f} MB"
+    megabytes = row["temporary_bytes"] / 1e6
+    text = f"{row['seconds'] * 1e3:.4g} ms ({row['spread']:.0%}), {megabytes:.0f} MB"
     if row is not ours and "seconds" in ours:
         text += f", **{row['seconds'] / ours['seconds']:.2f}x**"
     if "excerpt" in row and "excerpt" in ours:

@@ -80,7 +80,7 @@ def count(opcodes: collections.Counter[str], prefix: str) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    """Its kernels alone compile faster than all of it, so XLA's part waits until it is asked for."""
+    """Its kernels alone compile faster than all of it, so XLA's part waits until asked for."""
 
     gpu: gpus.Gpu
     module: bytes = dataclasses.field(repr=False)

@@ -1,4 +1,4 @@
-"""Times the valid policies for each entry of the tuning tables, and writes the winners into the tables."""
+"""Times the valid policies for each entry of the tuning tables, and writes the winners there."""
 
 import contextlib
 import dataclasses
@@ -46,7 +46,7 @@ LEAST_GAIN = 0.02
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """One key of a table, and the call that stands for it: a row case, or else attention's own for that key."""
+    """One key of a table, and the call that stands for it: a row case, or else attention's own."""
 
     key: str
     direction: str
@@ -148,7 +148,7 @@ def gains(entry: Entry, rows: Sequence[Row]) -> dict[str, float]:
 
 
 def first_without_spills(entry: Entry, ranking: Sequence[str]) -> Iterator[Row]:
-    """A policy that spills on this call may be far worse on its neighbours, so no table holds one."""
+    """A policy that spills here may be far worse on neighbouring calls, so no table holds one."""
     case, entry = entry.case(), dataclasses.replace(entry, backend="pallas")
     for who in ranking:
         before, timed = programs.stages(case, programs.ours(case), entry.direction)
@@ -219,7 +219,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     gpu = options.present_gpu()
     if gpu is None and not args.rehearse:
         parser.error(
-            "tuning needs an NVIDIA GPU. --rehearse tries the steps without one, and changes no table"
+            "tuning needs an NVIDIA GPU. "
+            "--rehearse tries the steps without one, and changes no table"
         )
     every = (
         entries("tiny", "interpret", gpus.HOPPER)

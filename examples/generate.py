@@ -1,4 +1,4 @@
-"""SmolLM2 answers questions of different lengths in one batch: one prefill, then a token at a time."""
+"""SmolLM2 answers questions of different lengths in one batch: a prefill, then token by token."""
 
 import argparse
 import functools
@@ -18,7 +18,7 @@ QUESTIONS = [
 
 @functools.partial(nnx.jit, donate_argnums=0)
 def next_tokens(model, tokens, lengths):
-    """Adds each sequence's first `lengths` tokens to the cache, and picks the likeliest one to follow them."""
+    """Caches each sequence's first `lengths` tokens, and picks the likeliest one to follow them."""
     hidden = model(tokens, decode=True, lengths=lengths)
     last = hidden[jnp.arange(len(tokens)), jnp.maximum(lengths - 1, 0)]
     return jnp.argmax(model.logits(last), axis=-1)

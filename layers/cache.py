@@ -22,11 +22,13 @@ class Cache(NamedTuple):
         for name, old, new in (("key", self.key, key), ("value", self.value, value)):
             if new.shape != (expected := (*old.shape[:-3], key.shape[-3], *old.shape[-2:])):
                 raise ValueError(
-                    f"the cache holds {old.shape}, so new {name}s must be {expected}, got {new.shape}"
+                    f"the cache holds {old.shape}, so new {name}s must be {expected}, "
+                    f"got {new.shape}"
                 )
             if new.dtype != old.dtype:
                 raise TypeError(
-                    f"the cache holds {old.dtype} but new {name}s are {new.dtype}: create it with dtype={new.dtype}"
+                    f"the cache holds {old.dtype} but new {name}s are {new.dtype}: "
+                    f"create it with dtype={new.dtype}"
                 )
         if self.length.shape not in ((), key.shape[:-3]):
             raise ValueError(
@@ -67,7 +69,7 @@ def _range(size: int, lengths: jax.Array) -> jax.Array:
 
 
 def _write(old: jax.Array, slots: jax.Array, new: jax.Array) -> jax.Array:
-    """One scatter with the batch axes marked as such, which XLA does in place and on each device's own shard."""
+    """One scatter with its batch axes marked, which XLA does in place on each device's shard."""
     slots = jnp.broadcast_to(slots, new.shape[:-2])
     sharding = jax.typeof(new).sharding
     if sharding.mesh.explicit_axes:

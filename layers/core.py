@@ -50,11 +50,12 @@ def attend(
     lengths: Any,
     **flax_options: Any,
 ) -> tuple[jax.Array, Cache | None]:
-    """Rotates, appends to the cache and calls the module's `attention_fn` with the keywords that Flax would pass."""
+    """Rotates, appends to the cache and calls the module's `attention_fn` with Flax's keywords."""
     count = q.shape[-3]
     if (cache is not None or lengths is not None) and k.shape[:-2] != q.shape[:-2]:
         raise ValueError(
-            f"decoding and lengths need one key for each query, got {q.shape[:-2]} and {k.shape[:-2]}"
+            "decoding and lengths need one key for each query, "
+            f"got {q.shape[:-2]} and {k.shape[:-2]}"
         )
     slots = live_q = live_kv = None
     faults = []
@@ -106,7 +107,8 @@ def _checked_lengths(lengths: Any, batch: tuple[int, ...], count: int) -> jax.Ar
         known = np.asarray(lengths)
         if ((known < 0) | (known > count)).any():
             raise ValueError(
-                f"lengths must lie between 0 and the {count} tokens of this call, got {known.tolist()}"
+                f"lengths must lie between 0 and the {count} tokens of this call, "
+                f"got {known.tolist()}"
             )
     return saturated(array)
 
@@ -128,14 +130,15 @@ def _call_foreign(
     mask: Any,
     **flax_options: Any,
 ) -> jax.Array:
-    """A function that is not ours understands masks only as arrays, and none of our other additions."""
+    """A function that is not ours takes masks only as arrays, and none of our other additions."""
     q, k, v = qkv
     options = own.logit_options(
         q, k, mask, None, flax_options.get("input_positions"), is_causal=False
     )
     if dense.changes_logits(options) or own.sinks is not None or own.backend is not None:
         raise ValueError(
-            "a variant's transforms and cap, sinks and backend need an attention_fn from tilemax.layers"
+            "a variant's transforms and cap, sinks and backend "
+            "need an attention_fn from tilemax.layers"
         )
     if options["variant"].logits_mask is not None:
         _, mask = dense.logits_of(q, k, v, options)

@@ -1,4 +1,4 @@
-"""Hands a call to a function that needs every logit in memory: Flax's own, or one that the user wrote."""
+"""Hands a call to a function that needs every logit in memory: Flax's own, or the user's."""
 
 import functools
 from collections.abc import Callable

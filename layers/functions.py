@@ -25,7 +25,8 @@ def _with_a_remedy_for_missing_positions() -> Iterator[None]:
     except ValueError as error:
         if str(error).startswith("q_positions is required"):
             error.add_note(
-                "In Flax, give the call input_positions, or decode with the modules in tilemax.layers."
+                "In Flax, give the call input_positions, "
+                "or decode with the modules in tilemax.layers."
             )
         raise
 
@@ -155,7 +156,7 @@ class AttentionFunction:
 
 
 def as_ours(function: Callable[..., Any]) -> tuple[AttentionFunction | None, dict[str, Any]]:
-    """Our function and the keywords bound to it, as `functools.partial` is how Flax's users pass a bias."""
+    """Our function and the keywords bound to it: Flax's users pass a bias by `partial`."""
     if (
         isinstance(function, functools.partial)
         and isinstance(function.func, AttentionFunction)

@@ -19,13 +19,14 @@ __all__ = ["MultiHeadDotProductAttention"]
 
 # linen names checkpoint paths after the class, so this name must stay Flax's.
 class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
-    """`flax.linen.MultiHeadDotProductAttention` on tilemax's kernels, with its arguments, parameters and cache.
+    """`flax.linen.MultiHeadDotProductAttention` on our kernels: same arguments, parameters, cache.
 
     Attributes:
         num_kv_heads: The number of key and value heads, which divides `num_heads`.
         variant: Applied in every call.
         backend: As for `tilemax.attention`.
-        rope: The base of rotary embeddings, such as 10000.0, or `fn(x, positions)` to apply to queries and keys.
+        rope: The base of rotary embeddings, such as 10000.0, or `fn(x, positions)` to apply to
+            queries and keys.
         normalize_qk: `"rms"` puts an RMSNorm in the place of Flax's LayerNorm.
         use_sinks: Adds the parameter `sinks`, one logit per head.
     """
@@ -58,8 +59,10 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
 
         Args:
             mask: One of Flax's arrays, or a mask object.
-            input_positions: `(*B, T)`, for rotary embeddings. Masks and scores read them too, except when decoding.
-            lengths: `(*B,)`, how many of each sequence's tokens are real. The rest are neither seen nor cached.
+            input_positions: `(*B, T)`, for rotary embeddings. Masks and scores read them too,
+                except when decoding.
+            lengths: `(*B,)`, how many of each sequence's tokens are real. The rest are neither
+                seen nor cached.
             variant: Composed after the module's own.
         """
         if inputs_kv is not None and (inputs_k is not None or inputs_v is not None):
@@ -178,7 +181,7 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
 
 
 def _with_known_keywords(function: Callable[..., Any]) -> Callable[..., Any]:
-    """linen gives an `attention_fn` only the keywords that it names, and `module` whenever weights are sown."""
+    """linen gives an `attention_fn` only the keywords it names, and `module` to sow weights."""
     if functions.as_ours(function)[0]:
         return function
     known = {*inspect.signature(function).parameters, "module"}

@@ -17,7 +17,7 @@ from tilemax.layers.cache import Cache
 
 @dataclasses.dataclass(frozen=True)
 class _Fixed:
-    """Not a pytree, so that nnx keeps a variant's arrays out of the state, and so out of checkpoints."""
+    """Not a pytree, so that nnx keeps a variant's arrays out of the state and of checkpoints."""
 
     variant: Variant | None
 
@@ -26,9 +26,11 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
     """`flax.nnx.MultiHeadAttention` on tilemax's kernels, with its arguments, parameters and cache.
 
     Args:
-        variant: Applied in every call. Its arrays are constants: pass learned or traced ones to the call instead.
+        variant: Applied in every call. Its arrays are constants: pass learned or traced ones to
+            the call instead.
         backend: As for `tilemax.attention`.
-        rope: The base of rotary embeddings, such as 10000.0, or `fn(x, positions)` to apply to queries and keys.
+        rope: The base of rotary embeddings, such as 10000.0, or `fn(x, positions)` to apply to
+            queries and keys.
         normalize_qk: `"rms"` puts an RMSNorm in the place of Flax's LayerNorm.
         use_sinks: Adds the parameter `sinks`, one logit per head.
     """
@@ -91,8 +93,10 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
 
         Args:
             mask: One of Flax's arrays, or a mask object.
-            input_positions: `(*B, T)`, for rotary embeddings. Masks and scores read them too, except when decoding.
-            lengths: `(*B,)`, how many of each sequence's tokens are real. The rest are neither seen nor cached.
+            input_positions: `(*B, T)`, for rotary embeddings. Masks and scores read them too,
+                except when decoding.
+            lengths: `(*B,)`, how many of each sequence's tokens are real. The rest are neither
+                seen nor cached.
             variant: Composed after the module's own.
         """
         inputs_q, inputs_k, inputs_v = core.sources(inputs_q, inputs_k, inputs_v)

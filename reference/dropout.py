@@ -38,7 +38,7 @@ def philox(key: jax.Array, counter: Sequence[jax.Array]) -> Sequence[jax.Array]:
 
 
 def _wide_product(a: int, b: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The two words of `a * b`, by long multiplication in base 2**16, as 64-bit integers are usually off."""
+    """The two words of `a * b`, by long multiplication in base 2**16: int64 is usually off."""
     (a1, a0), (b1, b0) = divmod(a, 2**16), (b >> 16, b & 0xFFFF)
     first = a1 * b0 + (a0 * b0 >> 16)
     second = a0 * b1 + (first & 0xFFFF)

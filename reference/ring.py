@@ -1,4 +1,4 @@
-"""Ring attention without the ring: every device gathers the sequence, and keeps its own rows of the result."""
+"""Ring attention without the ring: each device gathers the sequence, and keeps its own rows."""
 
 import dataclasses
 from typing import Any
@@ -14,7 +14,7 @@ from tilemax.reference.attention import attention
 def ring_attention(
     q: ArrayLike, k: ArrayLike, v: ArrayLike, *, axis_name: Any, **options: Any
 ) -> Any:
-    """`attention`, whose `options` it takes, inside a `shard_map` that splits the sequence over `axis_name`."""
+    """`attention` and its `options`, in a `shard_map` that splits the sequence over `axis_name`."""
     q, k, v = jnp.asarray(q), jnp.asarray(k), jnp.asarray(v)
     lengths = {"q": q.shape[-3], "kv": k.shape[-3]}
 

@@ -87,7 +87,7 @@ def pytest_addoption(parser):
 
 def pytest_report_header():
     if PRESENT:
-        return f"On {PRESENT.name}: only the cases that take a backend. JAX_PLATFORMS=cpu runs the rest."
+        return f"On {PRESENT.name}: only cases that take a backend. JAX_PLATFORMS=cpu runs the rest"
 
 
 @pytest.hookimpl(tryfirst=True)  # Cases are numbered before `-m` removes any.

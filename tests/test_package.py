@@ -18,7 +18,8 @@ from tilemax import __main__ as demo
 ROOT = pathlib.Path(__file__).parents[1]
 
 OPERATIONS = """
-    softmax log_softmax logsumexp sum prod max min argmax argmin for_each cross_entropy linear_cross_entropy
+    softmax log_softmax logsumexp sum prod max min argmax argmin for_each
+    cross_entropy linear_cross_entropy
     attention merge_attention dot_product_attention paged_attention append_to_pages ring_attention
 """
 # A public name is for ever: these lists only grow.
@@ -28,7 +29,8 @@ PUBLIC = {
     "tilemax.scores": "alibi",
     "tilemax.tile": """
         softmax log_softmax row_max row_min row_sum row_prod row_argmax row_argmin
-        col_max col_min col_sum col_prod col_argmax col_argmin row_expand col_expand row_expand_expdif col_expand_expdif
+        col_max col_min col_sum col_prod col_argmax col_argmin
+        row_expand col_expand row_expand_expdif col_expand_expdif
         fillpad part_add part_mul part_max part_min cast philox OnlineSoftmax
     """,
     "tilemax.layers": "attention_fn make_attention_fn MultiHeadAttention",
@@ -61,7 +63,8 @@ def test_masks_and_scores_need_no_import_of_their_own():
 
 @pytest.mark.flax
 def test_flax_is_imported_only_for_the_layers():
-    code = "import sys, tilemax; print('flax' in sys.modules); import tilemax.layers; print('flax' in sys.modules)"
+    loaded = "print('flax' in sys.modules)"
+    code = f"import sys, tilemax; {loaded}; import tilemax.layers; {loaded}"
     assert python("-c", code, cwd=ROOT).split() == ["False", "True"]
 
 

@@ -61,7 +61,7 @@ CHECKS = [
 
 
 def run(check: Check) -> tuple[str, float, float]:
-    """The backend that ran, and the errors of its bfloat16 value and gradients against `jax.nn` in float32."""
+    """The backend that ran, and its errors in bfloat16 against `jax.nn` in float32."""
     random = np.random.default_rng(0)
     arrays = [random.standard_normal(shape).astype(jnp.bfloat16) for shape in check.shapes]
     result = jax.eval_shape(functools.partial(check.call, jax.nn), *arrays)
@@ -118,7 +118,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         agrees = value <= TOLERANCE and gradient <= TOLERANCE  # False for NaN.
         mismatches += not agrees
         print(
-            f"{check.name:36}{used:11}{value:<9.4f}{gradient:<10.4f}{'ok' if agrees else 'MISMATCH'}",
+            f"{check.name:36}{used:11}{value:<9.4f}{gradient:<10.4f}"
+            f"{'ok' if agrees else 'MISMATCH'}",
             flush=True,
         )
     print(f"\n{len(CHECKS) - mismatches} of {len(CHECKS)} checks agree with jax.nn.")

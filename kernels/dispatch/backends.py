@@ -25,7 +25,7 @@ _warned: set[str] = set()
 
 
 class FallbackWarning(UserWarning):
-    """No kernel can take a call as it is, so XLA runs it on an NVIDIA GPU, or its sharded operands are gathered."""
+    """No kernel takes a call as it is: XLA runs it on an NVIDIA GPU, or its shards are gathered."""
 
 
 class NoKernelError(ValueError):
@@ -52,7 +52,7 @@ def use_backend(backend: Backend | None) -> contextlib.AbstractContextManager[No
 
 
 def deterministic(enabled: bool = True) -> contextlib.AbstractContextManager[None]:
-    """Makes the kernels' gradients bit-identical from run to run, for calls made in a `with` block."""
+    """Makes the kernels' gradients bit-identical from run to run, for calls in a `with` block."""
     return _deterministic(bool(enabled))
 
 

@@ -101,7 +101,8 @@ def linear_cross_entropy(
         bias = floats(bias, "bias")
         if bias.shape != (stored,):
             raise ValueError(
-                f"bias must have shape {(stored,)}, one for each class of weight, got shape {bias.shape}"
+                f"bias must have shape {(stored,)}, one for each class of weight, "
+                f"got shape {bias.shape}"
             )
         bias = arguments.with_rank_of(logits.shape, bias, "bias")
     program, operands = options.prologue(logits, bias)
@@ -137,7 +138,7 @@ def _choose(
 def _vocabulary(
     hidden: jax.Array, weight: jax.Array, vocab_axis: Any, vocab_size: Any
 ) -> tuple[int, int]:
-    """The weight's class axis, counted from the end, and the number of classes that are not padding."""
+    """The weight's class axis, counted from the end, and how many classes are not padding."""
     if not isinstance(vocab_axis, numbers.Integral) or vocab_axis not in range(-2, 2):
         raise ValueError(f"vocab_axis must be 0 or 1, got {vocab_axis!r}")
     axis = int(vocab_axis) % 2 - 2
@@ -146,13 +147,15 @@ def _vocabulary(
             f"({hidden.shape[-1]}, classes)" if axis == -1 else f"(classes, {hidden.shape[-1]})"
         )
         raise ValueError(
-            f"weight must have shape {expected} with vocab_axis={vocab_axis}, got shape {weight.shape}"
+            f"weight must have shape {expected} with vocab_axis={vocab_axis}, "
+            f"got shape {weight.shape}"
         )
     stored = weight.shape[axis]
     if vocab_size is not None and not (
         isinstance(vocab_size, numbers.Integral) and 0 < int(vocab_size) <= stored
     ):
         raise ValueError(
-            f"vocab_size must be a static integer from 1 to weight's {stored} classes, got {vocab_size!r}"
+            f"vocab_size must be a static integer from 1 to weight's {stored} classes, "
+            f"got {vocab_size!r}"
         )
     return axis, stored if vocab_size is None else int(vocab_size)

@@ -142,7 +142,7 @@ class LinearCrossEntropy(Operation):
     def _block(
         self, inputs: Arrays, start: Any, size: int, offset: Any
     ) -> tuple[jax.Array, Arrays]:
-        """The weight for `size` classes from `start` in this shard, and the inputs of `loss` for them."""
+        """The weight for `size` classes from `start` in this shard, and `loss`'s inputs there."""
         hidden, weight, *others = (
             x
             if (axis := self._class_axis(inputs, i)) is None

@@ -1,4 +1,4 @@
-"""The quantities of a row of logits that the losses are weighted sums of, and their gradients in one pass."""
+"""The quantities of a row of logits that the losses weigh and sum, and their one-pass gradients."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -129,7 +129,7 @@ class CrossEntropy(Reduction):
     def coefficients(
         self, rows: Rows, extras: Arrays, cotangents: Sequence[Any]
     ) -> Sequence[jax.Array]:
-        """With `gap = x - maximum`, the gradient is `exp(gap) * (scale - slope * gap) - at_label - everywhere`."""
+        """It is `exp(gap) * (scale - slope * gap) - at_label - everywhere`, `gap = x - maximum`."""
         maximum, total, *moment = extras
         given = {
             name: x for name, x in zip(self.quantities, cotangents, strict=True) if x is not None

@@ -187,7 +187,7 @@ def test_garbage_in_scattered_slots_and_padded_queries(backend):
 
 @pytest.mark.parametrize("hidden_by", ["mask", "bias"])
 def test_a_row_that_sees_nothing(backend, hidden_by):
-    """The first tile of queries has no work at all, and the second has one such row among others."""
+    """The first tile of queries has no work at all, and the second has one such row."""
     blind = (np.arange(200) < 128) | (np.arange(200) == 150)
     hides = np.where(blind, -np.inf, 0).astype(np.float32) if hidden_by == "bias" else ~blind
     options = {hidden_by: hides[None, None, :, None], "return_lse": True}

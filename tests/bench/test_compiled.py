@@ -17,7 +17,8 @@ PROGRAM = """HloModule m
 ENTRY %main (x: bf16[8,16]) -> f32[8] {
   %x = bf16[8,16]{1,0} parameter(0), metadata={op_name="f(x)"}
   %view = bf16[128]{0} bitcast(%x)
-  %kernel.1 = (f32[8]{0}, /*index=1*/pred[2,3]{1,0}) custom-call(%view, %view), custom_call_target="k"
+  %kernel.1 = (f32[8]{0}, /*index=1*/pred[2,3]{1,0}) custom-call(%view, %view), \
+custom_call_target="k"
   %part = f32[8]{0} get-tuple-element(%kernel.1), index=0
   ROOT %scaled = f32[8]{0} fusion(%part), kind=kLoop, calls=%fused
 }

@@ -16,7 +16,7 @@ LANES = plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane)
 
 
 def holding_kernel(rows):
-    """Holds `rows` x 128 floats in shared memory, and all of them in one warpgroup's registers at once."""
+    """Holds `rows` x 128 floats in shared memory, and all at once in a warpgroup's registers."""
     shape = jax.ShapeDtypeStruct((rows, 128), jnp.float32)
 
     def body(x, out, scratch):

@@ -1,4 +1,4 @@
-"""A score or prologue that is NaN or infinite where the mask hides it gives the gradients of one that is not."""
+"""A score or prologue that is NaN or infinite only where it is hidden keeps its gradients."""
 
 import functools
 

@@ -27,7 +27,7 @@ def qkv(dtype, q_len, kv_len, *, heads=2, kv_heads=1, size=64, value_size=None, 
 
 
 def pull_back(fn, *arrays):
-    """`fn(*arrays)`, and the arrays' cotangents for random ones of its results that every dtype holds exactly."""
+    """`fn(*arrays)`, and its pullback of random cotangents that every dtype holds exactly."""
     results, vjp = jax.vjp(fn, *arrays)
     return results, vjp(
         jax.tree.map(
@@ -51,7 +51,7 @@ def typical_size(x, spread):
 
 
 def assert_close(ours, expected, tolerance=2e-5):
-    """For float32: relative to each element, and to the size of the terms that a typical one sums."""
+    """For float32: relative to each element, and to the terms that a typical one sums."""
     for (path, x), y in zip(
         jax.tree.leaves_with_path(ours), jax.tree.leaves(expected), strict=True
     ):
@@ -68,7 +68,7 @@ _NORMS = np.linalg.norm, lambda z: np.abs(z).max(initial=0), lambda z: np.abs(z)
 
 
 def assert_as_accurate(ours, plain, exact, dtype):
-    """Our error is at most three times that of a plain implementation in `dtype`, on average and at its worst."""
+    """Our mean and worst errors are at most three times a plain implementation's in `dtype`."""
     leaves = zip(
         jax.tree.leaves_with_path(ours), jax.tree.leaves(plain), jax.tree.leaves(exact), strict=True
     )
@@ -91,12 +91,13 @@ def assert_as_accurate(ours, plain, exact, dtype):
                 3 * norm(y - truth) + luck * norm(truth), 0.1 * norm(truth)
             ) + 1e-5 * norm(np.ones_like(x))
             assert norm(x - truth) <= allowed, (
-                f"{name} is off by {norm(x - truth):.3g}, the plain one by {norm(y - truth):.3g}, of {norm(truth):.3g}"
+                f"{name} is off by {norm(x - truth):.3g}, "
+                f"the plain one by {norm(y - truth):.3g}, of {norm(truth):.3g}"
             )
 
 
 class Case:
-    """`call(attention, *arrays)`, to be compared with the reference in its results and in each array's gradient."""
+    """`call(attention, *arrays)`, to compare with the reference in results and in gradients."""
 
     def __init__(self, call, *arrays, op="attention", gradients=True):
         self.call, self.arrays, self.op, self.gradients = call, arrays, op, gradients
@@ -112,7 +113,7 @@ class Case:
 
     @functools.cached_property
     def oracle(self):
-        """The reference's results: exact, and with the logits and their gradients kept in the inputs' dtype."""
+        """The reference's results: exact, and with logits and gradients in the inputs' dtype."""
         info = jnp.finfo(self.dtype)
 
         @quick_jit

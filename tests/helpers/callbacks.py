@@ -1,4 +1,4 @@
-"""Runs a callback's program in a kernel of its own, one element to a thread, and has values at the edges of a dtype."""
+"""Runs a callback's program in a kernel, one element to a thread, and has dtypes' edge values."""
 
 import math
 

@@ -23,7 +23,7 @@ _EVENT = re.compile(r" (all-[\w-]+|collective-permute[\w-]*|conditional)\(|(mosa
 
 
 def _schedules(fn, shape, sharding):
-    """For each computation that has any, its collectives, conditionals and kernels in the order in which they run."""
+    """Each computation's collectives, conditionals and kernels, if it has any, in running order."""
     x = jax.ShapeDtypeStruct(shape, jnp.bfloat16, sharding=sharding)
     text = jax.jit(with_gradients(fn)).lower(x, x, x).compile().as_text()
     events = ([*map("".join, _EVENT.findall(computation))] for computation in text.split("\n}\n"))

@@ -61,7 +61,7 @@ class Layer:
     options: dict
 
     def __call__(self, params, *args, cache=None, **call):
-        """The output, then the new cache if one is given, or the attention weights if they are sown."""
+        """The output, then the new cache if one is given, or the weights if they are sown."""
         module = build(
             self.api,
             self.maker,
@@ -103,7 +103,7 @@ def decode(step, params, x, cache, pieces):
 
 
 def assert_same_gradients(ours, expected, tolerance=2e-5):
-    """The key's bias has no effect, so its gradient is only noise, on the scale of the other leaves."""
+    """The key's bias has no effect, so its gradient is noise on the scale of the other leaves."""
     largest = max(np.abs(np.asarray(x, float)).max() for x in jax.tree.leaves(expected))
     assert jax.tree.structure(ours) == jax.tree.structure(expected)
     for (path, x), y in zip(

@@ -1,4 +1,4 @@
-"""Runs a call on four devices, in each of the ways that JAX has of sharding it, and reads the compiled program."""
+"""Runs a call on four devices, in each of JAX's ways of sharding it, and reads the program."""
 
 import contextlib
 import functools
@@ -21,7 +21,7 @@ _TYPES = {
 
 
 def mesh(kind, shape=(2, 2), names=("data", "model")):
-    """Of the kinds, "plain" has automatic axes and no context, and "unseen" shows only in jit's `in_shardings`."""
+    """Kind "plain" has automatic axes and no context; "unseen" shows only in `in_shardings`."""
     devices = np.reshape(jax.devices()[: np.prod(shape)], shape)
     return Mesh(devices, names, axis_types=_TYPES.get(kind, _TYPES["auto"]))
 

@@ -1,4 +1,4 @@
-"""Runs a function of tiles on ordinary arrays, and inside a kernel written as a user would write it."""
+"""Runs a function of tiles on ordinary arrays, and in a kernel such as a user would write."""
 
 import jax
 from jax.experimental.pallas import mosaic_gpu as plgpu

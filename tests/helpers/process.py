@@ -1,4 +1,4 @@
-"""One of two processes with two CPU devices each: `python -m tests.helpers.process <port> <number>`."""
+"""One of two processes of two CPU devices: `python -m tests.helpers.process <port> <number>`."""
 
 import functools
 import sys

@@ -1,4 +1,4 @@
-"""Deals the suite among the runs of `.ci/run`, which has no time for every case on every backend and JAX.
+"""Deals the suite among the runs of `.ci/run`, which has no time for every case on each JAX.
 
 A case is one set of a test's parameters. `make test` takes a test's first case and every sixth
 after it. The others alternate between the oldest JAX and the newest. They run on XLA and on one

@@ -1,4 +1,4 @@
-"""The parameter and cache trees are a stored format: these tests may gain cases, but never change."""
+"""The parameter and cache trees are a stored format: these tests gain cases, but never change."""
 
 import inspect
 

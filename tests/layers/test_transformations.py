@@ -135,7 +135,7 @@ def sharded(params):
 
 
 def on_mesh(api, axis_type, **options):
-    """With explicit axes, the output projection must be told where its sum over heads goes, as in Flax."""
+    """With explicit axes, as in Flax, the output projection is told where its sum goes."""
     if axis_type == AxisType.Auto:
         return layer(api, **options)
     if api == "nnx":

@@ -38,7 +38,7 @@ listeners: list[Callable[[Program, host.Launch], None]] = []
 def executing(
     *, fusing: bool = True, edit: Callable[[str], str] = str
 ) -> contextlib.AbstractContextManager[None]:
-    """In a `with` block, `backend="pallas"` and `plgpu.kernel` work on a CPU, as the assumed GPU or else as Hopper.
+    """In a `with` block, `backend="pallas"` and `plgpu.kernel` work on a CPU, by default as Hopper.
 
     `fusing` is that of products into sums, which ptxas may or may not do. `edit` changes the PTX,
     to plant a fault.
@@ -59,7 +59,7 @@ def _lower_operation(ctx: Any, *args: Any, call: Any, jaxpr: Any) -> Any:
 
 
 def _lower_kernel(ctx: Any, *args: Any, **params: Any) -> Any:
-    """Emits the call that a GPU would get, compiles it, and puts a call to the host in its place."""
+    """Emits the call that a GPU would get, compiles it, and puts a host call in its place."""
     settings, gpu = _settings.value, backends.assumed_gpu.value or gpus.HOPPER
     if settings is None or params["interpret"]:
         return mpmd._mpmd_map_fallback_lowering(ctx, *args, **params)

@@ -1,4 +1,4 @@
-"""Executes a kernel's launch code, which is straight-line LLVM, for its grid, parameters and TMA descriptors."""
+"""Executes a kernel's launch code, straight-line LLVM, for its grid, parameters and descriptors."""
 
 import dataclasses
 import re

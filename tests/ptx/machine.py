@@ -92,7 +92,7 @@ class _Path:
 
 
 class _Runner:
-    """Threads that have parted go on from the lowest address first, and join again where they meet."""
+    """Threads that have parted go on from the lowest address first, and join where they meet."""
 
     def __init__(self, program: Program, group: Warpgroup) -> None:
         self.program, self.group, self.paths = program, group, [_Path(0, np.ones(WARPGROUP, bool))]

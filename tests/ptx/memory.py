@@ -118,5 +118,6 @@ class Shared:
         """
         for agent in np.flatnonzero(self.latest > clock):
             raise KernelFault(
-                f"race: a block may exit before {self.agents.describe(agent)} is done with its memory"
+                "race: a block may exit before "
+                f"{self.agents.describe(agent)} is done with its memory"
             )

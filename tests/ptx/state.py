@@ -160,7 +160,7 @@ class Warpgroup:
         return Access(self.clocks, warps, agents, self.epochs[stream, warps], asynchronous)
 
     def tick(self, warp: int) -> None:
-        """Ends a warp's epoch, as what it does from here on must not count as part of what it has just published."""
+        """Ends a warp's epoch, as what it does next is no part of what it has just published."""
         self.epochs[Stream.THREADS, warp] += 1
         self.clocks[warp, self.warps[warp]] += 1
 

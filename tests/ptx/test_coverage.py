@@ -1,4 +1,4 @@
-"""Each piece of inline PTX and each lowering rule of ours is executed, in a program whose results are checked.
+"""Each piece of inline PTX and each lowering rule of ours is executed, with its results checked.
 
 Both get a `// site:` comment in the PTX, which the executor notes when a thread passes it.
 """

@@ -18,7 +18,7 @@ _CONSTANTS = re.compile(r"^\.(?:global|const) .*\.b8 (\w+)\[(\d+)\] = \{(.*?)\};
 
 
 class KernelFault(RuntimeError):
-    """The kernel did what would hang, crash or corrupt a GPU, or what the executor does not know."""
+    """The kernel would hang, crash or corrupt a GPU, or did what the executor does not know."""
 
 
 def require(condition: object, message: str) -> None:

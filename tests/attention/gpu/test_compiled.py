@@ -51,7 +51,7 @@ def test_every_entry_for_hopper(key):
 
 
 def demanding_keys(gpu):
-    """Every entry for the widest heads, which have no register to spare, and each other policy's most demanding one."""
+    """Each entry for the widest heads, with no register to spare, and other policies' hardest."""
     table = policy.table()[gpu]
     by_demand = sorted(table, key=lambda key: -policy.LOADS.index(key.split()[2]))
     return {
@@ -128,7 +128,7 @@ def test_one_layer_at_a_time_holds_the_sums_of_its_query_gradient():
     ],
 )
 def test_xla_moves_nothing_else_of_the_full_size(name):
-    """Beside the backward kernel it must read the output and its cotangent, zero the sums of dQ, and round them."""
+    """Beside the kernel it must read the output and its cotangent, and zero and round dQ's sums."""
     case = catalogue.cases("gpu")[name]
     full_size = 2 * case.inputs[1].size
     for direction in case.work:

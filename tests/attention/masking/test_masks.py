@@ -1,4 +1,4 @@
-"""The masks' meanings, written out again in NumPy: the reference evaluates the same objects as the kernels do."""
+"""The masks' meanings again in NumPy, as the reference evaluates the kernels' own objects."""
 
 import jax
 import numpy as np

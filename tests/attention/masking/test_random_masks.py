@@ -23,7 +23,7 @@ def test_values_and_gradients(backend, seed):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_no_visible_pair_is_skipped(seed):
-    """With equal logits, the softmax's denominator counts the keys that were visited and found visible."""
+    """With equal logits, the softmax's denominator counts the keys visited and found visible."""
     (q, k, v), options = random_problem(seed, longest=900)
     _, lse = jax.jit(lambda: tilemax.attention(0 * q, k, v, return_lse=True, **options))()
     _, visible = jax.jit(lambda: masked_logits(q, k, **options))()

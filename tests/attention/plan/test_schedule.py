@@ -1,4 +1,4 @@
-"""The schedule is exact: a skipped tile is empty, a visited one is not, and only partial ones are masked."""
+"""The schedule is exact: skipped tiles are empty, visited ones not, only partial ones masked."""
 
 import jax
 import jax.numpy as jnp

@@ -1,4 +1,4 @@
-"""How the XLA backend divides a problem: into blocks of logits, and on a CPU into parts of a few heads."""
+"""How the XLA backend divides a problem: into blocks, and on a CPU into parts of a few heads."""
 
 import jax
 import numpy as np

@@ -130,7 +130,7 @@ def inputs_for(dtype):
 
 
 def reference(name, call, args):
-    """Functions of narrow floats go by way of float32: in bfloat16, JAX 0.11 has 1000 for `exp2(10)`."""
+    """Narrow floats go by way of float32: in bfloat16, JAX 0.11 has 1000 for `exp2(10)`."""
     dtype = args[0].dtype
     if dtype == jnp.int4 and name == "population_count":  # JAX 0.11 counts the bits of a byte.
         return call(*(x.astype(jnp.uint8) & 15 for x in args)).astype(dtype)

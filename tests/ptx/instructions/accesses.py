@@ -26,7 +26,7 @@ _ELEMENTS = rf"(?:\.v[24])?\.({INTEGER}|{FLOAT})"
 def _reach(
     group: Warpgroup, space: str | None, addresses: np.ndarray, size: int, *, writes: bool
 ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    """The bytes of each memory that the active threads touch, with those threads and their offsets."""
+    """The bytes of each memory that the active threads touch, with the threads and offsets."""
     threads = group.active_threads()
     addresses = addresses[threads]
     if space == "local":

@@ -53,7 +53,7 @@ def _find(opcode: str, fusing: bool) -> tuple[Builder, tuple[str | None, ...], i
 def formula(
     instruction: Instruction, function: Callable[..., np.ndarray], kinds: Sequence[str], result: str
 ) -> Step:
-    """The step that writes a function of the other operands, which have these types, to the first."""
+    """The step that writes a function of the other operands, of these types, to the first."""
     target, *sources = instruction.operands
     require(len(sources) == len(kinds) and "|" not in target, "unknown form of an instruction")
     readers, write, dtype = (

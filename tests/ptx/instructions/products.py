@@ -19,7 +19,7 @@ _DEPTH = 16
 
 
 def _pieces(group: Warpgroup, readers: list[Reader], kind: str) -> np.ndarray:
-    """Across a warp, a register is a matrix of 8 x 8, or 8 x 4 of TF32, which ignores the last bits.
+    """Across a warp, a register is an 8 x 8 matrix, or 8 x 4 of TF32, which ignores the last bits.
 
     The axes are register, warp, row and column.
     """

@@ -42,7 +42,7 @@ def sum_towards_zero(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def sticky_sum(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """In float64, with an odd last bit if it is inexact, so that a second rounding gives what a single one would."""
+    """In float64, with an odd last bit if inexact, so that two roundings give what one would."""
     total, lost = _sum_and_error(a, b)
     moves = (abs(lost) > 0) & (total.view(np.uint64) & 1 == 0)
     return np.where(moves, np.nextafter(total, np.copysign(np.inf, lost)), total)
