@@ -61,7 +61,7 @@ def plan(gpu: gpus.Gpu | None, rehearse: bool) -> list[Job]:
 
 
 def has_attention(gpu: gpus.Gpu | None) -> bool:
-    return gpu is None or gpu.name in policy.table()
+    return gpu is None or bool(policy.entries(gpu))
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -94,7 +94,7 @@ class Entry:
 
 def entries(scale: str, backend: str, gpu: gpus.Gpu) -> list[Entry]:
     found: dict[str, Entry] = {}
-    for key in attention_policy.table().get(gpu.name, {}):
+    for key in attention_policy.entries(gpu):
         which, width, load = key.split()
         candidates = tuple(attention_tuning.candidates(which, int(width), gpu, load))
         found[key] = Entry(
@@ -191,7 +191,7 @@ def save(gpu: gpus.Gpu, chosen: dict[Entry, str]) -> None:
         entry.key: entry.candidate(who) for entry, who in chosen.items() if not entry.row_case
     }:
         tables = json.loads(attention_policy.TABLE.read_text())
-        tables[gpu.name] |= {
+        tables[gpu.name] = attention_policy.entries(gpu) | {
             key: dataclasses.asdict(winner) for key, winner in of_attention.items()
         }
         # One entry to a line, so that a diff shows what a run changed.

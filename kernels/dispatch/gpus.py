@@ -1,6 +1,7 @@
 """What the policies need to know about a GPU."""
 
 import dataclasses
+from collections.abc import Iterable
 
 import jax
 
@@ -15,6 +16,34 @@ class Gpu:
     def capability(self) -> int:
         return int(self.name.removeprefix("sm_"))
 
+    @property
+    def products(self) -> str:
+        """Its fastest matrix instruction. Later chips keep `mma`, but need not keep the others."""
+        return {9: "wgmma", 10: "tcgen05", 11: "tcgen05"}.get(self.capability // 10, "mma")
+
+    @property
+    def largest_cluster(self) -> int:
+        """Every chip with clusters has them of 8 blocks. Those for data centres go further."""
+        return 16 if self.capability // 10 in (9, 10) else 8 if self.capability >= 90 else 1
+
+    def can_run(self, other: "Gpu") -> bool:
+        """Whether it has the instructions and the memory that `other`'s attention kernels use."""
+        has_products = self.capability >= 80 and other.products in ("mma", self.products)
+        return has_products and other.shared_bytes <= self.shared_bytes
+
+    def nearest(self, names: Iterable[str]) -> str | None:
+        """The GPU among `names` whose kernels suit this one best, if it can run any."""
+        names = list(names)
+        if self.name in names:
+            return self.name
+
+        def likeness(other: Gpu) -> tuple[bool, int, int]:
+            distance = abs(other.capability - self.capability)
+            return other.products == self.products, other.shared_bytes, -distance
+
+        runnable = [KNOWN[name] for name in names if name in KNOWN and self.can_run(KNOWN[name])]
+        return max(runnable, key=likeness).name if runnable else None
+
 
 HOPPER = Gpu("sm_90", 132, 232448)
 KNOWN = {
@@ -22,10 +51,13 @@ KNOWN = {
     for gpu in (
         Gpu("sm_80", 108, 166912),
         Gpu("sm_86", 82, 101376),
+        Gpu("sm_87", 16, 166912),
         Gpu("sm_89", 128, 101376),
         HOPPER,
         Gpu("sm_100", 148, 232448),
+        Gpu("sm_103", 160, 232448),
         Gpu("sm_120", 170, 101376),
+        Gpu("sm_121", 48, 101376),
     )
 }
 
@@ -46,5 +78,8 @@ def present() -> Gpu | None:
     if not dot:  # Other makers' GPUs have a name here, not a version.
         return None
     name = f"sm_{major}{minor.rstrip('af')}"
-    # 48 KB is what every CUDA device grants.
-    return Gpu(name, int(device.core_count), KNOWN[name].shared_bytes if name in KNOWN else 49152)
+    # If the device does not say: the least that any has granted since sm_80, or before it.
+    least = 101376 if int(major) >= 8 else 49152
+    listed = KNOWN[name].shared_bytes if name in KNOWN else least
+    shared_bytes = getattr(device, "shared_memory_per_block_optin", listed)
+    return Gpu(name, int(device.core_count), int(shared_bytes))

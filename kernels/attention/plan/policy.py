@@ -179,6 +179,12 @@ def table() -> dict[str, dict[str, dict[str, Any]]]:
     return json.loads(TABLE.read_text())
 
 
+def entries(gpu: Gpu) -> dict[str, dict[str, Any]]:
+    """A GPU with no table takes the nearest one that it can run. Empty if there is none."""
+    name = gpu.nearest(table())
+    return table()[name] if name else {}
+
+
 def from_entry(which: Pass, fields: dict[str, Any]) -> Policy:
     return (BackwardPolicy if which == "backward" else ForwardPolicy)(**fields)
 
@@ -190,7 +196,7 @@ def choose(
 @overload
 def choose(which: ForwardPass, problem: Problem, gpu: Gpu, forced: Forced) -> ForwardPolicy: ...
 def choose(which: Pass, problem: Problem, gpu: Gpu, forced: Forced) -> Policy:
-    policy = dict(forced).get(which) or from_entry(which, table()[gpu.name][key(which, problem)])
+    policy = dict(forced).get(which) or from_entry(which, entries(gpu)[key(which, problem)])
     if not policy.is_valid:
         raise ValueError(f"the {which} kernel cannot divide its tiles as {policy} asks")
     return policy
@@ -207,6 +213,8 @@ def obstacle(problem: Problem, gpu: Gpu) -> str | None:
         )
     if (width := max(problem.q.shape[-1], problem.v.shape[-1])) > MAX_WIDTH:
         return f"the kernels take head sizes up to {MAX_WIDTH}, not {width}; use smaller heads"
-    if gpu.name not in table():
-        return f"there are kernels for {', '.join(table())}, but not for {gpu.name}; use one of those GPUs"
+    if not entries(gpu):
+        found = f"{gpu.name} with {gpu.shared_bytes // 1024} KiB"
+        needed = "sm_80 or later with 99 KiB of shared memory"
+        return f"the kernels need {needed}, and this GPU is {found}; use a later one"
     return next((x.obstacle for x in problem.rules.programs if x and x.obstacle), None)

@@ -2,7 +2,7 @@
 
 import itertools
 
-from tilemax.kernels.attention.plan.policy import Pass, Policy, from_entry, table
+from tilemax.kernels.attention.plan.policy import Pass, Policy, entries, from_entry
 from tilemax.kernels.dispatch.gpus import Gpu
 
 Choices = dict[str, tuple[int, ...]]  # For each of a policy's fields.
@@ -19,7 +19,7 @@ def fits(policy: Policy, width: int, value_width: int, gpu: Gpu) -> bool:
 
 def candidates(which: Pass, width: int, gpu: Gpu, load: str) -> list[Policy]:
     """The policies that a tuning run tries for an entry, on the engine that it has."""
-    current = from_entry(which, table()[gpu.name][f"{which} {width} {load}"])
+    current = from_entry(which, entries(gpu)[f"{which} {width} {load}"])
     overlaps = current.engine.asynchronous
     if which == "backward":
         choices = _backward_choices(width, overlaps)

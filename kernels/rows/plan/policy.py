@@ -36,8 +36,6 @@ class Policy:
             raise ValueError(f"a policy has {expected}, got {self}")
 
 
-# The other GPUs have no clusters.
-LARGEST_CLUSTER = {"sm_90": 16, "sm_100": 16, "sm_120": 8}
 # Rows that stay in registers take the first of these that holds them. Several small blocks to a
 # multiprocessor load while others compute, so blocks of 4 warpgroups are the last resort.
 RESIDENT = (Policy(32, 1), Policy(32, 2), Policy(64, 2, 16), Policy(64, 4, 16))
@@ -137,7 +135,7 @@ class Request:
         # chip or its slice has as many.
         count = self.gpu.multiprocessors
         limit = 16 if count >= HOPPER.multiprocessors else min(8, _power_of_two(count + 1) // 2)
-        return 1 if self.problem.sideways else min(LARGEST_CLUSTER.get(self.gpu.name, 1), limit)
+        return 1 if self.problem.sideways else min(self.gpu.largest_cluster, limit)
 
     @property
     def most_warpgroups(self) -> int:

@@ -23,7 +23,8 @@ def tiling(gpu, length):
 
 def test_clusters_only_where_the_chip_has_them():
     sizes = {gpu: max(tiling(gpu, 2**n).cluster for n in range(21)) for gpu in gpus.KNOWN}
-    assert sizes == {"sm_80": 1, "sm_86": 1, "sm_89": 1, "sm_90": 16, "sm_100": 16, "sm_120": 8}
+    clustered = {gpu: size for gpu, size in sizes.items() if size > 1}
+    assert clustered == {"sm_90": 16, "sm_100": 16, "sm_103": 16, "sm_120": 8, "sm_121": 8}
 
 
 @pytest.mark.parametrize(
@@ -47,7 +48,7 @@ def regimes():
     """For each way of tiling a row, a short one that takes it. GPUs of a kind share their code."""
     found = {}
     for gpu in gpus.KNOWN.values():
-        kind = "sm_80" if gpu.capability < 90 else gpu.name
+        kind = "sm_80" if gpu.capability < 90 else gpu.capability // 10
         for length in (2**n + 3 for n in range(11, 21)):
             found.setdefault((kind, regime(gpu, length)), (gpu.name, length))
     return [
