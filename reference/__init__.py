@@ -1,13 +1,8 @@
 """Every operation as a short dense formula: the readable definition, and the tests' oracle."""
 
-from tilemax.reference.attention import (
-    attention,
-    dot_product_attention,
-    merge_attention,
-    paged_attention,
-)
+from tilemax.reference.attention import attention, dot_product_attention, merge_attention
 from tilemax.reference.losses import cross_entropy, linear_cross_entropy
-from tilemax.reference.pages import append_to_pages
+from tilemax.reference.pages import append_to_pages, paged_attention
 from tilemax.reference.ring import ring_attention
 from tilemax.reference.rows import (
     argmax,

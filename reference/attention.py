@@ -1,13 +1,16 @@
 """Attention with every logit in memory."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
 from tilemax.reference import dropout
+
+Callback = Callable[..., ArrayLike]  # A mask takes `ix`, and a score `s, ix`.
 
 
 class Index(NamedTuple):
@@ -22,6 +25,19 @@ class Index(NamedTuple):
     kv_pos: jax.Array
 
 
+class Hooks(Protocol):
+    """What the formulas read of a `tilemax.Variant`."""
+
+    @property
+    def query_transform(self) -> Callable[[jax.Array], jax.Array] | None: ...
+    @property
+    def logits_transform(self) -> Callback | None: ...
+    @property
+    def logits_mask(self) -> Callback | None: ...
+    @property
+    def soft_cap(self) -> ArrayLike | None: ...
+
+
 @jax.numpy_dtype_promotion("standard")
 @jax.numpy_rank_promotion("allow")
 def attention(
@@ -29,39 +45,61 @@ def attention(
     k: ArrayLike,
     v: ArrayLike,
     *,
-    mask: Any = None,
+    mask: Callback | ArrayLike | None = None,
     bias: ArrayLike | None = None,
-    score: Callable[..., Any] | None = None,
+    score: Callback | None = None,
     scale: ArrayLike | None = None,
-    soft_cap: float | None = None,
+    soft_cap: ArrayLike | None = None,
     sinks: ArrayLike | None = None,
-    variant: Any = None,
+    variant: Hooks | None = None,
     q_positions: ArrayLike | None = None,
     kv_positions: ArrayLike | None = None,
     dropout_rate: float = 0.0,
     dropout_key: jax.Array | None = None,
     dropout_broadcast: bool = False,
-    precision: Any = None,
+    precision: PrecisionLike = None,
     return_lse: bool = False,
-) -> Any:
-    """`softmax(scale * q k) v`. `precision` permits rounding, of which the definition has none."""
+    return_max: bool = False,
+) -> Any:  # An array or a tuple, as the last two arguments say.
+    """The dense formula of `tilemax.attention`.
+
+    Args:
+        q, k, v: `(*B, T, H, D)`, `(*B, S, Hkv, D)` and `(*B, S, Hkv, Dv)`.
+        mask, bias, score, scale, soft_cap, sinks, variant: As for `tilemax.attention`.
+        q_positions, kv_positions, dropout_rate, dropout_key, dropout_broadcast: Likewise.
+        precision: Ignored. It permits rounding, of which the definition has none.
+        return_lse: Also returns each query's log-sum-exp.
+        return_max: Also returns each query's largest visible logit, with no gradient.
+
+    Returns:
+        `(*B, T, H, Dv)`, followed by those of the two `(*B, T, H)` statistics that are asked for.
+
+    Example:
+        >>> q, k = jnp.ones((1, 1, 1)), jnp.array([1.0, 3.0]).reshape(2, 1, 1)
+        >>> out, largest = tilemax.reference.attention(q, k, k, return_max=True)
+        >>> round(out.item(), 3), largest.item()
+        (2.762, 3.0)
+    """
     q, k, v = jnp.asarray(q), jnp.asarray(k), jnp.asarray(v)
     s, visible = masked_logits(
         q, k, mask, bias, score, scale, soft_cap, variant, q_positions, kv_positions
     )
-    out_dtype, dtype = q.dtype, s.dtype
-    v = _for_each_query_head(v.astype(dtype), visible)
+    v = _for_each_query_head(v.astype(s.dtype), visible)
 
-    sink = jnp.asarray(-jnp.inf if sinks is None else sinks, dtype)[..., None, None]
-    p, lse = _softmax(
-        jnp.concatenate([s, jnp.broadcast_to(sink, (*s.shape[:-1], 1))], axis=-1), axis=-1
-    )
+    sink = jnp.asarray(-jnp.inf if sinks is None else sinks, s.dtype)[..., None, None]
+    sink = jnp.broadcast_to(sink, (*s.shape[:-1], 1))
+    p, lse = _softmax(jnp.concatenate([s, sink], axis=-1), axis=-1)
     p = p[..., :-1]
     if dropout_rate:
+        if dropout_key is None:
+            raise ValueError("dropout_key is required when dropout_rate is above 0")
         kept = dropout.kept(dropout_key, dropout_rate, p.shape, broadcast=dropout_broadcast)
         p = jnp.where(kept, p, 0) / (1 - dropout_rate or 1)
-    out = jnp.einsum("...hts,...shd->...thd", p, v, precision="highest").astype(out_dtype)
-    return (out, lse.mT) if return_lse else out
+    out = jnp.einsum("...hts,...shd->...thd", p, v, precision="highest").astype(q.dtype)
+    statistics = [lse.mT] if return_lse else []
+    if return_max:
+        statistics.append(jax.lax.stop_gradient(s).max(-1, initial=-jnp.inf).mT)
+    return (out, *statistics) if statistics else out
 
 
 @jax.numpy_dtype_promotion("standard")
@@ -69,59 +107,61 @@ def attention(
 def masked_logits(
     q: jax.Array,
     k: jax.Array,
-    mask: Any = None,
+    mask: Callback | ArrayLike | None = None,
     bias: ArrayLike | None = None,
-    score: Callable[..., Any] | None = None,
+    score: Callback | None = None,
     scale: ArrayLike | None = None,
-    soft_cap: float | None = None,
-    variant: Any = None,
+    soft_cap: ArrayLike | None = None,
+    variant: Hooks | None = None,
     q_positions: ArrayLike | None = None,
     kv_positions: ArrayLike | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """What enters the softmax, `(*B, H, T, S)`, and which of it the masks leave visible."""
     dtype = jnp.promote_types(q.dtype, jnp.float32)
-    ix = _indices(q, k, q_positions, kv_positions)
-    masks, scores = [mask], [score]
+    ix = indices(q, k, q_positions, kv_positions)
+    visible, scores = shown_by(mask, ix), [score]
     if variant is not None:
         q = q if variant.query_transform is None else variant.query_transform(q)
-        masks, scores = [variant.logits_mask, mask], [variant.logits_transform, score]
+        visible &= shown_by(variant.logits_mask, ix)
+        scores = [variant.logits_transform, score]
         soft_cap = soft_cap if variant.soft_cap is None else variant.soft_cap
-    visible = jnp.ones(ix.q.shape, bool)
-    for each in masks:
-        if each is not None:
-            visible &= _per_logit(each, ix) if callable(each) else jnp.asarray(each, bool)
 
     q = jnp.where(visible.any(-1).mT[..., None], q.astype(dtype), 0)
     k = _for_each_query_head(k.astype(dtype), visible)
     s = jnp.einsum("...thd,...shd->...hts", q, k, precision="highest")
     s *= jnp.asarray(q.shape[-1] ** -0.5 if scale is None else scale, dtype)
     if soft_cap is not None:
-        s = soft_cap * jnp.tanh(s / soft_cap)
+        s = jnp.tanh(s / soft_cap) * soft_cap
     if bias is not None:
         s += jnp.asarray(bias, dtype)
     for each in scores:
         if each is not None:
-            s = _per_logit(each, s, ix).astype(dtype)
+            s = _per_logit(each, ix, s).astype(dtype)
     return jnp.where(visible, s, -jnp.inf), visible
-
-
-def _for_each_query_head(x: jax.Array, visible: jax.Array) -> jax.Array:
-    """Keys or values. Padding may hold NaN, which a zero weight would not remove."""
-    return jnp.where(
-        visible.any(-2).mT[..., None], jnp.repeat(x, visible.shape[-3] // x.shape[-2], axis=-2), 0
-    )
 
 
 @jax.numpy_dtype_promotion("standard")
 def merge_attention(
     outs: Sequence[ArrayLike], lses: Sequence[ArrayLike]
 ) -> tuple[jax.Array, jax.Array]:
-    """Each part counts for its share of the softmax's denominator."""
+    """The dense formula of `tilemax.merge_attention`: each part counts for its denominator.
+
+    Args:
+        outs: Each part's output, `(*B, T, H, Dv)`.
+        lses: Each part's log-sum-exp, `(*B, T, H)`.
+
+    Returns:
+        `(out, lse)`, in those shapes.
+
+    Example:
+        >>> outs = [jnp.full((1, 1, 1), 2.0), jnp.full((1, 1, 1), 4.0)]
+        >>> tilemax.reference.merge_attention(outs, [jnp.zeros((1, 1))] * 2)[0].item()
+        3.0
+    """
     out, lse = jnp.stack(list(outs)), jnp.stack(list(lses))
     share, total = _softmax(lse.astype(jnp.promote_types(lse.dtype, jnp.float32)), axis=0)
-    return jnp.sum(share[..., None] * jnp.where(lse[..., None] == -jnp.inf, 0, out), axis=0).astype(
-        out.dtype
-    ), total
+    terms = share[..., None] * jnp.where(lse[..., None] == -jnp.inf, 0, out)
+    return terms.sum(0).astype(out.dtype), total
 
 
 @jax.numpy_dtype_promotion("standard")
@@ -140,8 +180,23 @@ def dot_product_attention(
     local_window_size: int | tuple[int, int] | None = None,
     implementation: str | None = None,
     return_residual: bool = False,
-) -> Any:
-    """`attention` with the habits of `jax.nn.dot_product_attention`."""
+) -> Any:  # An array or a pair, as `return_residual` says.
+    """The dense formula of `tilemax.dot_product_attention`: `attention` with `jax.nn`'s habits.
+
+    Args:
+        query, key, value: `(B, T, H, D)`, `(B, S, Hkv, D)` and `(B, S, Hkv, Dv)`.
+        bias, mask, scale, is_causal, local_window_size: As for `tilemax.dot_product_attention`.
+        query_seq_lengths, key_value_seq_lengths, return_residual: Likewise.
+        implementation: Ignored.
+
+    Returns:
+        `(B, T, H, Dv)`. With `return_residual`, also `(B, T, H)`.
+
+    Example:
+        >>> q, v = jnp.zeros((2, 1, 8)), jnp.array([2.0, 4.0]).reshape(2, 1, 1)
+        >>> tilemax.reference.dot_product_attention(q, q, v, is_causal=True).ravel().tolist()
+        [2.0, 3.0]
+    """
     q, k, v = (jnp.array(x, ndmin=4) for x in (query, key, value))
     i, j = jnp.arange(q.shape[1])[:, None], jnp.arange(k.shape[1])
     live_q, live_kv = (
@@ -160,40 +215,15 @@ def dot_product_attention(
     values = jnp.where(live_kv.swapaxes(1, 3) | jnp.isfinite(v), v, 0).astype(lse.dtype)
     mean = jnp.repeat(values.mean(1, keepdims=True), q.shape[2] // k.shape[2], axis=2)
     empty = ~visible.any(-1).mT
-    out = jnp.where(live_q.swapaxes(1, 2), jnp.where(empty[..., None], mean, out), 0).astype(
-        q.dtype
-    )
+    out = jnp.where(empty[..., None], mean, out)
+    out = jnp.where(live_q.swapaxes(1, 2), out, 0).astype(q.dtype)
     lse = jnp.where(empty, -0.7 * jnp.finfo(jnp.float32).max, lse).astype(q.dtype)
-    if jnp.ndim(jnp.asarray(query)) < 4:
-        out, lse = out.reshape(jnp.asarray(query).shape), lse.reshape(jnp.asarray(query).shape[:-1])
+    rows = jnp.asarray(query).shape[:-1]
+    out, lse = out.reshape(*rows, out.shape[-1]), lse.reshape(rows)
     return (out, jax.lax.stop_gradient(lse)) if return_residual else out
 
 
-def paged_attention(
-    q: ArrayLike,
-    k_pages: ArrayLike,
-    v_pages: ArrayLike,
-    page_table: ArrayLike,
-    kv_lengths: ArrayLike,
-    *,
-    mask: Any = None,
-    q_positions: ArrayLike | None = None,
-    **options: Any,
-) -> Any:
-    """`attention`, whose other `options` it takes, over each sequence's pages laid end to end."""
-    q, table, lengths = jnp.asarray(q), jnp.asarray(page_table), jnp.asarray(kv_lengths, jnp.int32)
-    k, v = (jnp.asarray(pages).at[table].get(mode="clip") for pages in (k_pages, v_pages))
-    k, v = (jax.lax.collapse(x, 1, 3) for x in (k, v))
-    if q_positions is None:
-        q_positions = lengths[:, None] + jnp.arange(-q.shape[1], 0, dtype=jnp.int32)[None]
-    ix = _indices(q, k, q_positions, None)
-    visible = ix.kv < lengths[:, None, None, None]
-    if mask is not None:
-        visible &= _per_logit(mask, ix) if callable(mask) else jnp.asarray(mask, bool)
-    return attention(q, k, v, mask=visible, q_positions=q_positions, **options)
-
-
-def _indices(
+def indices(
     q: jax.Array, k: jax.Array, q_positions: ArrayLike | None, kv_positions: ArrayLike | None
 ) -> Index:
     """Arrays of the logits' shape, `(*B, H, T, S)`."""
@@ -201,20 +231,28 @@ def _indices(
     *batch, head, i, j = jnp.indices((*batch_shape, heads, q_len, k.shape[-3]), jnp.int32)
     q_pos, kv_pos = i, j
     if q_positions is not None:
-        q_pos = jnp.broadcast_to(
-            jnp.array(q_positions, jnp.int32, ndmin=1)[..., None, :, None], i.shape
-        )
+        q_pos = jnp.array(q_positions, jnp.int32, ndmin=1)[..., None, :, None]
     if kv_positions is not None:
-        kv_pos = jnp.broadcast_to(
-            jnp.array(kv_positions, jnp.int32, ndmin=1)[..., None, None, :], j.shape
-        )
-    return Index(tuple(batch), head, head // (heads // k.shape[-2]), i, j, q_pos, kv_pos)
+        kv_pos = jnp.array(kv_positions, jnp.int32, ndmin=1)[..., None, None, :]
+    positions = (jnp.broadcast_to(x, i.shape) for x in (q_pos, kv_pos))
+    return Index(tuple(batch), head, head // (heads // k.shape[-2]), i, j, *positions)
 
 
-def _per_logit(fn: Callable[..., Any], *args: Any) -> jax.Array:
-    return jax.vmap(lambda *scalars: jnp.asarray(fn(*scalars)))(
-        *jax.tree.map(jnp.ravel, args)
-    ).reshape(args[-1].q.shape)
+def shown_by(mask: Callback | ArrayLike | None, ix: Index) -> jax.Array:
+    """Booleans of the logits' shape."""
+    visible = _per_logit(mask, ix) if callable(mask) else True if mask is None else mask
+    return jnp.broadcast_to(jnp.asarray(visible, bool), ix.q.shape)
+
+
+def _per_logit(fn: Callback, ix: Index, *values: jax.Array) -> jax.Array:
+    each = jax.vmap(lambda *scalars: jnp.asarray(fn(*scalars)))
+    return each(*jax.tree.map(jnp.ravel, (*values, ix))).reshape(ix.q.shape)
+
+
+def _for_each_query_head(x: jax.Array, visible: jax.Array) -> jax.Array:
+    """Keys or values. Padding may hold NaN, which a zero weight would not remove."""
+    repeated = jnp.repeat(x, visible.shape[-3] // x.shape[-2], axis=-2)
+    return jnp.where(visible.any(-2).mT[..., None], repeated, 0)
 
 
 def _softmax(x: jax.Array, axis: int) -> tuple[jax.Array, jax.Array]:

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 
-def kept(key: Any, rate: float, shape: Sequence[int], *, broadcast: bool = False) -> jax.Array:
+def kept(
+    key: jax.Array, rate: float, shape: Sequence[int], *, broadcast: bool = False
+) -> jax.Array:
     """One boolean for each logit of `(*B, H, T, S)`.
 
     The four elements whose query and key indices differ only in bit 3 share a counter and take one
@@ -18,9 +19,8 @@ def kept(key: Any, rate: float, shape: Sequence[int], *, broadcast: bool = False
     batch, head, q, kv = jnp.indices((math.prod(shape[:-3]), *shape[-3:]), jnp.uint32)
     if broadcast:
         batch = head = jnp.zeros_like(q)
-    words = philox(
-        jax.random.bits(key, (2,), jnp.uint32), (q - (q & 8), kv - (kv & 8), head, batch)
-    )
+    counter = q - (q & 8), kv - (kv & 8), head, batch
+    words = philox(jax.random.bits(key, (2,), jnp.uint32), counter)
     word = jax.lax.select_n(2 * (q >> 3 & 1) + (kv >> 3 & 1), *words)
     return (word >= np.uint32(min(round(rate * 2**32), 2**32 - 1))).reshape(shape) & (rate < 1)
 
@@ -28,10 +28,8 @@ def kept(key: Any, rate: float, shape: Sequence[int], *, broadcast: bool = False
 def philox(key: jax.Array, counter: Sequence[jax.Array]) -> Sequence[jax.Array]:
     """Philox-4x32-10 (Salmon et al., 2011)."""
     for _ in range(10):
-        (high0, low0), (high1, low1) = (
-            _wide_product(0xD2511F53, counter[0]),
-            _wide_product(0xCD9E8D57, counter[2]),
-        )
+        high0, low0 = _wide_product(0xD2511F53, counter[0])
+        high1, low1 = _wide_product(0xCD9E8D57, counter[2])
         counter = high1 ^ counter[1] ^ key[0], low1, high0 ^ counter[3] ^ key[1], low0
         key += np.array([0x9E3779B9, 0xBB67AE85], np.uint32)
     return counter

@@ -1,28 +1,154 @@
-"""Writing to a paged cache, one token at a time."""
+"""A paged cache: read by laying each sequence's pages end to end, and written token by token."""
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from tilemax.reference.attention import Callback, attention, indices, shown_by
+
+
+@jax.numpy_dtype_promotion("standard")
+@jax.numpy_rank_promotion("allow")
+def paged_attention(
+    q: ArrayLike,
+    k_pages: ArrayLike,
+    v_pages: ArrayLike | None,
+    page_table: ArrayLike,
+    kv_lengths: ArrayLike,
+    *,
+    q_offsets: ArrayLike | None = None,
+    k_scale: ArrayLike | None = None,
+    v_scale: ArrayLike | None = None,
+    value_size: int | None = None,
+    mask: Callback | ArrayLike | None = None,
+    q_positions: ArrayLike | None = None,
+    **options: Any,
+) -> Any:  # What `attention` returns.
+    """The dense formula of `tilemax.paged_attention`.
+
+    Args:
+        q: `(B, T, H, D)`, or `(tokens, H, D)` with `q_offsets`.
+        k_pages: `(pages, page_size, Hkv, D)`.
+        v_pages: `(pages, page_size, Hkv, Dv)`, or None if the values are part of the keys.
+        page_table: `(B, max_pages)`, the pages of each sequence in order.
+        kv_lengths: `(B,)`, counting the new tokens.
+        q_offsets: `(B + 1,)`. Sequence `b` owns the rows `q_offsets[b]:q_offsets[b + 1]`. A row
+            that none owns gives 0, with a log-sum-exp of -inf.
+        k_scale, v_scale: A scalar or `(Hkv,)`, by which the stored numbers are multiplied.
+        value_size: Without `v_pages`, how many of the keys' first features are the values.
+        mask: As for `attention`. `ix.q` counts from a sequence's first new token.
+        q_positions: `(B, T)`, or `(tokens,)` with `q_offsets`. A sequence's last ones by default.
+        **options: The other keywords of `attention`.
+
+    Returns:
+        What `attention` does, with the leading axes of `q`.
+
+    Example:
+        >>> q, pages = jnp.zeros((3, 1, 1)), jnp.array([[2.0, 4.0], [6.0, 8.0]])[..., None, None]
+        >>> table, lengths, offsets = jnp.array([[0], [1]]), jnp.array([2, 1]), jnp.array([0, 1, 2])
+        >>> attend = tilemax.reference.paged_attention
+        >>> attend(q, pages, pages, table, lengths, q_offsets=offsets).ravel().tolist()
+        [3.0, 6.0, 0.0]
+    """
+    q, table, lengths = jnp.asarray(q), jnp.asarray(page_table), jnp.asarray(kv_lengths, jnp.int32)
+    k = _read(k_pages, table, k_scale)
+    v = k[..., :value_size] if v_pages is None else _read(v_pages, table, v_scale)
+
+    def attend(q: jax.Array, counts: jax.Array, positions: ArrayLike | None) -> Any:
+        """Each sequence's first `counts` queries are real."""
+        if positions is None:
+            positions = (lengths - counts)[:, None] + jnp.arange(q.shape[1], dtype=jnp.int32)
+        ix = indices(q, k, positions, None)
+        live = (ix.q < counts[ix.batch]) & (ix.kv < lengths[ix.batch])
+        return attention(q, k, v, mask=live & shown_by(mask, ix), q_positions=positions, **options)
+
+    if q_offsets is None:
+        return attend(q, jnp.full_like(lengths, q.shape[1]), q_positions)
+
+    # Each sequence gets as many rows as there are in all, starting with its own.
+    offsets, row = jnp.asarray(q_offsets, jnp.int32), jnp.arange(len(q), dtype=jnp.int32)
+    rows = jnp.minimum(offsets[:-1, None] + row, len(q) - 1)
+    positions = None if q_positions is None else jnp.broadcast_to(q_positions, len(q))[rows]
+    padded = attend(q[rows], jnp.diff(offsets), positions)
+    owns = (offsets[:-1, None] <= row) & (row < offsets[1:, None])
+    owner = owns.argmax(0)
+
+    def flat(result: jax.Array) -> jax.Array:
+        own = result.at[owner, row - offsets[owner]].get(mode="clip")
+        return jnp.where(owns.any(0), own.T, 0 if own.ndim == 3 else -jnp.inf).T
+
+    return jax.tree.map(flat, padded)
+
 
 def append_to_pages(
     k_pages: ArrayLike,
-    v_pages: ArrayLike,
+    v_pages: ArrayLike | None,
     page_table: ArrayLike,
     kv_lengths: ArrayLike,
     k: ArrayLike,
-    v: ArrayLike,
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Token `t` of a sequence goes to slot `length + t` of its pages laid end to end.
+    v: ArrayLike | None,
+    *,
+    offsets: ArrayLike | None = None,
+    k_scale: ArrayLike | None = None,
+    v_scale: ArrayLike | None = None,
+) -> tuple[jax.Array, jax.Array | None, jax.Array]:
+    """The dense formula of `tilemax.append_to_pages`, for slots that are free.
 
-    The slots must be free.
+    A sequence's new token `t` goes to slot `length + t` of its pages laid end to end.
+
+    Args:
+        k_pages, v_pages: `(pages, page_size, Hkv, D)` and `(pages, page_size, Hkv, Dv)` or None.
+        page_table: `(B, max_pages)`, the pages of each sequence in order.
+        kv_lengths: `(B,)`, the lengths before the append.
+        k, v: `(B, T, Hkv, D)` and `(B, T, Hkv, Dv)` or None. With `offsets`, `(tokens, Hkv, ...)`.
+        offsets: `(B + 1,)`. Sequence `b` brings the rows `offsets[b]:offsets[b + 1]`.
+        k_scale, v_scale: A scalar or `(Hkv,)`, by which what goes into 8-bit pages is divided.
+
+    Returns:
+        The new `k_pages`, `v_pages` and `kv_lengths`.
+
+    Example:
+        >>> pages, k = jnp.zeros((1, 2, 1, 1), jnp.int8), jnp.array([1.3, 99.0]).reshape(1, 2, 1, 1)
+        >>> append = tilemax.reference.append_to_pages
+        >>> append(pages, None, [[0]], [0], k, None, k_scale=0.5)[0].ravel().tolist()
+        [3, 127]
     """
-    k_pages, v_pages, table, lengths, k, v = map(
-        jnp.asarray, (k_pages, v_pages, page_table, kv_lengths, k, v)
-    )
-    for b, t in np.ndindex(k.shape[:2]):
-        entry, offset = divmod(lengths[b] + t, k_pages.shape[1])
-        k_pages = k_pages.at[table[b, entry], offset].set(k[b, t])
-        v_pages = v_pages.at[table[b, entry], offset].set(v[b, t])
-    return k_pages, v_pages, lengths.astype(jnp.int32) + k.shape[1]
+    table, lengths = jnp.asarray(page_table), jnp.asarray(kv_lengths, jnp.int32)
+    if offsets is None:
+        offsets = np.arange(len(table) + 1) * jnp.asarray(k).shape[1]
+    starts = jnp.asarray(offsets, jnp.int32)
+
+    def write(old: ArrayLike, new: ArrayLike, scale: ArrayLike | None) -> jax.Array:
+        pages = jnp.asarray(old)
+        rows = jax.lax.collapse(_stored(jnp.asarray(new), pages.dtype, scale), 0, -2)
+        for row, token in enumerate(rows):
+            b = jnp.sum(starts <= row) - 1
+            entry, place = divmod(lengths[b] + row - starts[b], pages.shape[1])
+            owned = (b >= 0) & (b < len(table))
+            pages = jnp.where(owned, pages.at[table[b, entry], place].set(token), pages)
+        return pages
+
+    values = None if v_pages is None or v is None else write(v_pages, v, v_scale)
+    return write(k_pages, k, k_scale), values, lengths + jnp.diff(starts)
+
+
+def _read(pages: ArrayLike, table: jax.Array, scale: ArrayLike | None) -> jax.Array:
+    """`(B, max_pages * page_size, Hkv, features)`."""
+    stored = jax.lax.collapse(jnp.asarray(pages).at[table].get(mode="clip"), 1, 3)
+    values = stored.astype(jnp.float32) if stored.itemsize < 4 else stored
+    return values if scale is None else values * jnp.asarray(scale, values.dtype)[..., None]
+
+
+@jax.numpy_rank_promotion("allow")
+def _stored(x: jax.Array, dtype: np.dtype, scale: ArrayLike | None) -> jax.Array:
+    """Divided by the scale, rounded to the nearest number of an 8-bit type, and saturated."""
+    if x.dtype == dtype:
+        return x
+    x = x.astype(jnp.float32) / jnp.asarray(1 if scale is None else scale, jnp.float32)[..., None]
+    if dtype == jnp.int8:
+        return jnp.rint(jnp.nan_to_num(x)).clip(-128, 127).astype(dtype)
+    largest = float(jnp.finfo(dtype).max)
+    return x.clip(-largest, largest).astype(dtype)

@@ -12,9 +12,27 @@ from tilemax.reference.attention import attention
 
 
 def ring_attention(
-    q: ArrayLike, k: ArrayLike, v: ArrayLike, *, axis_name: Any, **options: Any
-) -> Any:
-    """`attention` and its `options`, in a `shard_map` that splits the sequence over `axis_name`."""
+    q: ArrayLike, k: ArrayLike, v: ArrayLike, *, axis_name: str | tuple[str, ...], **options: Any
+) -> Any:  # What `attention` returns.
+    """The dense formula of `tilemax.ring_attention`, in a `shard_map` that splits the sequence.
+
+    Args:
+        q, k, v: This device's part: `(*B, T, H, D)`, `(*B, S, Hkv, D)` and `(*B, S, Hkv, Dv)`.
+        axis_name: The mesh axis that the sequence is split over, or several.
+        **options: The other keywords of `tilemax.ring_attention`.
+
+    Returns:
+        This device's rows of what `attention` returns.
+
+    Example:
+        >>> mesh = jax.sharding.Mesh(jax.devices()[:2], ("tokens",))
+        >>> @jax.jit
+        ... @jax.shard_map(mesh=mesh, in_specs=jax.P("tokens"), out_specs=jax.P("tokens"))
+        ... def attend(q, v):
+        ...     return tilemax.reference.ring_attention(q, q, v, axis_name="tokens")
+        >>> attend(jnp.zeros((2, 1, 8)), jnp.array([2.0, 4.0]).reshape(2, 1, 1)).tolist()
+        [[[3.0]], [[3.0]]]
+    """
     q, k, v = jnp.asarray(q), jnp.asarray(k), jnp.asarray(v)
     lengths = {"q": q.shape[-3], "kv": k.shape[-3]}
 
@@ -22,14 +40,12 @@ def ring_attention(
         part = jnp.array(part, ndmin=-axis)
         shape = list(part.shape)
         shape[axis] = lengths[side]
-        return lax.all_gather(
-            jnp.broadcast_to(part, shape), axis_name, axis=len(shape) + axis, tiled=True
-        )
+        part = jnp.broadcast_to(part, shape)
+        return lax.all_gather(part, axis_name, axis=len(shape) + axis, tiled=True)
 
     def joined_logits(part: jax.Array) -> jax.Array:
-        return joined(
-            joined(part, "kv") if part.shape[-2:] == (1, lengths["kv"]) else part, "q", -2
-        )
+        has_own_keys = part.shape[-2:] == (1, lengths["kv"])
+        return joined(joined(part, "kv") if has_own_keys else part, "q", -2)
 
     def joined_parameter(leaf: Any) -> Any:
         """The arrays in mask objects say what they run along."""
@@ -47,12 +63,9 @@ def ring_attention(
         elif name == "bias" or (name == "mask" and not callable(value)):
             options[name] = joined_logits(jnp.asarray(value))
         elif name in ("mask", "variant"):
-            options[name] = jax.tree.map(
-                joined_parameter, value, is_leaf=lambda leaf: hasattr(leaf, "along")
-            )
+            parts, tree = jax.tree.flatten(value, lambda leaf: hasattr(leaf, "along"))
+            options[name] = tree.unflatten(map(joined_parameter, parts))
 
     results = attention(joined(q, "q", -3), joined(k, "kv", -3), joined(v, "kv", -3), **options)
-    first = lax.axis_index(axis_name) * lengths["q"]
-    return jax.tree.map(
-        lambda x: lax.dynamic_slice_in_dim(x, first, lengths["q"], q.ndim - 3), results
-    )
+    first, axis = lax.axis_index(axis_name) * lengths["q"], q.ndim - 3
+    return jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, first, lengths["q"], axis), results)

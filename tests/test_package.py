@@ -6,6 +6,7 @@ import pathlib
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 
 import jax
@@ -22,9 +23,10 @@ OPERATIONS = """
     cross_entropy linear_cross_entropy
     attention merge_attention dot_product_attention paged_attention append_to_pages ring_attention
 """
+SETTINGS = " FallbackWarning deterministic explain use_backend "
 # A public name is for ever: these lists only grow.
 PUBLIC = {
-    "tilemax": OPERATIONS + "Variant FallbackWarning deterministic explain use_backend",
+    "tilemax": OPERATIONS + SETTINGS + "Variant Mask Score Indices Backend __version__",
     "tilemax.masks": "causal window chunked prefix segments valid dense from_function show",
     "tilemax.scores": "alibi",
     "tilemax.tile": """
@@ -57,14 +59,21 @@ def test_public_names(name):
     assert [each for each in module.__all__ if not hasattr(module, each)] == []
 
 
-def test_masks_and_scores_need_no_import_of_their_own():
-    assert {"masks", "scores"} <= set(tilemax.__all__)
+def test_the_version_is_the_package_s():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert tilemax.__version__ == project["version"]
 
 
 @pytest.mark.flax
-def test_flax_is_imported_only_for_the_layers():
-    loaded = "print('flax' in sys.modules)"
-    code = f"import sys, tilemax; {loaded}; import tilemax.layers; {loaded}"
+def test_modules_need_no_import_of_their_own_and_only_the_layers_import_flax():
+    code = """if True:
+        import sys, tilemax
+        assert {"tile", "reference"} <= set(dir(tilemax)) and not hasattr(tilemax, "tiles")
+        tilemax.masks.causal, tilemax.scores.alibi, tilemax.tile.cast, tilemax.reference.softmax
+        print("flax" in sys.modules)
+        import tilemax.layers
+        print("flax" in sys.modules)
+    """
     assert python("-c", code, cwd=ROOT).split() == ["False", "True"]
 
 

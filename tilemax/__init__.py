@@ -1,14 +1,21 @@
 """Pallas GPU kernels for JAX: softmax, reductions, losses and flash attention."""
 
+import importlib as _importlib
+import types as _types
+import typing as _typing
+
 from tilemax import masks, scores
 from tilemax.kernels.attention.api import attention
 from tilemax.kernels.attention.jax_nn import dot_product_attention
+from tilemax.kernels.attention.masking.formulas import Indices
+from tilemax.kernels.attention.masking.masks import Mask
+from tilemax.kernels.attention.masking.scores import Score
 from tilemax.kernels.attention.masking.variants import Variant
 from tilemax.kernels.attention.merge import merge_attention
 from tilemax.kernels.attention.paged import paged_attention
 from tilemax.kernels.attention.pages import append_to_pages
 from tilemax.kernels.attention.ring import ring_attention
-from tilemax.kernels.dispatch.backends import FallbackWarning, deterministic, use_backend
+from tilemax.kernels.dispatch.backends import Backend, FallbackWarning, deterministic, use_backend
 from tilemax.kernels.dispatch.explain import explain
 from tilemax.kernels.losses.api import cross_entropy, linear_cross_entropy
 from tilemax.kernels.rows.extrema import argmax, argmin, max, min
@@ -17,9 +24,16 @@ from tilemax.kernels.rows.for_each import for_each
 from tilemax.kernels.rows.logsumexp import logsumexp
 from tilemax.kernels.rows.softmax import log_softmax, softmax
 
+__version__ = "0.1.0"
+
 __all__ = [
+    "Backend",
     "FallbackWarning",
+    "Indices",
+    "Mask",
+    "Score",
     "Variant",
+    "__version__",
     "append_to_pages",
     "argmax",
     "argmin",
@@ -38,9 +52,24 @@ __all__ = [
     "min",
     "paged_attention",
     "prod",
+    "reference",
     "ring_attention",
     "scores",
     "softmax",
     "sum",
+    "tile",
     "use_backend",
 ]
+
+if _typing.TYPE_CHECKING:
+    from tilemax import reference, tile
+else:
+
+    def __getattr__(name: str) -> _types.ModuleType:
+        """These two load on first use: `tile` imports Pallas, and no operation needs either."""
+        if name in ("reference", "tile"):
+            return _importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

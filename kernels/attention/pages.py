@@ -1,14 +1,18 @@
 """Writes new keys and values into a paged cache."""
 
 import functools
+from typing import overload
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from tilemax.kernels.checks import is_known, saturated
+from tilemax.kernels.checks import as_array, is_known, saturated
+from tilemax.kernels.tile.casts import cast
 from tilemax.kernels.transforms.debugging import opaque
+
+EIGHT_BITS = tuple(map(jnp.dtype, (jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.int8)))
 
 _REFUSALS = (
     "its length is negative, which marks an earlier refusal",
@@ -19,7 +23,7 @@ _REFUSALS = (
 )
 
 
-@opaque
+@overload
 def append_to_pages(
     k_pages: ArrayLike,
     v_pages: ArrayLike,
@@ -27,23 +31,58 @@ def append_to_pages(
     kv_lengths: ArrayLike,
     k: ArrayLike,
     v: ArrayLike,
-) -> tuple[jax.Array, jax.Array, jax.Array]:
+    *,
+    offsets: ArrayLike | None = None,
+    k_scale: ArrayLike | None = None,
+    v_scale: ArrayLike | None = None,
+) -> tuple[jax.Array, jax.Array, jax.Array]: ...
+@overload
+def append_to_pages(
+    k_pages: ArrayLike,
+    v_pages: None,
+    page_table: ArrayLike,
+    kv_lengths: ArrayLike,
+    k: ArrayLike,
+    v: None,
+    *,
+    offsets: ArrayLike | None = None,
+    k_scale: ArrayLike | None = None,
+) -> tuple[jax.Array, None, jax.Array]: ...
+@opaque
+def append_to_pages(
+    k_pages: ArrayLike,
+    v_pages: ArrayLike | None,
+    page_table: ArrayLike,
+    kv_lengths: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike | None,
+    *,
+    offsets: ArrayLike | None = None,
+    k_scale: ArrayLike | None = None,
+    v_scale: ArrayLike | None = None,
+) -> tuple[jax.Array, jax.Array | None, jax.Array]:
     """Stores `k` and `v` after each sequence's last token.
 
     Under `jit`, donated pages are updated in place.
 
-    A live entry is never overwritten. If a sequence has no free slots for all its new tokens,
-    concrete arguments raise a `ValueError`. Under `jit` nothing of that sequence is written, and
-    its length comes back negative, as `~length`. Later appends refuse it too, until the length is
-    restored.
+    A live entry is never overwritten. If a sequence has no free slots for all its new tokens, or
+    its offsets are out of order, concrete arguments raise a `ValueError`. Under `jit` nothing of
+    that sequence is written, and its length comes back negative, as `~length`. Later appends refuse
+    it too, until the length is restored.
 
     Args:
-        k_pages: `(pages, page_size, Hkv, D)`.
-        v_pages: `(pages, page_size, Hkv, Dv)`.
+        k_pages: `(pages, page_size, Hkv, D)`, in the dtype of `k`, or in `float8_e4m3fn`,
+            `float8_e5m2` or `int8`.
+        v_pages: `(pages, page_size, Hkv, Dv)` likewise, or None for a latent cache.
         page_table: `(B, max_pages)`, the pages of each sequence in order.
         kv_lengths: `(B,)`, the lengths before the append.
-        k: `(B, T, Hkv, D)`.
-        v: `(B, T, Hkv, Dv)`.
+        k: `(B, T, Hkv, D)`, or `(tokens, Hkv, D)` with `offsets`.
+        v: `(B, T, Hkv, Dv)` or `(tokens, Hkv, Dv)`, or None if `v_pages` is.
+        offsets: `(B + 1,)`, which may be traced. Sequence `b` brings the rows
+            `offsets[b]:offsets[b + 1]`. The other rows may hold anything.
+        k_scale, v_scale: For 8-bit pages: a positive scalar or `(Hkv,)`, which may be traced. The
+            new numbers are divided by it, rounded to nearest and saturated. It is 1 by default for
+            float8, and int8 needs one. Numbers that have the pages' dtype already take none.
 
     Returns:
         The new `k_pages`, `v_pages` and `kv_lengths`.
@@ -55,36 +94,129 @@ def append_to_pages(
         >>> k_pages[..., 0, 0].tolist(), lengths.tolist()
         ([[1.0, 0.0], [0.0, 1.0]], [3])
     """
-    given = k_pages, v_pages, page_table, kv_lengths, k, v
-    k_pages, v_pages, table, lengths, k, v = map(jnp.asarray, given)
-    _check(k_pages, v_pages, table, lengths, k, v)
-    (pages, page_size), count = k_pages.shape[:2], k.shape[1]
-    whole = _replicated(table), _replicated(lengths)
-    page, offset, new_lengths, refusals = _place(*whole, pages, page_size, count)
+    k_pages, v_pages = _checked_pages(k_pages, v_pages, v, v_scale)
+    table, lengths = _integers(page_table, "page_table"), _integers(kv_lengths, "kv_lengths")
+    if table.ndim != 2 or lengths.shape != table.shape[:1]:
+        raise ValueError(
+            "page_table must be (batch, max_pages) and kv_lengths (batch,), "
+            f"got {table.shape} and {lengths.shape}"
+        )
+    k = as_array(k, "k")
+    rows = _rows(k, len(table), is_flat=offsets is not None)
+    k = _as_stored(k, k_pages, k_scale, rows, "k")
+    if v_pages is not None:
+        v = _as_stored(as_array(v, "v"), v_pages, v_scale, rows, "v")
+    if offsets is not None:
+        offsets = _replicated(checked_offsets(offsets, "offsets", len(table), len(k)))
+
+    pages, page_size = k_pages.shape[:2]
+    whole = _replicated(table), _replicated(lengths), offsets
+    page, place, new_lengths, refusals = _place(*whole, pages, page_size, rows[-1])
     if is_known(refusals):
-        for sequence, refusal in np.argwhere(np.asarray(refusals)):
+        for b, refusal in np.argwhere(np.asarray(refusals)):
+            count = rows[-1] if offsets is None else np.diff(offsets)[b]
             raise ValueError(
-                f"cannot append {count} tokens to sequence {sequence}, whose kv_lengths entry is "
-                f"{np.asarray(lengths)[sequence]}, in {table.shape[1]} pages of {page_size}: "
+                f"cannot append {count} tokens to sequence {b}, whose kv_lengths entry is "
+                f"{np.asarray(lengths)[b]}, in {table.shape[1]} pages of {page_size}: "
                 f"{_REFUSALS[refusal]}"
             )
 
-    def write(old: jax.Array, new: jax.Array) -> jax.Array:
-        return old.at[page, offset].set(new, mode="drop", out_sharding=_explicit_sharding(old))
+    def write(old: jax.Array, new: ArrayLike) -> jax.Array:
+        return old.at[page, place].set(new, mode="drop", out_sharding=_explicit_sharding(old))
 
     if (sharding := _explicit_sharding(lengths)) is not None:
         new_lengths = jax.reshard(new_lengths, sharding)
-    return write(k_pages, k), write(v_pages, v), new_lengths
+    values = None if v_pages is None or v is None else write(v_pages, v)
+    return write(k_pages, k), values, new_lengths
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def checked_offsets(offsets: ArrayLike, name: str, batch: int, tokens: int) -> jax.Array:
+    """As int32. Traced ones cannot be checked here: see `in_order`."""
+    array = _integers(offsets, name)
+    if array.shape != (batch + 1,):
+        raise ValueError(f"{name} must have shape (B + 1,) = {(batch + 1,)}, got {array.shape}")
+    if is_known(offsets):
+        known = np.asarray(offsets)
+        if known[0] < 0 or known[-1] > tokens or (known[1:] < known[:-1]).any():
+            raise ValueError(
+                f"{name} must not decrease, and must lie between 0 and the {tokens} rows, "
+                f"got {known}"
+            )
+    return saturated(array)
+
+
+def in_order(offsets: jax.Array, tokens: int) -> jax.Array:
+    """`(B,)`: whose rows exist, and come after those of the sequences before it."""
+    first, end = offsets[:-1], offsets[1:]
+    exists = (first >= 0) & (first <= end) & (end <= tokens)
+    number = jnp.arange(len(first))
+    owners = (exists & (first < end))[None] & (number[None] < number[:, None])
+    overlaps = (owners & (end[None] > first[:, None])).any(1)
+    return exists & ((first == end) | ~overlaps)
+
+
+def checked_scale(scale: ArrayLike | None, pages: jax.Array, name: str) -> jax.Array | None:
+    """The `k_scale` or `v_scale` of these pages as float32, `()` or `(Hkv,)`. `name` is k or v."""
+    if scale is None:
+        if pages.dtype == jnp.int8:
+            raise ValueError(
+                f"{name}_scale is required, as {name}_pages is int8: pass the size of one step, "
+                "such as the largest magnitude over 127"
+            )
+        return None
+    if pages.dtype not in EIGHT_BITS:
+        raise ValueError(f"{name}_scale is for 8-bit pages, and {name}_pages is {pages.dtype}")
+    array, heads = as_array(scale, f"{name}_scale"), pages.shape[-2]
+    if not jnp.isdtype(array.dtype, ("integral", "real floating")):
+        raise TypeError(f"{name}_scale must hold real numbers, got {array.dtype}")
+    if array.shape not in ((), (heads,)):
+        raise ValueError(
+            f"{name}_scale must be a scalar or have shape (Hkv,) = {(heads,)}, got {array.shape}"
+        )
+    if is_known(scale) and not all(0 < x < np.inf for x in np.asarray(scale, np.float32).flat):
+        raise ValueError(f"{name}_scale must be positive and finite, got {scale}")
+    return array.astype(jnp.float32)
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4, 5))
 def _place(
-    table: jax.Array, lengths: jax.Array, pages: int, page_size: int, count: int
+    table: jax.Array,
+    lengths: jax.Array,
+    offsets: jax.Array | None,
+    pages: int,
+    page_size: int,
+    tokens: int,
 ) -> tuple[jax.Array, ...]:
-    """Each new token's page and offset, the new lengths, and each sequence's `_REFUSALS`."""
+    """Each new token's page and place in it, the new lengths, and each sequence's `_REFUSALS`."""
     table, start = saturated(table), saturated(lengths)
-    # Every missing page becomes one past the last.
+    # Every missing page becomes one past the last, where nothing is written.
     table = jnp.where((table >= 0) & (table < pages), table, pages)
+    row = jnp.arange(tokens, dtype=jnp.int32)
+    if offsets is None:
+        ordered, counts = jnp.ones(start.shape, bool), jnp.full(start.shape, tokens, jnp.int32)
+        sequence, step = jnp.arange(len(start))[:, None], row[None]
+    else:
+        ordered = in_order(offsets, tokens)
+        counts = jnp.where(ordered, jnp.diff(offsets), 0)
+        steps = row[None] - offsets[:-1, None]
+        owns = (steps >= 0) & (steps < counts[:, None])
+        # A row that no sequence owns goes to one past the last.
+        numbers = jnp.arange(len(start))[:, None]
+        sequence = jnp.min(jnp.where(owns, numbers, len(start)), 0, initial=len(start))
+        step = jnp.where(owns, steps, 0).sum(0, dtype=jnp.int32)
+
+    refusals = _refusals(table, start, counts, pages, page_size)
+    refused = refusals.any(1) | ~ordered
+    slot = jnp.pad(start, (0, 1))[sequence] + step
+    open_pages = jnp.where(refused[:, None], pages, table)
+    page = jnp.pad(open_pages, (0, 1), constant_values=pages)[sequence, slot // page_size]
+    new_lengths = jnp.where(refused, jnp.minimum(start, ~start), start + counts)
+    return page, slot % page_size, new_lengths, refusals
+
+
+def _refusals(
+    table: jax.Array, start: jax.Array, counts: jax.Array, pages: int, page_size: int
+) -> jax.Array:
     first_slots = page_size * jnp.arange(table.shape[1], dtype=jnp.int32)[None]
 
     def slots_filled(length: jax.Array) -> jax.Array:
@@ -92,24 +224,81 @@ def _place(
 
     # A refused sequence keeps what it had.
     filled = slots_filled(jnp.maximum(start, ~start))
-    receives = (start >= 0)[:, None] & (slots_filled(start + count) > filled)
+    receives = (start >= 0)[:, None] & (slots_filled(start + counts) > filled)
     per_page = jnp.zeros(pages + 1, jnp.int32)
     in_use = per_page.at[table].max(filled)
     writers = per_page.at[table].add(receives.astype(jnp.int32))
-    refusals = jnp.stack(
-        [
-            start < 0,
-            start > table.shape[1] * page_size - count,
-            (receives & (table == pages)).any(1),
-            (receives & ((in_use[table] > filled) | (writers[table] > 1))).any(1),
-        ],
-        axis=1,
-    )
-    refused = refusals.any(1)
-    slots = start[:, None] + jnp.arange(count, dtype=jnp.int32)[None]
-    page = jnp.take_along_axis(table, slots // page_size, axis=1, mode="clip")
-    new_lengths = jnp.where(refused, jnp.minimum(start, ~start), start + count)
-    return jnp.where(refused[:, None], pages, page), slots % page_size, new_lengths, refusals
+    reasons = [
+        start < 0,
+        start > table.shape[1] * page_size - counts,
+        (receives & (table == pages)).any(1),
+        (receives & ((in_use[table] > filled) | (writers[table] > 1))).any(1),
+    ]
+    return jnp.stack(reasons, axis=1)
+
+
+def _as_stored(
+    new: jax.Array, pages: jax.Array, scale: ArrayLike | None, rows: tuple[int, ...], name: str
+) -> jax.Array:
+    """New keys or values, checked, in their pages' dtype."""
+    if new.shape != (expected := (*rows, *pages.shape[2:])):
+        raise ValueError(
+            f"{name} must have shape {expected} to fit page_table and {name}_pages, got {new.shape}"
+        )
+    if new.dtype == pages.dtype and scale is None:
+        return new
+    is_wide = jnp.issubdtype(new.dtype, jnp.floating) and new.itemsize > 1
+    if pages.dtype in EIGHT_BITS and not is_wide:
+        raise TypeError(
+            f"{name} must be floating-point with 16 bits or more, or else {pages.dtype} like "
+            f"{name}_pages and without {name}_scale, got {new.dtype}"
+        )
+    if pages.dtype not in EIGHT_BITS and new.dtype != pages.dtype:
+        raise TypeError(
+            f"{name} must have the dtype of {name}_pages, {pages.dtype}, got {new.dtype}"
+        )
+    values = new.astype(jnp.float32)
+    if (divisor := checked_scale(scale, pages, name)) is not None:
+        values /= jnp.array(divisor[..., None], ndmin=new.ndim)
+    if pages.dtype == jnp.int8:
+        return cast(values, jnp.int8)
+    largest = float(jnp.finfo(pages.dtype).max)
+    return values.clip(-largest, largest).astype(pages.dtype)
+
+
+def _checked_pages(
+    k_pages: ArrayLike, v_pages: ArrayLike | None, v: ArrayLike | None, v_scale: ArrayLike | None
+) -> tuple[jax.Array, jax.Array | None]:
+    if v_pages is None and (v is not None or v_scale is not None):
+        name = "v_scale" if v is None else "v"
+        raise ValueError(f"{name} must be None if v_pages is: a latent cache stores only keys")
+    if v_pages is not None and v is None:
+        raise ValueError("v is required unless v_pages is None too")
+    keys = as_array(k_pages, "k_pages")
+    values = None if v_pages is None else as_array(v_pages, "v_pages")
+    if keys.ndim != 4 or (values is not None and values.shape[:-1] != keys.shape[:-1]):
+        raise ValueError(
+            "k_pages and v_pages must be (pages, page_size, heads, features) and agree on the "
+            f"first three, got {keys.shape} and {None if values is None else values.shape}"
+        )
+    return keys, values
+
+
+def _rows(k: jax.Array, batch: int, *, is_flat: bool) -> tuple[int, ...]:
+    """The leading axes that the new keys and values must have."""
+    if k.ndim != 4 - is_flat:
+        raise ValueError(
+            "k must be (batch, tokens, heads, features), or (tokens, heads, features) with "
+            f"offsets, got {k.shape} {'with' if is_flat else 'without'} offsets"
+        )
+    return k.shape[:1] if is_flat else (batch, k.shape[1])
+
+
+def _integers(value: ArrayLike, name: str) -> jax.Array:
+    array = as_array(value, name)
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(f"{name} must hold integers, got {array.dtype}")
+    return array
 
 
 def _explicit_sharding(x: jax.Array) -> jax.sharding.NamedSharding | None:
@@ -121,38 +310,3 @@ def _replicated(x: jax.Array) -> jax.Array:
     """Any sequence may be in the way of any other, so each device needs the whole table."""
     sharding = _explicit_sharding(x)
     return x if sharding is None else jax.reshard(x, sharding.update(spec=jax.P()))
-
-
-def _check(
-    k_pages: jax.Array,
-    v_pages: jax.Array,
-    table: jax.Array,
-    lengths: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
-) -> None:
-    if k_pages.ndim != 4 or v_pages.ndim != 4 or k_pages.shape[:3] != v_pages.shape[:3]:
-        raise ValueError(
-            "k_pages and v_pages must be (pages, page_size, heads, features) "
-            f"and agree on the first three, got {k_pages.shape} and {v_pages.shape}"
-        )
-    if table.ndim != 2 or lengths.shape != table.shape[:1]:
-        raise ValueError(
-            "page_table must be (batch, max_pages) and kv_lengths (batch,), "
-            f"got {table.shape} and {lengths.shape}"
-        )
-    for name, x in (("page_table", table), ("kv_lengths", lengths)):
-        if not jnp.issubdtype(x.dtype, jnp.integer):
-            raise TypeError(f"{name} must hold integers, got {x.dtype}")
-    if k.ndim != 4:
-        raise ValueError(f"k must be (batch, tokens, heads, features), got {k.shape}")
-    for name, new, old in (("k", k, k_pages), ("v", v, v_pages)):
-        if new.shape != (expected := (table.shape[0], k.shape[1], *old.shape[2:])):
-            raise ValueError(
-                f"{name} must have shape {expected} to fit page_table and {name}_pages, "
-                f"got {new.shape}"
-            )
-        if new.dtype != old.dtype:
-            raise TypeError(
-                f"{name} must have the dtype of {name}_pages, {old.dtype}, got {new.dtype}"
-            )

@@ -133,3 +133,15 @@ def test_dropout_scales_what_it_keeps():
     )()
     kept = jax.jit(lambda: dropout.kept(key, 0.5, (1, 16, 16)))()
     np.testing.assert_allclose(out, np.broadcast_to(kept[0][:, None] / 8, out.shape))
+
+
+def test_the_maximum_is_of_the_visible_logits_without_the_sink():
+    q, k = np.ones((2, 1, 1), np.float32), np.float32([1, 3, 9]).reshape(3, 1, 1)
+    options = dict(bias=np.float32([[[0, 2, 0]]]), mask=np.int32([[[1, 1, 0], [0, 0, 0]]]))
+
+    def largest(k):
+        results = reference.attention(q, k, k, sinks=[50.0], return_max=True, **options)
+        return results[-1][0, 0], results[-1]
+
+    gradient, maximum = jax.jit(jax.grad(largest, has_aux=True))(k)
+    assert maximum.tolist() == [[5], [-np.inf]] and not gradient.any()
