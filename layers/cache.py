@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tilemax.kernels.checks import is_known
+
 
 class Cache(NamedTuple):
     key: jax.Array  # (*B, capacity, Hkv, D)
@@ -46,10 +48,7 @@ class Cache(NamedTuple):
         """
         count = key.shape[-3]
         length = self.length + (count if lengths is None else lengths.astype(self.length.dtype))
-        if (
-            not isinstance(length, jax.core.Tracer)
-            and (longest := np.max(np.asarray(length), initial=0)) > self.capacity
-        ):
+        if is_known(length) and (longest := np.asarray(length).max(initial=0)) > self.capacity:
             raise ValueError(
                 f"the cache is full: it has room for {self.capacity} tokens, and needs {longest}"
             )

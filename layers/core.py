@@ -6,18 +6,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
-from tilemax import Variant
-from tilemax.kernels.attention.masking.formulas import typed_array
-from tilemax.kernels.checks import is_known, saturated
-from tilemax.kernels.dispatch.backends import Backend
+from tilemax import Backend, Variant
+from tilemax.kernels.attention.masking.masks import MaskLike
+from tilemax.kernels.checks import is_known, saturated, typed_array
 from tilemax.kernels.transforms.debugging import opaque
 from tilemax.layers import dense, rotary
 from tilemax.layers.cache import Cache, before
 from tilemax.layers.functions import AttentionFunction, as_ours, checked_positions, compose
 
 
-def sources(inputs_q: Any, inputs_k: Any, inputs_v: Any) -> tuple[jax.Array, ...]:
+def sources(
+    inputs_q: ArrayLike, inputs_k: ArrayLike | None, inputs_v: ArrayLike | None
+) -> tuple[jax.Array, ...]:
     """Keys come from the queries' input unless given, and values from the keys'."""
     if inputs_k is None and inputs_v is not None:
         raise ValueError(
@@ -47,7 +49,7 @@ def attend(
     rope: rotary.Rope | None,
     sinks: jax.Array | None,
     cache: Cache | None,
-    lengths: Any,
+    lengths: ArrayLike | None,
     **flax_options: Any,
 ) -> tuple[jax.Array, Cache | None]:
     """Rotates, appends to the cache and calls the module's `attention_fn` with Flax's keywords."""
@@ -78,26 +80,18 @@ def attend(
 
     ours, bound = as_ours(function)
     base = ours or AttentionFunction()
-    own = AttentionFunction(
-        compose(base.variant, variant),
-        base.scale,
-        backend or base.backend,
-        sinks,
-        slots,
-        live_q,
-        live_kv,
-    )
-    out = (
-        own(q, k, v, **bound | flax_options)
-        if ours
-        else _call_foreign(function, own, q, k, v, **flax_options)
-    )
+    variant, backend = compose(base.variant, variant), backend or base.backend
+    own = AttentionFunction(variant, base.scale, backend, sinks, slots, live_q, live_kv)
+    if ours:
+        out = own(q, k, v, **bound | flax_options)
+    else:
+        out = _call_foreign(function, own, q, k, v, **flax_options)
     for fault in faults:  # Under jit nothing can raise.
         out = jnp.where(fault[..., None, None], jnp.nan, out)
     return out, cache
 
 
-def _checked_lengths(lengths: Any, batch: tuple[int, ...], count: int) -> jax.Array:
+def _checked_lengths(lengths: ArrayLike, batch: tuple[int, ...], count: int) -> jax.Array:
     array = typed_array(lengths, "lengths", jnp.integer)
     if array.shape != batch:
         raise ValueError(
@@ -114,7 +108,7 @@ def _checked_lengths(lengths: Any, batch: tuple[int, ...], count: int) -> jax.Ar
 
 
 def _rotated(
-    rope: rotary.Rope, q: jax.Array, k: jax.Array, given: Any, slots: jax.Array | None
+    rope: rotary.Rope, q: jax.Array, k: jax.Array, given: ArrayLike | None, slots: jax.Array | None
 ) -> tuple[jax.Array, jax.Array]:
     positions = jnp.arange(q.shape[-3]) if slots is None else slots
     if given is not None:
@@ -127,14 +121,13 @@ def _call_foreign(
     function: Callable[..., jax.Array],
     own: AttentionFunction,
     *qkv: jax.Array,
-    mask: Any,
+    mask: MaskLike | None,
     **flax_options: Any,
 ) -> jax.Array:
     """A function that is not ours takes masks only as arrays, and none of our other additions."""
     q, k, v = qkv
-    options = own.logit_options(
-        q, k, mask, None, flax_options.get("input_positions"), is_causal=False
-    )
+    positions = flax_options.get("input_positions")
+    options = own.logit_options(q, k, mask, None, positions, is_causal=False)
     if dense.changes_logits(options) or own.sinks is not None or own.backend is not None:
         raise ValueError(
             "a variant's transforms and cap, sinks and backend "

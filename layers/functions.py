@@ -10,11 +10,15 @@ import jax
 import jax.numpy as jnp
 from flax import linen, nnx
 from flax.nnx.nn import dtypes
+from jax.lax import PrecisionLike
+from jax.typing import ArrayLike, DTypeLike
 
-from tilemax import Variant, attention, masks
+from tilemax import Backend, Indices, Variant, attention, masks
 from tilemax.kernels.attention.jax_nn import fill_blind_rows
-from tilemax.kernels.attention.masking.formulas import typed_array
-from tilemax.kernels.dispatch.backends import Backend, use_backend
+from tilemax.kernels.attention.masking.masks import MaskLike
+from tilemax.kernels.attention.masking.scores import ScoreLike
+from tilemax.kernels.checks import typed_array
+from tilemax.kernels.dispatch.backends import use_backend
 from tilemax.layers import dense
 
 
@@ -36,7 +40,7 @@ class AttentionFunction:
     """An `attention_fn`. Its fields are what Flax's arguments cannot say."""
 
     variant: Variant = dataclasses.field(default_factory=Variant)
-    scale: Any = None
+    scale: ArrayLike | None = None
     backend: Backend | None = None
     # Our modules set the rest, call by call.
     sinks: jax.Array | None = None
@@ -48,26 +52,49 @@ class AttentionFunction:
     @_with_a_remedy_for_missing_positions()
     def __call__(
         self,
-        query: Any,
-        key: Any,
-        value: Any,
-        bias: Any = None,
-        mask: Any = None,
+        query: ArrayLike,
+        key: ArrayLike,
+        value: ArrayLike,
+        bias: ArrayLike | None = None,
+        mask: MaskLike | None = None,
         broadcast_dropout: bool = True,
         dropout_rng: jax.Array | None = None,
         dropout_rate: float = 0.0,
         deterministic: bool = False,
-        dtype: Any = None,
-        precision: Any = None,
-        module: Any = None,
+        dtype: DTypeLike | None = None,
+        precision: PrecisionLike = None,
+        module: nnx.Module | linen.Module | None = None,
         *,
         is_causal: bool = False,
-        input_positions: Any = None,
-        promote_dtype: Callable[..., Any] = dtypes.promote_dtype,
+        input_positions: ArrayLike | None = None,
+        promote_dtype: Callable[..., tuple[jax.Array, ...]] = dtypes.promote_dtype,
         force_fp32_for_softmax: bool = False,
         qk_attn_weights_einsum: Callable[..., jax.Array] | None = None,
         attn_weights_value_einsum: Callable[..., jax.Array] | None = None,
     ) -> jax.Array:
+        """`tilemax.attention` as the `attention_fn` of Flax's nnx and linen modules.
+
+        Args:
+            query, key, value: `(*B, T, H, D)`, `(*B, S, Hkv, D)` and `(*B, S, Hkv, Dv)`.
+            bias: Added to the logits, broadcast to `(*B, H, T, S)`.
+            mask: An array broadcast likewise, in which zero hides, or a mask object.
+            broadcast_dropout, dropout_rng, dropout_rate, deterministic: As in Flax. The random
+                pattern differs from Flax's.
+            dtype, precision, is_causal, promote_dtype, force_fp32_for_softmax: As in Flax.
+            input_positions: `(*B, T)` or `(T,)`, for masks and scores that read positions.
+            module, qk_attn_weights_einsum, attn_weights_value_einsum: With any of these Flax's own
+                function runs, and stores every logit.
+
+        Returns:
+            `(*B, T, H, Dv)`.
+
+        Example:
+            >>> from flax import nnx
+            >>> from tilemax import layers
+            >>> options = dict(attention_fn=layers.attention_fn, decode=False, rngs=nnx.Rngs(0))
+            >>> nnx.MultiHeadAttention(2, 8, **options)(jnp.ones((1, 3, 8)), is_causal=True).shape
+            (1, 3, 8)
+        """
         q, k, v = promote_dtype((query, key, value), dtype=dtype)
         dropout_rate = 0.0 if deterministic else dropout_rate
         if dropout_rate and dropout_rng is None:
@@ -78,10 +105,12 @@ class AttentionFunction:
 
         if module is not None or qk_attn_weights_einsum or attn_weights_value_einsum:
             flax_function: Callable[..., jax.Array] = nnx.dot_product_attention
-            options: dict[str, Any] = dict(
+            options: dict[str, object] = dict(
                 broadcast_dropout=broadcast_dropout,
                 dropout_rng=dropout_rng,
                 dropout_rate=dropout_rate,
+                precision=precision,
+                module=module,
             )
             if not isinstance(module, nnx.Module):
                 flax_function = linen.dot_product_attention
@@ -90,17 +119,7 @@ class AttentionFunction:
                     qk_attn_weights_einsum=qk_attn_weights_einsum,
                     attn_weights_value_einsum=attn_weights_value_einsum,
                 )
-            return dense.attend(
-                flax_function,
-                q,
-                k,
-                v,
-                logits,
-                self.sinks,
-                precision=precision,
-                module=module,
-                **options,
-            )
+            return dense.attend(flax_function, q, k, v, logits, self.sinks, **options)
 
         # Flax hides keys with a finite logit, so a row that sees none weighs them all alike, unless
         # a sink takes it.
@@ -119,54 +138,46 @@ class AttentionFunction:
             backend=self.backend,
         )
         if blind_rows:
-            out = fill_blind_rows(
-                out[0],
-                jax.lax.stop_gradient(out[1]),
-                v,
-                self.live_q,
-                self.live_kv,
-                counts_padding=False,
-            )
+            out, lse = out[0], jax.lax.stop_gradient(out[1])
+            out = fill_blind_rows(out, lse, v, self.live_q, self.live_kv, counts_padding=False)
         return out.astype(jnp.float32) if force_fp32_for_softmax and out.dtype.itemsize < 4 else out
 
     def logit_options(
-        self, q: jax.Array, k: jax.Array, mask: Any, bias: Any, positions: Any, is_causal: bool
-    ) -> dict[str, Any]:
-        """The keywords of `attention` that decide the logits.
-
-        Its `mask` is only ever one of Flax's arrays.
-        """
-        rules: list[Any] = [_causal_by_index] if is_causal else []
+        self,
+        q: jax.Array,
+        k: jax.Array,
+        mask: MaskLike | None,
+        bias: ArrayLike | None,
+        positions: ArrayLike | None,
+        is_causal: bool,
+    ) -> dense.LogitOptions:
+        rules: list[MaskLike] = [_causal_by_index] if is_causal else []
         if callable(mask):
             rules.append(mask)
         if self.live_q is not None or self.live_kv is not None:
             rules.append(masks.valid(q=self.live_q, kv=self.live_kv))
         if self.slots is not None:
             rules.append(masks.causal())
-        if positions is not None:
-            positions = checked_positions(positions, q)
-        return dict(
+        given = None if positions is None else checked_positions(positions, q)
+        return dense.LogitOptions(
             mask=None if mask is None or callable(mask) else jnp.array(mask, bool, ndmin=q.ndim),
             bias=None if bias is None else jnp.array(bias, ndmin=q.ndim),
             scale=self.scale,
             variant=compose(self.variant, *(Variant(logits_mask=rule) for rule in rules)),
-            q_positions=positions if self.slots is None else self.slots,
-            kv_positions=positions if self.slots is None and q.shape[:-2] == k.shape[:-2] else None,
+            q_positions=given if self.slots is None else self.slots,
+            kv_positions=given if self.slots is None and q.shape[:-2] == k.shape[:-2] else None,
         )
 
 
-def as_ours(function: Callable[..., Any]) -> tuple[AttentionFunction | None, dict[str, Any]]:
+def as_ours(function: Callable[..., jax.Array]) -> tuple[AttentionFunction | None, dict[str, Any]]:
     """Our function and the keywords bound to it: Flax's users pass a bias by `partial`."""
-    if (
-        isinstance(function, functools.partial)
-        and isinstance(function.func, AttentionFunction)
-        and not function.args
-    ):
-        return function.func, function.keywords
-    return function if isinstance(function, AttentionFunction) else None, {}
+    keywords = {}
+    if isinstance(function, functools.partial) and not function.args:
+        keywords, function = function.keywords, function.func
+    return (function, keywords) if isinstance(function, AttentionFunction) else (None, {})
 
 
-def checked_positions(positions: Any, q: jax.Array) -> jax.Array:
+def checked_positions(positions: ArrayLike, q: jax.Array) -> jax.Array:
     array = typed_array(positions, "input_positions", jnp.integer)
     if array.shape not in (q.shape[:-2], q.shape[-3:-2], (1,) * (q.ndim - 3) + q.shape[-3:-2]):
         raise ValueError(
@@ -175,27 +186,38 @@ def checked_positions(positions: Any, q: jax.Array) -> jax.Array:
     return array
 
 
-def _causal_by_index(ix: Any) -> Any:
+def _causal_by_index(ix: Indices) -> jax.Array:
     """Flax's `is_causal` starts from the top left, whatever the lengths and positions."""
     return ix.kv <= ix.q
 
 
 def make_attention_fn(
     *,
-    mask: Any = None,
-    score: Callable[[Any, Any], Any] | None = None,
-    scale: Any = None,
-    soft_cap: Any = None,
+    mask: MaskLike | None = None,
+    score: ScoreLike | None = None,
+    scale: ArrayLike | None = None,
+    soft_cap: ArrayLike | None = None,
     variant: Variant | None = None,
     backend: Backend | None = None,
 ) -> Callable[..., jax.Array]:
     """A function for `attention_fn=` in Flax's own nnx and linen modules.
 
-    The arguments are those of `attention`.
+    Flax does not tell the function where a decoded token lies. So to decode with a mask or score
+    that reads positions, pass nnx's `input_positions` or use this package's modules.
 
-    `mask` is ANDed with the one that Flax passes. Flax does not tell the function where a decoded
-    token lies, so to decode with a mask or score that reads positions, pass nnx's `input_positions`
-    or use this package's modules.
+    Args:
+        mask: As for `tilemax.attention`. It is ANDed with the one that Flax passes.
+        score, scale, soft_cap, variant, backend: As for `tilemax.attention`.
+
+    Returns:
+        A function that is called like `attention_fn`, and gives `(*B, T, H, Dv)`.
+
+    Example:
+        >>> from tilemax import layers
+        >>> local = layers.make_attention_fn(mask=masks.causal(window_size=2))
+        >>> q, v = jnp.zeros((3, 1, 8)), jnp.array([2.0, 4.0, 6.0]).reshape(3, 1, 1)
+        >>> local(q, q, v).ravel().tolist()
+        [2.0, 3.0, 5.0]
     """
     use_backend(backend)  # Refuses an unknown name now, not at the first call.
     own = Variant(logits_mask=mask, logits_transform=score, soft_cap=soft_cap)

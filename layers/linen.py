@@ -8,9 +8,10 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
+from jax.typing import ArrayLike
 
-from tilemax import Variant
-from tilemax.kernels.dispatch.backends import Backend
+from tilemax import Backend, Variant
+from tilemax.kernels.attention.masking.masks import MaskLike
 from tilemax.layers import core, functions, rotary
 from tilemax.layers.cache import Cache
 
@@ -29,9 +30,16 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
             queries and keys.
         normalize_qk: `"rms"` puts an RMSNorm in the place of Flax's LayerNorm.
         use_sinks: Adds the parameter `sinks`, one logit per head.
+
+    Example:
+        >>> from tilemax import layers
+        >>> module = layers.linen.MultiHeadDotProductAttention(2, num_kv_heads=1, rope=10000.0)
+        >>> variables = jax.jit(module.init)(jax.random.key(0), jnp.ones((1, 3, 8)))
+        >>> variables["params"]["key"]["kernel"].shape
+        (8, 1, 4)
     """
 
-    attention_fn: Callable[..., Any] = functions.attention_fn
+    attention_fn: Callable[..., jax.Array] = functions.attention_fn
     normalize_qk: bool | Literal["rms"] = False  # type: ignore[assignment]
     num_kv_heads: int | None = None
     variant: Variant | None = None
@@ -42,51 +50,55 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
     @nn.compact
     def __call__(
         self,
-        inputs_q: Any,
-        inputs_k: Any = None,
-        inputs_v: Any = None,
+        inputs_q: ArrayLike,
+        inputs_k: ArrayLike | None = None,
+        inputs_v: ArrayLike | None = None,
         *,
-        inputs_kv: Any = None,
-        mask: Any = None,
+        inputs_kv: ArrayLike | None = None,
+        mask: MaskLike | None = None,
         deterministic: bool | None = None,
         dropout_rng: jax.Array | None = None,
         sow_weights: bool = False,
-        input_positions: Any = None,
-        lengths: Any = None,
+        input_positions: ArrayLike | None = None,
+        lengths: ArrayLike | None = None,
         variant: Variant | None = None,
     ) -> jax.Array:
         """As Flax's, but a decoding call may bring any number of tokens.
 
         Args:
+            inputs_q: `(*B, T, features)`.
+            inputs_k, inputs_v: `(*B, S, features)`. Each defaults to the one before it.
             mask: One of Flax's arrays, or a mask object.
             input_positions: `(*B, T)`, for rotary embeddings. Masks and scores read them too,
                 except when decoding.
             lengths: `(*B,)`, how many of each sequence's tokens are real. The rest are neither
                 seen nor cached.
             variant: Composed after the module's own.
+            inputs_kv, deterministic, dropout_rng, sow_weights: As in Flax.
+
+        Returns:
+            `(*B, T, out_features)`.
         """
         if inputs_kv is not None and (inputs_k is not None or inputs_v is not None):
             raise ValueError("inputs_kv stands for both inputs_k and inputs_v: pass it or them")
-        inputs_q, inputs_k, inputs_v = core.sources(
-            inputs_q, inputs_k if inputs_kv is None else inputs_kv, inputs_v
-        )
+        inputs_k = inputs_k if inputs_kv is None else inputs_kv
+        inputs_q, inputs_k, inputs_v = core.sources(inputs_q, inputs_k, inputs_v)
         q, k, v = self._heads(inputs_q, inputs_k, inputs_v)
 
         stored = self._cache_variables(k, v) if self.decode else []
-        deterministic = not self.dropout_rate or nn.merge_param(
-            "deterministic", self.deterministic, deterministic
-        )
+        if self.dropout_rate:
+            deterministic = nn.merge_param("deterministic", self.deterministic, deterministic)
+        else:
+            deterministic = True
         if not deterministic and dropout_rng is None:
             dropout_rng = self.make_rng("dropout")
         einsums = dict(
             qk_attn_weights_einsum=self.qk_attn_weights_einsum_cls,
             attn_weights_value_einsum=self.attn_weights_value_einsum_cls,
         )
-        sinks = (
-            self.param("sinks", nn.initializers.zeros, self.num_heads, self.param_dtype)
-            if self.use_sinks
-            else None
-        )
+        sinks = None
+        if self.use_sinks:
+            sinks = self.param("sinks", nn.initializers.zeros, self.num_heads, self.param_dtype)
         out, cache = core.attend(
             _with_known_keywords(self.attention_fn),
             q,
@@ -149,27 +161,21 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
         k = project((kv_heads, size), name="key")(inputs_k)
         v = project((kv_heads, size), name="value")(inputs_v)
         if self.normalize_qk:
-            norm: Any = (
-                nn.RMSNorm
-                if core.uses_rms_norm(self.normalize_qk)
-                else functools.partial(nn.LayerNorm, use_bias=False)
-            )
+            norm: Callable[..., nn.Module] = functools.partial(nn.LayerNorm, use_bias=False)
+            if core.uses_rms_norm(self.normalize_qk):
+                norm = nn.RMSNorm
             q = norm(dtype=self.dtype, param_dtype=self.param_dtype, name="query_ln")(q)
             k = norm(dtype=self.dtype, param_dtype=self.param_dtype, name="key_ln")(k)
         return q, k, v
 
     @nn.nowrap
     def _dense(self, features: int | tuple[int, int], **options: Any) -> nn.DenseGeneral:
-        shared: Any = dict(
-            use_bias=self.use_bias,
-            dtype=self.dtype,
-            param_dtype=self.param_dtype,
-            precision=self.precision,
-        )
-        return nn.DenseGeneral(features, **shared, **options)
+        for name in ("use_bias", "dtype", "param_dtype", "precision"):
+            options[name] = getattr(self, name)
+        return nn.DenseGeneral(features, **options)
 
     @nn.nowrap
-    def _cache_variables(self, k: jax.Array, v: jax.Array) -> list[Any]:
+    def _cache_variables(self, k: jax.Array, v: jax.Array) -> list[nn.Variable[jax.Array]]:
         """None of them on the call that creates the cache, whose input only gives the capacity."""
         exists = self.has_variable("cache", "cached_key")
         variables = [
@@ -180,11 +186,9 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
         return variables if exists else []
 
 
-def _with_known_keywords(function: Callable[..., Any]) -> Callable[..., Any]:
+def _with_known_keywords(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
     """linen gives an `attention_fn` only the keywords it names, and `module` to sow weights."""
     if functions.as_ours(function)[0]:
         return function
     known = {*inspect.signature(function).parameters, "module"}
-    return lambda *qkv, **options: function(
-        *qkv, **{name: x for name, x in options.items() if name in known}
-    )
+    return lambda *qkv, **options: function(*qkv, **{x: options[x] for x in known & set(options)})

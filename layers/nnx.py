@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from flax.nnx.module import first_from
+from jax.typing import ArrayLike
 
-from tilemax import Variant
-from tilemax.kernels.dispatch.backends import Backend
+from tilemax import Backend, Variant
+from tilemax.kernels.attention.masking.masks import MaskLike
 from tilemax.layers import core, functions, rotary
 from tilemax.layers.cache import Cache
 
@@ -26,6 +27,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
     """`flax.nnx.MultiHeadAttention` on tilemax's kernels, with its arguments, parameters and cache.
 
     Args:
+        *args, rngs, **kwargs: As for Flax's class, starting with `num_heads` and `in_features`.
         variant: Applied in every call. Its arrays are constants: pass learned or traced ones to
             the call instead.
         backend: As for `tilemax.attention`.
@@ -33,6 +35,13 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             queries and keys.
         normalize_qk: `"rms"` puts an RMSNorm in the place of Flax's LayerNorm.
         use_sinks: Adds the parameter `sinks`, one logit per head.
+
+    Example:
+        >>> from flax import nnx
+        >>> from tilemax import layers
+        >>> layer = layers.MultiHeadAttention(2, 8, rope=10000.0, decode=False, rngs=nnx.Rngs(0))
+        >>> layer(jnp.ones((1, 3, 8)), mask=masks.causal()).shape
+        (1, 3, 8)
     """
 
     def __init__(
@@ -58,46 +67,45 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
                 promote_dtype=self.ln_promote_dtype,
             )
             for name in ("query_ln", "key_ln"):
-                setattr(
-                    self,
-                    name,
-                    norm(
-                        self.head_dim,
-                        scale_metadata=kwargs.get(f"{name}_scale_metadata", {}),
-                        rngs=rngs,
-                    ),
-                )
-        self.sinks = (
-            nnx.Param(jnp.zeros(self.num_heads, self.param_dtype)) if use_sinks else nnx.data(None)
-        )
+                metadata = kwargs.get(f"{name}_scale_metadata", {})
+                setattr(self, name, norm(self.head_dim, scale_metadata=metadata, rngs=rngs))
+        sinks = nnx.Param(jnp.zeros(self.num_heads, self.param_dtype)) if use_sinks else None
+        self.sinks = nnx.data(sinks)
 
     def __call__(
         self,
-        inputs_q: Any,
-        inputs_k: Any = None,
-        inputs_v: Any = None,
+        inputs_q: ArrayLike,
+        inputs_k: ArrayLike | None = None,
+        inputs_v: ArrayLike | None = None,
         *,
-        mask: Any = None,
+        mask: MaskLike | None = None,
         deterministic: bool | None = None,
         rngs: nnx.Rngs | nnx.RngStream | None = None,
         sow_weights: bool = False,
         decode: bool | None = None,
         is_causal: bool = False,
-        out_sharding: Any = None,
-        qkv_sharding: Any = None,
-        input_positions: Any = None,
-        lengths: Any = None,
+        out_sharding: jax.sharding.NamedSharding | jax.P | None = None,
+        qkv_sharding: jax.sharding.NamedSharding | jax.P | None = None,
+        input_positions: ArrayLike | None = None,
+        lengths: ArrayLike | None = None,
         variant: Variant | None = None,
     ) -> jax.Array:
         """As Flax's, but a decoding call may bring any number of tokens.
 
         Args:
+            inputs_q: `(*B, T, features)`.
+            inputs_k, inputs_v: `(*B, S, features)`. Each defaults to the one before it.
             mask: One of Flax's arrays, or a mask object.
             input_positions: `(*B, T)`, for rotary embeddings. Masks and scores read them too,
                 except when decoding.
             lengths: `(*B,)`, how many of each sequence's tokens are real. The rest are neither
                 seen nor cached.
             variant: Composed after the module's own.
+            deterministic, rngs, sow_weights, decode, is_causal: As in Flax.
+            out_sharding, qkv_sharding: As in Flax.
+
+        Returns:
+            `(*B, T, out_features)`.
         """
         inputs_q, inputs_k, inputs_v = core.sources(inputs_q, inputs_k, inputs_v)
         if inputs_q.shape[-1] != self.in_features:
@@ -110,9 +118,8 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         if self.normalize_qk and self.query_ln is not None and self.key_ln is not None:
             q, k = self.query_ln(q), self.key_ln(k)
 
-        decode = first_from(
-            decode, self.decode, error_msg="pass decode to MultiHeadAttention or to its call"
-        )
+        message = "pass decode to MultiHeadAttention or to its call"
+        decode = first_from(decode, self.decode, error_msg=message)
         stored = self._cache_variables() if decode else []
         dropout_rng = self._dropout_rng(deterministic, rngs)
         out, cache = core.attend(
@@ -149,10 +156,10 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
     def _dropout_rng(
         self, deterministic: bool | None, rngs: nnx.Rngs | nnx.RngStream | None
     ) -> jax.Array | None:
+        if not self.dropout_rate:
+            return None
         message = "with dropout, pass deterministic to MultiHeadAttention or to its call"
-        if not self.dropout_rate or first_from(
-            deterministic, self.deterministic, error_msg=message
-        ):
+        if first_from(deterministic, self.deterministic, error_msg=message):
             return None
         stream = self.rngs if rngs is None else rngs.dropout if isinstance(rngs, nnx.Rngs) else rngs
         if stream is None:

@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-# The base of the frequencies, or a function of (*B, T, H, D) and positions (*B, T) for any other
-# convention.
+# The base of the frequencies, or any function of (*B, T, H, D) and positions (*B, T).
 Rope = float | Callable[[jax.Array, jax.Array], jax.Array]
 
 
@@ -34,6 +33,5 @@ def rotate(rope: Rope, x: jax.Array, positions: jax.Array) -> jax.Array:
     angles = jnp.array(positions, wide, ndmin=x.ndim - 2)[..., None, None] * frequencies
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     first, second = jnp.split(x.astype(wide), 2, axis=-1)
-    return jnp.concatenate(
-        [first * cos - second * sin, second * cos + first * sin], axis=-1
-    ).astype(x.dtype)
+    turned = first * cos - second * sin, second * cos + first * sin
+    return jnp.concatenate(turned, axis=-1).astype(x.dtype)

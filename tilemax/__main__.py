@@ -6,11 +6,13 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, get_args
+from types import ModuleType
+from typing import get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 import tilemax
 from tilemax.kernels.dispatch import gpus
@@ -27,12 +29,12 @@ class Check:
     shapes: Sequence[tuple[int, ...]]
 
 
-def cross_entropy(nn: Any, logits: jax.Array) -> jax.Array:
+def cross_entropy(nn: ModuleType, logits: jax.Array) -> jax.Array:
     rows = np.arange(len(logits))
     labels = rows * 97
-    return (
-        nn.cross_entropy(logits, labels) if nn is tilemax else -nn.log_softmax(logits)[rows, labels]
-    )
+    if nn is tilemax:
+        return nn.cross_entropy(logits, labels)
+    return -nn.log_softmax(logits)[rows, labels]
 
 
 CHECKS = [
@@ -67,7 +69,7 @@ def run(check: Check) -> tuple[str, float, float]:
     result = jax.eval_shape(functools.partial(check.call, jax.nn), *arrays)
     cotangent = random.standard_normal(result.shape).astype(jnp.bfloat16)
 
-    def evaluate(nn: Any, dtype: Any) -> tuple[jax.Array, ...]:
+    def evaluate(nn: ModuleType, dtype: DTypeLike) -> tuple[jax.Array, ...]:
         @jax.jit
         def value_and_gradients(cotangent: jax.Array, *arrays: jax.Array) -> tuple[jax.Array, ...]:
             value, pull_back = jax.vjp(functools.partial(check.call, nn), *arrays)
@@ -75,10 +77,8 @@ def run(check: Check) -> tuple[str, float, float]:
 
         return value_and_gradients(*(x.astype(dtype) for x in (cotangent, *arrays)))
 
-    [record] = tilemax.explain(
-        functools.partial(check.call, tilemax),
-        *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays),
-    )
+    types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
+    [record] = tilemax.explain(functools.partial(check.call, tilemax), *types)
     ours = evaluate(tilemax, jnp.bfloat16)
     with jax.default_matmul_precision("highest"):
         exact = evaluate(jax.nn, np.float32)
@@ -102,10 +102,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(
             'JAX sees no NVIDIA GPU, which the pallas backend needs: install the "cuda" extra'
         )
-    print(
-        f"JAX {jax.__version__} on {jax.devices()[0].device_kind}"
-        + (f" ({gpu.name})" if gpu else "")
-    )
+    device = jax.devices()[0].device_kind + (f" ({gpu.name})" if gpu else "")
+    print(f"JAX {jax.__version__} on {device}")
     if backend is None and gpu is None:
         backend = "interpret"
         print("JAX sees no NVIDIA GPU, so the kernels run in the interpreter, which is slow.")
@@ -117,11 +115,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             used, value, gradient = run(check)
         agrees = value <= TOLERANCE and gradient <= TOLERANCE  # False for NaN.
         mismatches += not agrees
-        print(
-            f"{check.name:36}{used:11}{value:<9.4f}{gradient:<10.4f}"
-            f"{'ok' if agrees else 'MISMATCH'}",
-            flush=True,
-        )
+        verdict = "ok" if agrees else "MISMATCH"
+        print(f"{check.name:36}{used:11}{value:<9.4f}{gradient:<10.4f}{verdict}", flush=True)
     print(f"\n{len(CHECKS) - mismatches} of {len(CHECKS)} checks agree with jax.nn.")
     return 1 if mismatches else 0
 

@@ -1,6 +1,6 @@
 """What the kernels are built from, for your own Mosaic GPU kernels.
 
-Each function takes a 2-D value, and works alike inside a kernel and on an ordinary array.
+Each works alike inside a kernel and on ordinary arrays. A tile is a 2-D value.
 """
 
 from tilemax.kernels import jax_internals as _jax_internals
