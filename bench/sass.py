@@ -94,7 +94,11 @@ class Program:
 
 
 def compile_for(
-    gpu: str | gpus.Gpu, fn: Callable[..., Any], *args: Any, disassemble: bool = True
+    gpu: str | gpus.Gpu,
+    fn: Callable[..., Any],
+    *args: Any,
+    disassemble: bool = True,
+    donate: tuple[int, ...] = (),
 ) -> Program:
     """A name stands for the flagship of that architecture.
 
@@ -106,7 +110,7 @@ def compile_for(
         placed = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args
         )
-        module = jax.jit(fn).lower(*placed).compiler_ir()
+        module = jax.jit(fn, donate_argnums=donate).lower(*placed).compiler_ir()
     kernels = {
         compile_call(gpu, call, disassemble=disassemble) for call in _kernel_calls(module.operation)
     }

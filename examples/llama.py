@@ -1,10 +1,12 @@
 """A language model of the Llama family in Flax nnx, which the other examples share."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax import lax
 
 import tilemax
 from tilemax import layers
@@ -55,26 +57,43 @@ class Llama(nnx.Module):
     def __init__(
         self, config, *, dtype, param_dtype=jnp.float32, attention_fn=layers.attention_fn, rngs
     ):
-        self.dtype = dtype
+        self.dtype, width = dtype, config.hidden_size
         dtypes = dict(dtype=dtype, param_dtype=param_dtype)
-        self.embed = nnx.Embed(config.vocab_size, config.hidden_size, rngs=rngs, **dtypes)
+        self.embed = nnx.Embed(config.vocab_size, width, rngs=rngs, **dtypes)
         # The blocks' parameters are stacked, so that one block is compiled and scanned over them.
         keys = jax.random.split(rngs.params(), config.num_hidden_layers)
-        self.blocks = nnx.vmap(
-            lambda key: Block(config, attention_fn, rngs=nnx.Rngs(key), **dtypes)
-        )(keys)
-        self.norm = nnx.RMSNorm(
-            config.hidden_size, epsilon=config.rms_norm_eps, rngs=rngs, **dtypes
-        )
+        stacked = nnx.vmap(lambda key: Block(config, attention_fn, rngs=nnx.Rngs(key), **dtypes))
+        self.blocks = stacked(keys)
+        self.norm = nnx.RMSNorm(width, epsilon=config.rms_norm_eps, rngs=rngs, **dtypes)
 
     def __call__(self, tokens, **attention_options):
         """The last hidden states, `(B, T, hidden_size)`."""
+        if attention_options.get("decode", self.blocks.attention.decode):
+            return self.norm(self._decode(self.embed(tokens), **attention_options))
 
         @nnx.scan(in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
         def through(x, block):
             return block(x, **attention_options)
 
         return self.norm(through(self.embed(tokens), self.blocks))
+
+    def _decode(self, x, **attention_options):
+        """A scan over the blocks would slice each one's cache out of a stack, and stack it anew.
+
+        This loop carries the whole stack instead, and each block reads and writes its part there.
+        """
+        graph, caches, weights = nnx.split(self.blocks, nnx.Cache, ...)
+        take = functools.partial(lax.dynamic_index_in_dim, allow_negative_indices=False)
+
+        def layer(i, carry):
+            x, caches = carry
+            own_weights = jax.tree.map(lambda stack: take(stack, i, keepdims=False), weights)
+            block = nnx.merge(graph, caches, own_weights)
+            return block(x, cache_layer=i, **attention_options), nnx.state(block, nnx.Cache)
+
+        x, caches = lax.fori_loop(0, len(jax.tree.leaves(weights)[0]), layer, (x, caches))
+        nnx.update(self.blocks, caches)
+        return x
 
     def logits(self, hidden):
         return self.embed.attend(hidden)

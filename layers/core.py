@@ -1,6 +1,7 @@
 """What the nnx and linen modules do between their input and output projections."""
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from tilemax import Backend, Variant
+from tilemax import Backend, Variant, paged_attention
 from tilemax.kernels.attention.masking.masks import MaskLike
 from tilemax.kernels.checks import is_known, saturated, typed_array
 from tilemax.kernels.transforms.debugging import opaque
@@ -49,6 +50,7 @@ def attend(
     rope: rotary.Rope | None,
     sinks: jax.Array | None,
     cache: Cache | None,
+    cache_layer: ArrayLike | None,
     lengths: ArrayLike | None,
     **flax_options: Any,
 ) -> tuple[jax.Array, Cache | None]:
@@ -59,36 +61,74 @@ def attend(
             "decoding and lengths need one key for each query, "
             f"got {q.shape[:-2]} and {k.shape[:-2]}"
         )
-    slots = live_q = live_kv = None
+    slots = layer = live_q = live_kv = None
     faults = []
     if lengths is not None:
         lengths = _checked_lengths(lengths, q.shape[:-3], count)
         faults.append(((lengths < 0) | (lengths > count))[..., None])
         lengths = jnp.clip(lengths, 0, count)
         live_q = live_kv = before(lengths, count)
+    if cache_layer is not None:
+        if cache is None:
+            raise ValueError("cache_layer needs decode=True and a cache that exists")
+        layer = cache.checked_layer(cache_layer, k)
+        faults.append(jnp.array((layer < 0) | (layer >= len(cache.key)), ndmin=q.ndim - 2))
     if cache is not None:
-        cache.check(k, v)
-        slots = cache.next_slots(count)
+        held = cache.of(layer)
+        held.check(k, v)
+        slots = held.next_slots(count)
     if rope is not None:
         q, k = _rotated(rope, q, k, flax_options.get("input_positions"), slots)
     if cache is not None and slots is not None:
-        cache = cache.append(k, v, lengths)
-        k, v = cache.key, cache.value
-        live_kv = jnp.broadcast_to(before(cache.length, cache.capacity), k.shape[:-2])
+        cache = cache.append(k, v, lengths, layer)
+        k, v, length = cache.of(layer)
+        live_kv = jnp.broadcast_to(before(length, cache.capacity), k.shape[:-2])
         dropped = jnp.array(slots >= cache.capacity, ndmin=q.ndim - 2)
         faults.append(dropped if live_q is None else dropped & live_q)
 
     ours, bound = as_ours(function)
-    base = ours or AttentionFunction()
+    base, options = ours or AttentionFunction(), bound | flax_options
     variant, backend = compose(base.variant, variant), backend or base.backend
     own = AttentionFunction(variant, base.scale, backend, sinks, slots, live_q, live_kv)
-    if ours:
-        out = own(q, k, v, **bound | flax_options)
+    if cache and layer is not None and cache.can_be_pages and ours and _suits_pages(q, options):
+        out = _over_pages(own, q, cache, layer, options)
+    elif ours:
+        out = own(q, k, v, **options)
     else:
         out = _call_foreign(function, own, q, k, v, **flax_options)
     for fault in faults:  # Under jit nothing can raise.
         out = jnp.where(fault[..., None, None], jnp.nan, out)
     return out, cache
+
+
+def _suits_pages(q: jax.Array, options: Mapping[str, Any]) -> bool:
+    """Whether Flax's keywords ask for nothing that `paged_attention` lacks."""
+    lacking = "bias", "module", "qk_attn_weights_einsum", "attn_weights_value_einsum"
+    return (
+        all(options.get(name) is None for name in (*lacking, "promote_dtype"))
+        and (options["mask"] is None or callable(options["mask"]))
+        and (options["dtype"] is None or q.dtype == options["dtype"])
+        and options["deterministic"]
+        and not options.get("force_fp32_for_softmax")
+    )
+
+
+def _over_pages(
+    own: AttentionFunction, q: jax.Array, stack: Cache, layer: jax.Array, options: Mapping[str, Any]
+) -> jax.Array:
+    """Reads one layer of a stack of caches where it lies."""
+    own = dataclasses.replace(own, live_kv=None)  # The pages' lengths say that.
+    variant = own.logit_options(q, q, options["mask"], None, None, is_causal=False)["variant"]
+    return paged_attention(
+        q,
+        *stack.as_pages(layer),
+        variant=variant,
+        scale=own.scale,
+        sinks=own.sinks,
+        q_positions=own.slots,
+        precision=options["precision"],
+        backend=own.backend,
+    )
 
 
 def _checked_lengths(lengths: ArrayLike, batch: tuple[int, ...], count: int) -> jax.Array:

@@ -61,6 +61,7 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
         sow_weights: bool = False,
         input_positions: ArrayLike | None = None,
         lengths: ArrayLike | None = None,
+        cache_layer: ArrayLike | None = None,
         variant: Variant | None = None,
     ) -> jax.Array:
         """As Flax's, but a decoding call may bring any number of tokens.
@@ -73,6 +74,8 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
                 except when decoding.
             lengths: `(*B,)`, how many of each sequence's tokens are real. The rest are neither
                 seen nor cached.
+            cache_layer: If the cache variables are stacks of all layers' caches, which one this
+                call reads and writes, in place. It may be traced. Such a call is for inference.
             variant: Composed after the module's own.
             inputs_kv, deterministic, dropout_rng, sow_weights: As in Flax.
 
@@ -109,6 +112,7 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
             rope=self.rope,
             sinks=sinks,
             cache=Cache(*(jnp.asarray(variable.value) for variable in stored)) if stored else None,
+            cache_layer=cache_layer,
             lengths=lengths,
             mask=mask,
             dropout_rng=dropout_rng,

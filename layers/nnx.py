@@ -88,6 +88,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         qkv_sharding: jax.sharding.NamedSharding | jax.P | None = None,
         input_positions: ArrayLike | None = None,
         lengths: ArrayLike | None = None,
+        cache_layer: ArrayLike | None = None,
         variant: Variant | None = None,
     ) -> jax.Array:
         """As Flax's, but a decoding call may bring any number of tokens.
@@ -100,6 +101,8 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
                 except when decoding.
             lengths: `(*B,)`, how many of each sequence's tokens are real. The rest are neither
                 seen nor cached.
+            cache_layer: If the cache variables are stacks of all layers' caches, which one this
+                call reads and writes, in place. It may be traced. Such a call is for inference.
             variant: Composed after the module's own.
             deterministic, rngs, sow_weights, decode, is_causal: As in Flax.
             out_sharding, qkv_sharding: As in Flax.
@@ -132,6 +135,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             rope=self.rope,
             sinks=None if self.sinks is None else self.sinks[...],
             cache=Cache(*(variable[...] for variable in stored)) if decode else None,
+            cache_layer=cache_layer,
             lengths=lengths,
             mask=mask,
             dropout_rng=dropout_rng,

@@ -62,13 +62,8 @@ class Layer:
 
     def __call__(self, params, *args, cache=None, **call):
         """The output, then the new cache if one is given, or the weights if they are sown."""
-        module = build(
-            self.api,
-            self.maker,
-            decode=cache is not None,
-            kernel_init=nnx.initializers.zeros,
-            **self.options,
-        )
+        options = dict(decode=cache is not None, kernel_init=nnx.initializers.zeros)
+        module = build(self.api, self.maker, **options, **self.options)
         if self.api == "linen":
             variables = {"params": params} if cache is None else {"params": params, "cache": cache}
             out, state = module.apply(variables, *args, mutable=["cache", "intermediates"], **call)
@@ -106,12 +101,9 @@ def assert_same_gradients(ours, expected, tolerance=2e-5):
     """The key's bias has no effect, so its gradient is noise on the scale of the other leaves."""
     largest = max(np.abs(np.asarray(x, float)).max() for x in jax.tree.leaves(expected))
     assert jax.tree.structure(ours) == jax.tree.structure(expected)
-    for (path, x), y in zip(
-        jax.tree.leaves_with_path(ours), jax.tree.leaves(expected), strict=True
-    ):
+    leaves = zip(jax.tree.leaves_with_path(ours), jax.tree.leaves(expected), strict=True)
+    for (path, x), y in leaves:
         x, y = np.asarray(x, float), np.asarray(y, float)
         name = jax.tree_util.keystr(path)
         scale = largest if name.endswith("['key']['bias']") else typical_size(y, spread=32)
-        np.testing.assert_allclose(
-            x, y, rtol=0, atol=tolerance * scale, equal_nan=False, err_msg=name
-        )
+        np.testing.assert_allclose(x, y, 0, tolerance * scale, equal_nan=False, err_msg=name)
