@@ -18,10 +18,12 @@ class Stream(enum.IntEnum):
     """The first three read shared memory."""
 
     THREADS = 0  # Ordinary loads and stores.
-    PRODUCTS = 1  # wgmma.
+    PRODUCTS = 1  # wgmma and tcgen05.mma.
     BULK_STORES = 2
     SMALL_COPIES = 3  # cp.async.
     FENCED = 4  # Those of THREADS that a proxy fence has shown to products and bulk copies.
+    TENSOR_LOADS = 5  # tcgen05.ld.
+    TENSOR_STORES = 6
 
 
 class Agents:
@@ -59,6 +61,8 @@ class Agents:
             "a bulk store",
             "a cp.async",
             "a store with no proxy fence",
+            "a tcgen05.ld",
+            "a tcgen05.st",
         )[stream]
         return (
             f"{what} by warp {warp % self.warps_per_block} of block {warp // self.warps_per_block}"

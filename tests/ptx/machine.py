@@ -19,7 +19,7 @@ from tests.ptx.registers import WARPGROUP, Reader, reader
 from tests.ptx.state import Block, Cluster, Warpgroup
 from tests.ptx.text import Instruction, Kernel, KernelFault, require
 
-_JUMPS = {"bra", "bra.uni", "ret", "exit"}
+_JUMPS = {"bra", "bra.uni", "brx.idx", "ret", "exit"}
 
 
 @dataclasses.dataclass(slots=True)
@@ -80,6 +80,8 @@ class Program:
 
 def _free(block: Block) -> None:
     block.memory.free(np.concatenate([group.clocks for group in block.warpgroups]).max(0))
+    if "tensor_memory" in vars(block):
+        require(not block.tensor_memory.allocations, "a block exits with tensor memory allocated")
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -166,7 +168,15 @@ class _Runner:
 
     def _jump(self, path: _Path, instruction: Instruction, taken: np.ndarray) -> None:
         onward = [_Path(path.at + 1, path.threads & ~taken)]
-        if instruction.operands:
+        if instruction.opcode == "brx.idx":
+            index, table = instruction.operands
+            chosen = reader(index, "u32")(self.group.registers)
+            labels = self.program.kernel.branch_tables[table]
+            require(chosen[taken].max(initial=0) < len(labels), "a branch leaves its table")
+            onward += [
+                _Path(instruction.names[x], taken & (chosen == i)) for i, x in enumerate(labels)
+            ]
+        elif instruction.operands:
             onward.append(_Path(instruction.names[instruction.operands[0]], taken))
         self.paths += [path for path in onward if path.threads.any()]
 

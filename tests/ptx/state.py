@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from tests.ptx.clocks import Agents, Stream
 from tests.ptx.host import DESCRIPTOR_BYTES, Launch, TensorMap
 from tests.ptx.memory import SHARED_START, Access, Global, Shared
 from tests.ptx.registers import WARP, WARPGROUP, Registers
+from tests.ptx.tensor_memory import TensorMemory
 from tests.ptx.text import Kernel, require
 
 THREADS, WARPS = np.arange(WARPGROUP), np.arange(WARPGROUP // WARP)
@@ -88,6 +90,10 @@ class Block:
             Warpgroup(self, number) for number in range(cluster.launch.threads // WARPGROUP)
         ]
 
+    @functools.cached_property
+    def tensor_memory(self) -> TensorMemory:
+        return TensorMemory(self.cluster.agents)
+
     def owner(self, address: int) -> tuple["Block", int]:
         """The block whose shared memory has an address, and that address as it sees it."""
         rank, offset = divmod(int(address), 1 << RANK_SHIFT)
@@ -112,6 +118,7 @@ class Warpgroup:
         self.clocks = self.agents.clock(len(WARPS))
         self.clocks[WARPS, self.warps] = 1
         self.fenced_for_cluster = self.agents.clock(len(WARPS))
+        self.tensor_clocks = self.agents.clock(len(WARPS))
         self.cluster_phases: dict[int, Phase] = {}
         # For each stream and warp, the epoch of what is issued next, and that of each group that is
         # not waited for.

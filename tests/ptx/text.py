@@ -48,6 +48,7 @@ class Kernel:
     constants: dict[str, bytes]
     code: list[Instruction] = dataclasses.field(default_factory=list)
     labelled: set[int] = dataclasses.field(default_factory=set)
+    branch_tables: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     local_bytes: int = 0
 
 
@@ -74,6 +75,8 @@ def parse(ptx: str) -> Kernel:
         elif label:
             names[label] = len(kernel.code)
             kernel.labelled.add(len(kernel.code))
+        elif line.startswith(".branchtargets"):  # The label before it is its name.
+            kernel.branch_tables[[*names.maps[0]][-1]] = line.replace(",", " ").split()[1:]
         elif line.startswith("."):
             _declare(line, kernel, names)
         else:

@@ -7,7 +7,9 @@ from tests.ptx.instructions import (  # noqa: F401
     conversions,
     copies,
     lanes,
+    launch_control,
     products,
+    tcgen05,
 )
 from tests.ptx.instructions.decoding import decode
 

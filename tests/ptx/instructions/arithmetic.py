@@ -401,3 +401,10 @@ def _rounding(
         return saturated(result) if saturates else result
 
     return _on_floats(instruction, function, flushes, *types)
+
+
+@meaning(r"(add|sub|fma)(?:\.rn)?\.f32\.(bf16|f16)")
+def _mixed(instruction: Instruction, name: str, kind: str) -> Step:
+    """Blackwell's. All but the last operand have 16 bits."""
+    kinds = [kind] * (len(instruction.operands) - 2) + ["f32"]
+    return formula(instruction, lambda *xs: _ROUNDED[name](*map(np.float32, xs)), kinds, "f32")

@@ -121,6 +121,12 @@ def _proxy_fence(instruction: Instruction) -> Step:
     return step
 
 
+@meaning(r"fence\.proxy\.async::generic\.(?:acquire|release)\.sync_restrict::shared::\w+\.cluster")
+def _one_way_proxy_fence(instruction: Instruction) -> Step:
+    """It counts for nothing, which can only make the executor stricter than a GPU."""
+    return lambda group: None
+
+
 def mbarrier_at(group: Warpgroup, warp: int, address: int) -> Mbarrier:
     block, offset = group.block.owner(address)
     require(offset in block.mbarriers, "race: an mbarrier is used before it is initialized")
@@ -156,7 +162,7 @@ def _initialize(instruction: Instruction) -> Step:
     return step
 
 
-@meaning(rf"mbarrier(\.arrive)?(\.expect_tx)?{_ORDER}\.{SHARED}\.b64")
+@meaning(rf"mbarrier(\.arrive)?(?:\.noComplete)?(\.expect_tx)?{_ORDER}\.{SHARED}\.b64")
 def _arrive_on_mbarrier(instruction: Instruction, arrives: str | None, expects: str | None) -> Step:
     address, number, *_ = *instruction.operands[bool(arrives) :], "1"
     read_address, read_number = address_reader(instruction, address), reader(number, "u32")

@@ -72,7 +72,7 @@ def _box_reader(
     return read
 
 
-def _deliver(
+def deliver(
     group: Warpgroup, thread: int, chunks: np.ndarray, data: np.ndarray, mbarrier: int
 ) -> None:
     """Whoever waits for the mbarrier's present phase is ordered after the copy."""
@@ -109,7 +109,7 @@ def _load_box(instruction: Instruction) -> Step:
             data[box.exists] = memory.bytes.view(box.dtype)[
                 memory.offsets(box.addresses, size, writes=False) // size
             ]
-            _deliver(group, thread, box.chunks, data, read_mbarrier(group.registers)[thread])
+            deliver(group, thread, box.chunks, data, read_mbarrier(group.registers)[thread])
 
     return step
 
@@ -155,7 +155,7 @@ def _load_bytes(instruction: Instruction) -> Step:
         for thread in group.active_threads():
             target, source, mbarrier, size = (read(group.registers)[thread] for read in readers)
             places = memory.offsets(_chunks(source, size), CHUNK, writes=False) // CHUNK
-            _deliver(
+            deliver(
                 group,
                 thread,
                 _chunks(target, size),

@@ -65,3 +65,13 @@ def _transpose(instruction: Instruction) -> Step:
     return formula(
         instruction, lambda x: x.view("u2").reshape(-1, 8, 8).mT.ravel().view("u4"), ["b32"], "b32"
     )
+
+
+@meaning(r"vote\.sync\.(any|all)\.pred", together=WARP)
+def _vote(instruction: Instruction, name: str) -> Step:
+    require(instruction.operands[2] in _WHOLE_WARP, "unknown vote among part of a warp")
+
+    def vote(flags: np.ndarray, members: np.ndarray) -> np.ndarray:
+        return getattr(np, name)(flags.reshape(-1, WARP), axis=1).repeat(WARP)
+
+    return formula(instruction, vote, ["pred", "b32"], "pred")

@@ -15,7 +15,7 @@ from tests.ptx.registers import TYPES, WARP, WARPGROUP, Deferred, Reader, as_typ
 from tests.ptx.state import WARPS, Warpgroup
 from tests.ptx.text import Instruction, require
 
-_DEPTH = 16
+DEPTH = 16
 
 
 def _pieces(group: Warpgroup, readers: list[Reader], kind: str) -> np.ndarray:
@@ -84,7 +84,7 @@ class _InFlight(Deferred):
 
 
 @functools.lru_cache(maxsize=1024)
-def _described(descriptor: int, rows: int, transposed: bool) -> tuple[np.ndarray, np.ndarray]:
+def described(descriptor: int, rows: int, transposed: bool) -> tuple[np.ndarray, np.ndarray]:
     """The number in shared memory of each element of `rows` x 16, and the address of each chunk."""
     start, leading, stride = ((descriptor >> shift & 0x3FFF) << 4 for shift in (0, 16, 32))
     width = (None, 128, 64, 32)[descriptor >> 62]
@@ -92,7 +92,7 @@ def _described(descriptor: int, rows: int, transposed: bool) -> tuple[np.ndarray
         width and not descriptor >> 49 & 7,
         "unknown descriptor, with no swizzle or with a base offset",
     )
-    row, k = np.arange(rows)[:, None], np.arange(_DEPTH)
+    row, k = np.arange(rows)[:, None], np.arange(DEPTH)
     if transposed:
         offsets = 2 * row // width * leading + 2 * row % width + k // 8 * stride + k % 8 * width
     else:
@@ -107,7 +107,7 @@ def _from_memory(
     """Each warp reads all of an operand, or its `own` quarter."""
     require((descriptors == descriptors[0]).all(), "the threads of a wgmma differ in a descriptor")
     (elements, chunks), memory = (
-        _described(int(descriptors[0]), rows, transposed),
+        described(int(descriptors[0]), rows, transposed),
         group.block.memory,
     )
     words = memory.words(chunks, CHUNK).reshape(len(WARPS) if own else 1, -1)
@@ -148,7 +148,7 @@ def _start_product(instruction: Instruction, columns: str, kind: str) -> Step:
         right = _from_memory(
             group, read_right(registers), int(columns), transposes[-1] == "1", kind, own=False
         )
-        sums = _as_registers(left.reshape(len(WARPS), 16, _DEPTH) @ right.T)
+        sums = _as_registers(left.reshape(len(WARPS), 16, DEPTH) @ right.T)
         if held:
             sums += np.array(
                 [x.values if type(x) is _InFlight else as_type(x, TYPES["f32"]) for x in held]
