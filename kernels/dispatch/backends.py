@@ -73,6 +73,8 @@ def choose(
     None if one can. `xla_is_as_fast` is a reason to prefer XLA without a warning.
     """
     gpu = assumed_gpu.value or gpus.present()
+    if gpu is not None and not _wants_tcgen05():
+        gpu = dataclasses.replace(gpu, portable=True)
     name, source = _requested(backend)
     if name == "xla":
         return Choice("xla", reason=source)
@@ -121,6 +123,12 @@ def _requested(backend: str | None) -> tuple[Backend | None, str]:
     return _checked(
         os.environ.get("TILEMAX_BACKEND") or None, "TILEMAX_BACKEND"
     ), "set by TILEMAX_BACKEND"
+
+
+def _wants_tcgen05() -> bool:
+    if (setting := os.environ.get("TILEMAX_TCGEN05") or "0") not in ("0", "1"):
+        raise ValueError(f'TILEMAX_TCGEN05 must be "0" or "1", got {setting!r}')
+    return setting == "1"
 
 
 def _checked(backend: object, argument: str) -> Backend | None:

@@ -11,6 +11,7 @@ class Gpu:
     name: str
     multiprocessors: int
     shared_bytes: int  # The most that one block may ask for.
+    portable: bool = False  # Whether attention is to leave tcgen05 alone.
 
     @property
     def capability(self) -> int:

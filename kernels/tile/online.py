@@ -135,9 +135,9 @@ class FusedOnlineSoftmax(OnlineSoftmax):
     def update(self, tile: jax.Array) -> tuple[Self, jax.Array, jax.Array]:
         maximum = jnp.maximum(self.maximum, tile.max(axis=1))
         slope = self._slope(maximum)
-        shift = _product(maximum, slope)
+        shift = self._shift(_product(maximum, slope))
         slopes, shifts = _along_rows(slope, tile), _along_rows(-shift, tile)
-        weights = registers.exp2(registers.fma(tile, slopes, shifts))
+        weights = self._exp2(registers.fma(tile, slopes, shifts))
         correction = registers.exp2(self.shift - shift)
         total = registers.add_rows_in_thread(self.total, correction, weights)
         state = dataclasses.replace(self, maximum=maximum, total=total, shift=shift)
@@ -157,6 +157,12 @@ class FusedOnlineSoftmax(OnlineSoftmax):
         total = registers.divide(total, greatest)
         gain = jnp.where(total == 0, 0, registers.divide(total, as_rounded))
         return OnlineSoftmax(jnp.where(total == 0, -jnp.inf, self.maximum), total, self.scale), gain
+
+    def _shift(self, wanted: jax.Array) -> jax.Array:
+        return wanted
+
+    def _exp2(self, tile: jax.Array) -> jax.Array:
+        return registers.exp2(tile)
 
     def _slope(self, maximum: jax.Array) -> jax.Array:
         slope = self.scale * LOG2_E

@@ -5,7 +5,9 @@ Both get a `// site:` comment in the PTX, which the executor notes when a thread
 
 import ast
 import inspect
+import os
 import pathlib
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -88,6 +90,11 @@ def padded_attention_on_hopper():
         )
 
 
+def attention_on_tensor_memory():
+    with as_on("sm_100"), mock.patch.dict(os.environ, TILEMAX_TCGEN05="1"):
+        check("pallas", lambda attention, *x: attention(*x), *qkv(bf16, 70, 130, heads=1))
+
+
 def a_trained_score_on_the_portable_engine():
     def call(attention, q, k, v, gate):
         return attention(
@@ -131,6 +138,7 @@ PROGRAMS = [
     primitives_that_any_kernel_may_use,
     rows_in_a_block_and_in_a_cluster,
     padded_attention_on_hopper,
+    attention_on_tensor_memory,
     a_trained_score_on_the_portable_engine,
 ]
 

@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from tilemax.kernels.attention.plan import tcgen05
 from tilemax.kernels.attention.plan.problem import Problem
 from tilemax.kernels.dispatch import backends
 from tilemax.kernels.dispatch.gpus import Gpu
@@ -48,6 +49,10 @@ class _Policy:
         return ENGINES[self.engine_name](self.warpgroups)
 
     @property
+    def uses_tensor_memory(self) -> bool:
+        return self.engine_name == "blackwell"
+
+    @property
     def is_valid(self) -> bool:
         return True
 
@@ -59,6 +64,7 @@ class ForwardPolicy(_Policy):
     query_stages: int = 1
     ping_pong: bool = False
     parts: int = 1  # Taking a tile's keys in halves spares registers, if steps do not overlap.
+    polynomial: int = 0  # On tensor memory: of every 32 exponentials, those that FMAs compute.
 
     @property
     def queries(self) -> int:
@@ -196,7 +202,9 @@ def choose(
 @overload
 def choose(which: ForwardPass, problem: Problem, gpu: Gpu, forced: Forced) -> ForwardPolicy: ...
 def choose(which: Pass, problem: Problem, gpu: Gpu, forced: Forced) -> Policy:
-    policy = dict(forced).get(which) or from_entry(which, entries(gpu)[key(which, problem)])
+    name = key(which, problem)
+    entry = tcgen05.entry(name, problem, gpu) or entries(gpu)[name]
+    policy = dict(forced).get(which) or from_entry(which, entry)
     if not policy.is_valid:
         raise ValueError(f"the {which} kernel cannot divide its tiles as {policy} asks")
     return policy

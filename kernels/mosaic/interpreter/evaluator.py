@@ -9,7 +9,13 @@ import numpy as np
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend import core, source_info_util
 
-from tilemax.kernels.mosaic.interpreter import accesses, arithmetic, matrices, synchronisation
+from tilemax.kernels.mosaic.interpreter import (
+    accesses,
+    arithmetic,
+    matrices,
+    synchronisation,
+    tensor_memory,
+)
 from tilemax.kernels.mosaic.interpreter.machine import (
     Buffer,
     Cluster,
@@ -22,7 +28,7 @@ from tilemax.kernels.mosaic.interpreter.machine import (
 
 # Yields whenever its warpgroup is blocked, and returns the jaxpr's results.
 Coroutine = Generator[None, None, Sequence[Value]]
-_EFFECTS = accesses.RULES | matrices.RULES | synchronisation.RULES
+_EFFECTS = accesses.RULES | matrices.RULES | synchronisation.RULES | tensor_memory.RULES
 
 
 def run(jaxpr: core.Jaxpr, arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray]:

@@ -11,15 +11,15 @@ from tilemax.kernels.mosaic.panels import SWIZZLE_ROWS, Form
 from tilemax.kernels.mosaic.sizes import PANEL_BYTES
 
 
-def _window(form: Form, operands: Sequence[np.ndarray]) -> np.ndarray:
+def window(form: Form, operands: Sequence[np.ndarray]) -> np.ndarray:
     """A view of the matrix that the first four operands name: a buffer, slot, row and column."""
     buffer, (slot, row, column) = cast(Buffer, operands[0]).array, map(int, operands[1:4])
-    window = buffer[slot, row : row + form.shape[0], column : column + form.shape[1]]
-    is_inside = min(slot, row, column) >= 0 and window.shape == form.shape
+    view = buffer[slot, row : row + form.shape[0], column : column + form.shape[1]]
+    is_inside = min(slot, row, column) >= 0 and view.shape == form.shape
     require(is_inside, "a matrix lies outside its buffer")
     is_aligned = row % SWIZZLE_ROWS == 0 and column * buffer.itemsize % PANEL_BYTES == 0
     require(is_aligned, "a matrix is misaligned")
-    return window.T if form.transposed else window
+    return view.T if form.transposed else view
 
 
 def _box(array: np.ndarray, corner: Sequence[np.ndarray], form: Form) -> np.ndarray:
@@ -58,7 +58,7 @@ def _copy_in(
     box = _box(source.array, operands[4:], form)
     padded = np.zeros(form.shape, box.dtype)
     padded[: box.shape[0], : box.shape[1]] = box
-    _deliver(warpgroup, padded, _window(form, operands), filled[int(index)], warpgroups)
+    _deliver(warpgroup, padded, window(form, operands), filled[int(index)], warpgroups)
 
 
 def _copy_slot_in(
@@ -79,25 +79,25 @@ def _copy_slot_in(
     _deliver(warpgroup, values, target, filled[int(slot)], warpgroups)
 
 
-def _copy_out(
+def copy_out(
     warpgroup: Warpgroup, target: Buffer, *operands: np.ndarray, form: Form, add: bool
 ) -> None:
     box = _box(target.array, operands[4:], form)
-    values = _window(form, operands)[: box.shape[0], : box.shape[1]]
+    values = window(form, operands)[: box.shape[0], : box.shape[1]]
     box[...] = box + values if add else values
 
 
 def _write(warpgroup: Warpgroup, values: np.ndarray, *operands: np.ndarray, form: Form) -> None:
-    _window(form, operands)[...] = values
+    window(form, operands)[...] = values
 
 
-def _product(
+def product(
     warpgroup: Warpgroup, *args: np.ndarray, a: Form | None, b: Form, accumulate: bool, **_: bool
 ) -> list[np.ndarray]:
     # Rounding once makes (k @ q.T).T equal q @ k.T, as it does on tensor cores.
-    left = (args[4] if a is None else _window(a, args[4:])).astype(np.float64)
+    left = (args[4] if a is None else window(a, args[4:])).astype(np.float64)
     # With strips of 8 rows BLAS wakes no threads, which would fight XLA's for the cores.
-    strips = left.reshape(-1, 8, left.shape[1]) @ _window(b, args).astype(np.float64)
+    strips = left.reshape(-1, 8, left.shape[1]) @ window(b, args).astype(np.float64)
     return [(strips.reshape(len(left), -1) + (args[-1] if accumulate else 0)).astype(np.float32)]
 
 
@@ -106,11 +106,11 @@ RULES: Rules = {
     "tilemax_bulk_load": _copy_slot_in,
     "tilemax_cp_async": _copy_in,
     "tilemax_cp_async_slot": _copy_slot_in,
-    "tilemax_tma_store": _copy_out,
+    "tilemax_tma_store": copy_out,
     "tilemax_write_panels": _write,
     "tilemax_write_afresh": _write,
-    "tilemax_read_panels": lambda warpgroup, *operands, form: [_window(form, operands).copy()],
-    "tilemax_wgmma": _product,
+    "tilemax_read_panels": lambda warpgroup, *operands, form: [window(form, operands).copy()],
+    "tilemax_wgmma": product,
     "tilemax_wgmma_wait": lambda warpgroup, product, later: [product],
-    "tilemax_mma": _product,
+    "tilemax_mma": product,
 }

@@ -106,7 +106,7 @@ def _add_rows(ctx: Context, sums: Fragments, factors: Fragments, tile: Fragments
     return intrinsics.build(sums, jnp.float32, lambda at: intrinsics.pack([totals[at, 0]]))
 
 
-def _iota(ctx: Context, like: Fragments, *, axis: int, start: Fragments | None = None) -> Fragments:
+def iota(ctx: Context, like: Fragments, *, axis: int, start: Fragments | None = None) -> Fragments:
     """The thread's offset plus a constant, with no overflow, so that addresses fold into loads."""
     layout = like.layout
     if not isinstance(layout, mgpu.TiledLayout):
@@ -151,7 +151,7 @@ def _product_by_sums(tile: jax.Array, *, axes: tuple[int]) -> jax.Array:
 
 
 # Those that `tilemax.tile` reaches are portable.
-lower(registers.iota_p, _iota, portable=True)
+lower(registers.iota_p, iota, portable=True)
 lower(registers.expand_p, _expand, portable=True)
 lower(registers.narrow_p, _narrow, portable=True)
 lower(registers.fma_p, _each(math_dialect.fma), portable=True)
@@ -162,7 +162,7 @@ lower(registers.log2_p, _instruction("lg2.approx.f32"), portable=True)
 lower(registers.tanh_p, _instruction("tanh.approx.f32"), portable=True)
 lower(registers.sqrt_p, _instruction("sqrt.approx.f32"), portable=True)
 lower(registers.divide_p, _instruction("div.full.f32"), portable=True)
-lower(registers.count_from_p, lambda ctx, start, like: _iota(ctx, like, axis=0, start=start))
+lower(registers.count_from_p, lambda ctx, start, like: iota(ctx, like, axis=0, start=start))
 lower(registers.add_rows_p, _add_rows)
 lower(registers.join_threads_p, _each(_joined))
 lower(registers.rounded_p, _each(_rounded))

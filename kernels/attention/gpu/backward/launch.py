@@ -1,6 +1,6 @@
 """Lays a problem out for the backward kernel, launches it, and adds up its sums."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from tilemax.kernels.attention.gpu import operands, scheduler
 from tilemax.kernels.attention.gpu.backward import steps
 from tilemax.kernels.attention.gpu.backward.plan import Inputs, Plan, Sums
+from tilemax.kernels.attention.gpu.blackwell import backward as blackwell
 from tilemax.kernels.attention.plan import schedule
 from tilemax.kernels.attention.plan.policy import BackwardPolicy
 from tilemax.kernels.attention.plan.problem import Cotangents, Problem, Rows, summed_to
@@ -57,8 +58,13 @@ def backward(
     trained = [problem.score.operands[i] for i in wanted] if problem.score else []
     sums_rows = rules.corrected and rows.excess is None
     kernel = steps.OwnColumns if policy.split_columns else steps.OwnKeys
+    body: Callable[..., None] = lambda *refs: kernel(plan, *refs).run()  # noqa: E731
+    scratch: object = plan.scratch(inputs)
+    warpgroups = policy.engine.block_warpgroups
+    if policy.uses_tensor_memory:
+        body, inputs, scratch, warpgroups = blackwell.program(plan, inputs)
     (dk, dv), sums = launch(
-        lambda *refs: kernel(plan, *refs).run(),
+        body,
         choice,
         name="attention_backward",
         inputs=inputs,
@@ -68,9 +74,9 @@ def backward(
             [_sums_for(plan, x.shape, replicas) for x in trained],
             _sums_for(plan, (*rows.delta.shape, 1), replicas) if sums_rows else None,
         ),
-        scratch=plan.scratch(inputs),
+        scratch=scratch,
         blocks=blocks,
-        warpgroups=policy.engine.block_warpgroups,
+        warpgroups=warpgroups,
     )
     dq = sums.dq[:, : q.shape[1], :, : q.shape[3]].reshape(-1, *q.shape).sum(0) * scale
     pairs = zip(sums.operands, trained, strict=True)

@@ -184,14 +184,20 @@ class Kernel(abc.ABC):
             weights = jnp.where(tile().evaluate(inputs.dropout), weights, 0)
         return online, weights, correction
 
-    def write(self, item: Item, online: OnlineSoftmax, weighted: Array) -> None:
-        plan, (out, maximum, total), tile = self.plan, self.outputs, self.coordinates(item, 0)
+    def finish(self, tile: TileCoordinates, online: OnlineSoftmax) -> tuple[OnlineSoftmax, Array]:
+        """The rows' statistics, and the gain that turns their weighted sums into the output."""
+        plan = self.plan
         gain = registers.expand(jnp.float32(1), online.total)
         if isinstance(online, FusedOnlineSoftmax):
             online, gain = online.exact(self.inputs.q.dtype)
         if plan.splits == 1:
             sinks = None if self.inputs.sinks is None else tile.load_line(self.inputs.sinks)[0]
             gain *= output_gain(plan.rules, online, sinks)
+        return online, gain
+
+    def write(self, item: Item, online: OnlineSoftmax, weighted: Array) -> None:
+        plan, (out, maximum, total), tile = self.plan, self.outputs, self.coordinates(item, 0)
+        online, gain = self.finish(tile, online)
         result = (weighted * registers.expand(gain, weighted, 0)).astype(out.dtype)
 
         batch, first_row = item.split * self.inputs.q.shape[0] + item.batch, tile.starts[0]

@@ -1,11 +1,14 @@
 """Lays a problem out for the forward kernel, launches it, and puts its results together."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from tilemax.kernels.attention import partials
 from tilemax.kernels.attention.gpu import operands, scheduler
+from tilemax.kernels.attention.gpu.blackwell import forward as blackwell
 from tilemax.kernels.attention.gpu.forward import steps
 from tilemax.kernels.attention.gpu.forward.plan import Inputs, Outputs, Plan
 from tilemax.kernels.attention.plan import schedule
@@ -48,14 +51,16 @@ def forward(problem: Problem, policy: ForwardPolicy, choice: Choice) -> Attended
     statistic = jax.ShapeDtypeStruct((splits * batch, heads, length * pack), jnp.float32)
     scratch = plan.scratch(inputs, dtype)
     kernel = steps.Overlapped if engine.asynchronous else steps.InOrder
+    program: tuple[Callable[..., None], object] = lambda *refs: kernel(plan, *refs).run(), scratch
+    body, buffers = blackwell.program(plan, scratch) if policy.uses_tensor_memory else program
     outputs, _ = launch(
-        lambda *refs: kernel(plan, *refs).run(),
+        body,
         choice,
         name="attention_decode" if decodes else "attention_forward",
         inputs=inputs,
         outputs=Outputs(out, statistic, statistic),
         accumulators=jax.ShapeDtypeStruct((1,), jnp.int32) if scratch.tickets else None,
-        scratch=scratch,
+        scratch=buffers,
         blocks=blocks,
         warpgroups=engine.block_warpgroups,
     )

@@ -1,0 +1,305 @@
+"""The backward kernel on tensor memory. The package's docstring has its signals.
+
+Unless dropout or a trained operand needs the logits and dP together, a step has two parts. The
+weights are computed while the last step's dK and dQ are multiplied, and dS during the next S.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, cast
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from tilemax.kernels.attention.gpu.backward.derivative import Derivative
+from tilemax.kernels.attention.gpu.backward.kernel import Kernel, KeySums, Runs, Strip
+from tilemax.kernels.attention.gpu.backward.plan import (
+    Inputs,
+    Item,
+    Plan,
+    Scratch,
+    Step,
+    Sums,
+    for_each_head,
+)
+from tilemax.kernels.attention.gpu.blackwell.halves import HalfCoordinates
+from tilemax.kernels.mosaic import barriers, launch, panels, tensor_memory
+from tilemax.kernels.mosaic.engines import blackwell
+from tilemax.kernels.mosaic.engines.protocol import Corner
+from tilemax.kernels.mosaic.indices import Index
+from tilemax.kernels.mosaic.lowering.tcgen05 import BAND, HALF, LANES
+from tilemax.kernels.mosaic.memory import Ref
+from tilemax.kernels.mosaic.panels import Matrix
+from tilemax.kernels.mosaic.pipelines import Ring
+from tilemax.kernels.mosaic.sizes import PANEL_WIDTH
+from tilemax.kernels.mosaic.tensor_memory import FromProducts, FromThreads, Tile
+
+Array = jax.Array
+_COMPUTING, _ADDING, _ISSUING, _LOADING = 152, 112, 32, 32  # Registers.
+# Of dQ's pieces, how many the staging holds, and how many the adding warpgroup's registers.
+_STAGED, _HELD = 3, 5
+
+
+class Tensors(NamedTuple):
+    memory: Ref
+    logits: FromProducts
+    d_weights: FromProducts
+    d_queries: FromProducts
+    finished: FromProducts
+    weighed: FromThreads
+    pulled: FromThreads
+    vacant: FromThreads
+
+
+def program(plan: Plan, inputs: Inputs) -> tuple[Callable[..., None], Inputs, object, int]:
+    """The body, the inputs, the scratch and the number of warpgroups for `launch`."""
+    scratch = plan.scratch(inputs)
+    keys, warpgroups = scratch.keys.buffer, plan.policy.warpgroups
+    scratch = scratch._replace(
+        keys=Ring.of(keys, arrivals=2, readers=warpgroups),
+        exchange=panels.buffer(1, LANES, LANES, keys.dtype),
+        staging=blackwell.staging(_STAGED, jnp.float32),
+    )
+    news, answer = FromProducts.of(), FromThreads.of(senders=warpgroups)
+    signals = news, news, news, news, answer, answer, FromThreads.of(senders=1)
+
+    def body(
+        inputs: Inputs, outputs: tuple[Ref, Ref], sums: Sums, refs: tuple[Scratch, Tensors]
+    ) -> None:
+        Backward(plan, inputs, outputs, sums, refs[0], tensors=refs[1]).run()
+
+    tensors = Tensors(tensor_memory.allocate(), *signals)
+    return body, _without_padding(inputs), (scratch, tensors), warpgroups + 3
+
+
+def _without_padding(inputs: Inputs) -> Inputs:
+    """Has XLA zero the padded tokens. The issuer runs a step ahead of any warp that could."""
+
+    def cleared(in_use: Ref | None, *arrays: Ref) -> Sequence[Ref]:
+        if in_use is None:
+            return arrays
+        return [jnp.where(jnp.asarray(in_use)[..., None, None], jnp.asarray(x), 0) for x in arrays]
+
+    q, d_out = cleared(inputs.queries_in_use, inputs.q, inputs.d_out)
+    k, v = cleared(inputs.keys_in_use, inputs.k, inputs.v)
+    return inputs._replace(q=q, k=k, v=v, d_out=d_out, queries_in_use=None, keys_in_use=None)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Backward(Kernel):
+    tensors: Tensors
+
+    @property
+    def logits(self) -> Tile:
+        return Tile(self.tensors.memory, 0, LANES)
+
+    @property
+    def d_weights(self) -> Tile:
+        return Tile(self.tensors.memory, LANES, LANES)
+
+    @property
+    def dq(self) -> Tile:
+        return self.d_weights.columns(0, self.dk.width)
+
+    @property
+    def dk(self) -> Tile:
+        return Tile(self.tensors.memory, 2 * LANES, self.scratch.keys.buffer.shape[2])
+
+    @property
+    def dv(self) -> Tile:
+        return Tile(self.tensors.memory, 3 * LANES, self.scratch.values.shape[2])
+
+    @property
+    def exchange(self) -> Matrix:
+        assert self.scratch.exchange is not None
+        return Matrix.of(self.scratch.exchange)
+
+    @property
+    def has_two_parts(self) -> bool:
+        return not (self.plan.rules.dropout or self.plan.wanted or self.plan.rules.corrected)
+
+    def run(self) -> None:
+        load = functools.partial(self.for_each_item, self.loader.load)
+        others = (_ADDING, self.add_all), (_ISSUING, self.issue_all), (_LOADING, load)
+        blackwell.Blackwell(self.plan.policy.warpgroups).share_out(
+            (_COMPUTING, self.compute_all), others
+        )
+
+    # The issuing warp.
+
+    def issue_all(self) -> None:
+        @pl.when(tensor_memory.is_issuing_warp())
+        def _() -> None:
+            self.scratch.queries.open()
+            self.scratch.cotangents.open()
+            self.for_each_item(self.issue)
+
+    def issue(self, item: Item, first: Array) -> Array:
+        """The steps of all the group's heads are one run."""
+        tensors, (keys, values, queries, cotangents, *_) = self.tensors, self.scratch
+        end, _ = for_each_head(self.inputs, item, lambda step, _: None, first, None)
+        k, v, dtype = keys.wait(item.number), Matrix.of(values), self.inputs.q.dtype
+
+        def start_logits(use: Array) -> None:
+            self.logits.multiply(k, queries.wait(use).T)
+            tensors.logits.send()
+
+        def start_dv(use: Array, d_out: Matrix) -> None:
+            tensors.weighed.wait(use)
+            self.dv.multiply(self.logits.narrowed(dtype), d_out, adds=use > first)
+
+        def start_d_weights(use: Array, d_out: Matrix) -> None:
+            tensors.vacant.wait(use)
+            self.d_weights.multiply(v, d_out.T)
+            tensors.d_weights.send()
+
+        def step(use: Array, _: None) -> None:
+            d_out = cotangents.wait(use)
+            # With long products the weights are ready first, and dV fills the wait for dQ to leave.
+            weights_first = self.has_two_parts and self.dk.width > PANEL_WIDTH
+            for start in (start_dv, start_d_weights)[:: 1 if weights_first else -1]:
+                start(use, d_out)
+            cotangents.release(use)
+            pl.when(use + 1 < end)(lambda: start_logits(use + 1))
+            tensors.pulled.wait(use)
+            q = Matrix.of(queries.buffer, queries.slot(use))
+            self.dk.multiply(self.d_weights.narrowed(dtype), q, adds=use > first)
+            queries.release(use)
+            self.dq.multiply(self.exchange.T, k)
+            tensors.d_queries.send()
+
+        pl.when(first < end)(lambda: start_logits(first))
+        lax.fori_loop(first, end, step, None)
+        tensors.finished.send()
+        return end
+
+    # The computing warpgroups.
+
+    @property
+    def first_key(self) -> Index:
+        return self.warpgroup * BAND
+
+    def compute_all(self) -> None:
+        self.scratch.keys.open()
+        self.for_each_item(dataclasses.replace(self, warpgroup=launch.warpgroup_index()).compute)
+        tensor_memory.release()
+
+    def compute(self, item: Item, uses: Array) -> Array:
+        plan, half = self.plan, self.warpgroup
+        k, v = Matrix.of(self.scratch.keys.buffer), Matrix.of(self.scratch.values)
+        for_head = functools.partial(self.over_queries, k, [v])
+        end, _ = for_each_head(self.inputs, item, for_head, uses, cast(KeySums, ()))
+        self.tensors.finished.wait(item.number)
+        gradients = (self.dk, plan.scale), (self.dv, plan.rules.dropout_gain)
+        buffers = self.scratch.keys.buffer, self.scratch.values
+        for (tile, gain), buffer, ref in zip(gradients, buffers, self.outputs, strict=True):
+            for column in range(0, tile.width, PANEL_WIDTH):
+                # With no step, no product has set the sums.
+                piece = jnp.where(
+                    end > uses, tile.columns(column, PANEL_WIDTH).load(half) * gain, 0
+                )
+                slot = Matrix.of(buffer).rows(half * HALF, HALF).columns(column, PANEL_WIDTH)
+                corner = Corner(item.batch, item.row * LANES, item.kv_head, column)
+                blackwell.store_half(self.narrow(piece), half, slot, ref, corner)
+        self.engine.drain()
+        self.scratch.keys.release(item.number)
+        return end
+
+    def step(self, step: Step, k: Matrix, v: Runs, sums: KeySums, *, masked: bool) -> KeySums:
+        """dK and dV are in tensor memory, so `sums` is empty."""
+        q, d_out = self.scratch.queries.wait(step.use), Matrix.of(self.scratch.cotangents.buffer)
+        self.tensors.logits.wait(step.use)
+        strip, count = Strip(step, 0, k, v, q, d_out, masked), self.plan.policy.queries_at_once
+        tiles = {first: self.derivative(strip, first) for first in range(0, LANES, count)}
+        pieces = (self.in_two_parts if self.has_two_parts else self.in_one_part)(step, tiles)
+        d_products = jnp.concatenate(pieces, 1)
+        self.d_weights.narrowed(d_products.dtype).store(self.warpgroup, d_products)
+        tensor_memory.write_half(self.exchange, self.warpgroup, d_products)
+        self.engine.commit()
+        self.tensors.pulled.send()
+        return sums
+
+    def in_two_parts(self, step: Step, tiles: dict[int, Derivative]) -> list[Array]:
+        """A score's pullback is linear, so it is applied to the weights before dP is known."""
+        slopes, kept = {}, []
+        for first, tile in tiles.items():
+            qk = self.piece(self.logits, first)
+            weights = tile.weights(qk)
+            slopes[first] = self.d_products(tile, qk, weights, weights)
+            kept.append(self.narrow(weights))
+        self.hand_over(kept)
+        self.tensors.d_weights.wait(step.use)
+        return [
+            self.narrow(tile.d_scores(slopes[first], self.piece(self.d_weights, first)))
+            for first, tile in tiles.items()
+        ]
+
+    def in_one_part(self, step: Step, tiles: dict[int, Derivative]) -> list[Array]:
+        self.tensors.d_weights.wait(step.use)
+        kept, cotangents = [], []
+        for first, tile in tiles.items():
+            qk = self.piece(self.logits, first)
+            weights = tile.weights(qk)
+            d_scores = tile.d_scores(weights, self.piece(self.d_weights, first))
+            cotangents.append(self.narrow(self.d_products(tile, qk, weights, d_scores)))
+            kept.append(self.narrow(tile.dropped(weights)))
+            barriers.scheduling_fence(kept[-1], cotangents[-1])
+        self.hand_over(kept)
+        return cotangents
+
+    def piece(self, tile: Tile, first: int) -> Array:
+        return tile.columns(first, self.plan.policy.queries_at_once).load(self.warpgroup)
+
+    def hand_over(self, weights: Sequence[Array]) -> None:
+        self.logits.narrowed(self.inputs.q.dtype).store(self.warpgroup, jnp.concatenate(weights, 1))
+        self.tensors.weighed.send()
+
+    def derivative(self, strip: Strip, offset: int) -> Derivative:
+        tile = super().derivative(strip, offset)
+        return dataclasses.replace(tile, coordinates=HalfCoordinates.of(tile.coordinates))
+
+    # The adding warpgroup.
+
+    def add_all(self) -> None:
+        def for_head(first: Step, _: None) -> None:
+            pl.loop(0, first.visits.total)(lambda n: self.add_tile(first.later(n)))
+
+        def add(item: Item, uses: Array) -> Array:
+            uses, _ = for_each_head(self.inputs, item, for_head, uses, None)
+            self.engine.drain(landed=self.plan.deterministic)  # The next item adds after this one.
+            return uses
+
+        self.tensors.vacant.send()
+        self.for_each_item(add)
+
+    def add_tile(self, step: Step) -> None:
+        """The last pieces wait in registers, so that dP need not wait for the staging to drain."""
+        staging, batch = (
+            self.scratch.staging,
+            self.replica * self.inputs.q.shape[0] + step.item.batch,
+        )
+        assert staging is not None
+        width, row = staging.shape[2], step.column * LANES
+        places = [(half, x) for half in (0, 1) for x in range(0, self.dq.width, width)]
+
+        def load(number: int) -> Array:
+            half, column = places[number]
+            return self.dq.columns(column, width).load(half)
+
+        def add(number: int, values: Array) -> None:
+            half, column = places[number]
+            slot = blackwell.claim(staging, step.use * len(places) + number, _STAGED)
+            corner = Corner(batch, row, step.head, column)
+            blackwell.store_half(values, half, slot, self.sums.dq, corner, add=True)
+
+        self.tensors.d_queries.wait(step.use)
+        direct = max(len(places) - _HELD, 0)
+        for number in range(direct):
+            add(number, load(number))
+        held = [load(number) for number in range(direct, len(places))]
+        self.tensors.vacant.send()
+        for number, values in enumerate(held, direct):
+            add(number, values)

@@ -1,0 +1,217 @@
+"""The forward kernel on tensor memory. The package's docstring has its signals.
+
+A warpgroup frees the logits as soon as it has loaded them, so its next ones are ready when it has
+stored its weights. It never waits for the tensor cores unless they are the slower.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from tilemax.kernels.attention.gpu.blackwell.halves import HalfCoordinates, LazyOnlineSoftmax
+from tilemax.kernels.attention.gpu.coordinates import TileCoordinates
+from tilemax.kernels.attention.gpu.forward.kernel import Kernel, Sums
+from tilemax.kernels.attention.gpu.forward.plan import Inputs, Item, Outputs, Plan, Scratch
+from tilemax.kernels.mosaic import launch, layouts, memory, registers, tensor_memory
+from tilemax.kernels.mosaic.engines import blackwell
+from tilemax.kernels.mosaic.engines.protocol import Corner
+from tilemax.kernels.mosaic.indices import Index, divide
+from tilemax.kernels.mosaic.lowering.tcgen05 import BAND, HALF, LANES
+from tilemax.kernels.mosaic.memory import Ref
+from tilemax.kernels.mosaic.panels import Matrix
+from tilemax.kernels.mosaic.tensor_memory import FromProducts, FromThreads, Tile
+from tilemax.kernels.tile.online import OnlineSoftmax
+
+Array = jax.Array
+_COMPUTING, _ISSUING, _LOADING = 216, 40, 40  # Registers.
+
+
+class Tensors(NamedTuple):
+    memory: Ref
+    logits: FromProducts
+    vacant: FromThreads
+    weighed: FromThreads
+    summed: FromProducts
+    idle: FromProducts
+
+
+def program(plan: Plan, scratch: Scratch) -> tuple[Callable[..., None], tuple[Scratch, Tensors]]:
+    """The body and the scratch for `launch`."""
+    tiles = plan.policy.queries // LANES
+    answer = FromThreads.of(tiles, senders=plan.policy.warpgroups // tiles)
+    news = FromProducts.of(tiles)
+    tensors = Tensors(tensor_memory.allocate(), news, answer, answer, news, FromProducts.of())
+
+    def body(inputs: Inputs, outputs: Outputs, counter: Ref, refs: tuple[Scratch, Tensors]) -> None:
+        Forward(plan, inputs, outputs, counter, refs[0], tensors=refs[1]).run()
+
+    return body, (scratch, tensors)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Forward(Kernel):
+    """A computing warpgroup has a tile of its own, or for wide heads one half of the only tile."""
+
+    tensors: Tensors
+    tile: Index = 0
+    half: Index = 0
+
+    @property
+    def tiles(self) -> int:
+        return self.plan.policy.queries // LANES
+
+    @property
+    def logits(self) -> Tile:
+        return Tile(self.tensors.memory, 0, self.plan.policy.keys)
+
+    @property
+    def weights(self) -> Tile:
+        keys = self.plan.policy.keys
+        tile = Tile(self.tensors.memory, keys + self.tile * (keys // 2), keys)
+        return tile.narrowed(self.inputs.q.dtype)
+
+    @property
+    def weighted(self) -> Tile:
+        width = self.scratch.values.buffer.shape[2]
+        return Tile(self.tensors.memory, 2 * self.plan.policy.keys + self.tile * width, width)
+
+    def run(self) -> None:
+        if self.scratch.tickets:
+            self.scratch.tickets.ring.open()
+        load = functools.partial(self.for_each_item, self.loader.load, draws=True)
+        others = (_ISSUING, self.issue_all), (_LOADING, load)
+        blackwell.Blackwell(self.plan.policy.warpgroups).share_out(
+            (_COMPUTING, self.compute_all), others
+        )
+
+    # The issuing warp.
+
+    def issue_all(self) -> None:
+        alone = pl.when(tensor_memory.is_issuing_warp())
+        for ring in (self.scratch.queries, self.scratch.keys, self.scratch.values):
+            alone(ring.open)
+        self.for_each_item(lambda item: alone(lambda: self.issue(item)), draws=False)
+        alone(self.tensors.idle.send)
+        alone(lambda: self.tensors.idle.wait(0))
+
+    def issue(self, item: Item) -> None:
+        q, steps = self.scratch.queries.wait(item.number), item.visits.total
+
+        def step(n: Array, _: None) -> None:
+            use = item.tiles_before + n
+            pl.when(n == steps)(lambda: self.scratch.queries.release(item.number))
+            for tile in range(self.tiles):
+                own = dataclasses.replace(self, tile=tile)
+                pl.when(n < steps)(functools.partial(own.start_logits, q, use))
+                pl.when(n > 0)(functools.partial(own.start_weighted, use - 1, adds=n > 1))
+
+        lax.fori_loop(0, jnp.asarray(steps) + 1, step, None)
+
+    def start_logits(self, q: Matrix, use: Array) -> None:
+        ring = self.scratch.keys
+        k = ring.wait(use) if self.tile == 0 else Matrix.of(ring.buffer, ring.slot(use))
+        self.tensors.vacant.wait(use, self.tile)
+        self.logits.multiply(q.rows(self.tile * LANES, LANES), k.T)
+        self.tensors.logits.send(self.tile)
+        if self.tile == self.tiles - 1:
+            ring.release(use)
+
+    def start_weighted(self, use: Array, *, adds: Array) -> None:
+        ring = self.scratch.values
+        v = ring.wait(use) if self.tile == 0 else Matrix.of(ring.buffer, ring.slot(use))
+        self.tensors.weighed.wait(use, self.tile)
+        self.weighted.multiply(self.weights, v, adds=adds)
+        self.tensors.summed.send(self.tile)
+        if self.tile == self.tiles - 1:
+            ring.release(use)
+
+    # The computing warpgroups.
+
+    def compute_all(self) -> None:
+        warpgroup = launch.warpgroup_index()
+        own = dataclasses.replace(
+            self, warpgroup=warpgroup, tile=warpgroup if self.tiles > 1 else 0
+        )
+        pl.when(own.tile == self.tiles - 1)(own.vacate)
+        own.for_each_item(own.compute, draws=False)
+        tensor_memory.release()
+        self.engine.drain()
+
+    @property
+    def halves(self) -> list["Forward"]:
+        numbers = (0, 1) if self.tiles > 1 else (self.warpgroup,)
+        return [dataclasses.replace(self, half=number) for number in numbers]
+
+    def vacate(self) -> None:
+        self.tensors.vacant.send(divide(self.tile + 1, self.tiles)[1])
+
+    def compute(self, item: Item) -> None:
+        rules, zeros, steps = self.plan.rules, layouts.zeros_along(0, HALF), item.visits.total
+        online = OnlineSoftmax.init(zeros, scale=rules.factor)
+        if rules.bounded_logits:
+            lazy = LazyOnlineSoftmax.init(zeros, scale=rules.factor)
+            online = dataclasses.replace(lazy, polynomial=self.plan.policy.polynomial)
+        step, start = functools.partial(self.step, item), [online] * len(self.halves)
+        states = lax.fori_loop(0, jnp.asarray(steps), step, start)
+        last = item.tiles_before + steps - 1
+        pl.when(steps > 0)(lambda: self.tensors.summed.wait(last, self.tile))
+        for number, (own, state) in enumerate(zip(self.halves, states, strict=True)):
+            own.write_half(item, state, item.number * len(states) + number)
+
+    def over_keys(self, item: Item, sums: Sums) -> Sums:
+        raise TypeError("the sums are in tensor memory, and `compute` has the loop")
+
+    def step(self, item: Item, n: Array, states: list[OnlineSoftmax]) -> list[OnlineSoftmax]:
+        use, halves = item.tiles_before + n, self.halves
+        self.tensors.logits.wait(use, self.tile)
+        products = [self.logits.load(own.half) for own in halves]
+        self.vacate()
+
+        weights, corrections = [], []
+        for i, own in enumerate(halves):
+            states[i], exponentials, correction = own.weigh(item, n, products[i], states[i])
+            weights.append(registers.narrow(exponentials, self.inputs.q.dtype))
+            corrections.append(correction)
+
+        @pl.when(n > 0)
+        def _() -> None:
+            self.tensors.summed.wait(use - 1, self.tile)
+            for own, correction in zip(halves, corrections, strict=True):
+                self.weighted.scale_rows(own.half, correction)
+
+        for own, values in zip(halves, weights, strict=True):
+            self.weights.store(own.half, values)
+        if self.inputs.keys_in_use is not None:
+            self.wait_for_values(item, n)
+        self.tensors.weighed.send(self.tile)
+        return states
+
+    def coordinates(self, item: Item, first_key: Index) -> TileCoordinates:
+        starts = item.first_row + self.tile * LANES + self.half * BAND, first_key
+        tile = HalfCoordinates.of(super().coordinates(item, first_key))
+        return dataclasses.replace(tile, starts=starts, shape=(HALF, self.plan.policy.keys))
+
+    def write_half(self, item: Item, online: OnlineSoftmax, halves_before: Array) -> None:
+        (out, maximum, total), staging = self.outputs, self.scratch.staging
+        assert staging is not None
+        online, gain = self.finish(tile := self.coordinates(item, 0), online)
+        columns = range(0, out.shape[-1], width := staging.shape[2])
+        for number, column in enumerate(columns):
+            weighted = self.weighted.columns(column, width).load(self.half)
+            if self.inputs.scheduler.has_empty_rows:  # No product has set the sums then.
+                weighted = jnp.where(item.visits.total > 0, weighted, 0)
+            piece = (weighted * registers.expand(gain, weighted, 0)).astype(out.dtype)
+            n, slots = halves_before * len(columns) + number, staging.shape[0] // 2
+            slot = blackwell.claim(staging, n, slots, first=self.warpgroup * slots)
+            corner = Corner(item.batch, item.first_row + self.tile * LANES, item.head, column)
+            blackwell.store_half(piece, self.half, slot, out, corner)
+        rows = tensor_memory.count_lanes(tile.starts[0])
+        for ref, values in ((maximum, online.maximum), (total, online.total)):
+            address = memory.address(ref, (item.batch, item.head, rows))
+            memory.scatter(ref, address, values, where=rows < ref.shape[2])

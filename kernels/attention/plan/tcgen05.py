@@ -1,0 +1,36 @@
+"""Which calls Blackwell's own kernels take, and with what policy. The rest follow the table."""
+
+from tilemax.kernels.attention.plan.problem import Problem
+from tilemax.kernels.dispatch import gpus
+from tilemax.kernels.mosaic.sizes import ELEMENT_BYTES
+
+_ENGINE = {"engine_name": "blackwell", "warpgroups": 2, "stages": 2}
+# By the widest head. At 256 the sums of one tile fill half of tensor memory.
+_FORWARD = {
+    "64": {"rows": 128, "keys": 128, "stages": 4, "query_stages": 2},
+    "128": {"rows": 128, "keys": 128},
+    "256": {"rows": 64, "keys": 64},
+}
+# At 256, dK and dV would fill it all.
+_BACKWARD = {"64": {"cotangent_stages": 2}, "128": {"cotangent_stages": 1}}
+
+
+def entry(key: str, problem: Problem, gpu: gpus.Gpu) -> dict[str, object] | None:
+    """The fields of the policy for a problem with this key, if the kernels take it."""
+    which, width, load = key.split()
+    has_chip = gpu.products == "tcgen05" and gpu.can_run(gpus.KNOWN["sm_100"]) and not gpu.portable
+    if not (has_chip and _is_supported(problem)):
+        return None
+    if which == "forward" and width in _FORWARD:
+        # A B300's exponential unit is twice as fast, and wide heads give it time enough.
+        is_short = gpu.capability != 103 and width != "256" and load != "heavy"
+        return {**_ENGINE, **_FORWARD[width], "polynomial": 8 if is_short else 0}
+    if which == "backward" and width in _BACKWARD:
+        at_once = 16 if load == "heavy" or problem.rules.corrected else 32
+        return {**_ENGINE, **_BACKWARD[width], "queries": 128, "queries_at_once": at_once}
+    return None
+
+
+def _is_supported(problem: Problem) -> bool:
+    arrays = problem.q, problem.k, problem.v
+    return not problem.rules.paged and all(x.dtype.itemsize == ELEMENT_BYTES for x in arrays)

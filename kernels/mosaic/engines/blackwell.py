@@ -1,0 +1,137 @@
+"""tcgen05 and TMA.
+
+Copies come in as on Hopper. Products do not go through registers: one warp starts them all, and
+they sum in `tensor_memory`. So this engine has kernels of its own, which call no `matmul`.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import arith
+from jax.typing import DTypeLike
+
+from tilemax.kernels.mosaic import barriers, launch, panels, tensor_memory
+from tilemax.kernels.mosaic.engines.hopper import Hopper
+from tilemax.kernels.mosaic.engines.protocol import Corner
+from tilemax.kernels.mosaic.indices import Index, divide, int32s
+from tilemax.kernels.mosaic.lowering import tcgen05
+from tilemax.kernels.mosaic.lowering.intrinsics import Context, Fragments, effectful, ptx, scalar
+from tilemax.kernels.mosaic.lowering.tcgen05 import BAND, HALF
+from tilemax.kernels.mosaic.memory import Ref
+from tilemax.kernels.mosaic.panels import Form, Matrix, Window
+from tilemax.kernels.mosaic.pipelines import Ring
+from tilemax.kernels.mosaic.sizes import PANEL_BYTES, WARP, WARPGROUP
+
+Array = jax.Array
+# The registers for each thread of a warpgroup, and what it does.
+Role = tuple[int, Callable[[], None]]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class FactorRing(Ring):
+    """A ring that products read. The issuing warp opens it, and releases a slot as soon as it has
+    started them: the slot is free when they have finished.
+    """
+
+    def _free(self, slot: Index) -> None:
+        assert self.emptied is not None
+        tensor_memory.commit(self.emptied, slot)
+
+
+@dataclasses.dataclass(frozen=True)
+class Blackwell(Hopper):
+    @property
+    def block_warpgroups(self) -> int:
+        """One loads, and one has the issuing warp."""
+        return self.warpgroups + 2
+
+    def ring(self, buffer: Ref, copies: int = 1) -> Ring:
+        slots = buffer.shape[0]
+        filled = barriers.allocate(slots, arrivals=copies)
+        return FactorRing(buffer, filled, tensor_memory.counting_products(slots))
+
+    def staging(self, rows: int, columns: int, dtype: DTypeLike) -> Ref:
+        """Two panels for each warpgroup, whatever the tile."""
+        return staging(2 * self.warpgroups, dtype)
+
+    def staging_bytes(self, tile_bytes: int) -> int:
+        return 2 * self.warpgroups * HALF * PANEL_BYTES
+
+    def matmul(
+        self, a: Matrix | Array, b: Matrix, onto: Array | None = None, *, steady: bool = False
+    ) -> Array:
+        raise TypeError("Blackwell has no products in registers; use tensor_memory.Tile.multiply")
+
+    def share_out(self, compute: Role, others: Sequence[Role]) -> None:
+        """The computing warpgroups come first, and then one for each other role."""
+        warpgroups = self.warpgroups + len(others)
+        at_launch = 2**16 // (WARPGROUP * warpgroups) // 8 * 8
+        wanted = self.warpgroups * compute[0] + sum(registers for registers, _ in others)
+        assert wanted <= at_launch * warpgroups, "a warpgroup would wait for registers for ever"
+
+        def play(registers: int, act: Callable[[], None]) -> None:
+            grows = registers > at_launch
+            plgpu.set_max_registers(registers, action="increase" if grows else "decrease")
+            act()
+
+        branches = [functools.partial(play, *role) for role in (compute, *others)]
+        lax.switch(launch.warpgroup_index() - (self.warpgroups - 1), branches)
+
+
+def staging(slots: int, dtype: DTypeLike) -> Ref:
+    """Each slot holds a panel of a half."""
+    return panels.buffer(slots, HALF, PANEL_BYTES // jnp.dtype(dtype).itemsize, dtype)
+
+
+def claim(buffer: Ref, n: Index, slots: int, first: Index = 0) -> Matrix:
+    """For a warpgroup's `n`-th `store_half`, the next of its slots, once that has been read."""
+    _wait_p.bind(later=slots - 1)
+    return Matrix.of(buffer, first + divide(n, slots)[1])
+
+
+def store_half(
+    values: Array, half: Index, through: Matrix, array: Ref, corner: Corner, *, add: bool = False
+) -> None:
+    """Starts writing or adding a panel of a half, given the corner of its tile of 128 rows.
+
+    Each warp copies its own rows, so none waits for another.
+    """
+    assert values.shape == (HALF, PANEL_BYTES // values.dtype.itemsize)
+    panels.write(through, values)
+    place = int32s(*corner._replace(row=corner.row + half * BAND))
+    _copy_out_p.bind(array, *through.operands, *place, form=through.form, add=add)
+
+
+def _lower_wait(ctx: Context, *, later: int) -> None:
+    ptx(f"cp.async.bulk.wait_group.read {later}; bar.warp.sync 0xffffffff;")
+
+
+def _lower_copy_out(
+    ctx: Context, array: ir.Value, *operands: Fragments, form: Form, add: bool
+) -> None:
+    window, width = Window.of(Form((BAND, form.shape[1])), operands), form.shape[1]
+    window = dataclasses.replace(window, row=arith.addi(window.row, tcgen05.warp_times(BAND)))
+    corner = [scalar(x) for x in operands[4:]]
+    corner[1] = arith.addi(corner[1], tcgen05.warp_times(WARP))
+    batch, row, head, column = (arith.index_castui(ir.IndexType.get(), x) for x in corner)
+    ptx("fence.proxy.async.shared::cta; bar.warp.sync 0xffffffff;")
+    ctx.launch_ctx.async_copy(
+        src_ref=mgpu.memref_fold(mgpu.memref_slice(window.panels(), (0,)), 0, 2),
+        dst_ref=array,
+        gmem_slice=(batch, mgpu.ds(row, BAND), head, mgpu.ds(column, width)),
+        swizzle=PANEL_BYTES,
+        reduction_op="add" if add else None,
+        predicate=mgpu.single_thread_predicate(mgpu.ThreadSubset.WARP),
+    )
+
+
+_wait_p = effectful("wait_for_staging", _lower_wait)
+_copy_out_p = effectful("store_half", _lower_copy_out, reads=[1], writes=[0])
