@@ -1,7 +1,7 @@
 """Every operation as a short dense formula: the readable definition, and the tests' oracle."""
 
 from tilemax.reference.attention import attention, dot_product_attention, merge_attention
-from tilemax.reference.losses import cross_entropy, linear_cross_entropy
+from tilemax.reference.losses import cross_entropy, linear_cross_entropy, linear_kl_divergence
 from tilemax.reference.pages import append_to_pages, paged_attention
 from tilemax.reference.ring import ring_attention
 from tilemax.reference.rows import (
@@ -26,6 +26,7 @@ __all__ = [
     "dot_product_attention",
     "for_each",
     "linear_cross_entropy",
+    "linear_kl_divergence",
     "log_softmax",
     "logsumexp",
     "max",

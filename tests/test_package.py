@@ -20,7 +20,7 @@ ROOT = pathlib.Path(__file__).parents[1]
 
 OPERATIONS = """
     softmax log_softmax logsumexp sum prod max min argmax argmin for_each
-    cross_entropy linear_cross_entropy
+    cross_entropy linear_cross_entropy linear_kl_divergence
     attention merge_attention dot_product_attention paged_attention append_to_pages ring_attention
 """
 SETTINGS = " FallbackWarning deterministic explain use_backend "

@@ -17,7 +17,7 @@ from tilemax.kernels.attention.pages import append_to_pages
 from tilemax.kernels.attention.ring import ring_attention
 from tilemax.kernels.dispatch.backends import Backend, FallbackWarning, deterministic, use_backend
 from tilemax.kernels.dispatch.explain import explain
-from tilemax.kernels.losses.api import cross_entropy, linear_cross_entropy
+from tilemax.kernels.losses.api import cross_entropy, linear_cross_entropy, linear_kl_divergence
 from tilemax.kernels.rows.extrema import argmax, argmin, max, min
 from tilemax.kernels.rows.folds import prod, sum
 from tilemax.kernels.rows.for_each import for_each
@@ -44,6 +44,7 @@ __all__ = [
     "explain",
     "for_each",
     "linear_cross_entropy",
+    "linear_kl_divergence",
     "log_softmax",
     "logsumexp",
     "masks",

@@ -1,23 +1,34 @@
-"""`cross_entropy` and `linear_cross_entropy`."""
+"""`cross_entropy`, `linear_cross_entropy` and `linear_kl_divergence`."""
 
+import dataclasses
 import math
-import numbers
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from tilemax.kernels.dispatch.backends import Backend, Choice
-from tilemax.kernels.losses import linear
-from tilemax.kernels.losses.arguments import Options, Targets, floats
-from tilemax.kernels.losses.operation import CrossEntropy
-from tilemax.kernels.rows import arguments
+from tilemax.kernels.losses import arguments, linear
+from tilemax.kernels.losses.arguments import Head, Reduction, Tokens
+from tilemax.kernels.losses.cross_entropy import CrossEntropy
+from tilemax.kernels.losses.divergence import Divergence
+from tilemax.kernels.losses.objective import Objective
+from tilemax.kernels.losses.operation import RowLoss
+from tilemax.kernels.losses.totals import Budget
+from tilemax.kernels.rows import arguments as row_arguments
+from tilemax.kernels.rows.plan.policy import Tiling
 from tilemax.kernels.rows.skeleton import Rows
 from tilemax.kernels.tile.reducers import wide_dtype
 from tilemax.kernels.transforms.debugging import opaque
+from tilemax.kernels.transforms.settings import Settings
+
+# What a reduced loss may hold, to make its gradients in the forward pass. Distilling has a second
+# model to find room for, and stays under a gigabyte: a larger 16-bit weight takes two passes.
+CROSS_ENTROPY_BUDGET = Budget(logits=2**28)
+DIVERGENCE_BUDGET = Budget(logits=2**26, narrow_weight=2**26)
 
 
 @opaque
@@ -25,39 +36,57 @@ def cross_entropy(
     logits: ArrayLike,
     labels: ArrayLike,
     *,
+    label_weights: ArrayLike | None = None,
     where: ArrayLike | None = None,
     soft_cap: ArrayLike | None = None,
     temperature: ArrayLike | None = None,
     label_smoothing: ArrayLike = 0.0,
     z_loss: ArrayLike = 0.0,
     aux: Sequence[str] = (),
+    reduction: Reduction | None = None,
     backend: Backend | None = None,
-) -> Any:
-    """The float32 loss for each integer label, from `logits` whose last axis runs over the classes.
+) -> Any:  # An array or a pair, as `aux` says.
+    """The cross-entropy of a softmax with integer labels.
 
-    The logits are capped and then divided by `temperature`. With smoothing `e`, the loss is `(1 -
-    e) * nll + e * (lse - mean logit) + z_loss * lse**2`. It is 0 where `where` is False, and
-    otherwise NaN for a label that is no class. With `aux`, any of "lse", "entropy" and "argmax",
-    the result is `(loss, dict)`.
+    With smoothing `e`, the loss is `(1 - e) * nll + e * (lse - mean logit) + z_loss * lse**2`.
+
+    Args:
+        logits: `(*B, classes)`.
+        labels: Integers `(*B,)`, or `(*B, K)` with `label_weights`. One that is no class gives NaN.
+        label_weights: `(*B, K)`, differentiable. `nll` becomes the weighted sum over a token's
+            labels. A label of weight 0 may hold anything.
+        where: Booleans, or 0 and 1, `(*B,)`. A token that is False gives 0, whatever it holds.
+        soft_cap: `c` in `c * tanh(logits / c)`.
+        temperature: Divides the logits, after the cap.
+        label_smoothing: `e` above.
+        z_loss: The weight of `lse**2`.
+        aux: Any of "lse", "entropy" and "argmax", which are never reduced.
+        reduction: None, "sum", or "mean" over the tokens that `where` counts, 0 if there are none.
+        backend: "pallas", "interpret" or "xla". By default, a kernel if a GPU can take the call.
+
+    Returns:
+        The float32 loss: `(*B,)`, or a scalar with `reduction`. With `aux`, also a dict of those.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> import tilemax
+        >>> logits = jnp.log(jnp.array([[1.0, 1.0, 2.0]]))
+        >>> loss = tilemax.cross_entropy(logits, jnp.array([2]), reduction="mean")
+        >>> round(float(loss), 3)
+        0.693
     """
-    logits = floats(logits, "logits")
-    wide = jax.ShapeDtypeStruct(logits.shape, wide_dtype(logits.dtype))
-    targets = Targets.checked(labels, where, logits.shape[:-1], logits.shape[-1])
-    options = Options.checked(
-        wide.dtype,
-        aux,
-        soft_cap=soft_cap,
-        temperature=temperature,
-        label_smoothing=label_smoothing,
-        z_loss=z_loss,
+    logits = arguments.floats(logits, "logits")
+    wide, classes = jax.ShapeDtypeStruct(logits.shape, wide_dtype(logits.dtype)), logits.shape[-1]
+    labels, weights = arguments.targets(labels, label_weights, wide, classes)
+    tokens = Tokens.checked(logits.shape[:-1], where, reduction, _like_where(label_weights))
+    objective = Objective.of_cross_entropy(tokens, labels, weights, label_smoothing, z_loss, aux)
+    program, operands = arguments.prologue(wide, soft_cap, temperature)
+    masks = [] if tokens.where is None else [tokens.where[..., None]]
+    choice = _choose("cross_entropy", CrossEntropy, backend, logits, [logits.dtype])
+    settings = logits.ndim, (-1,), bool(masks), program, classes, objective.quantities
+    return objective.from_results(
+        CrossEntropy(choice, *settings)(logits, labels, *masks, *operands)
     )
-    program, operands = options.prologue(wide)
-    masks = [] if targets.where is None else [targets.where[..., None]]
-    choice = _choose("cross_entropy", backend, logits, logits.dtype)
-    operation = CrossEntropy(
-        choice, logits.ndim, (-1,), bool(masks), program, logits.shape[-1], options.quantities
-    )
-    return options.finish(operation(logits, targets.labels[..., None], *masks, *operands), targets)
 
 
 @opaque
@@ -69,93 +98,180 @@ def linear_cross_entropy(
     bias: ArrayLike | None = None,
     vocab_axis: int = 1,
     vocab_size: int | None = None,
+    label_weights: ArrayLike | None = None,
     where: ArrayLike | None = None,
     soft_cap: ArrayLike | None = None,
     temperature: ArrayLike | None = None,
     label_smoothing: ArrayLike = 0.0,
     z_loss: ArrayLike = 0.0,
     aux: Sequence[str] = (),
+    reduction: Reduction | None = None,
     precision: lax.PrecisionLike = None,
     backend: Backend | None = None,
-) -> Any:
+) -> Any:  # An array or a pair, as `aux` says.
     """`cross_entropy(hidden @ weight + bias, labels, ...)`, without ever storing the logits.
 
-    `weight` is `(features, classes)`, or `(classes, features)` with `vocab_axis=0`, as a tied
-    embedding is. Classes from `vocab_size` on are padding, and take no part.
-    """
-    hidden, weight = floats(hidden, "hidden"), floats(weight, "weight")
-    vocab_axis, classes = _vocabulary(hidden, weight, vocab_axis, vocab_size)
-    dtype = jnp.result_type(hidden, weight)
-    stored = weight.shape[vocab_axis]
-    logits = jax.ShapeDtypeStruct((*hidden.shape[:-1], stored), wide_dtype(dtype))
-    targets = Targets.checked(labels, where, hidden.shape[:-1], classes)
-    options = Options.checked(
-        logits.dtype,
-        aux,
-        soft_cap=soft_cap,
-        temperature=temperature,
-        label_smoothing=label_smoothing,
-        z_loss=z_loss,
-    )
-    if bias is not None:
-        bias = floats(bias, "bias")
-        if bias.shape != (stored,):
-            raise ValueError(
-                f"bias must have shape {(stored,)}, one for each class of weight, "
-                f"got shape {bias.shape}"
-            )
-        bias = arguments.with_rank_of(logits.shape, bias, "bias")
-    program, operands = options.prologue(logits, bias)
-    masks = (
-        [] if classes == stored else [arguments.mask(jnp.arange(stored) < classes, logits.shape)]
-    )
-    # An ignored row may hold NaN, which would reach the weight's gradient.
-    if targets.where is not None:
-        hidden = jnp.where(targets.where[..., None], hidden, 0)
+    With a `reduction`, the loss and its gradients take three matmuls, as the plain loss does.
+    Without one they take four, and less memory.
 
-    block = linear.block_size(math.prod(hidden.shape[:-1]), stored)
-    one_block = logits.update(shape=(*hidden.shape[:-1], min(block, stored)))
-    choice = _choose("linear_cross_entropy", backend, one_block, dtype)
-    loss = CrossEntropy(
-        choice, hidden.ndim, (-1,), bool(masks), program, classes, options.quantities
-    )
-    # The backward pass is traced later, perhaps outside the caller's `default_matmul_precision`.
-    precision = jax.config.jax_default_matmul_precision if precision is None else precision  # type: ignore[attr-defined]
-    operation = linear.LinearCrossEntropy(choice, loss, vocab_axis, block, precision)
-    results = operation(hidden, weight, targets.labels[..., None], *masks, *operands)
-    return options.finish(results, targets)
+    Args:
+        hidden: `(*B, features)`.
+        weight: `(features, classes)`, or `(classes, features)` with `vocab_axis=0`.
+        labels: Integers `(*B,)`, or `(*B, K)` with `label_weights`. One that is no class gives NaN.
+        bias: `(classes,)`.
+        vocab_axis: The weight's axis of classes. It is 0 for a tied embedding.
+        vocab_size: A static number of classes. Those from there on are padding, and take no part.
+        label_weights: `(*B, K)`, differentiable. `nll` becomes the weighted sum over a token's
+            labels. A label of weight 0 may hold anything.
+        where: Booleans, or 0 and 1, `(*B,)`. A token that is False gives 0, whatever it holds.
+        soft_cap: `c` in `c * tanh(logits / c)`, after the bias.
+        temperature: Divides the logits, after the cap.
+        label_smoothing: The weight of the loss for uniform labels, as in `cross_entropy`.
+        z_loss: The weight of `lse**2`.
+        aux: Any of "lse", "entropy" and "argmax", which are never reduced.
+        reduction: None, "sum", or "mean" over the tokens that `where` counts, 0 if there are none.
+        precision: For the matmuls, as in `jnp.dot`. The logits are float32 in any case.
+        backend: "pallas", "interpret" or "xla". By default, a kernel if a GPU can take the call.
+
+    Returns:
+        The float32 loss: `(*B,)`, or a scalar with `reduction`. With `aux`, also a dict of those.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> import tilemax
+        >>> hidden, weight, labels = jnp.ones((3, 8)), jnp.zeros((8, 2)), jnp.array([0, 1, 0])
+        >>> loss = tilemax.linear_cross_entropy(hidden, weight, labels, reduction="mean")
+        >>> round(float(loss), 3)
+        0.693
+    """
+    head = Head.checked(hidden, weight, vocab_axis)
+    call = _LinearCall.of([head], vocab_size)
+    labels, weights = arguments.targets(labels, label_weights, call.logits, call.classes)
+    tokens = Tokens.checked(call.logits.shape[:-1], where, reduction, _like_where(label_weights))
+    objective = Objective.of_cross_entropy(tokens, labels, weights, label_smoothing, z_loss, aux)
+    bias = None if bias is None else head.bias(bias)
+    program, operands = arguments.prologue(call.logits, soft_cap, temperature, bias)
+    choice = call.choose("linear_cross_entropy", CrossEntropy, backend)
+    settings = call.logits.ndim, (-1,), bool(call.masks), program, call.classes
+    operation = call.operation(CrossEntropy(choice, *settings, objective.quantities), precision)
+    inputs = *call.factors(tokens), labels, *call.masks, *operands
+    return objective.from_linear(operation, inputs, CROSS_ENTROPY_BUDGET)
+
+
+@opaque
+def linear_kl_divergence(
+    hidden: ArrayLike,
+    weight: ArrayLike,
+    teacher_hidden: ArrayLike,
+    teacher_weight: ArrayLike,
+    *,
+    vocab_axis: int = 1,
+    vocab_size: int | None = None,
+    where: ArrayLike | None = None,
+    soft_cap: ArrayLike | None = None,
+    temperature: ArrayLike | None = None,
+    reverse: bool = False,
+    reduction: Reduction | None = None,
+    precision: lax.PrecisionLike = None,
+    backend: Backend | None = None,
+) -> jax.Array:
+    """`KL(teacher || student)` between two models' softmaxes, without ever storing their logits.
+
+    It stays exact where the two are close. The teacher gets no gradient.
+
+    Args:
+        hidden: The student's, `(*B, features)`.
+        weight: The student's, `(features, classes)`, or `(classes, features)` with `vocab_axis=0`.
+        teacher_hidden: For the same tokens. It may have another number of features.
+        teacher_weight: For the same classes.
+        vocab_axis: Both weights' axis of classes.
+        vocab_size: A static number of classes. Those from there on are padding, and take no part.
+        where: Booleans, or 0 and 1, `(*B,)`. A token that is False gives 0, whatever it holds.
+        soft_cap: `c` in `c * tanh(logits / c)`, for both models.
+        temperature: Divides both models' logits, after the cap. No factor of its square follows.
+        reverse: Whether to give `KL(student || teacher)` instead.
+        reduction: None, "sum", or "mean" over the tokens that `where` counts, 0 if there are none.
+        precision: For the matmuls, as in `jnp.dot`. The logits are float32 in any case.
+        backend: "pallas", "interpret" or "xla". By default, a kernel if a GPU can take the call.
+
+    Returns:
+        The divergence in float32: `(*B,)`, or a scalar with `reduction`.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> import tilemax
+        >>> student = jnp.ones((1, 4)), jnp.zeros((4, 2))
+        >>> teacher = jnp.ones((1, 1)), jnp.array([[0.0, -jnp.inf]])
+        >>> round(float(tilemax.linear_kl_divergence(*student, *teacher, reduction="sum")), 3)
+        0.693
+    """
+    student = Head.checked(hidden, weight, vocab_axis)
+    teacher = Head.checked(teacher_hidden, teacher_weight, vocab_axis, "teacher_")
+    student.check_teacher(teacher)
+    call = _LinearCall.of([student, teacher], vocab_size)
+    tokens = Tokens.checked(call.logits.shape[:-1], where, reduction, "hidden without its features")
+    program, operands = arguments.prologue(call.logits, soft_cap, temperature)
+    choice = call.choose("linear_kl_divergence", Divergence, backend)
+    settings = call.logits.ndim, (-1,), bool(call.masks), program, call.classes
+    operation = call.operation(Divergence(choice, *settings, bool(reverse)), precision)
+    inputs = *call.factors(tokens), *call.masks, *operands
+    objective = Objective.of_divergence(tokens, call.logits.dtype)
+    return objective.from_linear(operation, inputs, DIVERGENCE_BUDGET)
+
+
+@dataclasses.dataclass(frozen=True)
+class _LinearCall:
+    """What the linear losses make of their models. The first is the one that learns."""
+
+    heads: Sequence[Head]
+    logits: jax.ShapeDtypeStruct
+    classes: int
+    masks: Sequence[jax.Array]  # One that hides the padding classes, if there are any.
+
+    @classmethod
+    def of(cls, heads: Sequence[Head], vocab_size: int | None) -> "_LinearCall":
+        shape, classes = heads[0].logits_shape, heads[0].classes(vocab_size)
+        dtype = linear.logits_dtype([x for head in heads for x in (head.hidden, head.weight)])
+        is_padded = classes != shape[-1]
+        masks = [row_arguments.mask(jnp.arange(shape[-1]) < classes, shape)] if is_padded else []
+        return cls(heads, jax.ShapeDtypeStruct(shape, dtype), classes, masks)
+
+    @property
+    def block(self) -> int:
+        """Two models share the room that one would have."""
+        *tokens, stored = self.logits.shape
+        return linear.block_size(math.prod(tokens), stored // len(self.heads))
+
+    def choose(self, op: str, kind: type[RowLoss], backend: Backend | None) -> Choice:
+        *tokens, stored = self.logits.shape
+        one_block = self.logits.update(shape=(*tokens, min(self.block, stored)))
+        dtypes = [jnp.result_type(head.hidden, head.weight) for head in self.heads]
+        return _choose(op, kind, backend, one_block, dtypes)
+
+    def operation(self, loss: RowLoss, precision: lax.PrecisionLike) -> linear.LinearLoss:
+        # The backward pass is traced later, perhaps outside the caller's default precision.
+        precision = Settings.current().matmul_precision if precision is None else precision
+        return linear.LinearLoss(loss.choice, loss, self.heads[0].vocab_axis, self.block, precision)
+
+    def factors(self, tokens: Tokens) -> list[jax.Array]:
+        """An ignored token may hold NaN, which would reach the weight's gradient."""
+        own, *others = ([tokens.only_counted(x.hidden), x.weight] for x in self.heads)
+        return own + [lax.stop_gradient(x) for pair in others for x in pair]
+
+
+def _like_where(label_weights: ArrayLike | None) -> str:
+    return "labels" if label_weights is None else "labels without their last axis"
 
 
 def _choose(
-    op: str, backend: Backend | None, logits: jax.Array | jax.ShapeDtypeStruct, dtype: Any
+    op: str,
+    kind: type[RowLoss],
+    backend: Backend | None,
+    logits: jax.Array | jax.ShapeDtypeStruct,
+    dtypes: Sequence[DTypeLike],
 ) -> Choice:
-    def tiles(choice: Choice) -> Any:
-        return Rows(CrossEntropy.name, choice, logits.shape, (-1,)).tiling([logits])
+    def tiles(choice: Choice) -> Tiling | None:
+        return Rows(kind.name, choice, logits.shape, (-1,)).tiling([logits] * kind.models)
 
-    return arguments.choose(op, backend, logits, (-1,), arguments.dtype_obstacle(dtype), tiles)
-
-
-def _vocabulary(
-    hidden: jax.Array, weight: jax.Array, vocab_axis: Any, vocab_size: Any
-) -> tuple[int, int]:
-    """The weight's class axis, counted from the end, and how many classes are not padding."""
-    if not isinstance(vocab_axis, numbers.Integral) or vocab_axis not in range(-2, 2):
-        raise ValueError(f"vocab_axis must be 0 or 1, got {vocab_axis!r}")
-    axis = int(vocab_axis) % 2 - 2
-    if weight.ndim != 2 or weight.shape[-3 - axis] != hidden.shape[-1]:
-        expected = (
-            f"({hidden.shape[-1]}, classes)" if axis == -1 else f"(classes, {hidden.shape[-1]})"
-        )
-        raise ValueError(
-            f"weight must have shape {expected} with vocab_axis={vocab_axis}, "
-            f"got shape {weight.shape}"
-        )
-    stored = weight.shape[axis]
-    if vocab_size is not None and not (
-        isinstance(vocab_size, numbers.Integral) and 0 < int(vocab_size) <= stored
-    ):
-        raise ValueError(
-            f"vocab_size must be a static integer from 1 to weight's {stored} classes, "
-            f"got {vocab_size!r}"
-        )
-    return axis, stored if vocab_size is None else int(vocab_size)
+    obstacle = next(filter(None, map(row_arguments.dtype_obstacle, dtypes)), None)
+    return row_arguments.choose(op, backend, logits, (-1,), obstacle, tiles)

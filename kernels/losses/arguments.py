@@ -1,19 +1,24 @@
-"""Checks the arguments that both losses take, and weighs a row's quantities into its loss."""
+"""Checks the arguments of the losses."""
 
 import dataclasses
 import math
+import numbers
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Literal, Self, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 
 from tilemax.kernels import callbacks
-from tilemax.kernels.losses.operation import Quantity
 from tilemax.kernels.rows import arguments
 
-_AUX = ("lse", "entropy", "argmax")
+Reduction = Literal["sum", "mean"]
+Extra = Literal["lse", "entropy", "argmax"]
+Scalar = float | jax.Array  # An array only if it is traced.
+Shape = tuple[int, ...]
+
 _RANGES: dict[str, tuple[str, Callable[[float], bool]]] = {
     "soft_cap": ("positive and finite", lambda x: 0 < x < np.inf),
     "temperature": ("positive and finite", lambda x: 0 < x < np.inf),
@@ -22,7 +27,7 @@ _RANGES: dict[str, tuple[str, Callable[[float], bool]]] = {
 }
 
 
-def floats(value: Any, argument: str) -> jax.Array:
+def floats(value: ArrayLike, argument: str) -> jax.Array:
     x = arguments.inexact(value, argument)
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise TypeError(f"{argument} must be real, got {x.dtype}")
@@ -31,115 +36,7 @@ def floats(value: Any, argument: str) -> jax.Array:
     return x
 
 
-@dataclasses.dataclass(frozen=True)
-class Targets:
-    labels: jax.Array  # int32, and -1 where out of range.
-    where: jax.Array | None
-
-    @classmethod
-    def checked(cls, labels: Any, where: Any, shape: tuple[int, ...], classes: int) -> "Targets":
-        if (
-            isinstance(labels, np.ndarray | np.generic)
-            and labels.dtype.kind in "iu"
-            and labels.itemsize == 8
-        ):
-            # Without x64, JAX would wrap them around.
-            labels = np.clip(labels.astype(np.int64), -1, classes)
-        labels = arguments.array(labels, "labels")
-        if not jnp.issubdtype(labels.dtype, jnp.integer):
-            raise TypeError(f"labels must be integer class indices, got {labels.dtype}")
-        if labels.shape != shape:
-            raise ValueError(
-                f"labels must have shape {shape}, one for each row, got shape {labels.shape}"
-            )
-        if where is not None:
-            if (given := arguments.array(where, "where").shape) != shape:
-                raise ValueError(f"where must have the shape of labels, {shape}, got shape {given}")
-            where = arguments.mask(where, shape)
-        labels = labels.astype(jnp.int32) if labels.dtype.itemsize < 4 else labels
-        return cls(
-            jnp.where((labels >= 0) & (labels < classes), labels.astype(jnp.int32), -1), where
-        )
-
-
-@dataclasses.dataclass(frozen=True)
-class Options:
-    """Each number is a Python float, or a scalar array if it is traced."""
-
-    soft_cap: Any
-    temperature: Any
-    label_smoothing: Any
-    z_loss: Any
-    aux: tuple[Quantity, ...]
-
-    @classmethod
-    def checked(cls, dtype: Any, aux: Any, **numbers: Any) -> "Options":
-        names: Any = [aux] if isinstance(aux, str) else aux
-        if not isinstance(names, Sequence) or any(name not in _AUX for name in names):
-            raise ValueError(f"aux must be a sequence of names from {_AUX}, got {aux!r}")
-        return cls(
-            **{name: _scalar(value, name, dtype) for name, value in numbers.items()},
-            aux=tuple(names),
-        )
-
-    @property
-    def quantities(self) -> tuple[Quantity, ...]:
-        needed: dict[Quantity, bool] = {
-            "nll": True,
-            "lse": _on(self.z_loss),
-            "uniform": _on(self.label_smoothing),
-        }
-        return tuple(sorted({*self.aux, *(name for name in needed if needed[name])}))
-
-    def prologue(
-        self, logits: jax.ShapeDtypeStruct, bias: jax.Array | None = None
-    ) -> tuple[callbacks.Program | None, list[jax.Array]]:
-        """Bias, cap and temperature."""
-        if bias is None and self.soft_cap is None and self.temperature is None:
-            return None, []
-
-        def transform(x: jax.Array, ix: Any, *bias: jax.Array) -> jax.Array:
-            x = x + bias[0].astype(x.dtype) if bias else x
-            if self.soft_cap is not None:
-                x = self.soft_cap * jnp.tanh(x * (1 / self.soft_cap))
-            # A class hidden by -inf must not make its gradient NaN.
-            if isinstance(self.temperature, jax.Array):
-                return jnp.where(
-                    x == -jnp.inf, x, jnp.where(x == -jnp.inf, 0, x) * (1 / self.temperature)
-                )
-            return x if self.temperature is None else x * (1 / self.temperature)
-
-        axes, arrays = range(logits.ndim), [] if bias is None else [bias]
-        return callbacks.split(
-            transform, [logits.dtype], logits.shape, arrays=arrays, sides=(axes[:-1], axes[-1:])
-        )
-
-    def finish(self, results: Sequence[jax.Array], targets: Targets) -> Any:
-        found = {name: x[..., 0] for name, x in zip(self.quantities, results, strict=True)}
-        if targets.where is not None:
-            found = {name: jnp.where(targets.where, x, 0) for name, x in found.items()}
-        loss = found["nll"]
-        if _on(self.label_smoothing):
-            share, uniform = self.label_smoothing, found["uniform"]
-            loss = (1 - share) * loss + share * jnp.where(
-                (share == 0) & jnp.isinf(uniform), 0, uniform
-            )
-        if _on(self.z_loss):
-            loss += self.z_loss * found["lse"] ** 2
-        invalid = (
-            targets.labels < 0 if targets.where is None else (targets.labels < 0) & targets.where
-        )
-        loss = jnp.where(invalid, jnp.nan, loss)
-        return (loss, {name: found[name] for name in self.aux}) if self.aux else loss
-
-
-def _on(weight: Any) -> bool:
-    return isinstance(weight, jax.Array) or bool(weight)
-
-
-def _scalar(value: Any, argument: str, dtype: Any) -> Any:
-    if value is None:
-        return None
+def scalar(value: ArrayLike, argument: str, dtype: DTypeLike) -> Scalar:
     if np.ndim(value) != 0:
         raise ValueError(f"{argument} must be a scalar, got shape {np.shape(value)}")
     if isinstance(value, jax.core.Tracer):
@@ -148,3 +45,160 @@ def _scalar(value: Any, argument: str, dtype: Any) -> Any:
     if isinstance(value, str | complex) or not allowed(float(value)):
         raise ValueError(f"{argument} must be {expected}, got {value!r}")
     return float(value)
+
+
+def extras(aux: str | Sequence[str]) -> tuple[str, ...]:
+    names, known = [aux] if isinstance(aux, str) else aux, get_args(Extra)
+    if not isinstance(names, Sequence) or any(name not in known for name in names):
+        raise ValueError(f"aux must be a sequence of names from {known}, got {aux!r}")
+    return tuple(names)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tokens:
+    """Which tokens count, and how their losses are reduced."""
+
+    shape: Shape
+    where: jax.Array | None
+    reduction: Reduction | None
+
+    @classmethod
+    def checked(
+        cls, shape: Shape, where: ArrayLike | None, reduction: Reduction | None, like: str
+    ) -> Self:
+        """`like` tells users what else has this shape."""
+        is_known = isinstance(reduction, str) and reduction in get_args(Reduction)
+        if reduction is not None and not is_known:
+            raise ValueError(f'reduction must be None, "sum" or "mean", got {reduction!r}')
+        if where is None:
+            return cls(shape, None, reduction)
+        if (given := arguments.array(where, "where").shape) != shape:
+            raise ValueError(f"where must have the shape of {like}, {shape}, got shape {given}")
+        return cls(shape, arguments.mask(where, shape), reduction)
+
+    @property
+    def counted(self) -> jax.Array:
+        return jnp.ones(self.shape, bool) if self.where is None else self.where
+
+    def only_counted(self, x: jax.Array) -> jax.Array:
+        """With 0 for the other tokens. `x` has one more axis."""
+        return x if self.where is None else jnp.where(self.where[..., None], x, 0)
+
+    def reduced(self, total: jax.Array) -> jax.Array:
+        count = math.prod(self.shape) if self.where is None else self.where.sum()
+        return (
+            total if self.reduction == "sum" else total / jnp.maximum(count, 1).astype(total.dtype)
+        )
+
+
+def targets(
+    labels: ArrayLike, weights: ArrayLike | None, logits: jax.ShapeDtypeStruct, classes: int
+) -> tuple[jax.Array, jax.Array]:
+    """A row's labels, in int32 and -1 where they are no class, and their weights."""
+    if isinstance(labels, np.ndarray | np.generic) and labels.dtype in (np.int64, np.uint64):
+        # Without x64, JAX would wrap them around.
+        labels = np.clip(labels.astype(np.int64), -1, classes)
+    labels, rows = arguments.array(labels, "labels"), logits.shape[:-1]
+    if not jnp.issubdtype(labels.dtype, jnp.integer):
+        raise TypeError(f"labels must be integer class indices, got {labels.dtype}")
+    got = f"got shape {labels.shape}"
+    if weights is None:
+        if labels.shape != rows:
+            raise ValueError(f"labels must have shape {rows}, one for each row, {got}")
+        labels, weights = labels[..., None], jnp.ones((*rows, 1), logits.dtype)
+    elif labels.ndim == 0 or labels.shape[:-1] != rows or labels.shape[-1] == 0:
+        expected = f"the rows' shape {rows} and one more axis, which is not empty"
+        raise ValueError(f"with label_weights, labels must have {expected}, {got}")
+    if (given := arguments.array(weights, "label_weights").shape) != labels.shape:
+        expected = f"the shape of labels, {labels.shape}"
+        raise ValueError(f"label_weights must have {expected}, got shape {given}")
+    labels = labels.astype(jnp.int32) if labels.dtype.itemsize < 4 else labels
+    labels = jnp.where((labels >= 0) & (labels < classes), labels.astype(jnp.int32), -1)
+    return labels, floats(weights, "label_weights").astype(logits.dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class Head:
+    """A model's last hidden states, and the weight that makes logits of them."""
+
+    hidden: jax.Array
+    weight: jax.Array
+    vocab_axis: int  # Counted from the end.
+
+    @classmethod
+    def checked(
+        cls, hidden: ArrayLike, weight: ArrayLike, vocab_axis: int, whose: str = ""
+    ) -> Self:
+        """`whose` starts the names of the two arguments."""
+        hidden, weight = floats(hidden, f"{whose}hidden"), floats(weight, f"{whose}weight")
+        if not isinstance(vocab_axis, numbers.Integral) or vocab_axis not in range(-2, 2):
+            raise ValueError(f"vocab_axis must be 0 or 1, got {vocab_axis!r}")
+        axis, features = int(vocab_axis) % 2 - 2, hidden.shape[-1]
+        if weight.ndim != 2 or weight.shape[-3 - axis] != features:
+            expected = f"({features}, classes)" if axis == -1 else f"(classes, {features})"
+            raise ValueError(
+                f"{whose}weight must have shape {expected} with vocab_axis={vocab_axis}, "
+                f"got shape {weight.shape}; {whose}hidden has shape {hidden.shape}"
+            )
+        return cls(hidden, weight, axis)
+
+    @property
+    def logits_shape(self) -> Shape:
+        return *self.hidden.shape[:-1], self.weight.shape[self.vocab_axis]
+
+    def classes(self, vocab_size: int | None) -> int:
+        """How many are not padding."""
+        stored = self.logits_shape[-1]
+        if vocab_size is None:
+            return stored
+        if not (isinstance(vocab_size, numbers.Integral) and 0 < int(vocab_size) <= stored):
+            expected = f"a static integer from 1 to weight's {stored} classes"
+            raise ValueError(f"vocab_size must be {expected}, got {vocab_size!r}")
+        return int(vocab_size)
+
+    def bias(self, bias: ArrayLike) -> jax.Array:
+        """In the rank of the logits."""
+        bias, shape = floats(bias, "bias"), self.logits_shape
+        if bias.shape != shape[-1:]:
+            expected = f"shape {shape[-1:]}, one for each class of weight"
+            raise ValueError(f"bias must have {expected}, got shape {bias.shape}")
+        return arguments.with_rank_of(shape, bias, "bias")
+
+    def check_teacher(self, teacher: "Head") -> None:
+        (*tokens, classes), (*their_tokens, their_classes) = self.logits_shape, teacher.logits_shape
+        if tokens != their_tokens:
+            raise ValueError(
+                "hidden and teacher_hidden must have the same tokens, "
+                f"got shapes {self.hidden.shape} and {teacher.hidden.shape}"
+            )
+        if classes != their_classes:
+            raise ValueError(
+                f"weight and teacher_weight must have the same classes, got {classes} in shape "
+                f"{self.weight.shape} and {their_classes} in shape {teacher.weight.shape}"
+            )
+
+
+def prologue(
+    logits: jax.ShapeDtypeStruct,
+    soft_cap: ArrayLike | None,
+    temperature: ArrayLike | None,
+    bias: jax.Array | None = None,
+) -> tuple[callbacks.Program | None, list[jax.Array]]:
+    """Bias, cap and temperature, as a program and its operands."""
+    if bias is None and soft_cap is None and temperature is None:
+        return None, []
+    cap = None if soft_cap is None else scalar(soft_cap, "soft_cap", logits.dtype)
+    divisor = None if temperature is None else scalar(temperature, "temperature", logits.dtype)
+
+    def transform(x: jax.Array, ix: object, *bias: jax.Array) -> jax.Array:
+        x = x + bias[0].astype(x.dtype) if bias else x
+        if cap is not None:
+            x = cap * jnp.tanh(x * (1 / cap))
+        # A class hidden by -inf must not make its gradient NaN.
+        if isinstance(divisor, jax.Array):
+            return jnp.where(x == -jnp.inf, x, jnp.where(x == -jnp.inf, 0, x) * (1 / divisor))
+        return x if divisor is None else x * (1 / divisor)
+
+    axes, arrays = range(logits.ndim), [] if bias is None else [bias]
+    sides = axes[:-1], axes[-1:]
+    return callbacks.split(transform, [logits.dtype], logits.shape, arrays=arrays, sides=sides)

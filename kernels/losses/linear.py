@@ -1,195 +1,226 @@
-"""Cross-entropy of `hidden @ weight`, a block of classes at a time.
+"""A loss of `hidden @ weight`, a block of classes at a time.
 
 The backward pass makes each block again.
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from tilemax.kernels.losses.operation import CrossEntropy, starting_at
+from tilemax.kernels.losses.operation import Dtypes, Pulled, RowLoss
+from tilemax.kernels.rows.operation import Cotangents
 from tilemax.kernels.tile.reducers import Reducer, wide_dtype
 from tilemax.kernels.tile.summaries import NO_POSITION, Statistics
 from tilemax.kernels.transforms.operation import Arrays, Operation, Signature
 from tilemax.kernels.transforms.sharding import Split
 
+HIDDEN, WEIGHT = 0, 1  # Their numbers among the inputs.
 # A block is this share of the classes, within these limits: wide enough for the matmuls to be bound
 # by arithmetic.
-_SHARE, _NARROWEST, _WIDEST = 32, 512, 4096
+_SHARE, _NARROWEST, _WIDEST = 16, 512, 8192
 # But with few tokens, a block has at least this many logits, or launching its kernels would take
 # longer than they do.
-_FEWEST_LOGITS = 2**22
+FEWEST_LOGITS = 2**22
 _FEATURES, _CLASSES = 50, 51  # Subscripts for einsum. The leading axes take theirs from 0 up.
 
 
 def block_size(tokens: int, classes: int) -> int:
-    for_few_tokens = 0 if jax.export.is_symbolic_dim(tokens) else _FEWEST_LOGITS // max(tokens, 1)
+    for_few_tokens = 0 if jax.export.is_symbolic_dim(tokens) else FEWEST_LOGITS // max(tokens, 1)
     size = max(min(classes // _SHARE, _WIDEST), _NARROWEST, for_few_tokens)
     return size // 128 * 128
 
 
-@dataclasses.dataclass(frozen=True)
-class LinearCrossEntropy(Operation):
-    """The inputs are `hidden`, `weight`, and those of `loss` after its logits.
+def logits_dtype(factors: Sequence[jax.Array]) -> np.dtype:
+    return max((wide_dtype(x.dtype) for x in factors), key=lambda dtype: dtype.itemsize)
 
-    Its mask hides the padding classes.
+
+@dataclasses.dataclass(frozen=True)
+class LinearLoss(Operation):
+    """The inputs are each model's hidden states and weight, and those of `loss` after its logits.
+
+    Its mask hides the padding classes. Only the first model gets gradients.
     """
 
-    loss: CrossEntropy
-    vocab_axis: int  # Of the weight, counted from the end.
+    loss: RowLoss
+    vocab_axis: int  # Of a weight, counted from the end.
     block: int
-    precision: Any
+    precision: lax.PrecisionLike
+
+    @property
+    def factors(self) -> int:
+        """How many of the inputs are hidden states and weights."""
+        return 2 * self.loss.models
 
     @property
     def signature(self) -> Signature:
+        """The features have no name, so a device gathers them if they are sharded."""
         signature, (*tokens, classes) = self.loss.signature, self.loss.full_axes
-        weight = ("features", classes) if self.vocab_axis == -1 else (classes, "features")
-        return dataclasses.replace(
-            signature,
-            inputs=((*tokens, "features"), weight, *signature.inputs[1:]),
-            deciding=frozenset({1}),
-            remedy="reshard hidden and weight so that every device has all the features",
-        )
+        model = (*tokens, None), (None, classes) if self.vocab_axis == -1 else (classes, None)
+        inputs = model * self.loss.models + signature.inputs[self.loss.models :]
+        deciding = frozenset(range(WEIGHT, self.factors))
+        return dataclasses.replace(signature, inputs=inputs, deciding=deciding)
 
     @property
-    def of_logits(self) -> CrossEntropy:
+    def of_logits(self) -> RowLoss:
         return dataclasses.replace(self.loss, choice=self.choice)
 
     def forward(self, inputs: Arrays, split: Split, *, extras: bool) -> Arrays:
-        loss, shape = self.of_logits, self._logits_shape(inputs)
-        rows, dtype = loss.rows(shape, split), wide_dtype(_product_dtype(inputs))
+        loss, shape = self.of_logits, self.logits_shape(inputs)
+        rows = loss.rows(shape, split)
 
-        def add_block(start: Any, size: int, so_far: Statistics) -> Statistics:
-            _, own = self._block(inputs, start, size, rows.offset(-1))
-            found = loss.statistics(own)
-            found = tuple(
+        def of_block(start: jax.Array, size: int) -> Statistics:
+            block = self.with_logits(self._block(inputs, start, size))
+            found = loss.statistics(loss.starting_at(rows.offset(-1) + start, block))
+            return tuple(
                 jnp.where(x == NO_POSITION, x, x + start) if x.dtype == jnp.int32 else x
                 for x in found
             )
-            return loss.summary.merge([so_far, found], Reducer())
 
+        def add_block(start: jax.Array, size: int, so_far: Statistics) -> Statistics:
+            return summary.merge([so_far, of_block(start, size)], Reducer())
+
+        like = jax.eval_shape(lambda: of_block(jnp.int32(0), 0))
+        summary = loss.summary(like)
         empty = tuple(
-            jnp.full((*shape[:-1], 1), x, dtype if isinstance(x, float) else None)
-            for x in loss.summary.empty
+            jnp.full(x.shape, y, x.dtype) for x, y in zip(like, summary.empty, strict=True)
         )
         statistics = self._over_blocks(shape[-1], add_block, empty)
-        return loss.results(rows.across_devices(loss.summary, statistics), extras=extras)
+        return loss.outputs(rows.across_devices(summary, statistics), extras=extras)
 
     def backward(
         self,
         inputs: Arrays,
         outputs: Arrays,
-        cotangents: Sequence[Any],
+        cotangents: Cotangents,
         wanted: tuple[int, ...],
         split: Split,
     ) -> Arrays:
-        loss, shape, hidden = self.of_logits, self._logits_shape(inputs), inputs[0]
-        rows, wide = loss.rows(shape, split), wide_dtype(_product_dtype(inputs))
-        coefficients = loss.coefficients(rows, outputs[len(cotangents) :], cotangents)
-        numbers = sorted({max(i - 1, 0) for i in wanted})  # Among the inputs of `loss`.
-        # Small probabilities would underflow in float16.
-        dtypes = dict.fromkeys(numbers, wide) | {
-            0: jnp.bfloat16 if _product_dtype(inputs) == jnp.bfloat16 else wide
-        }
+        loss, shape = self.of_logits, self.logits_shape(inputs)
+        rows, wide = loss.rows(shape, split), logits_dtype(inputs[: self.factors])
+        shares = loss.shares(inputs[loss.models :], cotangents)
+        kept, dtypes = outputs[len(cotangents) :], self.wanted_of_loss(inputs, wanted)
 
-        def add_block(start: Any, size: int, totals: dict[int, jax.Array]) -> dict[int, jax.Array]:
-            weight, own = self._block(inputs, start, size, rows.offset(-1))
-            pulled = loss.pull_back(
-                loss.rows(own[0].shape, {}), own, coefficients, loss.gradients, numbers, dtypes
-            )
-            parts = {i + 1: x for i, x in zip(numbers, pulled, strict=True) if i}
-            if 0 in wanted:
-                parts[0] = self._product("hidden", inputs, logits=pulled[0], weight=weight)
-            if 1 in wanted:
-                parts[1] = self._product("weight", inputs, hidden=hidden, logits=pulled[0])
+        def add_block(start: jax.Array, size: int, totals: Pulled) -> Pulled:
+            block = self._block(inputs, start, size)
+            own = loss.starting_at(rows.offset(-1) + start, self.with_logits(block))
+            parts = self.through_product(block, loss.pulled(own, shares, kept, dtypes), wanted)
             return {
-                i: self._added(total, parts[i], self._class_axis(inputs, i), start)
-                for i, total in totals.items()
+                i: _added(x, parts[i], self._class_axis(i, x), start) for i, x in totals.items()
             }
 
-        totals = {
-            i: jnp.zeros(inputs[i].shape, inputs[i].dtype if i == 1 else wide) for i in wanted
-        }
+        # A block has all the tokens, so its part of the weight's gradient is rounded only once.
+        types = dict.fromkeys(wanted, wide) | {WEIGHT: inputs[WEIGHT].dtype}
+        totals = {i: jnp.zeros(inputs[i].shape, types[i]) for i in wanted}
         totals = self._over_blocks(shape[-1], add_block, totals)
-        if 0 in wanted and rows.split:
-            totals[0] = lax.psum(totals[0], rows.split[-1])
+        if HIDDEN in wanted and rows.split:
+            totals[HIDDEN] = lax.psum(totals[HIDDEN], rows.split[-1])
         return tuple(totals[i].astype(inputs[i].dtype) for i in wanted)
 
     def plain(self, inputs: Arrays) -> Arrays:
-        return self.loss.plain(self._block(inputs, 0, self._logits_shape(inputs)[-1], 0)[1])
+        return self.loss.plain(self.with_logits(self.without_padding(inputs)))
 
-    def _logits_shape(self, inputs: Arrays) -> tuple[int, ...]:
-        return *inputs[0].shape[:-1], inputs[1].shape[self.vocab_axis]
+    def logits_shape(self, inputs: Arrays) -> tuple[int, ...]:
+        return *inputs[HIDDEN].shape[:-1], inputs[WEIGHT].shape[self.vocab_axis]
 
-    def _over_blocks(self, classes: int, step: Callable[[Any, int, Any], Any], state: Any) -> Any:
+    def without_padding(self, inputs: Arrays) -> Arrays:
+        """With 0 for the padding classes' weight, as a gradient of 0 would not stop a NaN there."""
+        if not self.loss.masked:
+            return inputs
+        hidden, weight, *others = inputs
+        real = inputs[self.loss.models + self.loss.own_inputs]
+        real = real.reshape(*real.shape[: weight.ndim - 2], 1, real.shape[-1])
+        return hidden, jnp.where(jnp.swapaxes(real, -1, self.vocab_axis), weight, 0), *others
+
+    def with_logits(self, inputs: Arrays) -> Arrays:
+        """The inputs of `loss`."""
+        factors, wide = inputs[: self.factors], logits_dtype(inputs[: self.factors])
+        logits = (
+            self._product(weight, "logits", wide, hidden=hidden, weight=weight)
+            for hidden, weight in zip(factors[::2], factors[1::2], strict=True)
+        )
+        return *logits, *inputs[self.factors :]
+
+    def wanted_of_loss(self, inputs: Arrays, wanted: Collection[int]) -> Dtypes:
+        """The cotangents of `loss` from which those of the `wanted` inputs follow."""
+        wide = logits_dtype(inputs[: self.factors])
+        dtypes = {i - self.loss.models: wide for i in wanted if i >= self.factors}
+        if HIDDEN not in wanted and WEIGHT not in wanted:
+            return dtypes
+        # Small probabilities would underflow in float16.
+        is_narrow = inputs[HIDDEN].dtype == inputs[WEIGHT].dtype == jnp.bfloat16
+        return {0: inputs[HIDDEN].dtype if is_narrow else wide, **dtypes}
+
+    def through_product(self, inputs: Arrays, pulled: Pulled, wanted: Collection[int]) -> Pulled:
+        """The cotangents of the `wanted` inputs, from those of `loss`."""
+        (hidden, weight), wide = inputs[:2], logits_dtype(inputs[: self.factors])
+        found = {i + self.loss.models: x for i, x in pulled.items() if i}
+        if HIDDEN in wanted:
+            found[HIDDEN] = self._product(weight, "hidden", wide, logits=pulled[0], weight=weight)
+        if WEIGHT in wanted:
+            found[WEIGHT] = self._product(weight, "weight", wide, hidden=hidden, logits=pulled[0])
+        return found
+
+    def _over_blocks[State](
+        self, classes: int, step: Callable[[jax.Array, int, State], State], state: State
+    ) -> State:
         whole, rest = divmod(classes, self.block)
-        if whole:
-            starts = jnp.arange(whole, dtype=jnp.int32) * self.block
-            state, _ = lax.scan(
-                lambda state, start: (step(start, self.block, state), None), state, starts
-            )
+
+        def advance(number: jax.Array, state: State) -> State:
+            return step(jnp.int32(number) * self.block, self.block, state)
+
+        state = lax.fori_loop(0, whole, advance, state) if whole else state
         return step(jnp.int32(whole * self.block), rest, state) if rest else state
 
-    def _class_axis(self, inputs: Arrays, number: int) -> int | None:
-        if number == 1:
-            return self.vocab_axis
-        return -1 if number and inputs[number].shape[-1] != 1 else None
+    def _class_axis(self, number: int, x: jax.Array) -> int | None:
+        """Of an input, if it varies over the classes."""
+        axes, classes = self.signature.inputs[number], self.loss.full_axes[-1]
+        if classes not in axes:
+            return None
+        axis = axes.index(classes) - len(axes)
+        return axis if number < self.factors or x.shape[axis] != 1 else None
 
-    def _block(
-        self, inputs: Arrays, start: Any, size: int, offset: Any
-    ) -> tuple[jax.Array, Arrays]:
-        """The weight for `size` classes from `start` in this shard, and `loss`'s inputs there."""
-        hidden, weight, *others = (
-            x
-            if (axis := self._class_axis(inputs, i)) is None
-            else lax.dynamic_slice_in_dim(x, start, size, axis)
-            for i, x in enumerate(inputs)
-        )
-        if self.loss.masked:  # Padding may hold NaN, which a gradient of 0 would not stop.
-            real = others[1].reshape(*others[1].shape[: weight.ndim - 2], 1, -1)
-            weight = jnp.where(jnp.swapaxes(real, -1, self.vocab_axis), weight, 0)
-        logits = self._product("logits", inputs, hidden=hidden, weight=weight)
-        return weight, starting_at(offset + start, [logits, *others])
+    def _block(self, inputs: Arrays, start: jax.Array, size: int) -> Arrays:
+        """The inputs for `size` classes from `start` in this shard."""
 
-    def _product(self, result: str, inputs: Arrays, **factors: jax.Array) -> jax.Array:
+        def part(number: int, x: jax.Array) -> jax.Array:
+            axis = self._class_axis(number, x)
+            if axis is None:
+                return x
+            return lax.dynamic_slice_in_dim(x, start, size, axis, allow_negative_indices=False)
+
+        return self.without_padding(tuple(part(i, x) for i, x in enumerate(inputs)))
+
+    def _product(
+        self, like: jax.Array, result: str, dtype: np.dtype, **factors: jax.Array
+    ) -> jax.Array:
         """One of hidden, weight and logits from the other two.
 
-        A weight is shared along its batch axes of size 1.
+        The weight is `like` this one, and is shared along its batch axes of size 1.
         """
-        leading, batch = range(inputs[0].ndim - 1), inputs[1].shape[:-2]
-        shared = [axis for axis, size in enumerate(batch) if size == 1]
+        leading = range(max(x.ndim for name, x in factors.items() if name != "weight") - 1)
+        batch = range(like.ndim - 2)
+        shared = [axis for axis in batch if like.shape[axis] == 1]
         matrix = [_FEATURES, _CLASSES] if self.vocab_axis == -1 else [_CLASSES, _FEATURES]
         subscripts = {
             "hidden": [*leading, _FEATURES],
             "logits": [*leading, _CLASSES],
-            "weight": [*(axis for axis in range(len(batch)) if axis not in shared), *matrix],
+            "weight": [*(axis for axis in batch if axis not in shared), *matrix],
         }
-        squeezed = {
-            name: jnp.squeeze(x, shared) if name == "weight" else x for name, x in factors.items()
-        }
-        operands: list[Any] = [
-            item for name, x in squeezed.items() for item in (x, subscripts[name])
-        ]
-        wide = wide_dtype(_product_dtype(inputs))
-        product = jnp.einsum(
-            *operands, subscripts[result], precision=self.precision, preferred_element_type=wide
+        (a, a_axes), (b, b_axes) = (
+            (jnp.squeeze(x, shared) if name == "weight" else x, subscripts[name])
+            for name, x in factors.items()
         )
+        operands = a, a_axes, b, b_axes, subscripts[result]
+        product = jnp.einsum(*operands, precision=self.precision, preferred_element_type=dtype)
         return jnp.expand_dims(product, shared) if result == "weight" else product
 
-    @staticmethod
-    def _added(total: jax.Array, part: jax.Array, class_axis: int | None, start: Any) -> jax.Array:
-        part = part.astype(total.dtype)
-        return (
-            total + part
-            if class_axis is None
-            else lax.dynamic_update_slice_in_dim(total, part, start, class_axis)
-        )
 
-
-def _product_dtype(inputs: Arrays) -> Any:
-    """A narrower weight is promoted a block at a time."""
-    return jnp.promote_types(inputs[0].dtype, inputs[1].dtype)
+def _added(total: jax.Array, part: jax.Array, axis: int | None, start: jax.Array) -> jax.Array:
+    part = part.astype(total.dtype)
+    if axis is None:
+        return total + part
+    return lax.dynamic_update_slice_in_dim(total, part, start, axis, allow_negative_indices=False)

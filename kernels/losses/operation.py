@@ -1,175 +1,169 @@
-"""The quantities of a row of logits that the losses weigh and sum, and their one-pass gradients."""
+"""What the losses share: quantities of a row of logits, whose gradients take one pass over it."""
 
+import abc
 import dataclasses
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
 
 import jax
-import jax.numpy as jnp
+from jax.typing import DTypeLike
 
-from tilemax.kernels.dispatch.backends import Choice
-from tilemax.kernels.mosaic import registers
-from tilemax.kernels.rows.elements import Elements, WholeArrays
-from tilemax.kernels.rows.extrema import first_position
-from tilemax.kernels.rows.operation import Reduction
-from tilemax.kernels.rows.skeleton import Rows
-from tilemax.kernels.rows.softmax import normalizer
-from tilemax.kernels.tile.reducers import wide_dtype
-from tilemax.kernels.tile.summaries import (
-    NO_POSITION,
-    Exponentials,
-    Extremum,
-    Fold,
-    Statistics,
-    Summary,
-    Together,
-    finite,
-)
+from tilemax.kernels.rows.elements import Elements
+from tilemax.kernels.rows.operation import Cotangents, Gradients, RowOperation
+from tilemax.kernels.tile.summaries import Fold, Statistics, Summary, Together
 from tilemax.kernels.transforms.operation import Arrays, Signature
 from tilemax.kernels.transforms.sharding import Split
 
-# "nll" is the loss for the label, and "uniform" the mean of that loss over all classes.
-Quantity = Literal["nll", "lse", "uniform", "entropy", "argmax"]
+# The results' cotangents, by name and in the form in which the gradient needs them.
+Shares = Mapping[str, jax.Array]
+Pulled = dict[int, jax.Array]  # Inputs' cotangents, by their numbers.
+Dtypes = Mapping[int, DTypeLike]
 
 
 @dataclasses.dataclass(frozen=True)
-class CrossEntropy(Reduction):
-    """The inputs start with the logits and the labels.
+class RowLoss(RowOperation):
+    """The inputs start with the logits of each of `models`. Their last axis runs over the classes.
 
-    There is a result for each of `quantities`.
+    A row's statistics are those that a kernel streams, and then those that are looked up.
     """
 
-    name = "cross_entropy"
+    models: ClassVar[int] = 1
     classes: int  # Over all shards, without padding.
-    quantities: tuple[Quantity, ...]
 
     @property
     def own_inputs(self) -> int:
         return 2
 
     @property
-    def indexed_axes(self) -> frozenset[int]:
-        return frozenset({-1})
+    def registers_in_one_pass(self) -> int:
+        """To an element: its logit, and what is made of it."""
+        return 2
 
     @property
-    def exponentials(self) -> Exponentials:
-        return Exponentials(moment="entropy" in self.quantities)
+    @abc.abstractmethod
+    def result_names(self) -> tuple[str, ...]: ...
+
+    @property
+    @abc.abstractmethod
+    def streamed(self) -> Summary: ...
+
+    @property
+    @abc.abstractmethod
+    def kept(self) -> int:
+        """How many of the first statistics the gradient needs."""
+
+    @abc.abstractmethod
+    def terms(self, elements: Elements) -> Sequence[jax.Array | float]: ...
+
+    @abc.abstractmethod
+    def results(self, statistics: Statistics) -> Arrays: ...
+
+    @abc.abstractmethod
+    def gradients(self, elements: Elements, shares: Shares, kept: Statistics) -> Pulled:
+        """For each model's logits, as they are after the prologue."""
+
+    def looked_up(self, inputs: Arrays) -> Statistics:
+        """What single classes give. Each is a sum, to which the other parts of a row add 0."""
+        return ()
+
+    def starting_at(self, first_class: jax.Array | int, inputs: Arrays) -> Arrays:
+        """The inputs of a part of each row, with its classes counted from the part's start."""
+        return inputs
+
+    def for_kernel(self, inputs: Arrays) -> Arrays:
+        """The inputs, as operands that broadcast to the logits."""
+        return inputs
+
+    def shares(self, inputs: Arrays, cotangents: Cotangents) -> Shares:
+        pairs = zip(self.result_names, cotangents, strict=True)
+        return {name: x for name, x in pairs if x is not None}
+
+    def completed(self, found: Pulled, inputs: Arrays, shares: Shares, kept: Statistics) -> Pulled:
+        """What the kernels found, with any part of the gradients that they leave out."""
+        return found
 
     @property
     def signature(self) -> Signature:
-        return self.signature_with(
-            [self.row_axes] * len(self.quantities), extras=len(self.exponentials.empty)
-        )
+        return self.signature_with([self.row_axes] * len(self.result_names), extras=self.kept)
 
-    @property
-    def streamed(self) -> tuple[Summary, ...]:
-        """The exponentials, and if they are wanted the mean logit and the greatest."""
-        optional: dict[Quantity, Summary] = {"uniform": Fold("sum"), "argmax": Extremum("max")}
-        return self.exponentials, *(
-            summary for name, summary in optional.items() if name in self.quantities
-        )
-
-    @property
-    def summary(self) -> Summary:
-        """The label's logit comes last, as a sum to which all the other parts of a row add 0."""
-        return Together((*self.streamed, Fold("sum")))
-
-    def terms(self, elements: Elements) -> list[jax.Array | float]:
-        visible, x = self.visible(elements), self.read(elements)
-        logit = visible.masked(x, -jnp.inf)
-        terms: list[jax.Array | float] = [logit, *(1.0, 0.0)[: 1 + self.exponentials.moment]]
-        if "uniform" in self.quantities:
-            terms.append(visible.masked(x, 0) * (1 / max(self.classes, 1)))
-        if "argmax" in self.quantities:
-            terms += [logit, visible.masked(elements.position(), NO_POSITION)]
-        return terms
-
-    def label_logit(self, inputs: Arrays) -> jax.Array:
-        """Looking it up costs less than comparing every class with the label.
-
-        It is 0 if the label is elsewhere.
-        """
-        labels, classes = inputs[1], inputs[0].shape[-1]
-        if classes == 0:
-            return jnp.zeros(labels.shape, wide_dtype(inputs[0].dtype))
-        picked = [
-            x if x.shape[-1] == 1 else jnp.take_along_axis(x, labels, -1, mode="clip")
-            for x in inputs
-        ]
-        return jnp.where(
-            (labels >= 0) & (labels < classes), self.read(WholeArrays(picked, labels.shape)), 0
-        )
+    def summary(self, statistics: Statistics) -> Summary:
+        """What merges statistics such as these."""
+        sums = len(statistics) - len(self.streamed.empty)
+        return Together((self.streamed, *[Fold("sum")] * sums))
 
     def statistics(self, inputs: Arrays) -> Statistics:
-        """Those of `summary`, for some classes. The labels count from the first of them."""
-        streamed = self.rows(inputs[0].shape, {}).reduce(
-            inputs, Together(self.streamed), self.terms
-        )
-        return *streamed, jnp.broadcast_to(self.label_logit(inputs), streamed[0].shape)
+        """Of the classes at hand alone."""
+        rows = self.rows(inputs[0].shape, {})
+        streamed = rows.reduce(self.for_kernel(inputs), self.streamed, self.terms)
+        return *streamed, *self.looked_up(inputs)
 
-    def results(self, statistics: Statistics, *, extras: bool) -> Arrays:
-        count = len(self.exponentials.empty)
-        (maximum, total, *moment), (*others, picked) = statistics[:count], statistics[count:]
-        # The logarithm is added last, as it would vanish beside a huge maximum.
-        shift, log_total = finite(maximum), jnp.log(total)
-        found = {
-            "nll": lambda: shift - picked + log_total,
-            "lse": lambda: shift + log_total,
-            "uniform": lambda: shift - others[0] + log_total,
-            "entropy": lambda: log_total - moment[0] / total,
-            "argmax": lambda: first_position(others[-1]),
-        }
-        return *(found[name]() for name in self.quantities), *(statistics[:count] if extras else ())
+    def outputs(self, statistics: Statistics, *, extras: bool) -> Arrays:
+        return *self.results(statistics), *statistics[: self.kept * extras]
 
     def forward(self, inputs: Arrays, split: Split, *, extras: bool) -> Arrays:
         rows = self.rows(inputs[0].shape, split)
-        statistics = self.statistics(starting_at(rows.offset(-1), inputs))
-        return self.results(rows.across_devices(self.summary, statistics), extras=extras)
-
-    def coefficients(
-        self, rows: Rows, extras: Arrays, cotangents: Sequence[Any]
-    ) -> Sequence[jax.Array]:
-        """It is `exp(gap) * (scale - slope * gap) - at_label - everywhere`, `gap = x - maximum`."""
-        maximum, total, *moment = extras
-        given = {
-            name: x for name, x in zip(self.quantities, cotangents, strict=True) if x is not None
-        }
-        nll, lse, uniform, entropy = (
-            given.get(x, jnp.zeros_like(total)) for x in ("nll", "lse", "uniform", "entropy")
-        )
-        inverse = normalizer(maximum, total)
-        scale = (nll + lse + uniform + (entropy * moment[0] * inverse if moment else 0)) * inverse
-        everywhere = [uniform / max(self.classes, 1)] if "uniform" in self.quantities else []
-        return finite(maximum), scale, nll, *everywhere, *([entropy * inverse] if moment else [])
-
-    def gradients(self, elements: Elements, *coefficients: Any) -> dict[int, jax.Array]:
-        maximum, scale, at_label, *others = coefficients
-        gap = self.read(elements) - maximum
-        weight = registers.exp(gap)
-        if "entropy" in self.quantities:
-            scale = scale - others[-1] * jnp.where(weight == 0, 0.0, gap)
-        gradient = weight * scale - others[0] if "uniform" in self.quantities else weight * scale
-        return {0: jnp.where(elements.is_at(-1, elements.values[1]), gradient - at_label, gradient)}
+        own = self.statistics(self.starting_at(rows.offset(-1), inputs))
+        return self.outputs(rows.across_devices(self.summary(own), own), extras=extras)
 
     def backward(
         self,
         inputs: Arrays,
         outputs: Arrays,
-        cotangents: Sequence[Any],
+        cotangents: Cotangents,
         wanted: tuple[int, ...],
         split: Split,
     ) -> Arrays:
-        offset = self.rows(inputs[0].shape, split).offset(-1)
-        return super().backward(starting_at(offset, inputs), outputs, cotangents, wanted, split)
+        own = self.starting_at(self.rows(inputs[0].shape, split).offset(-1), inputs)
+        shares, kept = self.shares(inputs, cotangents), outputs[len(cotangents) :]
+        found = self.pulled(own, shares, kept, {i: inputs[i].dtype for i in wanted})
+        return tuple(found[i] for i in wanted)
 
-    def plain(self, inputs: Arrays) -> Arrays:
-        x, where = self.read_plainly(inputs, -jnp.inf)
-        bare = dataclasses.replace(self, choice=Choice("xla"), prologue=None)
-        return self.results(
-            bare.statistics((x, inputs[1], *([] if where is None else [where]))), extras=False
+    def pulled(self, inputs: Arrays, shares: Shares, kept: Statistics, wanted: Dtypes) -> Pulled:
+        """The cotangents of the `wanted` inputs in their types, from the classes at hand."""
+        per_row, gradients = self._for_kernel_gradients(shares)
+        rows, operands = self.rows(inputs[0].shape, {}), self.for_kernel(inputs)
+        found = self.pull_back(rows, operands, [*per_row, *kept], gradients, [*wanted], wanted)
+        return self.completed(dict(zip(wanted, found, strict=True)), inputs, shares, kept)
+
+    def in_one_pass(
+        self, inputs: Arrays, shares: Shares, wanted: Dtypes, split: Split
+    ) -> tuple[Statistics, Pulled]:
+        """The streamed statistics of whole rows, and `pulled`, from shares that are known already.
+
+        The logits are read once, if a row fits in registers.
+        """
+        rows = self.rows(inputs[0].shape, split)
+        per_row, gradients = self._for_kernel_gradients(shares)
+        operands, to_logits = self.for_kernel(inputs), self.through_prologue(gradients, [0])
+        if 0 not in wanted:
+            statistics = rows.reduce(operands, self.streamed, self.terms)
+            return statistics, self.pulled(inputs, shares, statistics[: self.kept], wanted)
+
+        def finish(elements: Elements, *kept: jax.Array) -> Sequence[jax.Array]:
+            return to_logits(elements, *elements.values[len(inputs) :][: len(per_row)], *kept)
+
+        rows = dataclasses.replace(
+            rows, name=f"{self.name}_one_pass", least_held=self.registers_in_one_pass
         )
+        (gradient,), statistics = rows.normalize(
+            (*operands, *per_row),
+            self.streamed,
+            self.terms,
+            lambda row, part: row[: self.kept],
+            finish,
+            [wanted[0]],
+            keep_statistics=True,
+        )
+        kept, others = statistics[: self.kept], {i: x for i, x in wanted.items() if i}
+        found = self.completed({0: gradient}, inputs, shares, kept)
+        return statistics, found | self.pulled(inputs, shares, kept, others)
 
+    def _for_kernel_gradients(self, shares: Shares) -> tuple[list[jax.Array], Gradients]:
+        """The shares that are one to a row, and `gradients` as a function of those and `kept`."""
+        per_row = {name: x for name, x in shares.items() if x.shape[-1] == 1}
 
-def starting_at(first_class: Any, inputs: Sequence[jax.Array]) -> Arrays:
-    """The inputs, with labels that count from `first_class`."""
-    return inputs[0], inputs[1] - first_class, *inputs[2:]
+        def gradients(elements: Elements, *values: jax.Array) -> Pulled:
+            named = dict(zip(per_row, values, strict=False))
+            return self.gradients(elements, named, values[len(per_row) :])
+
+        return [*per_row.values()], gradients

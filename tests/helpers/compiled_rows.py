@@ -16,6 +16,14 @@ from tilemax.kernels.rows.plan import policy, tuning
 CALLS: dict[str, Callable] = {
     "masked_softmax": lambda x: tilemax.softmax(x, where=jnp.arange(x.shape[1]) % 3 > 0),
     "cross_entropy": lambda x: tilemax.cross_entropy(x, jnp.arange(len(x))),
+    # For these `x` is a weight. With so few tokens, one block has all its classes.
+    "cross_entropy_one_pass": lambda x: tilemax.linear_cross_entropy(
+        x[:, :8].T, x, jnp.arange(8), reduction="sum"
+    ),
+    "kl_divergence": lambda x: tilemax.linear_kl_divergence(x[:, :8].T, x, x[:, 8:16].T, x),
+    "kl_divergence_one_pass": lambda x: tilemax.linear_kl_divergence(
+        x[:, :8].T, x, x[:, 8:16].T, x, reduction="sum"
+    ),
     "gelu": lambda x: tilemax.for_each(lambda x, ix: jax.nn.gelu(x, approximate=False), x),
 }
 

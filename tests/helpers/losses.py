@@ -13,3 +13,11 @@ EVERY_OPTION = dict(
 
 def labels_for(shape):
     return np.random.default_rng(1).integers(shape[-1], size=shape[:-1])
+
+
+def weighted_labels(shape, count):
+    """`count` labels for each row, of which the first two are the same, and their weights."""
+    random = np.random.default_rng(2)
+    labels = random.integers(shape[-1], size=(*shape[:-1], count))
+    labels[..., 0] = labels[..., 1 % count]
+    return labels, random.dirichlet(np.ones(count), shape[:-1]).astype(np.float32)

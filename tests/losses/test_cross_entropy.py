@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tilemax
-from tests.helpers.losses import EVERY_OPTION, labels_for
+from tests.helpers.losses import EVERY_OPTION, labels_for, weighted_labels
 from tests.helpers.rows import agree, assert_close, coins, normal, with_gradients
 from tilemax import reference
 
@@ -69,6 +71,62 @@ def test_random_shapes_and_options(shape, dtype, names, backend):
         backend,
         normal(shape, dtype),
     )
+
+
+@pytest.mark.parametrize("reduction", ["sum", "mean"])
+def test_weighted_labels_are_optax_with_dense_labels(reduction):
+    (labels, weights), where = weighted_labels((6, 11), 3), coins(6)
+
+    def ours(library, x, weights):
+        options = dict(label_weights=weights, where=where, label_smoothing=0.1)
+        return library.cross_entropy(x, labels, reduction=reduction, **options)
+
+    def theirs(x, weights):
+        dense = (weights[..., None] * jax.nn.one_hot(labels, 11)).sum(1)
+        losses = optax.softmax_cross_entropy(x, optax.smooth_labels(dense, 0.1))
+        return getattr(losses, reduction)(where=where)
+
+    functions = [*(functools.partial(ours, x) for x in (tilemax, reference)), theirs]
+    run = jax.jit(lambda *args: [with_gradients(f)(*args) for f in functions])
+    *found, expected = run(normal((6, 11)), weights)
+    assert_close(found, [expected] * 2)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "count", "options"),
+    [((2, 3, 203), jnp.float32, 5, EVERY_OPTION), ((300,), jnp.float16, 1, {})],
+)
+def test_weighted_labels(shape, dtype, count, options, backend):
+    labels, weights = weighted_labels(shape, count)
+
+    def call(library, x, weights, temperature):
+        traced = dict(label_weights=weights, temperature=temperature)
+        return library.cross_entropy(x, labels, **options | traced)
+
+    agree(call, backend, normal(shape, dtype, scale=2), weights, np.float32(0.7))
+
+
+def test_a_student_near_its_top_k_keeps_the_digits_of_its_gradient(backend):
+    """Each is the difference of two numbers that bfloat16 cannot tell apart."""
+    logits, labels = normal((4, 8), jnp.bfloat16), np.tile(np.arange(8), (4, 1))
+    weights = jax.nn.softmax(logits.astype(np.float32)) * (1 + normal((4, 8), seed=1) / 512)
+    agree(lambda ops, x: ops.cross_entropy(x, labels, label_weights=weights), backend, logits)
+
+
+def test_a_label_of_weight_0_may_hold_anything(backend):
+    logits = np.tile(np.float32([0, 0, -np.inf]), (4, 1))
+    labels = np.array([[1, -100], [2, 1], [7, 1], [1, 7]])
+    weights = np.float32([[2, 0], [0, 2], [0, 2], [2, 1]])
+    loss, pull = jax.vjp(
+        lambda *args: tilemax.cross_entropy(
+            args[0], labels, label_weights=args[1], backend=backend
+        ),
+        *(logits, weights),
+    )
+    to_logits, to_weights = pull(jnp.ones(4))
+    np.testing.assert_allclose(loss, [*[np.log(4)] * 3, np.nan], rtol=1e-6)
+    np.testing.assert_allclose(to_logits, [*[[1, -1, 0]] * 3, [0, 0, 0]], rtol=1e-6)
+    np.testing.assert_allclose(to_weights[:3], np.log(2) * (weights[:3] > 0), rtol=1e-6)
 
 
 def test_traced_options_are_differentiable(backend):
@@ -163,6 +221,13 @@ def test_no_rows(backend):
         (dict(soft_cap=0), ValueError, "soft_cap must be positive"),
         (dict(temperature=np.ones(2)), ValueError, "temperature must be a scalar"),
         (dict(label_smoothing=1.5), ValueError, "label_smoothing must be between 0 and 1"),
+        (dict(reduction="none"), ValueError, "reduction must be None, .* got 'none'"),
+        (dict(label_weights=np.ones(2)), ValueError, r"labels must have.*\(2,\) and one more axis"),
+        (
+            dict(labels=np.zeros((2, 4), int), label_weights=np.ones((2, 3))),
+            ValueError,
+            r"label_weights must have the shape of labels, \(2, 4\), got shape \(2, 3\)",
+        ),
         (dict(aux=["accuracy"]), ValueError, "aux must be.*accuracy"),
     ],
 )

@@ -4,16 +4,9 @@ import numpy as np
 import pytest
 
 import tilemax
-from bench import sass
-from tests.helpers.losses import EVERY_OPTION, labels_for
+from tests.helpers.losses import EVERY_OPTION, labels_for, weighted_labels
 from tests.helpers.rows import agree, assert_close, coins, normal
 from tilemax import reference
-from tilemax.kernels.losses import linear
-
-
-@pytest.fixture
-def small_blocks(monkeypatch):
-    monkeypatch.setattr(linear, "block_size", lambda tokens, classes: 128)
 
 
 def test_the_reference_is_a_matmul_and_a_loss():
@@ -40,7 +33,7 @@ def test_the_reference_is_a_matmul_and_a_loss():
         ((6,), 301, jnp.float32, 0, EVERY_OPTION),
     ],
 )
-def test_values_and_gradients(tokens, classes, dtype, vocab_axis, options, backend, small_blocks):
+def test_values_and_gradients(tokens, classes, dtype, vocab_axis, options, backend, small_pieces):
     weight = np.moveaxis(normal((16, classes), dtype, seed=1, scale=0.5), 1, vocab_axis)
     labels = labels_for((*tokens, classes))
 
@@ -57,7 +50,18 @@ def test_values_and_gradients(tokens, classes, dtype, vocab_axis, options, backe
     )
 
 
-def test_garbage_in_padding_classes_and_ignored_rows(backend, small_blocks):
+def test_weighted_labels(backend, small_pieces):
+    labels, weights = weighted_labels((6, 300), 4)
+
+    def call(library, hidden, weight, bias, weights, temperature):
+        options = dict(bias=bias, label_weights=weights, temperature=temperature)
+        return library.linear_cross_entropy(hidden, weight, labels, **options)
+
+    arrays = normal((6, 16)), normal((16, 300), seed=1), normal(300), weights, np.float32(2)
+    agree(call, backend, *arrays)
+
+
+def test_garbage_in_padding_classes_and_ignored_rows(backend, small_pieces):
     where, real = coins(8), np.arange(400) < 130
     labels = np.where(where, labels_for((8, 130)), -100)
 
@@ -102,31 +106,6 @@ def test_small_float16_gradients_survive(backend):
     )
 
 
-def training_step(backend):
-    """At the size of a large vocabulary, where float32 logits would take 8 GiB."""
-    shapes = [((16384, 2048), jnp.bfloat16), ((2048, 131072), jnp.bfloat16), ((16384,), jnp.int32)]
-    step = jax.value_and_grad(
-        lambda *args: tilemax.linear_cross_entropy(*args, backend=backend).mean(), (0, 1)
-    )
-    return step, *(jax.ShapeDtypeStruct(*x) for x in shapes)
-
-
-@pytest.mark.slow
-@pytest.mark.compiles
-def test_temporaries_on_a_gpu_are_under_a_sixth_of_the_logits():
-    program = sass.compile_for("sm_90", *training_step("pallas"))
-    assert program.whole.temporary_bytes < 16384 * 131072 * 4 / 6
-    assert len(program.kernels) == 2 and not any(kernel.spill_bytes for kernel in program.kernels)
-
-
-def test_temporaries_on_xla_are_under_a_sixth_of_the_logits():
-    step, *args = training_step("xla")
-    assert (
-        jax.jit(step).lower(*args).compile().memory_analysis().temp_size_in_bytes
-        < 16384 * 131072 * 4 / 6
-    )
-
-
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -147,7 +126,7 @@ def test_bad_arguments_are_named(changes, message):
         )
 
 
-def test_hidden_and_weight_may_differ_in_dtype(backend, small_blocks):
+def test_hidden_and_weight_may_differ_in_dtype(backend, small_pieces):
     def call(library, hidden, weight):
         return library.linear_cross_entropy(hidden, weight, labels_for((4, 256)))
 

@@ -34,7 +34,12 @@ STREAMING = [
     Case("prod", (4096, 4096), "float32"),
     Case("argmax", (4096, 50257), backward=False),
 ]
-OTHERS = [Case("masked_softmax", (512, 250001)), Case("softmax", (256, 65536), axis=0)]
+OTHERS = [
+    Case("masked_softmax", (512, 250001)),
+    Case("softmax", (256, 65536), axis=0),
+    Case("cross_entropy_one_pass", (64, 262144)),
+    Case("kl_divergence_one_pass", (64, 131072)),
+]
 ELSEWHERE = [
     Case("softmax", (4096, 4092)),
     Case("softmax", (4096, 16384), "float32"),

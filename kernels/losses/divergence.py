@@ -1,0 +1,163 @@
+"""The Kullback-Leibler divergence between two rows of logits, with no large terms that cancel.
+
+With `r = log(q / p)`, `KL(p || q)` is the sum of `p * (exp(r) - 1 - r)`. None of those terms is
+negative, and each is of the order of `r**2`, as the divergence is. The usual `-p * r` are of the
+order of `r`, and the difference of the two log-sum-exps has an error of the order of the logits.
+"""
+
+import copy
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+
+from tilemax.kernels.losses.operation import Pulled, RowLoss, Shares
+from tilemax.kernels.mosaic import registers
+from tilemax.kernels.rows.elements import Elements
+from tilemax.kernels.rows.operation import Gradients
+from tilemax.kernels.tile.reducers import Reducer
+from tilemax.kernels.tile.summaries import Empty, Exponentials, Part, Statistics, Summary, finite
+from tilemax.kernels.transforms.operation import Arrays
+
+# Below this size of `r` a series takes over, with so many terms for floats of each width.
+_CLOSE, _TERMS = 0.5, {4: 6, 8: 13}
+
+
+@dataclasses.dataclass(frozen=True)
+class RelativeEntropy(Summary):
+    """The `Exponentials` of p and of q, and the divergence between their softmaxes over the part.
+
+    An element is `(x, 1, y, 1, 0)`. Parts merge by the chain rule: the divergence between the
+    parts' masses, and each part's own, weighted by its mass under p.
+    """
+
+    @property
+    def empty(self) -> Empty:
+        return *Exponentials().empty, *Exponentials().empty, 0.0
+
+    def merge(self, parts: Sequence[Part], over: Reducer) -> Statistics:
+        p_max, p_total, p_factors = Exponentials().rescale([x[:2] for x in parts], over)
+        q_max, q_total, q_factors = Exponentials().rescale([x[2:4] for x in parts], over)
+        p_scale, q_scale = over.spread(_inverse(p_total)), over.spread(_inverse(q_total))
+        offset = over.spread(finite(q_max) - finite(p_max))
+        log_ratio = over.spread(_log_ratio(q_total, p_total))
+
+        def term(part: Part, p_factor: jax.Array, q_factor: jax.Array) -> jax.Array:
+            p, q = p_factor * part[1] * p_scale, q_factor * part[3] * q_scale
+            own_ratio = 0.0 if isinstance(part[1], float) else _log_ratio(part[3], part[1])
+            r = (part[2] - part[0] - offset) + (own_ratio - log_ratio)
+            between = jnp.where(jnp.abs(r) < _CLOSE, p * _curvature(r), q - p - p * r)
+            return jnp.where(p == 0, q, between + p * part[4])
+
+        divergence = over.reduce("sum", map(term, parts, p_factors, q_factors))
+        return p_max, p_total, q_max, q_total, divergence
+
+
+def _inverse(total: jax.Array) -> jax.Array:
+    """A total is at least 1, unless every logit is -inf."""
+    return registers.divide(total * 0 + 1, jnp.maximum(total, 1))
+
+
+def _log_ratio(a: jax.Array, b: jax.Array) -> jax.Array:
+    """Of two totals. Dividing comes first, or the logarithms' own errors would remain."""
+    return registers.log2(jnp.maximum(a, 1) / jnp.maximum(b, 1)) * math.log(2)
+
+
+def _curvature(r: jax.Array) -> jax.Array:
+    """`exp(r) - 1 - r`, for a small `r`."""
+    last = _TERMS[r.dtype.itemsize] + 1
+    series = r * (1 / math.factorial(last))
+    for power in range(last - 1, 1, -1):
+        series = r * (series + 1 / math.factorial(power))
+    return r * series
+
+
+@dataclasses.dataclass(frozen=True)
+class Divergence(RowLoss):
+    """The inputs start with the student's logits and the teacher's, which share a prologue.
+
+    p is the teacher, or with `reverse` the student.
+    """
+
+    name = "kl_divergence"
+    models = 2
+    reverse: bool
+
+    @property
+    def registers_in_one_pass(self) -> int:
+        return 6 if self.masked or self.prologue else 4
+
+    @property
+    def result_names(self) -> tuple[str, ...]:
+        return ("divergence",)
+
+    @property
+    def streamed(self) -> Summary:
+        return RelativeEntropy()
+
+    @property
+    def kept(self) -> int:
+        return len(self.streamed.empty)
+
+    def in_order[T](self, student: T, teacher: T) -> tuple[T, T]:
+        """As p and q. It is its own inverse."""
+        return (student, teacher) if self.reverse else (teacher, student)
+
+    def logits(self, elements: Elements) -> tuple[jax.Array, jax.Array]:
+        """Of p and q."""
+        student, teacher = (self.read_or(x, -jnp.inf) for x in (elements, _swapped(elements)))
+        return self.in_order(student, teacher)
+
+    def terms(self, elements: Elements) -> Sequence[jax.Array | float]:
+        x, y = self.logits(elements)
+        return x, 1.0, y, 1.0, 0.0
+
+    def results(self, statistics: Statistics) -> Arrays:
+        p_max, _, q_max, _, divergence = statistics
+        return (jnp.where(jnp.isfinite(p_max) & jnp.isfinite(q_max), divergence, jnp.nan),)
+
+    def gradients(self, elements: Elements, shares: Shares, kept: Statistics) -> Pulled:
+        (x, y), (p_max, p_total, q_max, q_total, divergence) = self.logits(elements), kept
+        p = registers.exp(x - p_max) * _inverse(p_total)
+        q = registers.exp(y - q_max) * _inverse(q_total)
+        r = (y - x - (q_max - p_max)) - _log_ratio(q_total, p_total)
+        to_p = jnp.where(p == 0, 0.0, -p * (r + divergence))
+        to_q = jnp.where(jnp.abs(r) < _CLOSE, p * (r + _curvature(r)), q - p)
+        return {i: x * shares["divergence"] for i, x in enumerate(self.in_order(to_p, to_q))}
+
+    def through_prologue(
+        self, gradients: Gradients, wanted: Sequence[int]
+    ) -> Callable[..., list[jax.Array]]:
+        """The teacher gets no gradient, but the prologue's operands get one from its logits too."""
+
+        def for_teacher(swapped: Elements, *coefficients: jax.Array) -> Pulled:
+            return {0: gradients(_swapped(swapped), *coefficients)[1]}
+
+        shared = [i for i in wanted if i]
+        students = super().through_prologue(gradients, wanted)
+        teachers = super().through_prologue(for_teacher, shared)
+
+        def finish(elements: Elements, *coefficients: jax.Array) -> list[jax.Array]:
+            found = dict(zip(wanted, students(elements, *coefficients), strict=True))
+            for i, x in zip(shared, teachers(_swapped(elements), *coefficients), strict=True):
+                found[i] += x
+            return [*found.values()]
+
+        return finish if shared else students
+
+    def plain(self, inputs: Arrays) -> Arrays:
+        both = inputs, (inputs[1], inputs[0], *inputs[2:])
+        student, teacher = (jax.nn.log_softmax(self.read_plainly(x, -jnp.inf)[0]) for x in both)
+        log_p, log_q = self.in_order(student, teacher)
+        p = jnp.exp(log_p)
+        return (jnp.sum(p * jnp.where(p == 0, 0, log_p - log_q), -1, keepdims=True),)
+
+
+def _swapped(elements: Elements) -> Elements:
+    """The same, with the other model's logits first."""
+    swapped = copy.copy(elements)
+    first, second, *others = elements.values
+    swapped.values = [second, first, *others]
+    return swapped

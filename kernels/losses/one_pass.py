@@ -1,0 +1,130 @@
+"""A linear loss and its gradients together, a chunk of tokens at a time.
+
+A chunk has all the classes, so its rows' statistics are complete while its logits still exist.
+With the results' cotangents known beforehand, no logit has to be made twice.
+"""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from tilemax.kernels.losses.linear import FEWEST_LOGITS, HIDDEN, LinearLoss, logits_dtype
+from tilemax.kernels.losses.operation import Pulled, Shares
+from tilemax.kernels.mosaic.sizes import cdiv
+from tilemax.kernels.tile.summaries import Fold, Statistics, Together
+from tilemax.kernels.transforms.operation import Arrays, Signature
+from tilemax.kernels.transforms.sharding import Axes, Split
+
+# A chunk is this share of the tokens. But each reads and writes the float32 sum of the weight's
+# gradient, and on an H100 it takes about so many tokens for that matmul to be bound by arithmetic.
+_SHARE, _FEWEST_TOKENS = 8, 1024
+_ALIGNMENT = 16  # Of the tokens in a chunk, for the tensor cores.
+_OfTokens = tuple[Statistics, Pulled]  # What a chunk gives that is not summed over the chunks.
+
+
+def chunk_size(tokens: int, classes: int, most_logits: int) -> int:
+    """The chunks are equal, so the last is padded by a few tokens at most."""
+    classes = max(classes, 1)
+    size = max(cdiv(tokens, _SHARE), _FEWEST_TOKENS, FEWEST_LOGITS // classes)
+    chunks = cdiv(tokens, min(size, max(most_logits // classes // _ALIGNMENT, 1) * _ALIGNMENT))
+    return tokens if chunks == 1 else cdiv(tokens, chunks * _ALIGNMENT) * _ALIGNMENT
+
+
+@dataclasses.dataclass(frozen=True)
+class OnePass(LinearLoss):
+    """After the inputs of `LinearLoss` come the cotangents of its `given` results.
+
+    After its results come the gradients of the `wanted` inputs, in the type of the logits and
+    summed over all devices. It has only a forward pass: `totals.py` differentiates `LinearLoss` in
+    its place.
+    """
+
+    given: tuple[int, ...]
+    # Each input's number, and its axes, which have no name where it is broadcast.
+    wanted: tuple[tuple[int, Axes], ...]
+    most_logits: int  # In a chunk, for each model.
+
+    @property
+    def signature(self) -> Signature:
+        signature = super().signature
+        inputs = signature.inputs + tuple(signature.results[i] for i in self.given)
+        results = signature.results + tuple(axes for _, axes in self.wanted)
+        return dataclasses.replace(signature, inputs=inputs, results=results, extras=())
+
+    def forward(self, inputs: Arrays, split: Split, *, extras: bool) -> Arrays:
+        loss, shape, wanted = self.of_logits, self.logits_shape(inputs), dict(self.wanted)
+        rows, count = loss.rows(shape, split), len(inputs) - len(self.given)
+        batch, tokens = shape[: -loss.rank], shape[-loss.rank : -1]
+        size = chunk_size(math.prod(tokens), shape[-1], self.most_logits)
+        chunks = _Chunks(len(batch), tokens, size)
+
+        def for_each_example(x: jax.Array) -> jax.Array:
+            return jnp.broadcast_to(x, (*batch, *x.shape[len(batch) :]))
+
+        given = dict(zip(self.given, inputs[count:], strict=True))
+        cotangents = [*map(given.get, range(len(loss.result_names)))]
+        shares = jax.tree.map(chunks.cut, loss.shares(inputs[loss.models :], cotangents))
+        arrays = [for_each_example(x) if i in wanted else x for i, x in enumerate(inputs[:count])]
+        shared, stacked = self._sorted(self.without_padding(tuple(arrays)), chunks)
+        dtypes = self.wanted_of_loss(inputs, wanted)
+
+        def step(sums: Pulled, xs: tuple[Pulled, Shares]) -> tuple[Pulled, _OfTokens]:
+            own, shares = xs
+            chunk = tuple((shared | own)[i] for i in range(count))
+            logits = loss.starting_at(rows.offset(-1), self.with_logits(chunk))
+            streamed, pulled = loss.in_one_pass(logits, shares, dtypes, split)
+            parts = self.through_product(chunk, pulled, wanted)
+            sums = {i: x + parts.pop(i) for i, x in sums.items()}
+            return sums, ((*streamed, *loss.looked_up(logits)), parts)
+
+        wide = logits_dtype(inputs[: self.factors])
+        sums = {i: jnp.zeros(shared[i].shape, wide) for i in wanted if i != HIDDEN}
+        sums, each = lax.scan(step, sums, (stacked, shares))
+        statistics, gradients = jax.tree.map(chunks.joined, each)
+        gradients |= {i: x.reshape(arrays[i].shape) for i, x in sums.items()}
+
+        whole = len(loss.streamed.empty)
+        if own := statistics[whole:]:
+            summary = Together((Fold("sum"),) * len(own))
+            statistics = statistics[:whole] + rows.across_devices(summary, own)
+        for i, axes in self.wanted:
+            lacking = (name for name in loss.full_axes if name not in axes)
+            if devices := tuple(x for name in lacking for x in split.get(name, ())):
+                gradients[i] = lax.psum(gradients[i], devices)
+        return *loss.results(statistics), *(gradients[i] for i in wanted)
+
+    def _sorted(self, arrays: Arrays, chunks: "_Chunks") -> tuple[Pulled, Pulled]:
+        """The inputs that all chunks share, and the others cut up. Tokens run along one axis."""
+        shared, stacked = {}, {}
+        for i, (x, axes) in enumerate(zip(arrays, self.signature.inputs, strict=False)):
+            if self.loss.full_axes[-1] not in axes:
+                stacked[i] = chunks.cut(x)
+            elif i < self.factors:
+                shared[i] = x
+            else:
+                shared[i] = x.reshape(*x.shape[: chunks.batch_axes], 1, x.shape[-1])
+        return shared, stacked
+
+
+@dataclasses.dataclass(frozen=True)
+class _Chunks:
+    """Turns `(*batch, *tokens, last)` into `(chunks, *batch, size, last)`, and back."""
+
+    batch_axes: int
+    tokens: tuple[int, ...]
+    size: int
+
+    def cut(self, x: jax.Array) -> jax.Array:
+        """The padding has cotangents of 0, and so adds nothing to any sum."""
+        batch, last, count = x.shape[: self.batch_axes], x.shape[-1], math.prod(self.tokens)
+        widths = [*[(0, 0)] * len(batch), (0, -count % self.size), (0, 0)]
+        padded = jnp.pad(x.reshape(*batch, count, last), widths)
+        return jnp.moveaxis(padded.reshape(*batch, cdiv(count, self.size), self.size, last), -3, 0)
+
+    def joined(self, x: jax.Array) -> jax.Array:
+        chunks, *batch, _, last = x.shape
+        padded = jnp.moveaxis(x, 0, -3).reshape(*batch, chunks * self.size, last)
+        return padded[..., : math.prod(self.tokens), :].reshape(*batch, *self.tokens, last)

@@ -1,0 +1,198 @@
+"""A linear loss summed over its tokens, whose gradients are made in the forward pass.
+
+The sum's cotangent is one number. So differentiating it runs `OnePass`, and all that is left for
+the backward pass is to scale the gradients. Two primitives see to that, as `custom_jvp` could not:
+under `vmap` it would keep a gradient of the weight for each example.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+from tilemax.kernels.losses.linear import WEIGHT, LinearLoss, logits_dtype
+from tilemax.kernels.losses.one_pass import OnePass
+from tilemax.kernels.transforms import sharding, unchecked
+from tilemax.kernels.transforms.operation import Arrays
+from tilemax.kernels.transforms.unchecked import Function, Tangent
+
+
+@dataclasses.dataclass(frozen=True)
+class Budget:
+    """What one pass may hold."""
+
+    logits: int  # In a chunk, for each model.
+    # Entries of a 16-bit weight, whose gradient is summed in a float32 array of its own.
+    narrow_weight: float = float("inf")
+
+
+def weighted(share: jax.Array, result: jax.Array) -> jax.Array:
+    """Their product. A result whose share is 0 may hold anything."""
+    return share * jnp.where((share == 0) & ~jnp.isfinite(result), 0, result)
+
+
+def total(
+    operation: LinearLoss,
+    inputs: Arrays,
+    shares: Mapping[int, jax.Array],
+    reported: Collection[int],
+    budget: Budget,
+) -> tuple[jax.Array, dict[int, jax.Array]]:
+    """The sum of the operation's results times their `shares`, and the `reported` results."""
+    call = _Total(operation, tuple(shares), tuple(reported), budget)
+    arrays = sharding.vary_alike([*inputs, *shares.values()])
+    jaxpr = jax.make_jaxpr(call.forward)(*arrays)
+    summed, *results = _total_p.bind(*arrays, call=call, jaxpr=jaxpr)
+    return summed, dict(zip(reported, results, strict=True))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Total:
+    """Its arrays are the operation's inputs, and then the shares of the `given` results."""
+
+    operation: LinearLoss
+    given: tuple[int, ...]
+    reported: tuple[int, ...]
+    budget: Budget
+
+    def __repr__(self) -> str:
+        return type(self.operation.loss).__name__
+
+    @property
+    def inputs(self) -> int:
+        return len(self.operation.signature.inputs)
+
+    def forward(self, *arrays: jax.Array) -> list[jax.Array]:
+        results = self.operation(*arrays[: self.inputs])
+        return [self.summed(arrays[self.inputs :], results), *(results[i] for i in self.reported)]
+
+    def summed(self, shares: Sequence[jax.Array], results: Sequence[jax.Array]) -> jax.Array:
+        terms = (weighted(x, results[i]).sum() for i, x in zip(self.given, shares, strict=True))
+        return functools.reduce(jnp.add, terms)
+
+    def suits_one_pass(self, arrays: Sequence[jax.Array], wanted: Collection[int]) -> bool:
+        shape, weight = self.operation.logits_shape(tuple(arrays)), arrays[WEIGHT]
+        if not wanted or any(map(jax.export.is_symbolic_dim, shape + weight.shape)) or 0 in shape:
+            return False
+        is_narrow = WEIGHT in wanted and weight.dtype.itemsize < 4
+        return not is_narrow or weight.size <= self.budget.narrow_weight
+
+    def in_one_pass(self, wanted: Sequence[int], *arrays: jax.Array) -> Arrays:
+        """The operation's results, and the sum's gradients for the `wanted` inputs."""
+        linear = self.operation
+
+        def axes(i: int) -> sharding.Axes:
+            pairs = zip(linear.signature.inputs[i], arrays[i].shape, strict=True)
+            return tuple(None if size == 1 else name for name, size in pairs)
+
+        settings = linear.choice, linear.loss, linear.vocab_axis, linear.block, linear.precision
+        named = tuple((i, axes(i)) for i in wanted)
+        return OnePass(*settings, self.given, named, self.budget.logits)(*arrays)
+
+    def in_two_passes(self, wanted: Sequence[int], *arrays: jax.Array) -> Arrays:
+        """The same, in a form that can be differentiated."""
+        inputs, shares = arrays[: self.inputs], arrays[self.inputs :]
+
+        def of_wanted(values: dict[int, jax.Array]) -> tuple[jax.Array, Arrays]:
+            results = self.operation(*(values.get(i, x) for i, x in enumerate(inputs)))
+            return self.summed(shares, results), results
+
+        gradients, results = jax.grad(of_wanted, has_aux=True)({i: inputs[i] for i in wanted})
+        wide = logits_dtype(inputs[: self.operation.factors])
+        return *results, *(gradients[i].astype(wide) for i in wanted)
+
+
+def _jvp_of(
+    fn: Function, primals: Sequence[jax.Array], moving: Mapping[int, jax.Array]
+) -> tuple[list[jax.Array], list[Tangent]]:
+    def of_moving(values: Mapping[int, jax.Array]) -> list[jax.Array]:
+        return list(fn(*(values.get(i, x) for i, x in enumerate(primals))))
+
+    results, tangents = jax.jvp(of_moving, [{i: primals[i] for i in moving}], [dict(moving)])
+    return results, [ad.Zero(jax.typeof(x)) if x.dtype == jax.float0 else x for x in tangents]
+
+
+def _moving(tangents: Sequence[Tangent]) -> dict[int, jax.Array]:
+    return {i: x for i, x in unchecked.nonzero(tangents).items() if x.dtype != jax.float0}
+
+
+def _total_jvp(
+    primals: Sequence[jax.Array], tangents: Sequence[Tangent], *, call: _Total, jaxpr: core.Jaxpr
+) -> tuple[Sequence[jax.Array], Sequence[Tangent]]:
+    moving = _moving(tangents)
+    wanted = [i for i in moving if i < call.inputs]
+    if not call.suits_one_pass(primals, wanted):
+        return _jvp_of(core.jaxpr_as_fun(jaxpr), primals, moving)
+    fast, slow = (functools.partial(f, wanted) for f in (call.in_one_pass, call.in_two_passes))
+    outputs = _in_place_of(slow, fast, primals)
+    results, gradients = outputs[: -len(wanted)], outputs[-len(wanted) :]
+
+    def summed(*arrays: jax.Array) -> list[jax.Array]:
+        return [call.summed(arrays[call.inputs :], results)]
+
+    of_shares = {i: x for i, x in moving.items() if i not in wanted}
+    (value,), slope = _jvp_of(summed, primals, of_shares) if of_shares else (summed(*primals), [])
+    slopes = [*unchecked.nonzero(slope).values()]
+    for i, gradient in zip(wanted, gradients, strict=True):
+        gradient = sharding.as_cotangent_of(jax.typeof(primals[i]), gradient)
+        slopes.append(jnp.sum(gradient * moving[i].astype(gradient.dtype)))
+
+    reported = [results[i] for i in call.reported]
+    pushed: list[Tangent] = [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in reported]
+    if any(jnp.issubdtype(x.dtype, jnp.inexact) for x in reported):
+        # These have a cotangent for each token. If they get none, nothing reads this second pass.
+        _, each = _jvp_of(call.operation, primals[: call.inputs], {i: moving[i] for i in wanted})
+        pushed = [each[i] for i in call.reported]
+    return [value, *reported], [functools.reduce(jnp.add, slopes), *pushed]
+
+
+def _total_batch(
+    args: Sequence[jax.Array], dims: Sequence[int | None], *, call: _Total, jaxpr: core.Jaxpr
+) -> tuple[Sequence[jax.Array], list[int]]:
+    """Each example will have a cotangent of its own, so these take two passes."""
+    results = jax.vmap(core.jaxpr_as_fun(jaxpr), tuple(dims))(*args)
+    return results, [0] * len(results)
+
+
+def _in_place_of(slow: Function, fast: Function, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    """`fast(*arrays)`, which is differentiated as `slow`."""
+    return _in_place_p.bind(*arrays, slow=slow, jaxpr=jax.make_jaxpr(fast)(*arrays))
+
+
+def _in_place_jvp(
+    primals: Sequence[jax.Array], tangents: Sequence[Tangent], *, slow: Function, jaxpr: core.Jaxpr
+) -> tuple[Sequence[jax.Array], Sequence[Tangent]]:
+    return _jvp_of(slow, primals, _moving(tangents))
+
+
+def _in_place_batch(
+    args: Sequence[jax.Array], dims: Sequence[int | None], *, slow: Function, jaxpr: core.Jaxpr
+) -> tuple[Sequence[jax.Array], list[int]]:
+    slow, fast = (jax.vmap(f, tuple(dims)) for f in (slow, core.jaxpr_as_fun(jaxpr)))
+    results = _in_place_of(slow, fast, args)
+    return results, [0] * len(results)
+
+
+def _call_of_jaxpr(
+    name: str, jvp: Callable[..., object], batch: Callable[..., object]
+) -> core.Primitive:
+    """A primitive that runs its `jaxpr`, and has rules of its own."""
+
+    def run(*arrays: jax.Array, jaxpr: core.Jaxpr, **_: object) -> Sequence[jax.Array]:
+        return core.jaxpr_as_fun(jaxpr)(*arrays)
+
+    primitive = core.Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_impl(run)
+    primitive.def_abstract_eval(lambda *avals, jaxpr, **_: jaxpr.out_avals)
+    mlir.register_lowering(primitive, mlir.lower_fun(run))
+    ad.primitive_jvps[primitive], batching.primitive_batchers[primitive] = jvp, batch
+    return primitive
+
+
+_total_p = _call_of_jaxpr("tilemax_total", _total_jvp, _total_batch)
+_in_place_p = _call_of_jaxpr("tilemax_in_place_of", _in_place_jvp, _in_place_batch)
