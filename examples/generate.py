@@ -27,9 +27,7 @@ def next_tokens(model, tokens, lengths):
 def generate(model, prompts, max_tokens, end_token):
     """The greedy continuation of each list of token ids, without `end_token`."""
     lengths = np.array([len(prompt) for prompt in prompts], np.int32)
-    tokens = np.array(
-        [prompt + [0] * (lengths.max() - len(prompt)) for prompt in prompts], np.int32
-    )
+    tokens = np.int32([prompt + [0] * (lengths.max() - len(prompt)) for prompt in prompts])
     model.init_cache(len(prompts), lengths.max() + max_tokens)
     answers = [[] for _ in prompts]
     for _ in range(max_tokens):
@@ -55,9 +53,8 @@ def main(argv=None):
     tokenizer, model = smollm.load_tokenizer(), smollm.load_model(args.dtype)
     prompts = [tokenizer.encode(smollm.as_chat(question)).ids for question in args.questions]
     with tilemax.use_backend(args.backend):
-        answers = generate(
-            model, prompts, args.max_tokens, tokenizer.token_to_id(smollm.END_OF_TURN)
-        )
+        end_token = tokenizer.token_to_id(smollm.END_OF_TURN)
+        answers = generate(model, prompts, args.max_tokens, end_token)
     for question, answer in zip(args.questions, answers, strict=True):
         print(f"> {question}\n{tokenizer.decode(answer)}\n")
 

@@ -33,9 +33,8 @@ def load_model(dtype, **options):
 
     def stacked(name):
         """PyTorch stores a matrix as (outputs, inputs), and Flax the other way round."""
-        return np.stack(
-            [tensors[f"model.layers.{i}.{name}.weight"].T for i in range(config.num_hidden_layers)]
-        )
+        numbers = range(config.num_hidden_layers)
+        return np.stack([tensors[f"model.layers.{i}.{name}.weight"].T for i in numbers])
 
     projections = {"query": "q_proj", "key": "k_proj", "value": "v_proj", "out": "o_proj"}
     weights = {
@@ -51,12 +50,9 @@ def load_model(dtype, **options):
         },
         "norm": {"scale": tensors["model.norm.weight"]},
     }
-    model = nnx.eval_shape(
-        lambda: Llama(config, dtype=dtype, param_dtype=dtype, rngs=nnx.Rngs(0), **options)
-    )
+    options |= dict(dtype=dtype, param_dtype=dtype)
+    model = nnx.eval_shape(lambda: Llama(config, rngs=nnx.Rngs(0), **options))
     shapes = nnx.to_pure_dict(nnx.state(model))
-    nnx.update(
-        model,
-        jax.tree.map(lambda x, like: jnp.asarray(x.reshape(like.shape), dtype), weights, shapes),
-    )
+    fitted = jax.tree.map(lambda x, to: jnp.asarray(x.reshape(to.shape), dtype), weights, shapes)
+    nnx.update(model, fitted)
     return model

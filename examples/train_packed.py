@@ -45,23 +45,16 @@ def pack(documents, length):
         if used + size > length:
             rows.append(np.full((4, length), PADDING, np.int32))
             used, numbers = 0, itertools.count(1)
-        rows[-1][:, used : used + size] = (
-            document[:size],
-            document[1 : size + 1],
-            [next(numbers)] * size,
-            range(size),
-        )
+        fields = document[:size], document[1 : size + 1], [next(numbers)] * size, range(size)
+        rows[-1][:, used : used + size] = fields
         used += size
     return Rows(*np.stack(rows, axis=1))
 
 
 def token_losses(model, rows):
     # The model adds the causal mask. Tiles that pair two different documents are never visited.
-    hidden = model(
-        rows.tokens,
-        mask=masks.segments(rows.documents, pad_id=PADDING),
-        input_positions=rows.positions,
-    )
+    mask = masks.segments(rows.documents, pad_id=PADDING)
+    hidden = model(rows.tokens, mask=mask, input_positions=rows.positions)
     return model.losses(hidden, rows.labels, where=rows.documents != PADDING)
 
 
@@ -85,16 +78,11 @@ def main(argv=None):
     if min(args.steps, args.batch, args.length) < 1:
         parser.error("--steps, --batch and --length must be positive")
 
-    paragraphs = (
-        " ".join(paragraph.split()) for text in topics.values() for paragraph in text.split("\n\n")
-    )
-    rows = pack(
-        [list(paragraph.encode()) for paragraph in paragraphs if len(paragraph) > 20], args.length
-    )
+    paragraphs = [" ".join(x.split()) for text in topics.values() for x in text.split("\n\n")]
+    rows = pack([list(x.encode()) for x in paragraphs if len(x) > 20], args.length)
     model = Llama(CONFIG, dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
-    optimizer = nnx.Optimizer(
-        model, optax.adamw(optax.cosine_decay_schedule(5e-3, args.steps, 0.1)), wrt=nnx.Param
-    )
+    schedule = optax.cosine_decay_schedule(5e-3, args.steps, 0.1)
+    optimizer = nnx.Optimizer(model, optax.adamw(schedule), wrt=nnx.Param)
 
     random, losses = np.random.default_rng(0), []
     with tilemax.use_backend(args.backend), trange(args.steps, unit="step") as progress:

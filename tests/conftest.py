@@ -38,9 +38,8 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 PRESENT = gpus.present()
-COMPILED = (
-    ["pallas"] if PRESENT else [pytest.param("ptx", marks=[pytest.mark.ptx, pytest.mark.compiles])]
-)
+PTX = pytest.param("ptx", marks=[pytest.mark.ptx, pytest.mark.compiles])
+COMPILED = ["pallas" if PRESENT else PTX]
 KERNELS = COMPILED if PRESENT else ["interpret", *COMPILED]
 BACKEND_FIXTURES = {
     "backend": ["xla", *KERNELS],
@@ -52,11 +51,8 @@ BACKEND_FIXTURES = {
 def _backend_fixture(name):
     @pytest.fixture(name=name, params=BACKEND_FIXTURES[name])
     def fixture(request, running_device):
-        with (
-            ptx.executing(fusing=not request.config.option.unfused)
-            if request.param == "ptx"
-            else contextlib.nullcontext()
-        ):
+        fusing = not request.config.option.unfused
+        with ptx.executing(fusing=fusing) if request.param == "ptx" else contextlib.nullcontext():
             yield "pallas" if request.param == "ptx" else request.param
 
     return fixture
@@ -74,15 +70,10 @@ def running_device(request):
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--policies", choices=gpus.KNOWN, help="run the kernels that this GPU would get"
-    )
-    parser.addoption(
-        "--share", choices=shares.SHARES, help="one run's part of the suite, unless tests are named"
-    )
-    parser.addoption(
-        "--unfused", action="store_true", help="execute PTX without fusing products into sums"
-    )
+    add = parser.addoption
+    add("--policies", choices=gpus.KNOWN, help="run the kernels that this GPU would get")
+    add("--share", choices=shares.SHARES, help="one run's part, unless tests are named")
+    add("--unfused", action="store_true", help="execute PTX without fusing products into sums")
 
 
 def pytest_report_header():
@@ -102,9 +93,8 @@ def pytest_collection_modifyitems(config, items):
         wanted = [config.option.share in runs for runs in shares.deal(items)]
     else:
         return
-    config.hook.pytest_deselected(
-        items=[item for item, keep in zip(items, wanted, strict=True) if not keep]
-    )
+    left_out = [item for item, keep in zip(items, wanted, strict=True) if not keep]
+    config.hook.pytest_deselected(items=left_out)
     items[:] = itertools.compress(items, wanted)
 
 

@@ -42,9 +42,8 @@ PUBLIC = {
 
 
 def python(*args, **options):
-    result = subprocess.run(
-        [sys.executable, *args], capture_output=True, text=True, timeout=500, **options
-    )
+    command = [sys.executable, *args]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=500, **options)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 
@@ -102,12 +101,8 @@ def test_the_demo_fails_on_a_mismatch(fault, status, monkeypatch, capsys):
 @pytest.mark.tooling
 def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
-    shutil.copytree(
-        ROOT,
-        source,
-        symlinks=True,
-        ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__"),
-    )
+    ignored = shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
+    shutil.copytree(ROOT, source, symlinks=True, ignore=ignored)
     # This makes the wheel from the source distribution, and so tests both.
     python("-m", "uv", "build", "--python", sys.executable, "--out-dir", tmp_path, source)
     shutil.rmtree(source)
@@ -117,20 +112,15 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     assert (site / "tilemax/py.typed").exists()
 
     def files(root):
-        paths = (
-            path
-            for folder in ("kernels", "layers", "reference")
-            for path in (root / folder).rglob("*.*")
-        )
+        folders = "kernels", "layers", "reference"
+        paths = (path for folder in folders for path in (root / folder).rglob("*.*"))
         return {path.relative_to(root) for path in paths if "__pycache__" not in path.parts}
 
     # An editable install would otherwise supply from the checkout whatever the wheel lacks.
     assert files(site / "tilemax") == files(ROOT)
 
-    outside = dict(
-        cwd=tmp_path,
-        env=os.environ | {"PYTHONPATH": str(site), "JAX_PLATFORMS": "cpu", "TILEMAX_BACKEND": ""},
-    )
+    settings = {"PYTHONPATH": str(site), "JAX_PLATFORMS": "cpu", "TILEMAX_BACKEND": ""}
+    outside = dict(cwd=tmp_path, env=os.environ | settings)
     assert python("-c", "import tilemax; print(tilemax.__file__)", **outside).startswith(str(site))
     rows = [
         line.split()

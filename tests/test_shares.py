@@ -21,9 +21,8 @@ def test_each_case_runs_on_xla_and_on_a_kernel_in_a_run_that_can_take_it():
         [("xla", "interpret", "ptx"), ("xla", "interpret"), ("xla", "ptx")],
     ):
         cells, taken = list(itertools.product(backends, range(7))), collections.defaultdict(set)
-        for (backend, number), runs in zip(
-            cells, shares.deal([item(marks, *cell) for cell in cells]), strict=True
-        ):
+        dealt = shares.deal([item(marks, *cell) for cell in cells])
+        for (backend, number), runs in zip(cells, dealt, strict=True):
             assert shares.NEWEST not in runs or (backend != "ptx" and "flax" not in marks)
             taken[number] |= {backend} if runs else set()
         assert all(kinds > {"xla"} for kinds in taken.values()), (marks, taken)

@@ -68,9 +68,8 @@ def test_greedy_generation_gives_the_tokens_of_jax_nn(tokenizer):
     # the same ones.
     predict = jax.jit(lambda model, tokens: model.logits(model(tokens)).argmax(-1))
     rows = [prompt + answer for prompt, answer in zip(prompts, answers, strict=True)]
-    predicted = predict(
-        on_jax_nn(jnp.float32), np.array([row + [0] * (len(rows[1]) - len(row)) for row in rows])
-    )
+    padded = np.array([row + [0] * (len(rows[1]) - len(row)) for row in rows])
+    predicted = predict(on_jax_nn(jnp.float32), padded)
     assert predicted[0, len(prompts[0]) - 1 : len(rows[0])].tolist() == [*answers[0], end]
     assert predicted[1, len(prompts[1]) - 1 : -1].tolist() == answers[1]
 

@@ -24,10 +24,8 @@ def test_a_packed_document_has_the_losses_it_has_alone():
     model = jax.jit(lambda: Llama(train_packed.CONFIG, dtype=jnp.float32, rngs=nnx.Rngs(0)))()
     first, second = list(b"one text"), list(b"and another")
     losses = jax.jit(train_packed.token_losses)
-    packed, alone = (
-        losses(model, train_packed.pack(documents, 20))[0]
-        for documents in ([first, second], [second])
-    )
+    packed = losses(model, train_packed.pack([first, second], 20))[0]
+    alone = losses(model, train_packed.pack([second], 20))[0]
     assert_close(packed[7:17], alone[:10])
     assert not packed[17:].any()
 

@@ -29,11 +29,8 @@ def qkv(dtype, q_len, kv_len, *, heads=2, kv_heads=1, size=64, value_size=None, 
 def pull_back(fn, *arrays):
     """`fn(*arrays)`, and its pullback of random cotangents that every dtype holds exactly."""
     results, vjp = jax.vjp(fn, *arrays)
-    return results, vjp(
-        jax.tree.map(
-            lambda x: (np.round(normal(float, *x.shape) * 16) / 16).astype(x.dtype), results
-        )
-    )
+    sixteenths = jax.tree.map(lambda x: np.round(normal(float, *x.shape) * 16) / 16, results)
+    return results, vjp(jax.tree.map(lambda x, like: x.astype(like.dtype), sixteenths, results))
 
 
 def value_and_cotangents(fn, *arrays):
@@ -52,15 +49,13 @@ def typical_size(x, spread):
 
 def assert_close(ours, expected, tolerance=2e-5):
     """For float32: relative to each element, and to the terms that a typical one sums."""
-    for (path, x), y in zip(
-        jax.tree.leaves_with_path(ours), jax.tree.leaves(expected), strict=True
-    ):
+    leaves = zip(jax.tree.leaves_with_path(ours), jax.tree.leaves(expected), strict=True)
+    for (path, x), y in leaves:
         assert (x.shape, x.dtype) == (y.shape, y.dtype), jax.tree_util.keystr(path)
         x, y = np.asarray(x, float), np.asarray(y, float)
         floor = tolerance * typical_size(y, spread=32)
-        np.testing.assert_allclose(
-            x, y, tolerance, floor, equal_nan=False, err_msg=jax.tree_util.keystr(path)
-        )
+        name = jax.tree_util.keystr(path)
+        np.testing.assert_allclose(x, y, tolerance, floor, equal_nan=False, err_msg=name)
 
 
 # A few large elements decide the first two. The last sees the many small ones.
@@ -69,15 +64,13 @@ _NORMS = np.linalg.norm, lambda z: np.abs(z).max(initial=0), lambda z: np.abs(z)
 
 def assert_as_accurate(ours, plain, exact, dtype):
     """Our mean and worst errors are at most three times a plain implementation's in `dtype`."""
-    leaves = zip(
-        jax.tree.leaves_with_path(ours), jax.tree.leaves(plain), jax.tree.leaves(exact), strict=True
-    )
+    others = map(jax.tree.leaves, (plain, exact))
+    leaves = zip(jax.tree.leaves_with_path(ours), *others, strict=True)
     for (path, x), y, truth in leaves:
         name = jax.tree_util.keystr(path)
         assert x.shape == truth.shape, name
-        x, y, truth = (
-            np.asarray(z, float).ravel() for z in (x, np.asarray(y).astype(x.dtype), truth)
-        )
+        y = np.asarray(y).astype(x.dtype)
+        x, y, truth = (np.asarray(z, float).ravel() for z in (x, y, truth))
         assert not np.isnan(truth).any(), f"the oracle's {name} holds NaN"
         special = np.abs(truth) > 1e30
         np.testing.assert_allclose(x[special], y[special], rtol=1e-2, err_msg=name)
@@ -87,9 +80,8 @@ def assert_as_accurate(ours, plain, exact, dtype):
         for norm in _NORMS:
             # However poor the plain result is, a missing term must not pass. Exact zeros allow for
             # float32's sums.
-            allowed = min(
-                3 * norm(y - truth) + luck * norm(truth), 0.1 * norm(truth)
-            ) + 1e-5 * norm(np.ones_like(x))
+            allowed = min(3 * norm(y - truth) + luck * norm(truth), 0.1 * norm(truth))
+            allowed += 1e-5 * norm(np.ones_like(x))
             assert norm(x - truth) <= allowed, (
                 f"{name} is off by {norm(x - truth):.3g}, "
                 f"the plain one by {norm(y - truth):.3g}, of {norm(truth):.3g}"
@@ -132,9 +124,8 @@ class Case:
 
     def check(self, backend):
         ours, (exact, plain) = self.run(backend), self.oracle
-        expected = jax.eval_shape(
-            functools.partial(self.call, getattr(reference, self.op)), *self.arrays
-        )
+        formula = functools.partial(self.call, getattr(reference, self.op))
+        expected = jax.eval_shape(formula, *self.arrays)
         results = ours[0] if self.gradients else ours
         assert jax.tree.map(lambda x: x.dtype, results) == jax.tree.map(lambda x: x.dtype, expected)
         if self.dtype.itemsize == 2:

@@ -36,13 +36,11 @@ def in_kernel(program, operands, values, shape, backend):
                 return memory.gather(ref, memory.address(ref, index))
             return lambda place: memory.gather(ref, memory.address(ref, [*index, place]))
 
-        tiles = program.in_kernel(
-            like, [*map(load, inputs[0])], dict(enumerate(index)), [*map(load, inputs[1])]
-        )
+        values, operands = [*map(load, inputs[0])], [*map(load, inputs[1])]
+        tiles = program.in_kernel(like, values, dict(enumerate(index)), operands)
         for ref, tile in zip(outputs, tiles, strict=True):
-            tile = (
-                conversions.convert(tile, new_dtype=ref.dtype) if tile.dtype == jnp.bool_ else tile
-            )
+            if tile.dtype == jnp.bool_:
+                tile = conversions.convert(tile, new_dtype=ref.dtype)
             memory.scatter(ref, memory.address(ref, index), tile)
 
     def run(*inputs):
@@ -79,9 +77,8 @@ def edges(dtype):
             high // 2 + 2,
             2**32 + 5,
         ]
-        return np.array(
-            [(x - low) % 2**bits + low for x in values], f"{'i' if low else 'u'}8"
-        ).astype(dtype)
+        wrapped = [(x - low) % 2**bits + low for x in values]
+        return np.array(wrapped, "i8" if low else "u8").astype(dtype)
     limits = jnp.finfo(dtype)
     tiny = max(float(limits.smallest_subnormal), 2.0**-124 if limits.bits < 64 else 2.0**-1020)
     values = [

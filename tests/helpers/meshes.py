@@ -41,9 +41,8 @@ def run(fn, arrays, specs, kind, shape=(2, 2), names=("data", "model")):
 
 
 def _cotangent(x):
-    return jnp.cos(
-        jnp.nan_to_num(x, neginf=0) + np.array(np.arange(x.shape[-1]) % 7, x.dtype, ndmin=x.ndim)
-    )
+    phases = np.array(np.arange(x.shape[-1]) % 7, x.dtype, ndmin=x.ndim)
+    return jnp.cos(jnp.nan_to_num(x, neginf=0) + phases)
 
 
 def with_gradients(fn):
@@ -51,9 +50,8 @@ def with_gradients(fn):
 
     def both(*arrays):
         floating = {i: x for i, x in enumerate(arrays) if jnp.issubdtype(x.dtype, np.floating)}
-        results, vjp = jax.vjp(
-            lambda moving: fn(*(moving.get(i, x) for i, x in enumerate(arrays))), floating
-        )
+        fixed = dict(enumerate(arrays))
+        results, vjp = jax.vjp(lambda moving: fn(*(fixed | moving).values()), floating)
         return results, vjp(jax.tree.map(_cotangent, results))
 
     return both
@@ -64,9 +62,8 @@ def agree(call, backend, arrays, specs, kind, *, gradients=True, wrap=lambda f: 
     complete = with_gradients if gradients else lambda f: f
     expected = quick_jit(complete(functools.partial(call, reference)))(*arrays)
     with tilemax.use_backend(backend):
-        ours, moved = run(
-            complete(wrap(functools.partial(call, tilemax))), arrays, specs, kind, **layout
-        )
+        on_tilemax = complete(wrap(functools.partial(call, tilemax)))
+        ours, moved = run(on_tilemax, arrays, specs, kind, **layout)
     assert_close(ours, expected, 2e-5 if arrays[0].dtype == np.float32 else 4e-3)
     return moved
 

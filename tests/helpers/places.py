@@ -22,11 +22,8 @@ def as_kernel(fn, semantics=SEMANTICS[0], interpret=None):
                 store(ref, result)
 
         params = plgpu.CompilerParams(lowering_semantics=semantics)
-        return tree.unflatten(
-            plgpu.kernel(body, out_type=results, compiler_params=params, interpret=interpret)(
-                *tiles
-            )
-        )
+        kernel = plgpu.kernel(body, out_type=results, compiler_params=params, interpret=interpret)
+        return tree.unflatten(kernel(*tiles))
 
     return run
 
@@ -44,9 +41,7 @@ def interpreted(fn):
 
 def compiled(fn):
     def run(*tiles):
-        by_warpgroup, by_lane = (
-            jax.jit(as_kernel(fn, semantics))(*tiles) for semantics in SEMANTICS
-        )
+        by_warpgroup, by_lane = (jax.jit(as_kernel(fn, each))(*tiles) for each in SEMANTICS)
         assert_close(by_lane, by_warpgroup)
         return by_warpgroup
 

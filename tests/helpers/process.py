@@ -17,9 +17,8 @@ from tilemax import masks, reference
 
 def check(fn, arrays, expected, sharding):
     placed = [jax.make_array_from_callback(x.shape, sharding, x.__getitem__) for x in arrays]
-    for ours, whole in zip(
-        jax.tree.leaves(quick_jit(with_gradients(fn))(*placed)), expected, strict=True
-    ):
+    results = jax.tree.leaves(quick_jit(with_gradients(fn))(*placed))
+    for ours, whole in zip(results, expected, strict=True):
         assert not ours.is_fully_addressable
         for shard in ours.addressable_shards:
             assert_close(shard.data, whole[shard.index], 1e-2)
@@ -28,9 +27,8 @@ def check(fn, arrays, expected, sharding):
 def main(port, number):
     jax.config.update("jax_num_cpu_devices", 2)
     # JAX has no setting for this, and Gloo would listen wherever the machine's name points.
-    _jax.make_gloo_tcp_collectives = functools.partial(
-        _jax.make_gloo_tcp_collectives, hostname="127.0.0.1"
-    )
+    collectives = _jax.make_gloo_tcp_collectives
+    _jax.make_gloo_tcp_collectives = functools.partial(collectives, hostname="127.0.0.1")
     address = f"127.0.0.1:{port}"
     jax.distributed.initialize(
         address, 2, number, coordinator_bind_address=address, cluster_detection_method="deactivate"
@@ -42,16 +40,10 @@ def main(port, number):
 
     heads = functools.partial(tilemax.attention, mask=mask, backend="interpret")
     check(heads, arrays, expected, NamedSharding(mesh, P(None, None, "all")))
-    ring, spec = (
-        functools.partial(tilemax.ring_attention, axis_name="all", mask=mask, backend="xla"),
-        P(None, "all"),
-    )
-    check(
-        jax.shard_map(ring, mesh=mesh, in_specs=spec, out_specs=spec),
-        arrays,
-        expected,
-        NamedSharding(mesh, spec),
-    )
+    ring = functools.partial(tilemax.ring_attention, axis_name="all", mask=mask, backend="xla")
+    spec = P(None, "all")
+    mapped = jax.shard_map(ring, mesh=mesh, in_specs=spec, out_specs=spec)
+    check(mapped, arrays, expected, NamedSharding(mesh, spec))
     print(f"process {jax.process_index()} of {jax.process_count()} agrees")
     jax.distributed.shutdown()
 

@@ -12,9 +12,8 @@ from tilemax import masks
 def random_mask(rng, batch, q_len, kv_len, depth):
     if depth:
         a, b = (random_mask(rng, batch, q_len, kv_len, rng.integers(depth)) for _ in range(2))
-        return rng.choice(
-            [operator.and_, operator.or_, lambda a, b: a & ~b, lambda a, b: ~(a & b)]
-        )(a, b)
+        joins = [operator.and_, operator.or_, lambda a, b: a & ~b, lambda a, b: ~(a & b)]
+        return rng.choice(joins)(a, b)
     size = int(rng.integers(1, max(q_len, kv_len) + 1))
 
     def runs(length, values):
@@ -43,17 +42,13 @@ def random_mask(rng, batch, q_len, kv_len, depth):
 
 def random_problem(seed, longest):
     rng = np.random.default_rng(seed)
-    batch, kv_heads, group = (
-        int(x) for x in rng.choice([(1, 1, 1), (2, 1, 1), (1, 1, 2), (1, 2, 1)])
-    )
+    batch, kv_heads, group = rng.choice([(1, 1, 1), (2, 1, 1), (1, 1, 2), (1, 2, 1)]).tolist()
     q_len, kv_len = (int(x) for x in rng.integers(1, longest, 2))
     q_len = rng.choice([q_len, kv_len, min(q_len, 3)], p=[0.5, 0.35, 0.15]).item()
     options = {"mask": random_mask(rng, batch, q_len, kv_len, depth=rng.integers(1, 4))}
     if q_len != kv_len or rng.random() < 0.3:
         options["q_positions"] = np.arange(kv_len - q_len, kv_len)
-        options["kv_positions"] = rng.choice(
-            [np.arange(kv_len), np.roll(np.arange(kv_len), 77), rng.permutation(kv_len)]
-        )
-    return qkv(
-        bf16, q_len, kv_len, heads=kv_heads * group, kv_heads=kv_heads, batch=(batch,)
-    ), options
+        orders = [np.arange(kv_len), np.roll(np.arange(kv_len), 77), rng.permutation(kv_len)]
+        options["kv_positions"] = rng.choice(orders)
+    arrays = qkv(bf16, q_len, kv_len, heads=kv_heads * group, kv_heads=kv_heads, batch=(batch,))
+    return arrays, options

@@ -43,9 +43,8 @@ def with_gradients(fn):
         def cotangent(x):
             if not is_float(x):
                 return np.zeros(x.shape, jax.dtypes.float0)
-            return jnp.zeros_like(x) + (np.round(normal(x.shape, seed=9) * 8) / 8 + 1 / 16).astype(
-                x.dtype
-            )
+            exact = np.round(normal(x.shape, seed=9) * 8) / 8 + 1 / 16
+            return jnp.zeros_like(x) + exact.astype(x.dtype)
 
         return results, [
             x for x in jax.tree.leaves(pull(jax.tree.map(cotangent, results))) if is_float(x)
@@ -65,9 +64,8 @@ def assert_close(actual, expected, tolerance=None, spread=4):
         relative = max(tolerance or 0, TOLERANCES[want.dtype.name])
         least = float(jnp.finfo(want.dtype).smallest_subnormal)
         got, want = np.asarray(got, np.float64), np.asarray(want, np.float64)
-        np.testing.assert_allclose(
-            got, want, rtol=relative, atol=relative * typical_size(want, spread) / 4 + least
-        )
+        absolute = relative * typical_size(want, spread) / 4 + least
+        np.testing.assert_allclose(got, want, rtol=relative, atol=absolute)
 
 
 class On:

@@ -16,9 +16,8 @@ _COLLECTIVE = re.compile(
 
 
 def mesh():
-    return jax.make_mesh(
-        (2, 2), ("data", "model"), (AxisType.Explicit,) * 2, devices=jax.devices("cpu")
-    )
+    types = (AxisType.Explicit,) * 2
+    return jax.make_mesh((2, 2), ("data", "model"), types, devices=jax.devices("cpu"))
 
 
 def collectives(program):
@@ -41,11 +40,8 @@ def agree_when_sharded(call, backend, args, specs, *, wrap=lambda f: f, allowed=
             jax.device_put(x, NamedSharding(mesh(), spec))
             for x, spec in zip(args, specs, strict=True)
         ]
-        program = (
-            jax.jit(with_gradients(wrap(functools.partial(call, On(backend)))))
-            .lower(*placed)
-            .compile()
-        )
+        ours = with_gradients(wrap(functools.partial(call, On(backend))))
+        program = jax.jit(ours).lower(*placed).compile()
         assert_close(program(*placed), expected)
     moved = collectives(program)
     assert {kind for kind, _ in moved} <= set(allowed)

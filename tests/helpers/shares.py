@@ -27,9 +27,8 @@ def deal(items: Sequence[pytest.Item]) -> Iterator[set[str]]:
     for item in items:
         (test, case, backend), marks = _identify(item), {mark.name for mark in item.iter_markers()}
         number = list(cases[test]).index(case)
-        is_spare = backend in _KERNELS <= cases[test][case] and backend not in _kernels_for(
-            marks, number
-        )
+        wanted = _kernels_for(marks, number)
+        is_spare = backend in _KERNELS <= cases[test][case] and backend not in wanted
         yield set() if is_spare else _runs_for(marks, number, is_only_case=not case)
 
 
@@ -52,9 +51,8 @@ def _runs_for(marks: set[str], number: int, *, is_only_case: bool) -> set[str]:
     if marks & {"other_gpus", "model"}:
         return {EXTRAS}
     # Sampling cannot thin out the tests that have one case, so the costly ones among them wait.
-    can_wait = (
-        "tooling" in marks or marks >= {"ptx", "slow"} or (is_only_case and marks & {"ptx", "slow"})
-    )
+    is_costly = marks & {"ptx", "slow"}
+    can_wait = "tooling" in marks or marks >= {"ptx", "slow"} or (is_only_case and is_costly)
     is_sampled = number % _SAMPLE == 0 and not can_wait
     others = [OLDEST] if marks & _NOT_ON_THE_NEWEST else [NEWEST, OLDEST]
     if "budget" in marks:

@@ -17,18 +17,15 @@ pytestmark = [pytest.mark.flax, pytest.mark.every_jax]
 def nnx_module(x):
     module = layers.MultiHeadAttention(4, 16, decode=False, rngs=nnx.Rngs(0), keep_rngs=False)
     structure, parameters = nnx.split(module)
-    return parameters, lambda parameters, x: nnx.merge(structure, parameters)(
-        x, mask=masks.causal()
-    )
+    return parameters, lambda p, x: nnx.merge(structure, p)(x, mask=masks.causal())
 
 
 def linen_module(x):
     module = linen.MultiHeadDotProductAttention(4, attention_fn=layers.attention_fn)
     ours = linen_layers.MultiHeadDotProductAttention(4)
     mask = linen.make_causal_mask(x[..., 0])
-    return jax.jit(module.init)(
-        jax.random.key(0), x
-    ), lambda p, x: module.apply(p, x, mask=mask) + ours.apply(p, x)
+    parameters = jax.jit(module.init)(jax.random.key(0), x)
+    return parameters, lambda p, x: module.apply(p, x, mask=mask) + ours.apply(p, x)
 
 
 @pytest.mark.parametrize("make", [nnx_module, linen_module])
@@ -43,14 +40,9 @@ def test_flax_modules_with_sharded_heads(make):
         (16,): P(),
     }
     step = with_gradients(lambda x, *leaves: apply(tree.unflatten(leaves), x))
-    ours, moved = run(
-        step, (x, *leaves), (P("data"), *(by_shape[leaf.shape] for leaf in leaves)), "auto"
-    )
+    specs = P("data"), *(by_shape[leaf.shape] for leaf in leaves)
+    ours, moved = run(step, (x, *leaves), specs, "auto")
     assert kinds(moved) == {"all-reduce"}
     # A key bias has no gradient but rounding, so all are compared on one scale.
-    assert_close(
-        *(
-            np.concatenate([*map(np.ravel, jax.tree.leaves(y))])
-            for y in (ours, quick_jit(step)(x, *leaves))
-        )
-    )
+    both = ours, quick_jit(step)(x, *leaves)
+    assert_close(*(np.concatenate([*map(np.ravel, jax.tree.leaves(y))]) for y in both))

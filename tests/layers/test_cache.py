@@ -1,5 +1,7 @@
 """Prefill and decoding."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -36,9 +38,8 @@ each_api = pytest.mark.parametrize("api", APIS)
 @pytest.mark.parametrize("batch", [(), (2, 3)])
 def test_prefill_then_decoding_equals_the_full_pass(api, batch):
     ours, x = layer(api, **OPTIONS).jit(), inputs(10, batch)
-    out, cache = decode(
-        ours, PARAMS, x, empty_cache(12, batch, fill=np.nan, **OPTIONS), [4, 1, 4, 1]
-    )
+    cache = empty_cache(12, batch, fill=np.nan, **OPTIONS)
+    out, cache = decode(ours, PARAMS, x, cache, [4, 1, 4, 1])
     assert_close(out, ours(PARAMS, x))
     assert cache["cache_index"].tolist() == 10
 
@@ -65,9 +66,8 @@ def ragged_run(step, x, cache):
 def test_each_sequence_has_its_own_length(api):
     ours, x = layer(api, **OPTIONS).jit(), inputs(9)
     full = ours(PARAMS, x)
-    assert_close(
-        ragged_run(ours, x, empty_cache(9, fill=np.nan, **OPTIONS)), [full[0], full[1, :4]]
-    )
+    cache = empty_cache(9, fill=np.nan, **OPTIONS)
+    assert_close(ragged_run(ours, x, cache), [full[0], full[1, :4]])
 
 
 @pytest.mark.slow
@@ -82,18 +82,15 @@ def test_lengths_on_the_kernels(kernel_backend):
 def test_left_padding_through_flaxs_mask_gives_flaxs_results(api):
     mask = np.float32(np.arange(6)[None] >= np.int32([[0], [2]]))[:, None, None]
     ours = decode(layer(api).jit(mask=mask), parameters(), inputs(4), empty_cache(6), [1] * 4)
-    assert_close(
-        ours,
-        decode(layer(api, "flax").jit(mask=mask), parameters(), inputs(4), empty_cache(6), [1] * 4),
-    )
+    flax = layer(api, "flax").jit(mask=mask)
+    assert_close(ours, decode(flax, parameters(), inputs(4), empty_cache(6), [1] * 4))
 
 
 @each_api
 def test_what_lies_past_the_length_reaches_no_row(api):
     step = layer(api).jit(mask=np.arange(6) > 0)  # The first token sees nothing.
-    clean, *dirty = (
-        step(parameters(), inputs(2), cache=empty_cache(6, fill=fill))[0] for fill in (0, 7, np.nan)
-    )
+    caches = (empty_cache(6, fill=fill) for fill in (0, 7, np.nan))
+    clean, *dirty = (step(parameters(), inputs(2), cache=cache)[0] for cache in caches)
     assert_close(dirty, [clean, clean])
 
 
@@ -118,9 +115,8 @@ def test_a_full_cache_raises(api):
 def test_under_jit_tokens_that_do_not_fit_give_nan_and_overwrite_nothing(api, lengths):
     step, x = layer(api).jit(), inputs(6)
     _, before = step(parameters(), x[:, :3], cache=empty_cache(4))
-    out, after = step(
-        parameters(), x[:, 3:], cache=before, lengths=None if lengths is None else np.int32(lengths)
-    )
+    given = None if lengths is None else np.int32(lengths)
+    out, after = step(parameters(), x[:, 3:], cache=before, lengths=given)
     expected, full = step(parameters(), x[:, 3:4], cache=before)
 
     assert_close(out[:, :1], expected)
@@ -132,14 +128,10 @@ def test_under_jit_tokens_that_do_not_fit_give_nan_and_overwrite_nothing(api, le
 
 
 def test_under_jit_an_impossible_length_gives_nan():
-    out, _ = layer("nnx").jit()(
-        parameters(), inputs(3, (3,)), cache=empty_cache(9, (3,)), lengths=np.int32([4, 3, -1])
-    )
-    assert (
-        np.isnan(out).all((1, 2)).tolist()
-        == np.isnan(out).any((1, 2)).tolist()
-        == [True, False, True]
-    )
+    cache, lengths = empty_cache(9, (3,)), np.int32([4, 3, -1])
+    out, _ = layer("nnx").jit()(parameters(), inputs(3, (3,)), cache=cache, lengths=lengths)
+    is_nan = np.isnan(out)
+    assert is_nan.all((1, 2)).tolist() == is_nan.any((1, 2)).tolist() == [True, False, True]
 
 
 @each_api
@@ -151,9 +143,8 @@ def test_decoding_in_a_scan(api):
         def step(cache, token):
             return ours(PARAMS, token[:, None], cache=cache)[::-1]
 
-        return jax.lax.scan(step, empty_cache(5, **OPTIONS), x.swapaxes(0, 1))[1][:, :, 0].swapaxes(
-            0, 1
-        )
+        _, outs = jax.lax.scan(step, empty_cache(5, **OPTIONS), x.swapaxes(0, 1))
+        return outs[:, :, 0].swapaxes(0, 1)
 
     assert_close(run(x), ours.jit()(PARAMS, x))
 
@@ -175,11 +166,8 @@ def test_a_donated_cache_is_not_copied(lengths):
 def test_the_work_follows_the_length_and_not_the_capacity():
     def visited(length):
         cache = empty_cache(4096, dtype=bf16) | {"cache_index": np.int32(length)}
-        [record] = tilemax.explain(
-            lambda cache: layer("linen", dtype=bf16)(parameters(), inputs(1), cache=cache),
-            cache,
-            gpu="sm_90",
-        )
+        step = functools.partial(layer("linen", dtype=bf16), parameters(), inputs(1))
+        [record] = tilemax.explain(lambda cache: step(cache=cache), cache, gpu="sm_90")
         return record.tiles_visited / record.tiles_total
 
     assert (visited(1023), visited(4095)) == (0.25, 1)

@@ -70,10 +70,8 @@ def described(state):
 @pytest.mark.slow
 @pytest.mark.parametrize("api", APIS)
 def test_the_trees_and_their_first_values_are_flaxs(api):
-    ours, flax = (
-        jax.jit(lambda maker=maker: initial_state(api, maker, normalize_qk=True))()
-        for maker in ("ours", "flax")
-    )
+    state = jax.jit(lambda maker: initial_state(api, maker, normalize_qk=True), static_argnums=0)
+    ours, flax = state("ours"), state("flax")
     assert described(ours) == described(flax) == FLAXS
     jax.tree.map(np.testing.assert_array_equal, ours, flax)
 
@@ -81,19 +79,15 @@ def test_the_trees_and_their_first_values_are_flaxs(api):
 @pytest.mark.parametrize("api", APIS)
 def test_the_trees_with_every_addition(api):
     variant = tilemax.Variant(logits_transform=scores.alibi(jnp.ones(4)))
-    options = dict(
-        num_kv_heads=2, normalize_qk="rms", use_sinks=True, rope=1e4, variant=variant, backend="xla"
-    )
-    assert (
-        described(jax.eval_shape(lambda: initial_state(api, "ours", **options))) == WITH_ADDITIONS
-    )
+    options = dict(num_kv_heads=2, normalize_qk="rms", use_sinks=True, rope=1e4, backend="xla")
+    state = jax.eval_shape(lambda: initial_state(api, "ours", variant=variant, **options))
+    assert described(state) == WITH_ADDITIONS
 
 
 @pytest.mark.parametrize("api", APIS)
 def test_lengths_give_the_cache_an_index_per_sequence(api):
-    _, cache = jax.eval_shape(
-        layer(api).jit(lengths=[1, 2]), parameters(), inputs(3), cache=empty_cache(7)
-    )
+    step = layer(api).jit(lengths=[1, 2])
+    _, cache = jax.eval_shape(step, parameters(), inputs(3), cache=empty_cache(7))
     assert described(cache) == {name: FLAXS[name] for name in cache} | {"cache_index": "int32[2]"}
 
 
@@ -103,13 +97,10 @@ def test_a_checkpoint_taken_while_decoding_moves_both_ways(api, makers):
     first, second = (layer(api, maker).jit() for maker in makers)
     x = inputs(4)
     _, cache = decode(first, parameters(), x[:, :2], empty_cache(7), [1, 1])
-    params, restored = serialization.from_bytes(
-        (parameters(), cache), serialization.to_bytes((parameters(), cache))
-    )
-    assert_close(
-        decode(second, params, x[:, 2:], restored, [1, 1]),
-        decode(first, params, x[:, 2:], cache, [1, 1]),
-    )
+    state = parameters(), cache
+    params, restored = serialization.from_bytes(state, serialization.to_bytes(state))
+    expected = decode(first, params, x[:, 2:], cache, [1, 1])
+    assert_close(decode(second, params, x[:, 2:], restored, [1, 1]), expected)
 
 
 def test_linen_gives_both_classes_the_same_path():
@@ -127,9 +118,7 @@ def test_linen_gives_both_classes_the_same_path():
 
 @pytest.mark.parametrize("api", APIS)
 def test_the_call_takes_all_of_flaxs_arguments(api):
-    ours, flax = (
-        inspect.signature(CLASSES[api, maker].__call__).parameters for maker in ("ours", "flax")
-    )
+    ours, flax = (inspect.signature(CLASSES[api, x].__call__).parameters for x in ("ours", "flax"))
     assert [(p.name, p.kind, p.default) for p in flax.values()] == [
         (p.name, p.kind, p.default) for p in list(ours.values())[: len(flax)]
     ]

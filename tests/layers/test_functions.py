@@ -59,24 +59,20 @@ def test_direct_calls_with_grouped_heads_are_flaxs(batch, options):
     # With a dropout rate, Flax's function uses its own formula, which broadcasts.
     options = dict(options, dropout_rate=0.5, deterministic=True)
     with jax.numpy_rank_promotion("allow"):
-        flax = value_and_cotangents(
-            functools.partial(nnx.dot_product_attention, **options), *arrays
-        )
-    assert_close(
-        value_and_cotangents(functools.partial(layers.attention_fn, **options), *arrays), flax
-    )
+        theirs = functools.partial(nnx.dot_product_attention, **options)
+        flax = value_and_cotangents(theirs, *arrays)
+    ours = value_and_cotangents(functools.partial(layers.attention_fn, **options), *arrays)
+    assert_close(ours, flax)
 
 
 @pytest.mark.parametrize("api", APIS)
 def test_the_factorys_mask_is_anded_with_flaxs(api):
-    ours = layer(
-        api, "flax", attention_fn=layers.make_attention_fn(mask=masks.causal(window_size=3))
-    )
+    local = layers.make_attention_fn(mask=masks.causal(window_size=3))
+    ours = layer(api, "flax", attention_fn=local)
     band = np.tri(9, dtype=np.float32) - np.tri(9, k=-3, dtype=np.float32)
     arrays = parameters(), inputs(9)
-    assert_close(
-        ours.jit(mask=PADDED)(*arrays), layer(api, "flax").jit(mask=PADDED * band)(*arrays)
-    )
+    expected = layer(api, "flax").jit(mask=PADDED * band)(*arrays)
+    assert_close(ours.jit(mask=PADDED)(*arrays), expected)
 
 
 VARIANT = dict(
@@ -120,9 +116,8 @@ def test_linens_einsum_hooks_run():
     ours = layer("linen", "flax", attention_fn=layers.attention_fn, **hooks)
     assert_close(ours.jit()(*arrays), layer("linen", "flax", **hooks).jit()(*arrays))
     with pytest.raises(ValueError, match="qk_attn_weights_einsum cannot be combined"):
-        layer("linen", "flax", attention_fn=layers.make_attention_fn(scale=1.0), **hooks).jit()(
-            *arrays
-        )
+        scaled = layers.make_attention_fn(scale=1.0)
+        layer("linen", "flax", attention_fn=scaled, **hooks).jit()(*arrays)
 
 
 @pytest.mark.parametrize("api", APIS)
@@ -134,37 +129,30 @@ def test_flaxs_own_decoding(api):
 
 @pytest.mark.parametrize("sow_weights", [False, True])
 def test_a_window_in_flaxs_decoding_needs_positions(sow_weights):
-    ours = layer(
-        "nnx", "flax", attention_fn=layers.make_attention_fn(mask=masks.causal(window_size=2))
-    )
+    local = layers.make_attention_fn(mask=masks.causal(window_size=2))
+    ours = layer("nnx", "flax", attention_fn=local)
     with pytest.raises(ValueError, match="input_positions"):
         ours.jit(sow_weights=sow_weights)(parameters(), inputs(1), cache=empty_cache(6))
 
 
 def test_input_positions_place_the_decoded_token():
-    ours = layer(
-        "nnx", "flax", attention_fn=layers.make_attention_fn(mask=masks.causal(window_size=2))
-    )
+    local = layers.make_attention_fn(mask=masks.causal(window_size=2))
+    ours = layer("nnx", "flax", attention_fn=local)
 
     @jax.jit
     def step(params, x, cache):
         return ours(params, x, cache=cache, input_positions=jnp.full((2, 1), cache["cache_index"]))
 
-    assert_close(
-        decode(step, parameters(), inputs(4), empty_cache(6), [1] * 4)[0],
-        ours.jit()(parameters(), inputs(4)),
-    )
+    decoded, _ = decode(step, parameters(), inputs(4), empty_cache(6), [1] * 4)
+    assert_close(decoded, ours.jit()(parameters(), inputs(4)))
 
 
 @pytest.mark.parametrize("broadcast", [False, True])
 def test_dropout_flags(broadcast):
-    q, v = (
-        np.zeros((2, 32, 2, 32), np.float32),
-        np.broadcast_to(np.eye(32, dtype=np.float32)[:, None], (2, 32, 2, 32)),
-    )
-    drop = functools.partial(
-        layers.attention_fn, q, q, v, dropout_rate=0.25, broadcast_dropout=broadcast
-    )
+    q = np.zeros((2, 32, 2, 32), np.float32)
+    v = np.broadcast_to(np.eye(32, dtype=np.float32)[:, None], q.shape)
+    options = dict(dropout_rate=0.25, broadcast_dropout=broadcast)
+    drop = functools.partial(layers.attention_fn, q, q, v, **options)
     weights = np.asarray(jax.jit(lambda key: drop(dropout_rng=key))(jax.random.PRNGKey(0)))
     np.testing.assert_allclose(np.unique(weights), [0, 1 / 32 / 0.75], rtol=1e-6)
     assert abs(np.mean(weights == 0) - 0.25) < 0.05
@@ -197,9 +185,8 @@ def test_float32_on_a_gpu_is_told_once_what_to_set(api, monkeypatch):
         shape = jax.ShapeDtypeStruct((2, 256, inputs(1).shape[-1]), np.float32)
         return [record.backend for record in tilemax.explain(ours, parameters(), shape)]
 
-    with warnings.catch_warnings(
-        record=True, action="always", category=tilemax.FallbackWarning
-    ) as caught:
+    fallbacks = dict(action="always", category=tilemax.FallbackWarning)
+    with warnings.catch_warnings(record=True, **fallbacks) as caught:
         assert backends_of(dtype=bf16) == backends_of(precision="bfloat16") == ["pallas"]
         assert backends_of() == backends_of() == ["xla"]
     [notice] = [str(each.message) for each in caught if each.category is tilemax.FallbackWarning]

@@ -46,11 +46,8 @@ def formula(params, x, slopes):
 
     def normalise_and_turn(name):
         y = project(name)
-        y = (
-            y
-            * jax.lax.rsqrt(jnp.mean(y**2, -1, keepdims=True) + 1e-6)
-            * params[f"{name}_ln"]["scale"]
-        )
+        y *= jax.lax.rsqrt(jnp.mean(y**2, -1, keepdims=True) + 1e-6)
+        y *= params[f"{name}_ln"]["scale"]
         return jax.vmap(nnx.RoPE(100.0))(y.swapaxes(1, 2), POSITIONS).swapaxes(1, 2)
 
     out = reference.attention(
@@ -86,17 +83,14 @@ def test_cross_attention_and_its_gradients_are_flaxs(api):
 @pytest.mark.parametrize("batch", [(), (2, 3)])
 def test_any_number_of_batch_axes(api, batch):
     mask = np.broadcast_to(np.tri(5, k=-1), (*batch, 1, 5, 5))
-    ours, flax = (
-        layer(api, maker).jit(mask=mask)(parameters(), inputs(5, batch))
-        for maker in ("ours", "flax")
-    )
+    arrays = parameters(), inputs(5, batch)
+    ours, flax = (layer(api, maker).jit(mask=mask)(*arrays) for maker in ("ours", "flax"))
     assert_close(ours, flax)
 
 
 def test_every_addition_at_once(api):
-    ours = value_and_cotangents(
-        functools.partial(everything, api), parameters(**EVERYTHING), inputs(9), SLOPES
-    )
+    module = functools.partial(everything, api)
+    ours = value_and_cotangents(module, parameters(**EVERYTHING), inputs(9), SLOPES)
     assert_same_gradients(ours, exact())
 
 
@@ -109,9 +103,8 @@ def test_every_addition_on_the_kernels(api, kernel_backend):
 
 
 def test_sown_weights_end_with_the_sinks(api):
-    out, weights = jax.jit(functools.partial(everything, api, sow_weights=True))(
-        parameters(**EVERYTHING), inputs(9), SLOPES
-    )
+    sowing = jax.jit(functools.partial(everything, api, sow_weights=True))
+    out, weights = sowing(parameters(**EVERYTHING), inputs(9), SLOPES)
     assert_close(out, exact()[0])
     assert weights.shape == (2, HEADS, 9, 10)
     np.testing.assert_allclose(weights[1, :, 7:, -1], 1)  # Padding sees nothing else.
@@ -121,9 +114,8 @@ def test_lengths_hide_padding(api):
     x = inputs(9)
     x[1, 5:] = np.nan
     ours = layer(api, rope=100.0)
-    assert_close(
-        ours.jit(lengths=[9, 5])(parameters(), x)[1, :5], ours.jit()(parameters(), x[1, :5])
-    )
+    alone = ours.jit()(parameters(), x[1, :5])
+    assert_close(ours.jit(lengths=[9, 5])(parameters(), x)[1, :5], alone)
 
 
 def test_rope_may_be_a_function(api):
@@ -171,10 +163,8 @@ def test_a_bias_bound_with_partial(api):
 def test_a_foreign_function_gets_masks_as_arrays(api):
     function = {"nnx": nnx, "linen": linen}[api].dot_product_attention
     call, arrays = dict(mask=masks.causal(window_size=2), lengths=[9, 5]), (parameters(), inputs(9))
-    foreign, ours = (
-        layer(api, attention_fn=function).jit(**call)(*arrays),
-        layer(api).jit(**call)(*arrays),
-    )
+    foreign = layer(api, attention_fn=function).jit(**call)(*arrays)
+    ours = layer(api).jit(**call)(*arrays)
     assert_close((foreign[0], foreign[1, :5]), (ours[0], ours[1, :5]))
     with pytest.raises(ValueError, match=r"need an attention_fn from tilemax\.layers"):
         layer(api, attention_fn=function, variant=tilemax.Variant(soft_cap=1.0)).jit()(*arrays)
@@ -183,9 +173,8 @@ def test_a_foreign_function_gets_masks_as_arrays(api):
 @pytest.mark.parametrize("x64", [False, True])
 def test_strict_promotion(api, x64):
     with jax.enable_x64(x64), jax.numpy_dtype_promotion("strict"):
-        out = jax.eval_shape(
-            functools.partial(everything, api), parameters(**EVERYTHING), inputs(9), SLOPES
-        )
+        module = functools.partial(everything, api)
+        out = jax.eval_shape(module, parameters(**EVERYTHING), inputs(9), SLOPES)
     assert out.dtype == np.float32
 
 

@@ -24,17 +24,15 @@ from tilemax import masks
 
 pytestmark = pytest.mark.flax
 
-OPTIONS = dict(
-    num_kv_heads=2, rope=100.0, use_sinks=True, variant=tilemax.Variant(logits_mask=masks.causal())
-)
+CAUSAL = tilemax.Variant(logits_mask=masks.causal())
+OPTIONS = dict(num_kv_heads=2, rope=100.0, use_sinks=True, variant=CAUSAL)
 PARAMS = parameters(**OPTIONS)
 DOCUMENTS = np.int32([[1, 1, 2, 2, 2], [1, 2, 2, 2, 0]])
 
 
 def scanned_nnx(params, x, mask):
-    stack = nnx.vmap(lambda key: build("nnx", rngs=nnx.Rngs(key), **OPTIONS))(
-        jax.random.split(jax.random.key(0))
-    )
+    keys = jax.random.split(jax.random.key(0))
+    stack = nnx.vmap(lambda key: build("nnx", rngs=nnx.Rngs(key), **OPTIONS))(keys)
     graph, _ = nnx.split(stack)
 
     @nnx.scan(in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
@@ -69,21 +67,16 @@ def test_scan_over_rematerialised_layers(api, scanned):
             x = layer(api, **OPTIONS)(jax.tree.map(lambda p, i=i: p[i], params), x, mask=mask)
         return x
 
-    params, mask = (
-        jax.tree.map(lambda p: np.stack([p, -p / 2]), PARAMS),
-        masks.segments(DOCUMENTS, pad_id=0),
-    )
-    ours, expected = (
-        value_and_cotangents(functools.partial(f, mask=mask), params, inputs(5))
-        for f in (scanned, unrolled)
-    )
+    arrays = jax.tree.map(lambda p: np.stack([p, -p / 2]), PARAMS), inputs(5)
+    mask = masks.segments(DOCUMENTS, pad_id=0)
+    ours = value_and_cotangents(functools.partial(scanned, mask=mask), *arrays)
+    expected = value_and_cotangents(functools.partial(unrolled, mask=mask), *arrays)
     assert_same_gradients(ours, expected)
 
 
 def mesh(axis_type):
-    return jax.set_mesh(
-        jax.make_mesh((2, 2), ("data", "heads"), (axis_type,) * 2, devices=jax.devices("cpu"))
-    )
+    mesh = jax.make_mesh((2, 2), ("data", "heads"), (axis_type,) * 2, devices=jax.devices("cpu"))
+    return jax.set_mesh(mesh)
 
 
 def test_nnx_partitioning_metadata():
@@ -140,11 +133,8 @@ def on_mesh(api, axis_type, **options):
         return layer(api, **options)
     if api == "nnx":
         return functools.partial(layer(api, **options), out_sharding=P("data"))
-    return layer(
-        api,
-        out_dot_general=functools.partial(jax.lax.dot_general, out_sharding=P("data")),
-        **options,
-    )
+    by_batch = functools.partial(jax.lax.dot_general, out_sharding=P("data"))
+    return layer(api, out_dot_general=by_batch, **options)
 
 
 def run_without_gathers(fn, *args):
@@ -166,25 +156,19 @@ def run_without_gathers(fn, *args):
 )
 def test_training_with_batch_and_heads_sharded(api, axis_type, backend):
     options = dict(num_kv_heads=2, rope=100.0)
-    params, x, mask = (
-        parameters(**options),
-        inputs(5),
-        np.float32(DOCUMENTS[:, None, :, None] > DOCUMENTS[:, None, None]),
-    )
+    params, x = parameters(**options), inputs(5)
+    mask = np.float32(DOCUMENTS[:, None, :, None] > DOCUMENTS[:, None, None])
 
     def step(ours, params, x, mask):
-        return jax.value_and_grad(lambda *arrays: (ours(*arrays, mask=mask) ** 2).sum(), (0, 1))(
-            params, x
-        )
+        both = jax.value_and_grad(lambda *arrays: (ours(*arrays, mask=mask) ** 2).sum(), (0, 1))
+        return both(params, x)
 
     expected = jax.jit(functools.partial(step, layer(api, **options)))(params, x, mask)
     with mesh(axis_type):
-        ours = on_mesh(
-            api, axis_type, backend=backend, dtype=None if backend == "xla" else bf16, **options
-        )
-        results = run_without_gathers(
-            functools.partial(step, ours), sharded(params), *jax.device_put((x, mask), P("data"))
-        )
+        dtype = None if backend == "xla" else bf16
+        ours = on_mesh(api, axis_type, backend=backend, dtype=dtype, **options)
+        placed = sharded(params), *jax.device_put((x, mask), P("data"))
+        results = run_without_gathers(functools.partial(step, ours), *placed)
     assert_same_gradients(results, expected, tolerance=2e-5 if backend == "xla" else 0.05)
 
 
@@ -204,7 +188,6 @@ def test_decoding_with_batch_and_heads_sharded(api, axis_type):
             for name, x in cache.items()
         }
         ours = functools.partial(steps, on_mesh(api, axis_type, **OPTIONS))
-        results = run_without_gathers(
-            ours, sharded(PARAMS), *jax.device_put(arrays, P("data")), cache
-        )
+        placed = sharded(PARAMS), *jax.device_put(arrays, P("data"))
+        results = run_without_gathers(ours, *placed, cache)
     assert_close(results, expected)

@@ -44,16 +44,11 @@ def test_callbacks_see_the_indices_of_each_logit():
     q_pos, kv_pos = np.arange(10).reshape(2, 5)[::-1], np.arange(7)[::-1]
 
     def score(s, ix):
-        return s + jnp.sin(
-            (ix.batch[0] + 2 * ix.head + 3 * ix.kv_head) * ix.kv
-            + ix.q * ix.kv_pos
-            + ix.q_pos * ix.kv
-        )
+        place = ix.batch[0] + 2 * ix.head + 3 * ix.kv_head
+        return s + jnp.sin(place * ix.kv + ix.q * ix.kv_pos + ix.q_pos * ix.kv)
 
     b, h, i, j = np.indices((2, 4, 5, 7))
-    bias = np.sin((b + 2 * h + 3 * (h // 2)) * j + i * kv_pos[j] + q_pos[b, i] * j).astype(
-        np.float32
-    )
+    bias = np.float32(np.sin((b + 2 * h + 3 * (h // 2)) * j + i * kv_pos[j] + q_pos[b, i] * j))
     ours = jax.jit(
         lambda: reference.attention(
             q,
@@ -77,9 +72,7 @@ def test_merging_parts_gives_the_whole():
         return reference.merge_attention(*zip(*parts, strict=True))
 
     arrays = qkv(np.float32, 5, 9, size=8)
-    whole = value_and_cotangents(
-        lambda *arrays: reference.attention(*arrays, return_lse=True), *arrays
-    )
+    whole = value_and_cotangents(lambda *x: reference.attention(*x, return_lse=True), *arrays)
     assert_close(value_and_cotangents(in_parts, *arrays), whole)
 
 
@@ -110,10 +103,8 @@ def test_pages_are_read_through_the_table():
     ],
 )
 def test_philox(counter, key, expected):
-    assert (
-        list(map(int, dropout.philox(jnp.asarray(np.uint32(key)), jnp.asarray(np.uint32(counter)))))
-        == expected
-    )
+    words = dropout.philox(jnp.asarray(np.uint32(key)), jnp.asarray(np.uint32(counter)))
+    assert list(map(int, words)) == expected
 
 
 def test_dropout_keeps_its_share_independently():
@@ -126,11 +117,8 @@ def test_dropout_keeps_its_share_independently():
 def test_dropout_scales_what_it_keeps():
     q, v = normal(np.float32, 16, 2, 4) * 0, np.eye(16, dtype=np.float32)[:, None].repeat(2, axis=1)
     key = jax.random.key(1)
-    out = jax.jit(
-        lambda: reference.attention(
-            q, q, v, dropout_rate=0.5, dropout_key=key, dropout_broadcast=True
-        )
-    )()
+    options = dict(dropout_rate=0.5, dropout_key=key, dropout_broadcast=True)
+    out = jax.jit(lambda: reference.attention(q, q, v, **options))()
     kept = jax.jit(lambda: dropout.kept(key, 0.5, (1, 16, 16)))()
     np.testing.assert_allclose(out, np.broadcast_to(kept[0][:, None] / 8, out.shape))
 

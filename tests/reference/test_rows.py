@@ -21,9 +21,9 @@ def test_plain_and_masked(op):
     hidden = {"sum": 0, "prod": 1, "min": jnp.inf, "argmin": jnp.inf}.get(op, -jnp.inf)
 
     def masked(x):
-        return (
-            theirs(x, 2, where=WHERE) if op in SOFTMAXES else theirs(jnp.where(WHERE, x, hidden), 2)
-        )
+        if op in SOFTMAXES:
+            return theirs(x, 2, where=WHERE)
+        return theirs(jnp.where(WHERE, x, hidden), 2)
 
     same(
         lambda x: (ours(x), ours(x, 1), ours(x, 2, where=WHERE)),
@@ -36,12 +36,8 @@ def test_weights_and_sign():
     def call(logsumexp):
         return lambda a, b: logsumexp(a, (0, 2), b, keepdims=True, return_sign=True)
 
-    same(
-        call(reference.logsumexp),
-        call(jax.nn.logsumexp),
-        X,
-        normal((1, 4, 5), seed=1) * coins((1, 4, 5)),
-    )
+    weights = normal((1, 4, 5), seed=1) * coins((1, 4, 5))
+    same(call(reference.logsumexp), call(jax.nn.logsumexp), X, weights)
 
 
 def test_positions_count_through_several_axes():
@@ -54,9 +50,8 @@ def test_positions_count_through_several_axes():
 
 def test_callbacks_see_each_element_and_its_indices():
     def ours(x, w):
-        return reference.sum(x, 0, prologue=lambda x, ix: x * w[ix[2]]), reference.for_each(
-            lambda x, ix: x + ix[1], x
-        )
+        total = reference.sum(x, 0, prologue=lambda x, ix: x * w[ix[2]])
+        return total, reference.for_each(lambda x, ix: x + ix[1], x)
 
     same(
         ours,

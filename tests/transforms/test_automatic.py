@@ -48,16 +48,13 @@ def test_rows_exchange_only_statistics(kind, backend):
 @pytest.mark.parametrize("kind", ["explicit", "auto"])
 def test_a_prologue_reads_sharded_matrices_where_they_lie(kind):
     def call(library, x, bias, by_kind, ids):
-        return library.softmax(
-            x, prologue=lambda x, ix: x + bias[ix[0], ix[1]] + by_kind[ix[0], ids[ix[1]]]
-        )
+        def prologue(x, ix):
+            return x + bias[ix[0], ix[1]] + by_kind[ix[0], ids[ix[1]]]
 
-    arrays = (
-        normal("f", 4, 16),
-        normal("f", 4, 16, seed=1),
-        normal("f", 4, 3),
-        np.arange(16, dtype=np.int32) % 3,
-    )
+        return library.softmax(x, prologue=prologue)
+
+    ids = np.arange(16, dtype=np.int32) % 3
+    arrays = normal("f", 4, 16), normal("f", 4, 16, seed=1), normal("f", 4, 3), ids
     assert kinds(agree(call, "interpret", arrays, [BOTH, BOTH, P("data"), P("model")], kind)) == {
         "all-reduce"
     }
@@ -84,24 +81,18 @@ def test_a_sharded_vocabulary_beside_a_manual_axis():
 @pytest.mark.parametrize(("kind", "backend"), [("auto", "xla"), ("unseen", "interpret")])
 def test_losses_never_move_logits(kind, backend):
     def call(library, hidden, weight, logits, labels):
-        return library.linear_cross_entropy(
-            hidden, weight, labels, z_loss=0.1
-        ), library.cross_entropy(logits, labels)
+        linear = library.linear_cross_entropy(hidden, weight, labels, z_loss=0.1)
+        return linear, library.cross_entropy(logits, labels)
 
-    arrays = (
-        normal("f", ROWS, 6),
-        normal("f", 6, COLUMNS),
-        ROW_ARRAYS[0],
-        np.arange(ROWS, dtype=np.int32) * 27,
-    )
+    labels = np.arange(ROWS, dtype=np.int32) * 27
+    arrays = normal("f", ROWS, 6), normal("f", 6, COLUMNS), ROW_ARRAYS[0], labels
     moved = agree(call, backend, arrays, [P("data"), P(None, "model"), BOTH, P("data")], kind)
     assert set(moved) == {("all-reduce", size) for size in (ROWS, ROWS // 2 * 6, 6 * COLUMNS // 2)}
 
 
 def test_eager_calls_keep_their_sharding():
-    q, k, v = placed = jax.device_put(
-        qkv("f", 8, 8, kv_heads=2, size=8, batch=(2,)), NamedSharding(mesh("auto"), HEADS)
-    )
+    by_heads = NamedSharding(mesh("auto"), HEADS)
+    q, k, v = placed = jax.device_put(qkv("f", 8, 8, kv_heads=2, size=8, batch=(2,)), by_heads)
     out = tilemax.attention(q, k, v, backend="xla")
     assert out.sharding.is_equivalent_to(q.sharding, 4)
     assert_close(out, quick_jit(reference.attention)(*jax.device_get(placed)))
@@ -113,9 +104,8 @@ def lowered(sharding, **options):
 
 
 def test_one_device_gets_no_placeholder():
-    assert (
-        "TilemaxPartitioning" not in lowered(NamedSharding(mesh("auto", (1, 1)), HEADS)).as_text()
-    )
+    on_one_device = lowered(NamedSharding(mesh("auto", (1, 1)), HEADS))
+    assert "TilemaxPartitioning" not in on_one_device.as_text()
     assert "TilemaxPartitioning" not in lowered(None).as_text()
 
 
@@ -142,17 +132,15 @@ def test_a_shard_is_traced_with_the_callers_settings():
     exponentials = np.exp(np.asarray(wide))
     program = program.compile()
     with jax.enable_x64():
-        np.testing.assert_allclose(
-            program(wide), exponentials / exponentials.sum(1, keepdims=True), rtol=1e-13
-        )
+        expected = exponentials / exponentials.sum(1, keepdims=True)
+        np.testing.assert_allclose(program(wide), expected, rtol=1e-13)
 
 
 @pytest.mark.parametrize(
     "spec", [P(("b", "a"), "c"), P(None, ("c", "a", "b")), P("b", None), P(("a", "b"), None), P()]
 )
 def test_tilings_survive_a_mesh_that_shows_none_of_their_axes(spec):
-    given = tilings.from_specs(
-        jax.sharding.AbstractMesh((2, 3, 4), ("a", "b", "c")), [P(*spec, *[None] * (2 - len(spec)))]
-    )
+    axes = jax.sharding.AbstractMesh((2, 3, 4), ("a", "b", "c"))
+    given = tilings.from_specs(axes, [P(*spec, *[None] * (2 - len(spec)))])
     finer, specs = tilings.to_specs(jax.sharding.AbstractMesh((24,), ("devices",)), given, [2])
     assert tilings.from_specs(finer, specs) == given

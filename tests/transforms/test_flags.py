@@ -134,9 +134,8 @@ def test_a_real_nan_is_reported_with_the_function_that_gave_it():
 
 def exported(fn, *arrays):
     (batch,) = jax.export.symbolic_shape("b")
-    return jax.export.export(jax.jit(fn))(
-        *(jax.ShapeDtypeStruct((batch, *x.shape[1:]), x.dtype) for x in arrays)
-    )
+    types = (jax.ShapeDtypeStruct((batch, *x.shape[1:]), x.dtype) for x in arrays)
+    return jax.export.export(jax.jit(fn))(*types)
 
 
 LONG = jnp.asarray(normal(bf16, 2, 600, 1, 8)), jnp.arange(600)[None] // jnp.array([[100], [250]])
@@ -150,9 +149,8 @@ def test_export_with_a_symbolic_batch(name):
     fn, *arrays = EXPORTED[name]
     with tilemax.use_backend("xla"):
         program = exported(with_gradient(fn), *arrays)
-        results, expected = quick_jit(
-            lambda *arrays: (program.call(*arrays), with_gradient(fn)(*arrays))
-        )(*arrays)
+        both = quick_jit(lambda *arrays: (program.call(*arrays), with_gradient(fn)(*arrays)))
+        results, expected = both(*arrays)
     for x, y in zip(jax.tree.leaves(results), jax.tree.leaves(expected), strict=True):
         np.testing.assert_allclose(np.float32(x), np.float32(y), rtol=1e-5, atol=1e-5)
 

@@ -18,15 +18,12 @@ def test_two_processes_agree_with_one_device(tmp_path):
         for number, log in enumerate(logs):
             with log.open("w") as file:
                 command = [sys.executable, "-m", "tests.helpers.process", str(port), str(number)]
-                options = dict(
-                    cwd=pathlib.Path(__file__).parents[2],
-                    env=environment | {"JAX_PLATFORMS": "cpu"},
-                )
+                root = pathlib.Path(__file__).parents[2]
+                options = dict(cwd=root, env=environment | {"JAX_PLATFORMS": "cpu"})
                 processes.append(subprocess.Popen(command, stdout=file, stderr=file, **options))
         for number, (process, log) in enumerate(zip(processes, logs, strict=True)):
-            assert process.wait(240) == 0 and f"process {number} of 2 agrees" in log.read_text(), (
-                log.read_text()
-            )
+            status, output = process.wait(240), log.read_text()
+            assert status == 0 and f"process {number} of 2 agrees" in output, output
     finally:
         for process in processes:
             process.kill()

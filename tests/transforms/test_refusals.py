@@ -48,45 +48,30 @@ def test_automatic_axes_warn_once_and_stay_right(specs, message):
 
 
 def test_a_bias_that_is_sharded_along_the_keys():
-    with pytest.warns(
-        tilemax.FallbackWarning,
-        match="key axis of a mask, bias or captured array.*'model'.*gathered",
-    ):
-        agree(
-            attend,
-            "xla",
-            (*ARRAYS, normal("f", 1, 1, 8, 8)),
-            [*[P()] * 3, P(None, None, None, "model")],
-            "explicit",
-        )
+    arrays = *ARRAYS, normal("f", 1, 1, 8, 8)
+    message = "key axis of a mask, bias or captured array.*'model'.*gathered"
+    with pytest.warns(tilemax.FallbackWarning, match=message):
+        agree(attend, "xla", arrays, [*[P()] * 3, P(None, None, None, "model")], "explicit")
 
 
 def test_heads_that_the_devices_do_not_divide():
     def call(library, *arrays):
         heads = NamedSharding(mesh("auto"), P(None, None, ("data", "model")))
-        place = (
-            (lambda x: jax.lax.with_sharding_constraint(x, heads))
-            if library is tilemax
-            else (lambda x: x)
-        )
+
+        def place(x):
+            return jax.lax.with_sharding_constraint(x, heads) if library is tilemax else x
+
         return library.attention(*map(place, arrays))
 
     with pytest.warns(tilemax.FallbackWarning, match="head axis is unevenly sharded.*pad it"):
-        agree(
-            call,
-            "xla",
-            qkv("f", 8, 8, heads=5, kv_heads=5, size=8),
-            [P()] * 3,
-            "auto",
-            gradients=False,
-        )
+        arrays = qkv("f", 8, 8, heads=5, kv_heads=5, size=8)
+        agree(call, "xla", arrays, [P()] * 3, "auto", gradients=False)
 
 
 def test_a_pool_of_pages_that_is_sharded():
     arrays = *ARRAYS, np.int32([[0], [1]]), np.int32([8, 8])
-    with pytest.raises(
-        ValueError, match=r"page axis is sharded over mesh axis 'data'.*its own pages in shard_map"
-    ):
+    message = r"page axis is sharded over mesh axis 'data'.*its own pages in shard_map"
+    with pytest.raises(ValueError, match=message):
         run(tilemax.paged_attention, arrays, [P("data")] * 5, "explicit")
 
 
