@@ -9,8 +9,9 @@ import importlib.util
 import sys
 from collections.abc import Sequence
 
-from bench import catalogue, jobs, options, report
-from bench.processes import Job, Log
+from bench import catalogue, report
+from bench.running import jobs, options
+from bench.running.processes import Job, Log
 from tilemax.kernels.attention.plan import policy
 from tilemax.kernels.dispatch import gpus
 

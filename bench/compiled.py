@@ -15,9 +15,10 @@ from unittest import mock
 import jax
 
 import tilemax
-from bench import catalogue, compiler, launches, options, processes, programs, report, sass
+from bench import catalogue, compiler, launches, programs, report, sass
 from bench.cases import OURS
-from bench.processes import Job, Log, Row
+from bench.running import options, processes
+from bench.running.processes import Job, Log, Row
 from tilemax.kernels.dispatch import backends, gpus
 
 # Those whose compiled code can be had without their hardware.

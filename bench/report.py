@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from bench import jobs
 from bench.cases import OURS
-from bench.processes import Row
+from bench.running import jobs
+from bench.running.processes import Row
 
 METHOD = (
     f"Each time is the median of {jobs.SAMPLES} samples, and the spread in brackets is their "

@@ -17,20 +17,10 @@ from unittest import mock
 import jax
 
 import tilemax
-from bench import (
-    attention_cases,
-    catalogue,
-    compiler,
-    jobs,
-    options,
-    processes,
-    programs,
-    report,
-    row_cases,
-    sass,
-)
+from bench import attention_cases, catalogue, compiler, programs, report, row_cases, sass
 from bench.cases import SCALES, Case
-from bench.processes import Job, Log, Row
+from bench.running import jobs, options, processes
+from bench.running.processes import Job, Log, Row
 from tilemax.kernels.attention.plan import policy as attention_policy
 from tilemax.kernels.attention.plan import tuning as attention_tuning
 from tilemax.kernels.dispatch import backends, gpus

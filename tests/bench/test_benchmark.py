@@ -12,8 +12,9 @@ import pytest
 
 import tilemax
 from bench import __main__ as command
-from bench import catalogue, compiled, jobs, options, processes, programs, report
+from bench import catalogue, compiled, programs, report
 from bench.cases import OURS, Peer
+from bench.running import jobs, options, processes
 from tests.helpers.attention import normal, quick_jit
 from tilemax.kernels.dispatch import gpus
 

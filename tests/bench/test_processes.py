@@ -7,8 +7,8 @@ import time
 
 import pytest
 
-from bench import processes
-from bench.processes import COMPILING, MY_TURN, RUNNING, Job, Log
+from bench.running import processes
+from bench.running.processes import COMPILING, MY_TURN, RUNNING, Job, Log
 
 pytestmark = pytest.mark.tooling
 

@@ -11,10 +11,10 @@ from collections.abc import Sequence
 
 import jax
 
-from bench import processes
+from bench.running import processes
 from tilemax.kernels.dispatch import gpus
 
-RESULTS = pathlib.Path(__file__).parent / "results"
+RESULTS = pathlib.Path(__file__).parents[1] / "results"
 
 
 def parser(description: str | None, *, seconds: float) -> argparse.ArgumentParser:

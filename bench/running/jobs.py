@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import tilemax
 from bench import catalogue, programs
 from bench.cases import OURS, Case, Peer
-from bench.processes import COMPILING, MY_TURN, RUNNING, Row, describe
 from bench.programs import Program
+from bench.running.processes import COMPILING, MY_TURN, RUNNING, Row, describe
 from tilemax import reference
 from tilemax.kernels.dispatch import backends, gpus
 

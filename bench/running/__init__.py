@@ -1,0 +1,1 @@
+"""How a run is carried out: its options, its jobs, and the child processes that do them."""
