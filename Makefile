@@ -19,12 +19,12 @@ endif
 PYTEST := -m pytest --quiet -ra --tb=short --durations=5 --numprocesses=auto --maxprocesses=4 --dist=worksteal
 ON_CPU := JAX_PLATFORMS=cpu
 
-.PHONY: demo test test-rest test-extras test-oldest test-newest quick lint clean
+.PHONY: demo test test-rest test-extras test-oldest test-newest quick lint docs clean
 
 demo: .venvs/demo/ready-$(PLATFORM)
 	.venvs/demo/bin/python -m tilemax
 
-# tests/shares.py says which run takes which cases. Exit status 5 means that ARGS left none for the GPU.
+# tests/helpers/shares.py says which run takes which cases. Exit status 5 means that ARGS left none for the GPU.
 test: $(MAIN)/ready-$(PLATFORM) lint
 ifeq ($(PLATFORM),cuda)
 	$(MAIN)/bin/python $(PYTEST) $(ARGS) || [ $$? = 5 ]
@@ -49,6 +49,10 @@ lint: $(MAIN)/ready-$(PLATFORM)
 	$(MAIN)/bin/ruff check .
 	$(MAIN)/bin/ruff format --check .
 	$(MAIN)/bin/mypy
+
+# The API page and the gallery's images.
+docs: $(MAIN)/ready-$(PLATFORM)
+	$(ON_CPU) $(MAIN)/bin/python -m docs.generate
 
 clean:
 	rm -rf .venvs build dist *.egg-info .hypothesis .mypy_cache .pytest_cache .ruff_cache

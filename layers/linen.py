@@ -1,4 +1,4 @@
-"""The linen module."""
+"""The module for `flax.linen`."""
 
 import functools
 import inspect

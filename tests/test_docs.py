@@ -23,10 +23,8 @@ def run_page(page):
 
 
 def with_its_needs(page):
-    uses_flax = any(
-        re.search(r"flax|tilemax\.layers|examples", code)
-        for code in BLOCK.findall(page.read_text())
-    )
+    code = "".join(BLOCK.findall(page.read_text()))
+    uses_flax = bool(re.search(r"flax|tilemax\.layers|examples", code))
     return pytest.param(page, id=page.name, marks=[pytest.mark.flax] * uses_flax)
 
 
@@ -43,6 +41,13 @@ def test_links_lead_to_files(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
     targets = re.findall(r"\]\((?!https?:)([^)#]+)[^)]*\)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "Makefile"], ids=lambda page: page.name)
+def test_the_paths_that_a_page_names_exist(page):
+    folders = "kernels|layers|reference|tilemax|tests|bench|examples|docs"
+    paths = re.findall(rf"(?<![\w/.])(?:{folders})/[\w/]*(?:\.py|\.json|\.md)?", page.read_text())
+    assert [x for x in paths if not (ROOT / x).exists() and "results" not in x] == []
 
 
 def test_a_broken_block_fails_at_its_line(tmp_path):

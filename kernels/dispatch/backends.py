@@ -47,12 +47,33 @@ class Choice:
 
 
 def use_backend(backend: Backend | None) -> contextlib.AbstractContextManager[None]:
-    """Sets the backend of every call in a `with` block that does not name its own."""
+    """Sets the backend of every call in a `with` block that does not name its own.
+
+    Args:
+        backend: "pallas", "interpret" or "xla". None leaves it to `TILEMAX_BACKEND`, and without
+            that to the automatic choice. It is part of the cache key of `jit`.
+
+    Example:
+        >>> with tilemax.use_backend("xla"):
+        ...     print(tilemax.explain(tilemax.softmax, jnp.ones(4)))
+        softmax: xla (set by use_backend)
+    """
     return _default_backend(_checked(backend, "backend"))
 
 
 def deterministic(enabled: bool = True) -> contextlib.AbstractContextManager[None]:
-    """Makes the kernels' gradients bit-identical from run to run, for calls in a `with` block."""
+    """Makes the kernels' gradients bit-identical from run to run, for calls in a `with` block.
+
+    Args:
+        enabled: False turns it off again, inside an outer block.
+
+    Example:
+        >>> q = jnp.ones((2, 1, 8))
+        >>> with tilemax.deterministic():
+        ...     dv = jax.grad(lambda v: tilemax.attention(q, q, v).sum())(q)
+        >>> dv[:, 0, 0].tolist()
+        [1.0, 1.0]
+    """
     return _deterministic(bool(enabled))
 
 

@@ -48,9 +48,20 @@ _listener = jax.make_user_context(None)
 def explain(fn: Callable[..., Any], *args: Any, gpu: str | None = None) -> Records:
     """Traces `fn(*args)` and returns one record per tilemax operation in it.
 
-    Arguments may be `jax.ShapeDtypeStruct`s. If none is, attention's records also count the tiles
-    that it visits, for which only the masks are computed. `gpu="sm_90"` answers for a GPU that is
-    not here.
+    Args:
+        fn: A function that calls tilemax.
+        *args: Its arguments, which may be `jax.ShapeDtypeStruct`s. If none is, attention's records
+            also count the tiles that it visits, for which only the masks are computed.
+        gpu: An architecture such as "sm_90", to answer for a GPU that is not here.
+
+    Returns:
+        A list that prints readably. Each record has `op`, `backend`, `reason`, the policy as
+        `tiles`, and `tiles_visited` of `tiles_total`.
+
+    Example:
+        >>> x = jax.ShapeDtypeStruct((8, 1024), jnp.bfloat16)
+        >>> [(record.op, record.backend) for record in tilemax.explain(tilemax.sum, x, gpu="sm_90")]
+        [('sum', 'pallas')]
     """
     leaves, tree = jax.tree.flatten(args)
     traced = {
