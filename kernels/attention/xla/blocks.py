@@ -1,8 +1,7 @@
-"""One block of the logits on the XLA backend: its slices of the arrays, its scores and its products."""
+"""One block of the logits on the XLA backend: its slices of the arrays, scores and products."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +9,13 @@ from jax import lax
 
 from tilemax.kernels.attention.plan.problem import Callback, Problem
 from tilemax.kernels.attention.plan.schedule import Pair
+from tilemax.kernels.mosaic.indices import Index
 
 Array = jax.Array
 
 
 def transposed(matrices: Array) -> Array:
-    """By way of a copy with longer rows: those that lie a power of two apart compete for the same sets of a cache."""
+    """By way of a copy with longer rows: those a power of two apart share a cache's sets."""
     spread = jnp.pad(matrices, [(0, 0)] * (matrices.ndim - 1) + [(0, 16)])
     return lax.optimization_barrier(spread)[..., : matrices.shape[-1]].mT
 
@@ -30,12 +30,11 @@ class Block:
 
     problem: Problem
     tile: Pair
-    numbers: tuple[Any, Any]
+    numbers: tuple[Index, Index]
 
-    def start(self, side: int) -> Any:
-        return jnp.minimum(
-            self.numbers[side] * self.tile[side], self.problem.lengths[side] - self.tile[side]
-        )
+    def start(self, side: int) -> Array:
+        size = self.tile[side]
+        return jnp.minimum(self.numbers[side] * size, self.problem.lengths[side] - size)
 
     def cut(self, array: Array, axis: int, side: int) -> Array:
         if array.shape[axis] <= self.tile[side]:
@@ -43,21 +42,22 @@ class Block:
         return lax.dynamic_slice_in_dim(array, self.start(side), self.tile[side], axis % array.ndim)
 
     def put(self, array: Array, part: Array, axis: int, side: int) -> Array:
-        return lax.dynamic_update_slice_in_dim(
-            array, part.astype(array.dtype), self.start(side), axis % array.ndim
-        )
+        part = part.astype(array.dtype)
+        return lax.dynamic_update_slice_in_dim(array, part, self.start(side), axis % array.ndim)
 
     def add(self, array: Array, part: Array, axes: Pair) -> Array:
-        """Adds to this block of an array that has queries and keys along `axes`, or size 1 there. 0 is no axis."""
+        """Adds to this block of an array with queries and keys along `axes`, or size 1 there.
+
+        An axis of 0 means that there is none.
+        """
         starts = {
             axis: self.start(side)
             for side, axis in enumerate(axes)
             if axis and array.shape[axis] > 1
         }
         corner = [jnp.int32(starts.get(axis - array.ndim, 0)) for axis in range(array.ndim)]
-        return lax.dynamic_update_slice(
-            array, lax.dynamic_slice(array, corner, part.shape) + part, corner
-        )
+        total = lax.dynamic_slice(array, corner, part.shape) + part
+        return lax.dynamic_update_slice(array, total, corner)
 
     def index(self, side: int) -> Array:
         shape = [1] * self.problem.q.ndim
@@ -69,9 +69,8 @@ class Block:
         return [self.cut(self.cut(x, -2 - table, 0), -1 - table, 1) for x, table in pairs]
 
     def test(self, callback: Callback) -> Array:
-        return callback.program.on_arrays(
-            [], callback.index(self.index(0), self.index(1)), self.operands(callback)
-        )[0]
+        index = callback.index(self.index(0), self.index(1))
+        return callback.program.on_arrays([], index, self.operands(callback))[0]
 
     def keys(self, array: Array) -> Array:
         """This block's part of `k` or `v`."""
@@ -83,22 +82,19 @@ class Block:
         return jnp.broadcast_to(keys, self.problem.batch_shape + keys.shape[-3:])
 
     def cleaned(self, part: Array, in_use: Array | None, side: int) -> Array:
-        return (
-            part
-            if in_use is None
-            else jnp.where(self.cut(in_use, -1, side)[..., None, None], part, 0)
-        )
+        if in_use is None:
+            return part
+        return jnp.where(self.cut(in_use, -1, side)[..., None, None], part, 0)
 
     def scores(self, products: Array, operands: Sequence[Array], *, masked: bool) -> Array:
         """With -inf for what is hidden."""
         score, scores, visible = self.problem.score, products, self.visible() if masked else None
         if score is not None:
-            (scores,) = score.program.on_arrays(
-                [products], score.index(self.index(0), self.index(1)), operands, visible
-            )
-        return jnp.broadcast_to(
-            scores if visible is None else jnp.where(visible, scores, -jnp.inf), products.shape
-        )
+            index = score.index(self.index(0), self.index(1))
+            (scores,) = score.program.on_arrays([products], index, operands, visible)
+        if visible is not None:
+            scores = jnp.where(visible, scores, -jnp.inf)
+        return jnp.broadcast_to(scores, products.shape)
 
     def visible(self) -> Array:
         problem = self.problem
@@ -110,8 +106,8 @@ class Block:
 
     def scores_with_pullback(
         self, products: Array, wanted: Sequence[int], *, masked: bool
-    ) -> tuple[Array, Any]:
-        """The pullback gives the cotangent of the products, and a list of those of the `wanted` operands."""
+    ) -> tuple[Array, Callable[[Array], tuple[Array, list[Array]]]]:
+        """The pullback gives the cotangents of the products and of the `wanted` operands."""
         operands = self.operands(self.problem.score)
 
         def score(products: Array, moving: Sequence[Array]) -> Array:
@@ -119,36 +115,29 @@ class Block:
             for i, x in zip(wanted, moving, strict=True):
                 # A 16-bit operand is narrowed again for each logit, so that its cotangent is summed
                 # in float32.
-                narrow = x.dtype != operands[i].dtype
-                given[i] = (
-                    jnp.broadcast_to(x, products.shape).astype(operands[i].dtype) if narrow else x
-                )
+                if x.dtype != operands[i].dtype:
+                    x = jnp.broadcast_to(x, products.shape).astype(operands[i].dtype)
+                given[i] = x
             return self.scores(products, given, masked=masked)
 
-        moving = [
-            operands[i].astype(jnp.promote_types(operands[i].dtype, jnp.float32)) for i in wanted
-        ]
-        return jax.vjp(score, products, moving)
+        moving = [operands[i] for i in wanted]
+        wide = [x.astype(jnp.promote_types(x.dtype, jnp.float32)) for x in moving]
+        return jax.vjp(score, products, wide)
 
     def dropped(self, weights: Array) -> Array:
-        return (
-            weights
-            if self.problem.dropout is None
-            else jnp.where(self.test(self.problem.dropout), weights, 0)
-        )
+        dropout = self.problem.dropout
+        return weights if dropout is None else jnp.where(self.test(dropout), weights, 0)
 
     def matrices(self, array: Array) -> Array:
-        """One matrix for each key head from (*B, rows, heads, columns), with a group's heads stacked."""
+        """From (*B, rows, heads, columns), a matrix for each key head, with its group stacked."""
         return self.stacked(jnp.swapaxes(array, -2, -3))
 
     def stacked(self, array: Array) -> Array:
-        *batch, heads, rows, columns = array.shape
-        return array.reshape(
-            *batch, self.problem.kv_heads, heads // self.problem.kv_heads * rows, columns
-        )
+        (*batch, heads, rows, columns), groups = array.shape, self.problem.kv_heads
+        return array.reshape(*batch, groups, heads // groups * rows, columns)
 
     def dot(self, a: Array, b: Array, *, transposed: bool = False, exactly: bool = False) -> Array:
-        """`a @ b` or `a @ b.mT`: the two forms that XLA multiplies on a CPU without copying either.
+        """`a @ b` or `a @ b.mT`: the two forms that XLA multiplies on a CPU without a copy.
 
         The factors are rounded to q's dtype, unless it is to be done `exactly`.
         """
@@ -167,6 +156,5 @@ class Block:
     ) -> Array:
         """The `dot` of this block's queries' rows, as (*B, H, queries, columns)."""
         product = self.dot(self.stacked(a), b, transposed=transposed, exactly=exactly)
-        return product.reshape(
-            *product.shape[:-3], self.problem.heads, self.tile[0], product.shape[-1]
-        )
+        *batch, _, _, columns = product.shape
+        return product.reshape(*batch, self.problem.heads, self.tile[0], columns)

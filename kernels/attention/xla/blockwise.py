@@ -1,8 +1,7 @@
-"""Attention in plain JAX, block by block: the XLA backend, and the form that higher derivatives are taken of."""
+"""Attention in plain JAX, block by block: the XLA backend, and the form for higher derivatives."""
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,43 +21,43 @@ from tilemax.kernels.attention.plan.problem import (
 from tilemax.kernels.attention.plan.schedule import Pair, in_use_if_padded
 from tilemax.kernels.attention.xla import parts, sizes
 from tilemax.kernels.attention.xla.blocks import Block, transposed
+from tilemax.kernels.mosaic.indices import Index
 from tilemax.kernels.tile.online import OnlineSoftmax, origin
 
 Array = jax.Array
+_Running = tuple[OnlineSoftmax, Array]  # With each row's weighted sum of values.
 
 
-def kinds_of_blocks(problem: Problem, tile: Pair) -> Any:
+def kinds_of_blocks(problem: Problem, tile: Pair) -> schedule.Table:
     kinds = schedule.classify(problem.mask, problem.lengths, tile)
-    return schedule.with_ragged_edges(
-        schedule.merged(kinds, range(kinds.ndim - 2)), problem.lengths, tile
-    )
+    of_all_heads = schedule.merged(kinds, range(kinds.ndim - 2))
+    return schedule.with_ragged_edges(of_all_heads, problem.lengths, tile)
 
 
-def _from_last(count: int, step: Callable[[Any, Any], Any], carry: Any) -> Any:
-    """Backwards, so that the rows which the last block repeats are overwritten by the block that owns them."""
-    return (
-        step(0, carry)
-        if count == 1
-        else lax.fori_loop(0, count, lambda n, x: step(count - 1 - n, x), carry)
-    )
+def _from_last[Carry](count: int, step: Callable[[Index, Carry], Carry], carry: Carry) -> Carry:
+    """Backwards, so that the rows which the last block repeats are overwritten by their owner."""
+    if count == 1:
+        return step(0, carry)
+    return lax.fori_loop(0, count, lambda n, x: step(count - 1 - n, x), carry)
 
 
-def _visit(lists: schedule.Lists, row: Any, step: Callable[..., Any], carry: Any) -> Any:
-    """Folds `step(column, carry, masked=...)` over the blocks of a row that have a visible element."""
+def _visit[Carry](
+    lists: schedule.Lists, row: Index, step: Callable[..., Carry], carry: Carry
+) -> Carry:
+    """Folds `step(column, carry, masked=...)` over the blocks of a row that are not all hidden."""
     known = isinstance(lists.total, np.ndarray)
     if lists.columns.size == 1:
-        return step(
-            0, carry, masked=not known or lists.total.item() == 0 or lists.partial.item() == 1
-        )
+        is_full = known and lists.total.item() == 1 and lists.partial.item() == 0
+        return step(0, carry, masked=not is_full)
     columns, partial, total = (jnp.asarray(x)[row] for x in lists)
+
+    def over(first: Array, end: Array, carry: Carry, *, masked: bool) -> Carry:
+        return lax.fori_loop(first, end, lambda n, x: step(columns[n], x, masked=masked), carry)
+
     if not known or lists.partial.any():
-        carry = lax.fori_loop(
-            jnp.int32(0), partial, lambda n, carry: step(columns[n], carry, masked=True), carry
-        )
+        carry = over(jnp.int32(0), partial, carry, masked=True)
     if not known or (lists.total > lists.partial).any():
-        carry = lax.fori_loop(
-            partial, total, lambda n, carry: step(columns[n], carry, masked=False), carry
-        )
+        carry = over(partial, total, carry, masked=False)
     return carry
 
 
@@ -74,10 +73,8 @@ def _zeroed_results(problem: Problem) -> Attended:
 
 
 def _zeroed_cotangents(problem: Problem, rows: Rows, wanted: Sequence[int]) -> Cotangents:
-    trained, corrected = (
-        [problem.score.operands[i] for i in wanted] if problem.score else [],
-        problem.rules.corrected,
-    )
+    trained = [problem.score.operands[i] for i in wanted] if problem.score else []
+    corrected = problem.rules.corrected
     return Cotangents(
         q=jnp.zeros_like(problem.q, problem.dtype if corrected else None),
         k=jnp.zeros_like(problem.k, problem.dtype),
@@ -92,46 +89,33 @@ def forward(problem: Problem) -> Attended:
 
     def attend(part: parts.Part, wholes: Attended) -> Attended:
         own = _forward(part.of(problem), sizes.blocks(problem))
-        return Attended(
-            part.put(wholes.out, own.out, by_token=True), *part.put(wholes[1:], own[1:])
-        )
+        out = part.put(wholes.out, own.out, by_token=True)
+        return Attended(out, *part.put(wholes[1:], own[1:]))
 
     return parts.fold(_divisions(problem), attend, _zeroed_results(problem))
 
 
 def backward(problem: Problem, rows: Rows, d_out: Array, wanted: Sequence[int]) -> Cotangents:
     def pull(part: parts.Part, wholes: Cotangents) -> Cotangents:
-        own = _backward(
-            part.of(problem),
-            sizes.blocks(problem),
-            part.cut(rows),
-            part.cut(d_out, by_token=True),
-            wanted,
-        )
+        given = part.cut(rows), part.cut(d_out, by_token=True)
+        own = _backward(part.of(problem), sizes.blocks(problem), *given, wanted)
         q, k, v = part.put(wholes[:3], own[:3], by_token=True)
-        return Cotangents(
-            q,
-            k,
-            v,
-            part.add(wholes.operands, own.operands),
-            part.put(wholes.row_sums, own.row_sums),
-        )
+        operands = part.add(wholes.operands, own.operands)
+        return Cotangents(q, k, v, operands, part.put(wholes.row_sums, own.row_sums))
 
     return parts.fold(_divisions(problem), pull, _zeroed_cotangents(problem, rows, wanted))
 
 
 def _forward(problem: Problem, tile: Pair) -> Attended:
-    lists, keys_in_use = (
-        schedule.Lists.of(kinds_of_blocks(problem, tile)),
-        in_use_if_padded(problem, 1),
-    )
+    lists = schedule.Lists.of(kinds_of_blocks(problem, tile))
+    keys_in_use = in_use_if_padded(problem, 1)
     rows = (*problem.batch_shape, problem.heads, tile[0])
 
-    def attend(row: Any, results: Attended) -> Attended:
+    def attend(row: Index, results: Attended) -> Attended:
         strip = Block(problem, tile, (row, 0))
         q = strip.matrices(strip.cut(problem.q, -3, 0))
 
-        def step(column: Any, carry: Any, *, masked: bool) -> Any:
+        def step(column: Index, carry: _Running, *, masked: bool) -> _Running:
             block, (online, weighted) = Block(problem, tile, (row, column)), carry
             products = block.for_heads(q, block.matrices(block.keys(problem.k)), transposed=True)
             scores = block.scores(products, block.operands(problem.score), masked=masked)
@@ -149,9 +133,8 @@ def _forward(problem: Problem, tile: Pair) -> Attended:
             lists, row, step, (online, jnp.zeros((*rows, problem.v.shape[-1]), problem.dtype))
         )
         online = jax.tree.map(lambda x: x.reshape(rows), online)
-        gain = output_gain(
-            problem.rules, online, None if problem.sinks is None else problem.sinks[..., None]
-        )
+        sinks = None if problem.sinks is None else problem.sinks[..., None]
+        gain = output_gain(problem.rules, online, sinks)
         own = jnp.swapaxes(weighted * gain[..., None], -2, -3), online.maximum, online.total
         return Attended(*map(functools.partial(strip.put, side=0), results, own, (-3, -1, -1)))
 
@@ -163,13 +146,11 @@ def _backward(
 ) -> Cotangents:
     rules, lists = problem.rules, schedule.Lists.of(kinds_of_blocks(problem, tile))
     queries_in_use, keys_in_use = in_use_if_padded(problem, 0), in_use_if_padded(problem, 1)
-    axes = (
-        [(-2 - rules.score.tables[i], -1 - rules.score.tables[i]) for i in wanted]
-        if rules.score
-        else []
-    )
+    tables = rules.score.tables if rules.score else ()
+    axes = [(-2 - tables[i], -1 - tables[i]) for i in wanted]
+    has_whole_rows = tile[1] == problem.lengths[1]
 
-    def for_queries(row: Any, sums: Cotangents) -> Cotangents:
+    def for_queries(row: Index, sums: Cotangents) -> Cotangents:
         strip = Block(problem, tile, (row, 0))
         q, do = (
             strip.matrices(strip.cleaned(strip.cut(x, -3, 0), queries_in_use, 0))
@@ -179,66 +160,39 @@ def _backward(
         q_columns, do_columns = q.mT, do.mT
         own = jax.tree.map(lambda x: strip.cut(x, -1, 0)[..., None], rows)
 
-        def step(column: Any, sums: Cotangents, *, masked: bool) -> Cotangents:
+        def step(column: Index, sums: Cotangents, *, masked: bool) -> Cotangents:
             block, in_use = Block(problem, tile, (row, column)), keys_in_use if masked else None
-            k, v = (
-                block.matrices(block.cleaned(block.keys(x), in_use, 1))
-                for x in (problem.k, problem.v)
-            )
-            scores, pull = block.scores_with_pullback(
-                block.for_heads(q, k, transposed=True), wanted, masked=masked
-            )
+            k = block.matrices(block.cleaned(block.keys(problem.k), in_use, 1))
+            v = block.matrices(block.cleaned(block.keys(problem.v), in_use, 1))
+            products = block.for_heads(q, k, transposed=True)
+            scores, pull = block.scores_with_pullback(products, wanted, masked=masked)
             weights = jnp.exp((scores - own.origin) * rules.factor - own.log_total)
             d_weights = block.dropped(block.for_heads(do, v, transposed=True)) * rules.dropout_gain
-            d_scores = (
-                weights * (d_weights - own.delta) if own.excess is None else -weights * own.excess
-            )
-            if (
-                own.expected_sum is not None
-                and tile[1] == problem.lengths[1]
-                and not rules.corrected
-            ):
-                # With whole rows at hand, what `delta` is off by is known now. Repeated rows have
-                # no weight.
+            d_scores = weights * (d_weights - own.delta if own.excess is None else -own.excess)
+            if own.expected_sum is not None and has_whole_rows and not rules.corrected:
+                # What `delta` is off by is known now. Repeated rows have no weight.
                 d_scores -= weights * (d_scores.sum(-1, keepdims=True) - own.expected_sum)
-            d_products, d_moving = pull(d_scores * (rules.factor / rules.slope))
-            return Cotangents(
-                sums.q + block.for_heads(d_products, k, exactly=rules.corrected),
-                block.add(
-                    sums.k,
-                    block.dot(q_columns, block.stacked(d_products), exactly=rules.corrected),
-                    (0, -1),
-                ),
-                block.add(
-                    sums.v, block.dot(do_columns, block.stacked(block.dropped(weights))), (0, -1)
-                ),
-                [
-                    block.add(x, part, at)
-                    for x, part, at in zip(sums.operands, d_moving, axes, strict=True)
-                ],
-                None
-                if sums.row_sums is None
-                else block.add(sums.row_sums, d_scores.sum(-1), (-1, 0)),
-            )
+            d_products, d_operands = pull(d_scores * (rules.factor / rules.slope))
+
+            dq = sums.q + block.for_heads(d_products, k, exactly=rules.corrected)
+            dk = block.dot(q_columns, block.stacked(d_products), exactly=rules.corrected)
+            dv = block.dot(do_columns, block.stacked(block.dropped(weights)))
+            dk, dv = block.add(sums.k, dk, (0, -1)), block.add(sums.v, dv, (0, -1))
+            operands = [*map(block.add, sums.operands, d_operands, axes)]
+            if (row_sums := sums.row_sums) is not None:
+                row_sums = block.add(row_sums, d_scores.sum(-1), (-1, 0))
+            return Cotangents(dq, dk, dv, operands, row_sums)
 
         dq = jnp.zeros((*problem.batch_shape, problem.heads, tile[0], q.shape[-1]), problem.dtype)
         added = _visit(lists, row, step, sums._replace(q=dq))
-        return added._replace(
-            q=strip.put(sums.q, jnp.swapaxes(added.q, -2, -3) * rules.slope, -3, 0)
-        )
+        dq = jnp.swapaxes(added.q, -2, -3) * rules.slope
+        return added._replace(q=strip.put(sums.q, dq, -3, 0))
 
-    dk, dv = (
-        jnp.zeros_like(jnp.moveaxis(x, -3, -1), problem.dtype) for x in (problem.k, problem.v)
-    )
-    sums = _from_last(
-        len(lists.total),
-        for_queries,
-        _zeroed_cotangents(problem, rows, wanted)._replace(k=dk, v=dv),
-    )
-    dk, dv = (
-        jnp.swapaxes(transposed(x), -2, -3)
-        for x in (sums.k * rules.slope, sums.v * rules.dropout_gain)
-    )
+    zeros = _zeroed_cotangents(problem, rows, wanted)
+    dk, dv = (jnp.moveaxis(x, -3, -1) for x in (zeros.k, zeros.v))
+    sums = _from_last(len(lists.total), for_queries, zeros._replace(k=dk, v=dv))
+    dk = jnp.swapaxes(transposed(sums.k * rules.slope), -2, -3)
+    dv = jnp.swapaxes(transposed(sums.v * rules.dropout_gain), -2, -3)
     return sums._replace(k=dk, v=dv, operands=[x * rules.slope for x in sums.operands])
 
 
@@ -254,16 +208,15 @@ def differentiable(problem: Problem, queries: int) -> tuple[Array, Array]:
     )
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
-    def attend(row: Any) -> tuple[Array, Array]:
+    def attend(row: Index) -> tuple[Array, Array]:
         block = Block(problem, (queries, key_length), (row, 0))
         products = block.for_heads(block.matrices(block.cut(q, -3, 0)), k, transposed=True)
         scores = block.scores(products, block.operands(problem.score), masked=True)
         maximum = lax.stop_gradient(scores).max(-1)
         weights = jnp.exp((scores - origin(maximum)[..., None]) * rules.factor)
         logarithm = log_total(rules, maximum, weights.sum(-1), problem.sinks)
-        weights *= (
-            jnp.exp(-jnp.where(maximum == -jnp.inf, 0, logarithm))[..., None] * rules.dropout_gain
-        )
+        gain = jnp.exp(-jnp.where(maximum == -jnp.inf, 0, logarithm)) * rules.dropout_gain
+        weights *= gain[..., None]
         out = jnp.swapaxes(block.for_heads(block.dropped(weights), v), -2, -3)
         return out.astype(q.dtype), log_sum_exp(rules, maximum, logarithm)
 
@@ -273,8 +226,7 @@ def differentiable(problem: Problem, queries: int) -> tuple[Array, Array]:
     axis = len(problem.batch_shape)
     out, lse = (lax.collapse(jnp.moveaxis(x, 0, axis), axis, axis + 2) for x in strips)
     if repeated := -length % queries:
-        kept = np.delete(
-            np.arange(length + repeated), np.arange(repeated) + length // queries * queries
-        )
+        last = length // queries * queries
+        kept = np.r_[:last, last + repeated : length + repeated]
         out, lse = (jnp.take(x, kept, axis) for x in (out, lse))
     return out, lse

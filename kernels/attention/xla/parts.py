@@ -1,21 +1,21 @@
-"""Takes a problem a few heads at a time, so that a block of logits stays in a CPU's cache between its products."""
+"""Takes a problem a few heads at a time, so that a block of logits stays in a CPU's cache."""
 
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from tilemax.kernels.attention.plan.problem import Problem
+from tilemax.kernels.mosaic.indices import Index
 
 Array = jax.Array
 
 
 def divisions(problem: Problem, heads: int) -> tuple[int, ...]:
-    """Into how many equal runs to cut each batch axis and the key heads, for parts of at least this many heads."""
+    """The equal runs in each batch axis and the key heads, for parts of `heads` heads or more."""
     counts, wanted = [], -(-heads // problem.group)
     for length in (problem.kv_heads, *reversed(problem.batch_shape)):
         if jax.export.is_symbolic_dim(length):
@@ -35,48 +35,42 @@ class Part:
     """
 
     counts: tuple[int, ...]
-    numbers: Sequence[Any]
+    numbers: Sequence[Index]
 
-    def _window(self, array: Array, by_token: bool) -> tuple[list[Any], list[int]]:
-        corner, shape, batch_rank = (
-            [jnp.int32(0)] * array.ndim,
-            list(array.shape),
-            len(self.counts) - 1,
-        )
-        for axis, count, number in zip(
-            (*range(batch_rank), batch_rank + by_token), self.counts, self.numbers, strict=True
-        ):
+    def _window(self, array: Array, by_token: bool) -> tuple[list[Array], list[int]]:
+        corner, shape = [jnp.int32(0)] * array.ndim, list(array.shape)
+        batch_rank = len(self.counts) - 1
+        axes = *range(batch_rank), batch_rank + by_token
+        for axis, count, number in zip(axes, self.counts, self.numbers, strict=True):
             if count > 1 and shape[axis] > 1:
                 shape[axis] //= count
                 corner[axis] = jnp.int32(number * shape[axis])
         return corner, shape
 
-    def cut(self, arrays: Any, *, by_token: bool = False) -> Any:
+    def cut[Tree](self, arrays: Tree, *, by_token: bool = False) -> Tree:
         return jax.tree.map(lambda x: lax.dynamic_slice(x, *self._window(x, by_token)), arrays)
 
-    def put(self, wholes: Any, parts: Any, *, by_token: bool = False) -> Any:
-        return jax.tree.map(
-            lambda x, y: lax.dynamic_update_slice(x, y, self._window(x, by_token)[0]), wholes, parts
-        )
+    def put[Tree](self, wholes: Tree, parts: Tree, *, by_token: bool = False) -> Tree:
+        def one(whole: Array, part: Array) -> Array:
+            return lax.dynamic_update_slice(whole, part, self._window(whole, by_token)[0])
 
-    def add(self, wholes: Any, parts: Any) -> Any:
+        return jax.tree.map(one, wholes, parts)
+
+    def add[Tree](self, wholes: Tree, parts: Tree) -> Tree:
         """For arrays that may be broadcast, so that several parts share an element."""
         return self.put(wholes, jax.tree.map(jnp.add, self.cut(wholes), parts))
 
     def of(self, problem: Problem) -> Problem:
         q, k, v = self.cut((problem.q, problem.k, problem.v), by_token=True)
-        rest = self.cut(
-            {name: getattr(problem, name) for name in ("sinks", "score", "mask", "dropout")}
-        )
-        return dataclasses.replace(problem, q=q, k=k, v=v, **rest)
+        rest = {name: getattr(problem, name) for name in ("sinks", "score", "mask", "dropout")}
+        return dataclasses.replace(problem, q=q, k=k, v=v, **self.cut(rest))
 
 
-def fold(counts: tuple[int, ...], step: Callable[[Part, Any], Any], carry: Any) -> Any:
-    if math.prod(counts) == 1:
+def fold[Tree](counts: tuple[int, ...], step: Callable[[Part, Tree], Tree], carry: Tree) -> Tree:
+    if (total := math.prod(counts)) == 1:
         return step(Part(counts, (0,) * len(counts)), carry)
-    return lax.fori_loop(
-        0,
-        math.prod(counts),
-        lambda n, x: step(Part(counts, jnp.unravel_index(n, counts)), x),
-        carry,
-    )
+
+    def numbered(n: Array, carry: Tree) -> Tree:
+        return step(Part(counts, jnp.unravel_index(n, counts)), carry)
+
+    return lax.fori_loop(0, total, numbered, carry)

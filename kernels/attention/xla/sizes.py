@@ -25,7 +25,7 @@ def blocks(problem: Problem) -> tuple[int, int]:
         queries = keys = 512
 
     def fitted(size: int, length: int) -> int:
-        """The last block repeats what it overlaps, so without a mask to line up with, blocks divide a length evenly."""
+        """Without a mask to line up with, blocks divide a length evenly, so few rows repeat."""
         return min(length, size if problem.mask else padded(cdiv(length, cdiv(length, size)), 16))
 
     return fitted(queries, problem.lengths[0]), fitted(keys, problem.lengths[1])
@@ -33,16 +33,13 @@ def blocks(problem: Problem) -> tuple[int, int]:
 
 def _hardly_more_is_visited(problem: Problem, small: int, large: int) -> bool:
     """With large square blocks than with small ones, as under a long causal mask."""
-    tile = small, small
-    if min(problem.lengths) < 4 * large or not schedule.is_known(
-        problem.mask, problem.lengths, tile
-    ):
+    mask, lengths, tile = problem.mask, problem.lengths, (small, small)
+    if min(lengths) < 4 * large or not schedule.is_known(mask, lengths, tile):
         return False
-    kinds, ratio = schedule.classify(problem.mask, problem.lengths, tile), large // small
+    kinds, ratio = schedule.classify(mask, lengths, tile), large // small
     rows, columns = np.nonzero(kinds != schedule.EMPTY)
-    return np.unique([rows // ratio, columns // ratio], axis=1).shape[1] * ratio**2 <= 1.1 * len(
-        rows
-    )
+    visited = np.unique([rows // ratio, columns // ratio], axis=1).shape[1]
+    return visited * ratio**2 <= 1.1 * len(rows)
 
 
 def heads_at_once(problem: Problem) -> int | None:
@@ -52,4 +49,9 @@ def heads_at_once(problem: Problem) -> int | None:
     """
     if jax.default_backend() != "cpu" or forward_pass(problem) == "decode" or problem.rules.paged:
         return None
-    return cdiv(_LOGITS_PER_CORE * (os.cpu_count() or 1), math.prod(blocks(problem)))
+    return cdiv(_LOGITS_PER_CORE * _cores(), math.prod(blocks(problem)))
+
+
+def _cores() -> int:
+    """Those that this process may use: XLA starts a thread for each, whatever the host has."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,5 +1,7 @@
 """How the XLA backend divides a problem: into blocks, and on a CPU into parts of a few heads."""
 
+import os
+
 import jax
 import numpy as np
 import pytest
@@ -66,3 +68,13 @@ def test_masked_blocks_are_large_where_that_adds_little_work(length, window, siz
         q,
     )
     assert record.tiles == f"blocks of {size} queries by {size} keys"
+
+
+def test_parts_are_sized_for_the_cores_that_the_process_may_use(monkeypatch):
+    seen, fold = [], parts.fold
+    monkeypatch.setattr(parts, "fold", lambda counts, *x: seen.append(counts) or fold(counts, *x))
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1}, raising=False)
+    q = jax.ShapeDtypeStruct((512, 6, 8), np.float32)
+    jax.jit(lambda q: tilemax.attention(q, q, q, backend="xla")).lower(q)
+    assert set(seen) == {(6,)}
