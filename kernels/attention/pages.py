@@ -102,12 +102,12 @@ def append_to_pages(
             f"got {table.shape} and {lengths.shape}"
         )
     k = as_array(k, "k")
-    rows = _rows(k, len(table), is_flat=offsets is not None)
+    rows = _rows(k, table.shape[0], is_flat=offsets is not None)
     k = _as_stored(k, k_pages, k_scale, rows, "k")
     if v_pages is not None:
         v = _as_stored(as_array(v, "v"), v_pages, v_scale, rows, "v")
     if offsets is not None:
-        offsets = _replicated(checked_offsets(offsets, "offsets", len(table), len(k)))
+        offsets = _replicated(checked_offsets(offsets, "offsets", table.shape[0], k.shape[0]))
 
     pages, page_size = k_pages.shape[:2]
     whole = _replicated(table), _replicated(lengths), offsets
@@ -149,7 +149,7 @@ def in_order(offsets: jax.Array, tokens: int) -> jax.Array:
     """`(B,)`: whose rows exist, and come after those of the sequences before it."""
     first, end = offsets[:-1], offsets[1:]
     exists = (first >= 0) & (first <= end) & (end <= tokens)
-    number = jnp.arange(len(first))
+    number = jnp.arange(first.shape[0])
     owners = (exists & (first < end))[None] & (number[None] < number[:, None])
     overlaps = (owners & (end[None] > first[:, None])).any(1)
     return exists & ((first == end) | ~overlaps)
@@ -191,18 +191,18 @@ def _place(
     table, start = saturated(table), saturated(lengths)
     # Every missing page becomes one past the last, where nothing is written.
     table = jnp.where((table >= 0) & (table < pages), table, pages)
-    row = jnp.arange(tokens, dtype=jnp.int32)
+    batch, row = start.shape[0], jnp.arange(tokens, dtype=jnp.int32)
     if offsets is None:
         ordered, counts = jnp.ones(start.shape, bool), jnp.full(start.shape, tokens, jnp.int32)
-        sequence, step = jnp.arange(len(start))[:, None], row[None]
+        sequence, step = jnp.arange(batch)[:, None], row[None]
     else:
         ordered = in_order(offsets, tokens)
         counts = jnp.where(ordered, jnp.diff(offsets), 0)
         steps = row[None] - offsets[:-1, None]
         owns = (steps >= 0) & (steps < counts[:, None])
         # A row that no sequence owns goes to one past the last.
-        numbers = jnp.arange(len(start))[:, None]
-        sequence = jnp.min(jnp.where(owns, numbers, len(start)), 0, initial=len(start))
+        numbers = jnp.arange(batch)[:, None]
+        sequence = jnp.min(jnp.where(owns, numbers, batch), 0, initial=batch)
         step = jnp.where(owns, steps, 0).sum(0, dtype=jnp.int32)
 
     refusals = _refusals(table, start, counts, pages, page_size)
