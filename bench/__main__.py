@@ -15,9 +15,8 @@ from bench.running.processes import Job, Log
 from tilemax.kernels.attention.plan import policy
 from tilemax.kernels.dispatch import gpus
 
-# Their kernels use nothing that an H100 lacks, and between them they cover the other policies'
-# extremes.
-ALSO_ON_HOPPER = ("sm_80", "sm_120")
+# The portable engine's, which an H100 or a B200 can run too. They cover its policies' extremes.
+GUESTS = ("sm_80", "sm_120")
 # It leaves time to start and to write the report within 10 minutes.
 SECONDS = 540
 
@@ -51,7 +50,7 @@ def plan(gpu: gpus.Gpu | None, rehearse: bool) -> list[Job]:
         for layers in (1, 32)
     ]
     # Grids and clusters must fit the chip that runs them, whichever chip's tiles they have.
-    guests = [gpus.named(name) for name in ALSO_ON_HOPPER if gpu and gpu.name == "sm_90"]
+    guests = [gpus.named(name) for name in GUESTS if gpu and gpu.products != "mma"]
     guests = [dataclasses.replace(guest, multiprocessors=gpu.multiprocessors) for guest in guests]
     return (
         checks("check", [gpu] if gpu else [])

@@ -15,7 +15,7 @@ from unittest import mock
 import jax
 
 import tilemax
-from bench import catalogue, compiler, launches, programs, report, sass
+from bench import budgets, catalogue, compiler, launches, programs, report, sass
 from bench.cases import OURS
 from bench.running import options, processes
 from bench.running.processes import Job, Log, Row
@@ -75,6 +75,7 @@ def inspect(scale: str, name: str, gpu: str) -> Iterator[Row]:
                 "failure": f"spills or serialized wgmma in {', '.join(faulty)}" if faulty else None,
                 "launches": launches.traffic(program.whole.hlo),
                 "kernels": [_figures(kernel, gpus.named(gpu)) for kernel in program.kernels],
+                "budgets": [*filter(None, (budgets.of(x, program.gpu) for x in program.kernels))],
             }
 
 
@@ -128,6 +129,13 @@ def markdown(gpu: str, rows: Sequence[Row]) -> str:
             ),
         ),
     ]
+    if found := [(row, budgets.Budget(*x)) for row in compiled for x in row["budgets"]]:
+        units = [name.replace("_", " ") for name in budgets.Budget._fields]
+        cycles = ([*map(row.get, keys), *x, f"{x.share_of_peak:.0%}"] for row, x in found)
+        parts += [
+            "## Cycles of each unit in a step",
+            report.table([*keys, *units, "bound, of the peak"], cycles),
+        ]
     if failures := [row for row in rows if row["failure"]]:
         lines = (
             [row["job"], row.get("direction", ""), row.get("who", ""), row["failure"]]

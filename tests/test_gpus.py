@@ -21,13 +21,16 @@ def record_on(gpu):
         return tilemax.explain(attend, Q)[0]
 
 
-def test_a_gpu_takes_the_nearest_policies_that_it_can_run():
+def test_a_gpu_takes_the_nearest_policies_that_it_can_run(monkeypatch):
+    assert record_on(gpus.Gpu("sm_107", 200, 300_000)).tiles.engine_name == "blackwell"
+    assert record_on(gpus.Gpu("sm_109", 20, 110_000)).tiles.engine_name == "portable"
+    monkeypatch.setenv("TILEMAX_TCGEN05", "0")
     relatives = {
         gpus.named("sm_87"): "sm_80",
         gpus.named("sm_103"): "sm_100",
         gpus.named("sm_121"): "sm_120",
         gpus.Gpu("sm_107", 200, 300_000): "sm_100",
-        gpus.Gpu("sm_109", 20, 110_000): "sm_120",  # Too small for tcgen05's tiles.
+        gpus.Gpu("sm_109", 20, 110_000): "sm_120",  # Too small for sm_100's tiles.
         gpus.Gpu("sm_130", 200, 232448): "sm_80",  # Nothing promises it wgmma or tcgen05.
     }
     for gpu, relative in relatives.items():

@@ -147,7 +147,7 @@ def _requested(backend: str | None) -> tuple[Backend | None, str]:
 
 
 def _wants_tcgen05() -> bool:
-    if (setting := os.environ.get("TILEMAX_TCGEN05") or "0") not in ("0", "1"):
+    if (setting := os.environ.get("TILEMAX_TCGEN05") or "1") not in ("0", "1"):
         raise ValueError(f'TILEMAX_TCGEN05 must be "0" or "1", got {setting!r}')
     return setting == "1"
 

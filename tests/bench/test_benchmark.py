@@ -148,10 +148,11 @@ def test_on_a_gpu_checks_come_first_and_then_the_headline_beside_cudnn():
     ("gpu", "policies"),
     [
         (dataclasses.replace(gpus.HOPPER, multiprocessors=114), {"sm_90", "sm_80", "sm_120"}),
+        (gpus.named("sm_100"), {"sm_100", "sm_80", "sm_120"}),
         (gpus.named("sm_89"), {"sm_89"}),
         (dataclasses.replace(gpus.named("sm_120"), name="sm_121"), {"sm_121"}),
     ],
-    ids=["H100 PCIe", "known", "unknown"],
+    ids=["H100 PCIe", "B200", "known", "unknown"],
 )
 def test_checks_are_for_the_gpu_that_is_present(gpu, policies):
     checks = [

@@ -5,9 +5,7 @@ Both get a `// site:` comment in the PTX, which the executor notes when a thread
 
 import ast
 import inspect
-import os
 import pathlib
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -91,8 +89,11 @@ def padded_attention_on_hopper():
 
 
 def attention_on_tensor_memory():
-    with as_on("sm_100"), mock.patch.dict(os.environ, TILEMAX_TCGEN05="1"):
-        check("pallas", lambda attention, *x: attention(*x), *qkv(bf16, 70, 130, heads=1))
+    with as_on("sm_100"):
+        options = {"mask": masks.valid(kv=coins(130)), "soft_cap": 3.0}
+        check(
+            "pallas", lambda attention, *x: attention(*x, **options), *qkv(bf16, 70, 130, heads=1)
+        )
 
 
 def a_trained_score_on_the_portable_engine():

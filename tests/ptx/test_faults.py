@@ -106,3 +106,34 @@ def test_a_product_may_be_fused_into_a_sum(fusing, expected):
         np.testing.assert_array_equal(
             jax.jit(places.as_kernel(lambda x, y: x * x - y))(x, y), expected
         )
+
+
+def on_tensor_memory():
+    with as_on("sm_100", multiprocessors=1):
+        attention_case(128, True).check("pallas")
+
+
+WAIT = r"mbarrier\.try_wait[^;]*; @!open bra AGAIN;"
+ON_TENSOR_MEMORY = {
+    "a wait for loads": r"tcgen05\.wait::ld[^;]*;",
+    "a wait for stores": r"tcgen05\.wait::st[^;]*;",
+    "a fence before": r"tcgen05\.fence::before[^;]*;",
+    "a fence after": r"tcgen05\.fence::after[^;]*;",
+    "a proxy fence": r"fence\.proxy\.async[^;]*;",
+    "a wait for staging": r"cp\.async\.bulk\.wait_group[^;]*;",
+    "a wait for a signal": WAIT,
+    "a commit": r"@chosen tcgen05\.commit[^;]*;",
+    "freeing": r"tcgen05\.dealloc[^;]*;",
+}
+
+
+@pytest.mark.other_gpus
+@pytest.mark.parametrize("pattern", ON_TENSOR_MEMORY.values(), ids=ON_TENSOR_MEMORY)
+@pytest.mark.parametrize("kernel", ["forward", "backward"])
+def test_what_is_missing_on_tensor_memory_is_seen(kernel, pattern):
+    def edit(ptx):
+        return re.sub(pattern, "", ptx) if f"attention_{kernel}" in ptx else ptx
+
+    finding = f"{RACE}|{DEADLOCK}|exits with tensor memory"
+    with executing(edit=edit), pytest.raises(jax.errors.JaxRuntimeError, match=finding):
+        on_tensor_memory()

@@ -11,6 +11,8 @@ _FORWARD = {
     "128": {"rows": 128, "keys": 128},
     "256": {"rows": 64, "keys": 64},
 }
+# A cap's tanh is on the same unit. Under a heavy load the other units are the busier.
+_POLYNOMIAL = {"capped": 16, "heavy": 0}
 # At 256, dK and dV would fill it all.
 _BACKWARD = {"64": {"cotangent_stages": 2}, "128": {"cotangent_stages": 1}}
 
@@ -23,8 +25,9 @@ def entry(key: str, problem: Problem, gpu: gpus.Gpu) -> dict[str, object] | None
         return None
     if which == "forward" and width in _FORWARD:
         # A B300's exponential unit is twice as fast, and wide heads give it time enough.
-        is_short = gpu.capability != 103 and width != "256" and load != "heavy"
-        return {**_ENGINE, **_FORWARD[width], "polynomial": 8 if is_short else 0}
+        polynomial = 0 if gpu.capability == 103 or width == "256" else _POLYNOMIAL.get(load, 8)
+        short = {"keys": 64} if problem.rules.dropout else {}  # Philox needs the registers.
+        return {**_ENGINE, **_FORWARD[width], **short, "polynomial": polynomial}
     if which == "backward" and width in _BACKWARD:
         at_once = 16 if load == "heavy" or problem.rules.corrected else 32
         return {**_ENGINE, **_BACKWARD[width], "queries": 128, "queries_at_once": at_once}

@@ -21,8 +21,15 @@ from tilemax.kernels.mosaic import barriers, launch, panels, tensor_memory
 from tilemax.kernels.mosaic.engines.hopper import Hopper
 from tilemax.kernels.mosaic.engines.protocol import Corner
 from tilemax.kernels.mosaic.indices import Index, divide, int32s
-from tilemax.kernels.mosaic.lowering import tcgen05
-from tilemax.kernels.mosaic.lowering.intrinsics import Context, Fragments, effectful, ptx, scalar
+from tilemax.kernels.mosaic.lowering import intrinsics, tcgen05
+from tilemax.kernels.mosaic.lowering.intrinsics import (
+    Context,
+    Fragments,
+    constant,
+    effectful,
+    ptx,
+    scalar,
+)
 from tilemax.kernels.mosaic.lowering.tcgen05 import BAND, HALF
 from tilemax.kernels.mosaic.memory import Ref
 from tilemax.kernels.mosaic.panels import Form, Matrix, Window
@@ -105,9 +112,32 @@ def store_half(
     Each warp copies its own rows, so none waits for another.
     """
     assert values.shape == (HALF, PANEL_BYTES // values.dtype.itemsize)
-    panels.write(through, values)
     place = int32s(*corner._replace(row=corner.row + half * BAND))
-    _copy_out_p.bind(array, *through.operands, *place, form=through.form, add=add)
+    _copy_out_p.bind(array, values, *through.operands, *place, form=through.form, add=add)
+
+
+def clear_rows(matrix: Matrix, unused: Array) -> None:
+    """Zeroes those of 64 rows for which a vector along a product's rows is True."""
+    _clear_p.bind(unused, *matrix.operands, form=matrix.form)
+
+
+def _lower_clear(ctx: Context, unused: Fragments, *operands: Fragments, form: Form) -> None:
+    """A swizzle keeps each row of a panel together. Its four threads zero a quarter each."""
+    window, lane = (
+        Window.of(form, operands),
+        arith.andi(mgpu.utils.thread_idx(), constant(WARP - 1)),
+    )
+    own = arith.addi(
+        tcgen05.warp_times(BAND * PANEL_BYTES), arith.muli(lane, constant(PANEL_BYTES // 4))
+    )
+    start, panel = arith.addi(window.address(), own), ir.MemRefType(window.ref.type).shape[1]
+    for number, flag in enumerate(unused.registers.flat):
+        for row in range(8 * number, form.shape[1] // window.panel_width * panel, panel):
+            stores = (
+                f"@$1 st.shared.v4.b32 [$0+{row * PANEL_BYTES + x}], {{0, 0, 0, 0}};"
+                for x in (0, 16)
+            )
+            ptx(" ".join(stores), "r,b", [start, intrinsics.extract(flag, 0)])
 
 
 def _lower_wait(ctx: Context, *, later: int) -> None:
@@ -115,8 +145,9 @@ def _lower_wait(ctx: Context, *, later: int) -> None:
 
 
 def _lower_copy_out(
-    ctx: Context, array: ir.Value, *operands: Fragments, form: Form, add: bool
+    ctx: Context, array: ir.Value, values: Fragments, *operands: Fragments, form: Form, add: bool
 ) -> None:
+    intrinsics.with_pinned_threads(panels.lower_write)(ctx, values, *operands, form=form)
     window, width = Window.of(Form((BAND, form.shape[1])), operands), form.shape[1]
     window = dataclasses.replace(window, row=arith.addi(window.row, tcgen05.warp_times(BAND)))
     corner = [scalar(x) for x in operands[4:]]
@@ -134,4 +165,5 @@ def _lower_copy_out(
 
 
 _wait_p = effectful("wait_for_staging", _lower_wait)
-_copy_out_p = effectful("store_half", _lower_copy_out, reads=[1], writes=[0])
+_copy_out_p = effectful("store_half", _lower_copy_out, writes=[0, 2])
+_clear_p = effectful("clear_rows", _lower_clear, writes=[1])

@@ -68,12 +68,24 @@ def _write_half(warpgroup: Warpgroup, values: np.ndarray, *operands: np.ndarray)
 
 
 def _store_half(
-    warpgroup: Warpgroup, target: Buffer, *operands: np.ndarray, form: Form, add: bool
+    warpgroup: Warpgroup,
+    target: Buffer,
+    values: np.ndarray,
+    *operands: np.ndarray,
+    form: Form,
+    add: bool,
 ) -> None:
+    matrices.window(form, operands)[...] = values
     ref, slot, row, column, batch, first, *rest = operands
     for warp in range(HALF // BAND):
         own = ref, slot, row + warp * BAND, column, batch, first + warp * 2 * BAND, *rest
         matrices.copy_out(warpgroup, target, *own, form=Form((BAND, form.shape[1])), add=add)
+
+
+def _clear_rows(
+    warpgroup: Warpgroup, unused: np.ndarray, *operands: np.ndarray, form: Form
+) -> None:
+    matrices.window(form, operands)[unused] = 0
 
 
 def _nothing(warpgroup: Warpgroup, **params: object) -> None:
@@ -91,6 +103,7 @@ RULES: Rules = {
     "tilemax_count_lanes": lambda warpgroup, start, like: [start + _FIRST_HALF],
     "tilemax_write_half": _write_half,
     "tilemax_store_half": _store_half,
+    "tilemax_clear_rows": _clear_rows,
     "tilemax_wait_for_staging": _nothing,
     "tilemax_is_first_warp": lambda warpgroup: [np.array(True)],
 }

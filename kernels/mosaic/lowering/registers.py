@@ -96,11 +96,41 @@ def _truncate(ctx: Context, x: Fragments, *, dtype: np.dtype) -> Fragments:
     return scalarwise(lambda value: llvm.call_intrinsic(result, name, [value], [], []), [x], dtype)
 
 
+def _is_paired(x: Fragments) -> bool:
+    """Whether one instruction takes both of a register's floats, as from sm_100 to sm_119."""
+    is_pair = x.registers.flat[0].type == ir.VectorType.get((2,), ir.F32Type.get())
+    return is_pair and mgpu.utils.get_arch().major in (10, 11)
+
+
+def _fma(ctx: Context, *args: Fragments) -> Fragments:
+    if not all(map(_is_paired, args)):
+        return _each(math_dialect.fma)(ctx, *args)
+    return intrinsics.build(
+        args[0], jnp.float32, lambda at: llvm.intr_fma(*(x.registers[at] for x in args))
+    )
+
+
+def _rounded_tile(ctx: Context, x: Fragments) -> Fragments:
+    def pair(at: Register) -> ir.Value:
+        words = mgpu.utils.bitcast(x.registers[at], integer(64)), constant(-(2**63) + 2**31, 64)
+        (word,) = ptx("add.f32x2 $0, $1, $2;", "=l,l,l", words, [integer(64)], pure=True)
+        return mgpu.utils.bitcast(word, x.registers[at].type)
+
+    return intrinsics.build(x, jnp.float32, pair) if _is_paired(x) else _each(_rounded)(ctx, x)
+
+
+def _terms(tile: Fragments, row: list[tuple[Register, int]]) -> list[ir.Value]:
+    if not _is_paired(tile):
+        return [element(tile, *x) for x in row]
+    pair = functools.reduce(arith.addf, (tile.registers[at] for at, lane in row if lane == 0))
+    return [intrinsics.extract(pair, lane) for lane in (0, 1)]
+
+
 def _add_rows(ctx: Context, sums: Fragments, factors: Fragments, tile: Fragments) -> Fragments:
     places, rows = (intrinsics.grouped_by_position(x, [0]) for x in (sums, tile))
     totals = {}
     for (place,), row in zip(places, rows, strict=True):
-        first, *rest = (element(tile, *x) for x in row)
+        first, *rest = _terms(tile, row)
         start = math_dialect.fma(element(sums, *place), element(factors, *place), first)
         totals[place] = functools.reduce(arith.addf, rest, start)
     return intrinsics.build(sums, jnp.float32, lambda at: intrinsics.pack([totals[at, 0]]))
@@ -154,7 +184,7 @@ def _product_by_sums(tile: jax.Array, *, axes: tuple[int]) -> jax.Array:
 lower(registers.iota_p, iota, portable=True)
 lower(registers.expand_p, _expand, portable=True)
 lower(registers.narrow_p, _narrow, portable=True)
-lower(registers.fma_p, _each(math_dialect.fma), portable=True)
+lower(registers.fma_p, _fma, portable=True)
 lower(registers.multiply_high_p, _each(lambda a, b: arith.mului_extended(a, b)[1]), portable=True)
 lower(registers.exp2_p, _instruction("ex2.approx.ftz.f32"), portable=True)
 lower(registers.exp_p, _instruction("ex2.approx.ftz.f32", math.log2(math.e)), portable=True)
@@ -165,7 +195,7 @@ lower(registers.divide_p, _instruction("div.full.f32"), portable=True)
 lower(registers.count_from_p, lambda ctx, start, like: iota(ctx, like, axis=0, start=start))
 lower(registers.add_rows_p, _add_rows)
 lower(registers.join_threads_p, _each(_joined))
-lower(registers.rounded_p, _each(_rounded))
+lower(registers.rounded_p, _rounded_tile)
 lower(registers.truncate_p, _truncate)
 lower(libdevice.library_p, _library)
 if reductions.IS_NEEDED:

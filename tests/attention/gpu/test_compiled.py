@@ -64,7 +64,8 @@ def demanding_keys(gpu):
     ("gpu", "key"),
     [(gpu, key) for gpu in ("sm_80", "sm_100", "sm_120") for key in demanding_keys(gpu)],
 )
-def test_every_policy_for_other_gpus(gpu, key):
+def test_every_policy_for_other_gpus(gpu, key, monkeypatch):
+    monkeypatch.setenv("TILEMAX_TCGEN05", "0")  # Those kernels are in no table.
     kernel = compile_entry(gpu, key)
     assert_fits(kernel, gpu, key)
     assert "mma.sync" in kernel.ptx and "cp.async.cg" in kernel.ptx

@@ -50,6 +50,7 @@ def check_regime(backend, monkeypatch, passes, gpu, width, load, q_len, kv_len):
         return choose(which, problem, *rest)
 
     monkeypatch.setattr(policy, "choose", listen)
+    monkeypatch.setenv("TILEMAX_TCGEN05", "0")  # Those kernels are in no table.
     arrays, options = qkv(bf16, q_len, kv_len, heads=1, size=width), options_for(load, kv_len)
     with as_on(gpu, multiprocessors=1), tilemax.deterministic(load != "plain"):
         Case(

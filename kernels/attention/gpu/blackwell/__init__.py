@@ -29,7 +29,7 @@ Each has its own weights, P, and sums, O. The issuer's order is S0(n + 1), O0(n)
 | rings, `emptied` | issuer, loader | the last product that reads the slot has finished | `filled` |
 | `idle` | issuer, itself | no arrival is still on its way when the block exits | sent once |
 
-Where keys are padded, the computing warpgroups also wait for V, and meet once they have cleared it.
+Where keys are padded, the first computing warpgroup also waits for V, to clear it.
 
 Backward. Each computing warpgroup has a half of the 128 keys. P overwrites S, while dS and then dQ
 overwrite dP. The issuer's order is dV(n) and dP(n), S(n + 1), dK(n), dQ(n). By rule 2, S(n + 1) may

@@ -224,13 +224,12 @@ class Backward(Kernel):
 
     def in_two_parts(self, step: Step, tiles: dict[int, Derivative]) -> list[Array]:
         """A score's pullback is linear, so it is applied to the weights before dP is known."""
-        slopes, kept = {}, []
+        products, slopes = {first: self.piece(self.logits, first) for first in tiles}, {}
         for first, tile in tiles.items():
-            qk = self.piece(self.logits, first)
-            weights = tile.weights(qk)
-            slopes[first] = self.d_products(tile, qk, weights, weights)
-            kept.append(self.narrow(weights))
-        self.hand_over(kept)
+            weights = tile.weights(products[first])
+            slopes[first] = self.d_products(tile, products[first], weights, weights)
+            self.keep(first, weights)
+        self.tensors.weighed.send()
         self.tensors.d_weights.wait(step.use)
         return [
             self.narrow(tile.d_scores(slopes[first], self.piece(self.d_weights, first)))
@@ -239,23 +238,24 @@ class Backward(Kernel):
 
     def in_one_part(self, step: Step, tiles: dict[int, Derivative]) -> list[Array]:
         self.tensors.d_weights.wait(step.use)
-        kept, cotangents = [], []
+        cotangents = []
         for first, tile in tiles.items():
             qk = self.piece(self.logits, first)
             weights = tile.weights(qk)
             d_scores = tile.d_scores(weights, self.piece(self.d_weights, first))
             cotangents.append(self.narrow(self.d_products(tile, qk, weights, d_scores)))
-            kept.append(self.narrow(tile.dropped(weights)))
-            barriers.scheduling_fence(kept[-1], cotangents[-1])
-        self.hand_over(kept)
+            self.keep(first, tile.dropped(weights))
+            barriers.scheduling_fence(cotangents[-1])
+        self.tensors.weighed.send()
         return cotangents
 
     def piece(self, tile: Tile, first: int) -> Array:
         return tile.columns(first, self.plan.policy.queries_at_once).load(self.warpgroup)
 
-    def hand_over(self, weights: Sequence[Array]) -> None:
-        self.logits.narrowed(self.inputs.q.dtype).store(self.warpgroup, jnp.concatenate(weights, 1))
-        self.tensors.weighed.send()
+    def keep(self, first: int, weights: Array) -> None:
+        """They take half the room, so they overwrite only logits that have been loaded."""
+        tile = self.logits.narrowed(self.inputs.q.dtype).columns(first, weights.shape[1])
+        tile.store(self.warpgroup, self.narrow(weights))
 
     def derivative(self, strip: Strip, offset: int) -> Derivative:
         tile = super().derivative(strip, offset)

@@ -18,7 +18,7 @@ from tilemax.kernels.attention.gpu.blackwell.halves import HalfCoordinates, Lazy
 from tilemax.kernels.attention.gpu.coordinates import TileCoordinates
 from tilemax.kernels.attention.gpu.forward.kernel import Kernel, Sums
 from tilemax.kernels.attention.gpu.forward.plan import Inputs, Item, Outputs, Plan, Scratch
-from tilemax.kernels.mosaic import launch, layouts, memory, registers, tensor_memory
+from tilemax.kernels.mosaic import barriers, launch, layouts, memory, registers, tensor_memory
 from tilemax.kernels.mosaic.engines import blackwell
 from tilemax.kernels.mosaic.engines.protocol import Corner
 from tilemax.kernels.mosaic.indices import Index, divide
@@ -29,7 +29,8 @@ from tilemax.kernels.mosaic.tensor_memory import FromProducts, FromThreads, Tile
 from tilemax.kernels.tile.online import OnlineSoftmax
 
 Array = jax.Array
-_COMPUTING, _ISSUING, _LOADING = 216, 40, 40  # Registers.
+_States = list[OnlineSoftmax]  # One for each of a warpgroup's halves.
+_COMPUTING, _ISSUING, _LOADING = 232, 24, 24  # Registers.
 
 
 class Tensors(NamedTuple):
@@ -157,8 +158,15 @@ class Forward(Kernel):
         if rules.bounded_logits:
             lazy = LazyOnlineSoftmax.init(zeros, scale=rules.factor)
             online = dataclasses.replace(lazy, polynomial=self.plan.policy.polynomial)
-        step, start = functools.partial(self.step, item), [online] * len(self.halves)
-        states = lax.fori_loop(0, jnp.asarray(steps), step, start)
+        states, scheduler = [online] * len(self.halves), self.inputs.scheduler
+        if scheduler.has_partial:
+            states = self.over_steps(item, 0, item.visits.partial, states)
+        if scheduler.has_full:  # In a loop with no code for the mask.
+            inputs = self.inputs._replace(
+                scheduler=dataclasses.replace(scheduler, has_partial=False)
+            )
+            unmasked = dataclasses.replace(self, inputs=inputs)
+            states = unmasked.over_steps(item, item.visits.partial, steps, states)
         last = item.tiles_before + steps - 1
         pl.when(steps > 0)(lambda: self.tensors.summed.wait(last, self.tile))
         for number, (own, state) in enumerate(zip(self.halves, states, strict=True)):
@@ -167,7 +175,10 @@ class Forward(Kernel):
     def over_keys(self, item: Item, sums: Sums) -> Sums:
         raise TypeError("the sums are in tensor memory, and `compute` has the loop")
 
-    def step(self, item: Item, n: Array, states: list[OnlineSoftmax]) -> list[OnlineSoftmax]:
+    def over_steps(self, item: Item, first: Index, end: Index, states: _States) -> _States:
+        return lax.fori_loop(first, jnp.asarray(end), functools.partial(self.step, item), states)
+
+    def step(self, item: Item, n: Array, states: _States) -> _States:
         use, halves = item.tiles_before + n, self.halves
         self.tensors.logits.wait(use, self.tile)
         products = [self.logits.load(own.half) for own in halves]
@@ -178,6 +189,10 @@ class Forward(Kernel):
             states[i], exponentials, correction = own.weigh(item, n, products[i], states[i])
             weights.append(registers.narrow(exponentials, self.inputs.q.dtype))
             corrections.append(correction)
+            if not self.plan.rules.bounded_logits or self.plan.rules.dropout:
+                barriers.scheduling_fence(weights[-1])  # There are registers for one at a time.
+        # LLVM would put off rounding and summing the weights until after the branches below.
+        weights, states = lax.optimization_barrier((weights, states))
 
         @pl.when(n > 0)
         def _() -> None:
@@ -188,9 +203,21 @@ class Forward(Kernel):
         for own, values in zip(halves, weights, strict=True):
             self.weights.store(own.half, values)
         if self.inputs.keys_in_use is not None:
-            self.wait_for_values(item, n)
+            pl.when(self.warpgroup == 0)(lambda: self.clear_padding(item, n))
         self.tensors.weighed.send(self.tile)
         return states
+
+    def clear_padding(self, item: Item, n: Array) -> None:
+        """A weight of 0 would not hide a NaN. Every product with these values follows this."""
+        v, in_use = self.scratch.values.wait(item.tiles_before + n), self.inputs.keys_in_use
+        if in_use is None or not self.inputs.scheduler.has_partial:
+            return
+        for row in range(0, v.shape[0], HALF):
+            keys = layouts.count_along(0, HALF, item.visits.column(n) * v.shape[0] + row)
+            place = memory.address(in_use, (item.batch, keys))
+            used = memory.gather(in_use, place, where=keys < in_use.shape[1])
+            blackwell.clear_rows(v.rows(row, HALF), ~used)
+        self.engine.commit()
 
     def coordinates(self, item: Item, first_key: Index) -> TileCoordinates:
         starts = item.first_row + self.tile * LANES + self.half * BAND, first_key

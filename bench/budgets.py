@@ -1,0 +1,82 @@
+"""The cycles that one step of a tcgen05 kernel asks of each unit of the chip, from its SASS.
+
+The busiest unit bounds the kernel, so the tensor cores' share of that is the most that it can reach
+of their peak. Latencies are left out, and nothing here is measured.
+"""
+
+import collections
+import dataclasses
+import re
+from typing import NamedTuple
+
+from bench import sass
+from tilemax.kernels.dispatch import gpus
+
+# In a cycle. There are 4 schedulers, each of which starts an instruction of one of its warps.
+_OPERATIONS, _SHARED_BYTES, _SPECIAL_FUNCTIONS = 8192, 128, 16
+_COMPUTING_THREADS, _ROWS, _DEPTH = 256, 128, 16
+# Of shared memory, for each warp. The statistics' loads are broadcasts.
+_ACCESS_CYCLES = {"LDS": 1, "STS.64": 2, "STSM": 4}
+_DESCRIPTOR = re.compile(r"UMOV (UR\d+), (0x[0-9a-f]+)")
+_PRODUCT = re.compile(r"UTCHMMA (gdesc|tmem)(?=.*idesc\[(UR\d+)\])")
+
+
+class Budget(NamedTuple):
+    tensor_cores: int
+    exponentials: int
+    shared_memory: int
+    instructions: int
+
+    @property
+    def share_of_peak(self) -> float:
+        return self.tensor_cores / max(self)
+
+
+def of(kernel: sass.Kernel, gpu: gpus.Gpu) -> Budget | None:
+    """For unmasked tiles. None for a kernel of another engine."""
+    if "UTCHMMA" not in kernel.sass:
+        return None
+    loops = dataclasses.replace(kernel, sass=_with_shapes(kernel.sass)).loops()
+
+    def shortest(prefix: str) -> collections.Counter[str]:
+        return next((x for x in loops if sass.count(x, prefix)), collections.Counter())
+
+    issuing, computing, adding, loading = map(
+        shortest, ("UTCHMMA", "MUFU.EX2", "UTMAREDG", "UTMALDG")
+    )
+    products = [x.split(".")[1:] for x in issuing.elements() if x.startswith("UTCHMMA")]
+    columns = sum(int(width) for width, _, _ in products)
+    rows_read = columns + _ROWS * sum(left == "gdesc" for _, left, _ in products)
+    # A tile that streams past has as many rows as the logits have columns.
+    loaded_rows = next(int(width) for width, _, right in products if right == "deep")
+    loaded_bytes = sass.count(loading, "UTMALDG") * loaded_rows * 128
+    # What the adding warps store is read once more, by TMA.
+    accesses = _COMPUTING_THREADS // 32 * _access_cycles(computing) + 2 * 4 * _access_cycles(adding)
+    special = sass.count(computing, "MUFU")
+    special -= sass.count(computing, "MUFU.EX2") // 2 if gpu.capability == 103 else 0
+    return Budget(
+        tensor_cores=2 * _ROWS * columns * _DEPTH // _OPERATIONS,
+        exponentials=special * _COMPUTING_THREADS // _SPECIAL_FUNCTIONS,
+        shared_memory=(rows_read * _DEPTH * 2 + loaded_bytes) // _SHARED_BYTES + accesses,
+        instructions=2 * computing.total() + issuing.total() + adding.total() + loading.total(),
+    )
+
+
+def _access_cycles(loop: collections.Counter[str]) -> int:
+    return sum(sass.count(loop, prefix) * cycles for prefix, cycles in _ACCESS_CYCLES.items())
+
+
+def _with_shapes(code: str) -> str:
+    """Adds to each product: its columns, where its left factor is, and how its right one lies."""
+    constants: dict[str, int] = {}
+
+    def shaped(product: re.Match[str]) -> str:
+        bits = constants[product[2]]
+        right = "across" if bits >> 16 & 1 else "deep"
+        return f"UTCHMMA.{(bits >> 17 & 63) * 8}.{product[1]}.{right} "
+
+    lines = []
+    for line in code.splitlines():
+        constants |= {name: int(value, 16) for name, value in _DESCRIPTOR.findall(line)}
+        lines.append(_PRODUCT.sub(shaped, line))
+    return "\n".join(lines)
