@@ -106,47 +106,81 @@ def callbacks(scale: Scale) -> Iterator[Case]:
     )
 
 
-def _cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
+def _nll(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    """For each of a row's labels."""
     logits = logits.astype(jnp.float32)
-    return (
-        jax.nn.logsumexp(logits, axis=1)
-        - jnp.take_along_axis(logits, labels[:, None], axis=1)[:, 0]
-    )
+    return jax.nn.logsumexp(logits, 1, keepdims=True) - jnp.take_along_axis(logits, labels, 1)
+
+
+def _labels(scale: Scale, *shape: int) -> np.ndarray:
+    return np.random.default_rng(0).integers(0, scale.classes, shape, np.int32)
 
 
 def losses(scale: Scale) -> Iterator[Case]:
-    def labels(count: int) -> np.ndarray:
-        return np.random.default_rng(0).integers(0, scale.classes, count, np.int32)
-
     logits = _rows(scale, scale.classes)
     yield _case(
         "losses",
         f"cross_entropy, {scale.classes} classes",
         lambda ops, logits, labels: ops.cross_entropy(logits, labels),
-        _cross_entropy,
-        (logits, labels(logits.shape[0])),
+        lambda logits, labels: _nll(logits, labels[:, None])[:, 0],
+        (logits, _labels(scale, logits.shape[0])),
         forward=1,
         backward=2,
     )
+    yield from _linear_losses(scale)
+
+
+def _linear_losses(scale: Scale) -> Iterator[Case]:
     hidden = jax.ShapeDtypeStruct((scale.tokens, scale.width), scale.dtype)
     weight = jax.ShapeDtypeStruct((scale.width, scale.classes), scale.dtype)
     # A power of two, so that scaling the logits down to their usual size rounds nothing.
     shrink = 2.0 ** -math.ceil(math.log2(scale.width) / 2)
-    yield Case(
-        "losses",
-        f"linear_cross_entropy, {scale.tokens} x {scale.width} x {scale.classes}",
-        lambda ops, hidden, weight, labels: ops.linear_cross_entropy(
-            hidden * shrink, weight, labels
+
+    def case(name: str, ours: Callable, plain: Callable, *labels: Any, matmuls: int = 3) -> Case:
+        work = Work(2 * size_in_bytes(hidden, weight), 2 * matmuls * scale.tokens * weight.size)
+        return Case(
+            "losses",
+            f"{name}, {scale.tokens} x {scale.width} x {scale.classes}",
+            lambda ops, x, *others: ours(ops, x * shrink, *others),
+            (hidden, weight, *labels),
+            {"both": work},
+            {"XLA": Peer(lambda x, *others: plain(x * shrink, *others), autotunes=True)},
+            autotunes=True,
+        )
+
+    yield case(
+        "linear_cross_entropy, mean",
+        lambda ops, *arrays: ops.linear_cross_entropy(*arrays, reduction="mean"),
+        lambda x, w, labels: _nll(x @ w, labels[:, None]).mean(),
+        _labels(scale, scale.tokens),
+    )
+    yield case(
+        "linear_cross_entropy, for each token",
+        lambda ops, *arrays: ops.linear_cross_entropy(*arrays),
+        lambda x, w, labels: _nll(x @ w, labels[:, None])[:, 0],
+        _labels(scale, scale.tokens),
+    )
+    yield case(
+        "linear_cross_entropy, mean over 32 weighted labels",
+        lambda ops, x, w, labels, shares: ops.linear_cross_entropy(
+            x, w, labels, label_weights=shares, reduction="mean"
         ),
-        (hidden, weight, labels(scale.tokens)),
-        {"both": Work(2 * size_in_bytes(hidden, weight), 6 * scale.tokens * weight.size)},
-        {
-            "XLA": Peer(
-                lambda hidden, weight, labels: _cross_entropy(hidden * shrink @ weight, labels),
-                autotunes=True,
-            )
-        },
-        autotunes=True,
+        lambda x, w, labels, shares: (shares * _nll(x @ w, labels)).sum(1).mean(),
+        _labels(scale, scale.tokens, 32),
+        np.random.default_rng(0).dirichlet(np.ones(32), scale.tokens).astype(np.float32),
+    )
+
+    # The teacher is the same model on other tokens, as each random input must get a gradient.
+    def divergence(x: jax.Array, w: jax.Array) -> jax.Array:
+        teacher = jax.lax.stop_gradient(x[::-1] @ w)
+        log_p, log_q = (jax.nn.log_softmax(y.astype(jnp.float32)) for y in (teacher, x @ w))
+        return (jnp.exp(log_p) * (log_p - log_q)).sum(1).mean()
+
+    yield case(
+        "linear_kl_divergence, mean",
+        lambda ops, x, w: ops.linear_kl_divergence(x, w, x[::-1], w, reduction="mean"),
+        divergence,
+        matmuls=4,
     )
 
 

@@ -51,19 +51,20 @@ def pack(documents, length):
     return Rows(*np.stack(rows, axis=1))
 
 
-def token_losses(model, rows):
+def token_losses(model, rows, reduction=None):
     # The model adds the causal mask. Tiles that pair two different documents are never visited.
     mask = masks.segments(rows.documents, pad_id=PADDING)
     hidden = model(rows.tokens, mask=mask, input_positions=rows.positions)
-    return model.losses(hidden, rows.labels, where=rows.documents != PADDING)
+    embedding, counted = model.embed.embedding[...].astype(model.dtype), rows.documents != PADDING
+    return tilemax.linear_cross_entropy(
+        hidden, embedding, rows.labels, vocab_axis=0, where=counted, reduction=reduction
+    )
 
 
 @functools.partial(nnx.jit, donate_argnums=(0, 1))
 def train_step(model, optimizer, rows):
-    def mean_loss(model):
-        return token_losses(model, rows).sum() / jnp.count_nonzero(rows.documents != PADDING)
-
-    loss, gradients = nnx.value_and_grad(mean_loss)(model)
+    # Taking the mean afterwards would give the same, for one more matmul with the embedding.
+    loss, gradients = nnx.value_and_grad(token_losses)(model, rows, reduction="mean")
     optimizer.update(model, gradients)
     return loss
 
