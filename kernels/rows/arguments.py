@@ -157,7 +157,7 @@ def apply(
     inputs = (*inputs, *masks, *operands)
 
     def on(choice: backends.Choice) -> RowOperation:
-        return kind(choice, x.ndim, axes, where is not None, program, **settings)
+        return kind(choice, x.ndim, axes, where is not None, program, **settings).suited_to(x.dtype)
 
     def tiles(choice: backends.Choice) -> Tiling | None:
         return on(choice).tiling(inputs)

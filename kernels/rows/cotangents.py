@@ -41,7 +41,7 @@ def of_program(
 
     The last of `values` is its result's cotangent.
     """
-    results = iter(elements.run(program.pullback(tuple(wanted)), values, operands))
+    results = iter(elements.once().run(program.pullback(tuple(wanted)), values, operands))
     lookups = count_lookups(program, range(program.values, len(program.arguments)))
     return [list(itertools.islice(results, 2 * lookups[i] if i in lookups else 1)) for i in wanted]
 

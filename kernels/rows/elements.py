@@ -10,9 +10,10 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend import core
 from jax.typing import ArrayLike
 
-from tilemax.kernels.callbacks import Program
+from tilemax.kernels.callbacks import Program, graph
 from tilemax.kernels.tile.summaries import Statistics
 
 Arrays = Sequence[jax.Array]
@@ -29,6 +30,7 @@ class Elements(abc.ABC):
 
     values: Sequence[jax.Array]
     valid: jax.Array | None = None
+    guarded = True
 
     @abc.abstractmethod
     def position(self) -> jax.Array:
@@ -59,6 +61,15 @@ class Elements(abc.ABC):
         narrowed.valid = where if self.valid is None else self.valid & where
         return narrowed
 
+    def once(self) -> Self:
+        """The same, for values that are not differentiated and that nothing has to reproduce.
+
+        On XLA a callback then needs no guards, which keep it out of the CPU loop that reads it.
+        """
+        unguarded = copy.copy(self)
+        unguarded.guarded = False
+        return unguarded
+
     def masked(self, values: jax.Array, fill: ArrayLike) -> jax.Array:
         if self.valid is None:
             return values
@@ -86,5 +97,31 @@ class WholeArrays(Elements):
     def _evaluate(
         self, program: Program, values: Arrays, index: Mapping[int, jax.Array], operands: Arrays
     ) -> list[jax.Array]:
+        if not self.guarded:
+            program = _Unguarded(program.jaxpr, program.text, program.values, program.rank)
         results = program.on_arrays(values, index, operands, self.valid)
         return [lax.broadcast_to_rank(result, len(self.shape)) for result in results]
+
+
+def rounded(x: jax.Array) -> jax.Array:
+    """The same values, whose last product XLA will not fuse into a sum.
+
+    Unlike a select, these two operations can join a CPU's loop for a softmax or a reduction.
+    """
+    return jnp.minimum(x, jnp.abs(x)) if x.dtype in (jnp.float32, jnp.float64) else x
+
+
+class _Unguarded(Program):
+    """Its inner products are still rounded, or two copies that XLA makes of it could differ."""
+
+    def __call__(
+        self, values: Arrays, index: Arrays, operands: Arrays, visible: jax.Array | None = None
+    ) -> list[jax.Array]:
+        inner = {id(atom) for eqn in self.jaxpr.eqns for atom in eqn.invars}
+
+        def step(eqn: core.JaxprEqn, args: Arrays) -> Arrays:
+            results = graph.bind(eqn, args)
+            is_inner_product = eqn.primitive.name == "mul" and id(eqn.outvars[0]) in inner
+            return [*map(rounded, results)] if is_inner_product else results
+
+        return self._run([*values, *index, *operands], step)

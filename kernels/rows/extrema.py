@@ -210,7 +210,9 @@ class Max(_Selection, Reduction):
     def forward(self, inputs: Arrays, split: Split, *, extras: bool) -> Arrays:
         rows, dtype = self.rows(inputs[0].shape, split), inputs[0].dtype
         if not extras:
-            (best,) = rows.reduce(inputs, Fold(self.kind), lambda at: self.candidates(at)[:1])
+            (best,) = rows.reduce(
+                inputs, Fold(self.kind), lambda at: self.candidates(at.once())[:1]
+            )
             return (best.astype(dtype),)
 
         def terms(elements: Elements) -> Arrays:

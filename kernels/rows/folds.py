@@ -96,7 +96,7 @@ class Sum(Reduction):
 
     def forward(self, inputs: Arrays, split: Split, *, extras: bool) -> Arrays:
         rows = self.rows(inputs[0].shape, split)
-        (total,) = rows.reduce(inputs, Fold("sum"), lambda elements: (self.read_or(elements, 0.0),))
+        (total,) = rows.reduce(inputs, Fold("sum"), lambda at: (self.read_or(at.once(), 0.0),))
         return (total.astype(inputs[0].dtype),)
 
     def coefficients(

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -63,6 +63,10 @@ class RowOperation(Operation):
     @classmethod
     def check(cls, shape: tuple[int, ...], axes: tuple[int, ...], has_prologue: bool) -> None:
         """Raises if the operation has no result for such an input."""
+
+    def suited_to(self, dtype: DTypeLike) -> Self:
+        """With any settings that follow from the backend and the dtype of `x`."""
+        return self
 
     @property
     def own_inputs(self) -> int:

@@ -2,19 +2,20 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Self
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from tilemax.kernels.dispatch.backends import Backend
 from tilemax.kernels.mosaic import registers
 from tilemax.kernels.rows import arguments
 from tilemax.kernels.rows.arguments import Axis, Prologue
-from tilemax.kernels.rows.elements import Elements, WholeArrays
+from tilemax.kernels.rows.elements import Elements, WholeArrays, rounded
 from tilemax.kernels.rows.operation import Cotangents, RowOperation, sole
 from tilemax.kernels.rows.skeleton import Rows
-from tilemax.kernels.tile.reducers import widen
+from tilemax.kernels.tile.reducers import wide_dtype, widen
 from tilemax.kernels.tile.summaries import Exponentials, Fold, Statistics, finite
 from tilemax.kernels.transforms.debugging import opaque
 from tilemax.kernels.transforms.operation import Arrays, Signature
@@ -107,16 +108,29 @@ def _nan_unless_finite(maximum: jax.Array) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class Softmax(RowOperation):
-    """The backward pass starts from `x` and its statistics: a 16-bit result has too few digits."""
+    """The backward pass starts from `x` and its statistics: a 16-bit result has too few digits.
+
+    On XLA it starts from a wider result, as giving out the statistics would split the one loop that
+    a CPU makes of the forward pass.
+    """
 
     name = "softmax"
     resident = True
     reuses_exponentials = True
     hidden_result = 0.0
+    from_result: bool = False
+
+    def suited_to(self, dtype: DTypeLike) -> Self:
+        is_wide = dtype == wide_dtype(dtype)
+        return dataclasses.replace(self, from_result=is_wide and not self.choice.uses_kernel)
 
     @property
     def signature(self) -> Signature:
-        return self.signature_with([self.full_axes], extras=2)
+        if not self.from_result:
+            return self.signature_with([self.full_axes], extras=2)
+        signature = self.signature_with([self.full_axes])
+        unused = frozenset(() if self.prologue else {0})
+        return dataclasses.replace(signature, unused_inputs=unused, unused_results=frozenset())
 
     @property
     def registers_per_element(self) -> int:
@@ -142,9 +156,10 @@ class Softmax(RowOperation):
         return jnp.where(elements.values[self.own_inputs], result, self.hidden_result)
 
     def forward(self, inputs: Arrays, split: Split, *, extras: bool) -> Arrays:
-        rows = self.rows(inputs[0].shape, split)
+        rows, extras = self.rows(inputs[0].shape, split), extras and not self.from_result
         if not rows.uses_kernel and not rows.split:
-            return self.on_whole_rows(WholeArrays(inputs, rows.shape))[: 3 if extras else 1]
+            elements = WholeArrays(inputs, rows.shape)
+            return self.on_whole_rows(elements if extras else elements.once())[: 3 if extras else 1]
         results, statistics = rows.normalize(
             inputs,
             Exponentials(),
@@ -161,7 +176,9 @@ class Softmax(RowOperation):
         """With no parts to merge, this is the usual formula, which XLA knows how to fuse."""
         x = jnp.broadcast_to(self.read_or(elements, -jnp.inf), elements.shape)
         maximum = x.max(self.axes, keepdims=True, initial=-jnp.inf)
-        shifted = x - maximum
+        # Fused with a prologue's last product, the greatest difference would be that product's
+        # rounding error, which for huge values overflows `exp`.
+        shifted = (rounded(x) if self.prologue else x) - maximum
         total = jnp.exp(shifted).sum(self.axes, keepdims=True)
         result = self.hide(elements, self.normalized(shifted, total))
         # A row that is all hidden has the total 0, as it has from a kernel, and not NaN.
@@ -176,6 +193,13 @@ class Softmax(RowOperation):
         """The gradient is this, less the probability times its sum over the row."""
         return probability * cotangent
 
+    def probability(self, result: jax.Array) -> jax.Array:
+        return result
+
+    def pushed(self, result: jax.Array, centred: jax.Array) -> jax.Array:
+        """The result's tangent, from that of `x` less its mean under the softmax."""
+        return result * centred
+
     def backward(
         self,
         inputs: Arrays,
@@ -184,15 +208,22 @@ class Softmax(RowOperation):
         wanted: tuple[int, ...],
         split: Split,
     ) -> Arrays:
-        _, maximum, total = outputs
-        rows = self.rows(inputs[0].shape, split)
+        rows = self.rows(sole(cotangents).shape, split)
         # A kernel multiplies, which is cheaper. XLA can share the forward pass's quotient.
-        scale, scaled = (1 / total, jnp.multiply) if rows.uses_kernel else (total, jnp.divide)
-        operands = (*inputs, sole(cotangents), maximum, scale)
+        scaled = jnp.multiply if rows.uses_kernel else jnp.divide
+        if self.from_result:
+            # Without a prologue `x` was not kept, and only its shape and dtype matter.
+            saved, inputs = outputs, inputs if self.prologue else (*outputs, *inputs[1:])
+        else:
+            saved = outputs[1], 1 / outputs[2] if rows.uses_kernel else outputs[2]
+        operands = (*inputs, sole(cotangents), *saved)
 
         def parts(elements: Elements) -> tuple[jax.Array, jax.Array]:
-            cotangent, maximum, scale = elements.values[len(inputs) : len(operands)]
-            probability = scaled(registers.exp(self.read(elements) - maximum), scale)
+            cotangent, *saved = elements.values[len(inputs) : len(operands)]
+            if self.from_result:
+                probability = self.probability(*saved)
+            else:
+                probability = scaled(registers.exp(self.read(elements) - saved[0]), saved[1])
             return probability, self.pulled(probability, widen(cotangent))
 
         def terms(elements: Elements) -> Arrays:
@@ -222,6 +253,16 @@ class Softmax(RowOperation):
         sums = self.pull_back(rows, operands, row_sums, gradients, broadcast)
         found = dict(zip(full + broadcast, (*results, *sums), strict=True))
         return tuple(found[i] for i in wanted)
+
+    def tangents(
+        self, inputs: Arrays, results: Arrays, tangents: Arrays, wanted: tuple[int, ...]
+    ) -> Arrays:
+        if self.prologue or not self.from_result:
+            return super().tangents(inputs, results, tangents, wanted)
+        (result,), visible = results, self.visible(WholeArrays(inputs, results[0].shape))
+        tangent = visible.masked(tangents[0], 0)
+        mean = jnp.sum(self.probability(result) * tangent, self.axes, keepdims=True)
+        return (visible.masked(self.pushed(result, tangent - mean), 0),)
 
     def plain(self, inputs: Arrays) -> Arrays:
         shifted, where = self.shifted_plainly(inputs)
@@ -258,6 +299,12 @@ class LogSoftmax(Softmax):
 
     def pulled(self, probability: jax.Array, cotangent: jax.Array) -> jax.Array:
         return cotangent
+
+    def probability(self, result: jax.Array) -> jax.Array:
+        return jnp.exp(result)
+
+    def pushed(self, result: jax.Array, centred: jax.Array) -> jax.Array:
+        return centred
 
     def plain(self, inputs: Arrays) -> Arrays:
         shifted, where = self.shifted_plainly(inputs)

@@ -134,6 +134,39 @@ def test_a_callback_that_no_kernel_can_run_is_refused_by_name(kernel_backend):
     agree(lambda library, x: library.for_each(lambda x, ix: jax.lax.lgamma(x), x), "xla", x)
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="its XLA fuses fewer operations")
+@pytest.mark.parametrize("op", ["softmax", "sum", "max"])
+def test_on_a_cpu_a_prologue_is_stored_only_if_the_plain_code_stores_it(op):
+    def ours(x, scales):
+        return getattr(tilemax, op)(x, 1, prologue=lambda x, ix: x * scales[ix[0]], backend="xla")
+
+    def plain(x, scales):
+        return getattr(jax.nn if op == "softmax" else jnp, op)(x * scales[:, None], 1)
+
+    x, scales = jax.ShapeDtypeStruct((256, 4096), "f"), jax.ShapeDtypeStruct((256,), "f")
+    own, theirs = (jax.jit(f).lower(x, scales).compile().memory_analysis() for f in (ours, plain))
+    assert own.temp_size_in_bytes < theirs.temp_size_in_bytes + x.size
+
+
+@pytest.mark.every_jax
+def test_a_nan_from_a_prologue_fills_its_column():
+    """On a CPU, some versions' long maxima and minima pass over a NaN."""
+    x = np.ones((67, 8191), np.float32)
+    x[1, 5] = np.nan
+    result = tilemax.softmax(x, 0, prologue=lambda x, ix: 0.7 * x, backend="xla")
+    assert np.isnan(result[:, 5]).all()
+
+
+def test_on_xla_each_copy_of_a_prologue_rounds_its_products_alike():
+    @jax.jit
+    def call(x, a, b):
+        return tilemax.softmax(x, 0, prologue=lambda x, ix: x * a[ix[0]] + x * b[ix[1]])
+
+    arrays = (np.full(*x, np.float32) for x in (((2, 128), 1e30), (2, 0.7), (128, 0.13)))
+    with tilemax.use_backend("xla"):
+        np.testing.assert_array_equal(call(*arrays), 0.5)
+
+
 @pytest.mark.parametrize("value", [-1e9, -3e38])
 def test_a_prologue_on_huge_equal_logits(value, backend):
     def call(x):

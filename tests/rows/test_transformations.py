@@ -129,6 +129,19 @@ def test_forward_mode(op, kernel_backend):
     transformed(push, op, kernel_backend, X, W)
 
 
+@pytest.mark.parametrize("op", SOFTMAXES)
+def test_on_xla_a_float32_softmax_saves_its_result_alone(op):
+    def derivatives(library, x):
+        f = functools.partial(getattr(library, op), where=WHERE)
+        return jax.jvp(f, [x], [x + 1]), jax.hessian(scalar(f))(x)
+
+    run = jax.jit(lambda x: [derivatives(library, x) for library in (On("xla"), reference)])
+    assert_close(*run(np.where(WHERE, X, np.nan)), tolerance=1e-4)
+    result, pull = jax.vjp(getattr(On("xla"), op), X)
+    (saved,) = jax.tree.leaves(pull)
+    np.testing.assert_array_equal(saved, result)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("op", ["softmax", "logsumexp", "for_each", "linear_cross_entropy"])
 def test_second_derivatives(op, kernel_backend):
