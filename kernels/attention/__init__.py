@@ -1,1 +1,1 @@
-"""Flash attention: masks and scores, the schedule of tiles, the kernels and the blockwise XLA backend."""
+"""Flash attention: masks and scores, the schedule of tiles, the kernels and the XLA backend."""

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -45,6 +45,7 @@ def attention(
     dropout_broadcast: bool = False,
     precision: PrecisionLike = None,
     return_lse: bool = False,
+    return_max: bool = False,
     backend: Backend | None = None,
 ) -> Any:
     """Softmax attention with any mask or score, which never stores the logits.
@@ -70,14 +71,17 @@ def attention(
         dropout_rate: The share of the weights to drop. It must not be traced.
         dropout_key: A PRNG key, needed if `dropout_rate` is above 0.
         dropout_broadcast: Shares one `(T, S)` pattern among batch entries and heads.
-        precision: `"bfloat16"`, or a BF16 or F16 preset, lets float32 input be rounded for the
-            kernels. For 16-bit input, `"highest"` corrects the gradients' rounding in a second
-            backward pass.
+        precision: As for JAX's products. The kernels multiply float32 as TF32, which `"highest"`
+            forbids; `"bfloat16"`, or a BF16 or F16 preset, rounds it to 16 bits. For 16-bit input,
+            `"highest"` corrects the gradients' rounding in a second backward pass.
         return_lse: Also returns the differentiable log-sum-exp, from before dropout.
+        return_max: Also returns each query's greatest visible logit, without the sink. It is -inf
+            for a query that sees no key, and has no gradient.
         backend: `"pallas"`, `"interpret"`, `"xla"`, or None for the fastest.
 
     Returns:
-        `(*B, T, H, Dv)` in the dtype of `q`. With `return_lse`, also float32 `(*B, T, H)`.
+        `(*B, T, H, Dv)` in the dtype of `q`. If asked for, the log-sum-exp and then the greatest
+        logit follow, each float32 `(*B, T, H)`.
 
     Example:
         >>> q = k = jnp.zeros((3, 1, 8))
@@ -102,10 +106,21 @@ def attention(
     q, k, v = arguments.checked_arrays(q, k, v)
     if kv_positions is None and q.shape[-3] == k.shape[-3]:
         arguments.warn_if_restarting(q_positions)
-    results = run(*prepare("attention", (q, k, v), keywords, precision, backend))
+    call = prepare("attention", (q, k, v), keywords, precision, backend, returns_max=return_max)
     positions = dict(q_positions=q_positions, kv_positions=kv_positions)
-    out, lse = arguments.unless_positions_overflow(results, **positions)
-    return (out.astype(q.dtype), lse) if return_lse else out.astype(q.dtype)
+    out, lse, *greatest = arguments.unless_positions_overflow(run(*call), **positions)
+    extras = *[lse] * bool(return_lse), *jax.lax.stop_gradient(greatest)
+    return (out.astype(q.dtype), *extras) if extras else out.astype(q.dtype)
+
+
+class Paging(NamedTuple):
+    """The checked arrays of a paged call, as `Problem` has them."""
+
+    table: jax.Array
+    lengths: jax.Array
+    q_offsets: jax.Array | None
+    k_scale: jax.Array | None
+    v_scale: jax.Array | None
 
 
 def prepare(
@@ -114,20 +129,35 @@ def prepare(
     keywords: Keywords,
     precision: PrecisionLike,
     backend: Backend | None,
+    *,
+    returns_max: bool = False,
+    paging: Paging | None = None,
+    value_size: int | None = None,
 ) -> tuple[Attention, list[jax.Array]]:
-    """The operation and its inputs, for checked q, k and v, and a page table if they are paged."""
-    q, k, v, *page_table = arrays
+    """The operation and its inputs, for checked q, k and v."""
+    (q, k, v), table = arrays, None if paging is None else paging.table
     dtype, of_products = arguments.working_dtype(q.dtype, precision)
     q = arguments.transformed_queries(q, keywords.hooks())
-    rules, operands = arguments.state(keywords, q, key_length(k, *page_table), k.shape[-2])
-    corrected = dtype.itemsize == 2 and arguments.is_highest(precision)
-    paged = bool(page_table)
-    rules = dataclasses.replace(rules, paged=paged, precision=of_products, corrected=corrected)
-    inputs = [*(x.astype(dtype) for x in (q, k, v)), *page_table, *operands]
+    batch_shape = q.shape[:-3] if table is None else table.shape[:-1]
+    sizes = *batch_shape, q.shape[-2], q.shape[-3], key_length(k, table)
+    rules, operands = arguments.state(keywords, q, k, sizes)
+    rules = dataclasses.replace(
+        rules,
+        precision=of_products,
+        allows_tf32=dtype == jnp.float32 and arguments.allows_tf32(precision),
+        corrected=dtype.itemsize == 2 and arguments.is_highest(precision),
+        returns_max=bool(returns_max),
+        value_size=value_size,
+    )
+    if paging is not None:
+        ragged, k_scaled, v_scaled = (x is not None for x in paging[2:])
+        rules = dataclasses.replace(rules, paged=True, ragged=ragged, scaled=(k_scaled, v_scaled))
+    q, k, v = (x if x.dtype.itemsize == 1 else x.astype(dtype) for x in (q, k, v))
+    inputs = [q, k, v, *jax.tree.leaves(paging), *operands]
     problem = Problem.of(rules, inputs)
     choice = backends.choose(op, backend, functools.partial(policy.obstacle, problem))
     if not _is_empty(problem):
-        choice = _report(op, problem, choice, counts=keywords.key_shards == 1)
+        choice = _report(op, problem, choice, counts=keywords.key_shards == 1 and not rules.ragged)
     return Attention(choice, rules, backends.is_deterministic(), policy.forced()), inputs
 
 
@@ -156,15 +186,15 @@ def _report(op: str, problem: Problem, choice: backends.Choice, *, counts: bool)
 
 
 def _is_empty(problem: Problem) -> bool:
-    return 0 in (*problem.q.shape[:-1], *problem.lengths)
+    return 0 in problem.sizes
 
 
-def run(operation: Attention, inputs: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
+def run(operation: Attention, inputs: Sequence[jax.Array]) -> Sequence[jax.Array]:
     problem = Problem.of(operation.rules, inputs)
+    if not _is_empty(problem):
+        return operation(*inputs)
     rows = problem.q.shape[:-1]
-    if _is_empty(problem):
-        sinks = -jnp.inf if problem.sinks is None else problem.sinks[..., None, :]
-        out = jnp.zeros((*rows, problem.v.shape[-1]), problem.q.dtype)
-        return out, jnp.full(rows, sinks, problem.dtype)
-    out, lse = operation(*inputs)
-    return out, lse
+    sinks = -jnp.inf if problem.sinks is None else problem.sinks[..., None, :]
+    out = jnp.zeros((*rows, problem.value_size), problem.q.dtype)
+    by_row = sinks, *[-jnp.inf] * operation.rules.returns_max
+    return out, *(jnp.full(rows, x, problem.dtype) for x in by_row)

@@ -2,17 +2,19 @@
 
 import dataclasses
 import numbers
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from tilemax.kernels import callbacks
 from tilemax.kernels.attention.masking import dropout
 from tilemax.kernels.attention.masking.formulas import (
+    Along,
     Formula,
     Indices,
     Parameter,
@@ -20,14 +22,17 @@ from tilemax.kernels.attention.masking.formulas import (
     reals,
     typed_array,
 )
-from tilemax.kernels.attention.masking.masks import as_mask
-from tilemax.kernels.attention.masking.scores import Score, as_score
+from tilemax.kernels.attention.masking.masks import MaskLike, as_mask
+from tilemax.kernels.attention.masking.scores import Score, ScoreLike, as_score, before_scale
 from tilemax.kernels.attention.masking.variants import Variant, known_scalar
 from tilemax.kernels.attention.plan.problem import Rules, arithmetic_dtype
 from tilemax.kernels.checks import beyond_int32, is_known, saturated
 from tilemax.kernels.dispatch import backends
 from tilemax.kernels.mosaic import registers
 from tilemax.kernels.mosaic.indices import INDEX_LIMIT
+
+Array = jax.Array
+Sizes = tuple[int, ...]  # (*B, H, T, S)
 
 _DTYPES = tuple(map(jnp.dtype, (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)))
 _NARROWING = {
@@ -37,47 +42,63 @@ _NARROWING = {
     "F16_F16_F32": jnp.float16,
     "F16_F16_F16": jnp.float16,
 }
+_AT_MOST_TF32 = (
+    *(None, "default", "fastest", "high", "bfloat16_3x", "tensorfloat32"),
+    *("DEFAULT", "HIGH", "TF32_TF32_F32", *_NARROWING),
+)
+# The keywords that `ix` is made from. The indices come first.
+_PLACES: dict[str, Along] = {
+    "q_indices": "q",
+    "kv_indices": "kv",
+    "q_positions": "q",
+    "kv_positions": "kv",
+    "ends": "batch",
+    "counts": "batch",
+}
 
 
-def checked_arrays(
-    q: Any, k: Any, v: Any, *, paged: bool = False
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    k_name, v_name = ("k_pages", "v_pages") if paged else ("k", "v")
-    q, k, v = (
-        typed_array(x, name, jnp.floating)
-        for x, name in zip((q, k, v), ("q", k_name, v_name), strict=True)
-    )
+def checked_queries(q: ArrayLike, axes: str = "*B, T") -> jax.Array:
+    """`axes` are those before the heads."""
+    q, rank = typed_array(q, "q", jnp.floating), axes.count(",") + 3
     if q.dtype not in _DTYPES:
         raise ValueError(f"q must be bfloat16, float16, float32 or float64, got {q.dtype}")
-    if q.ndim < 3 or (paged and q.ndim != 4):
-        raise ValueError(f"q must have shape ({'B' if paged else '*B'}, T, H, D), got {q.shape}")
-    for name, x in ((k_name, k), (v_name, v)):
+    if q.ndim < 3 or (q.ndim != rank and "*" not in axes):
+        raise ValueError(f"q must have shape ({axes}, H, D), got {q.shape}")
+    return q
+
+
+def checked_arrays(q: ArrayLike, k: ArrayLike, v: ArrayLike) -> tuple[Array, Array, Array]:
+    q, k, v = (
+        checked_queries(q),
+        typed_array(k, "k", jnp.floating),
+        typed_array(v, "v", jnp.floating),
+    )
+    for name, x in (("k", k), ("v", v)):
         if x.dtype != q.dtype:
             raise ValueError(f"{name} must have q's dtype, {q.dtype}, got {x.dtype}")
-    if (
-        k.ndim != q.ndim
-        or k.shape[-1] != q.shape[-1]
-        or (not paged and k.shape[:-3] != q.shape[:-3])
-    ):
-        leading = ("pages", "page_size") if paged else (*map(str, q.shape[:-3]), "S")
-        raise ValueError(
-            f"{k_name} must have shape ({', '.join(leading)}, Hkv, {q.shape[-1]}) to match q {q.shape}, got {k.shape}"
-        )
-    if v.shape[:-1] != k.shape[:-1]:
-        raise ValueError(
-            f"{v_name} must match {k_name} {k.shape} on all axes but the last, got {v.shape}"
-        )
-    heads, kv_heads = q.shape[-2], k.shape[-2]
-    if heads % kv_heads if kv_heads else heads:
-        raise ValueError(f"q's heads must be a multiple of {k_name}'s, got {heads} and {kv_heads}")
-    if any(isinstance(n, int) and n >= INDEX_LIMIT for n in (q.shape[-3], k.shape[-3])):
-        raise ValueError(
-            f"q and {k_name} must have fewer than {INDEX_LIMIT:,} tokens, got {q.shape} and {k.shape}"
-        )
+    if k.ndim != q.ndim or k.shape[-1] != q.shape[-1] or k.shape[:-3] != q.shape[:-3]:
+        shape = ", ".join(map(str, (*q.shape[:-3], "S", "Hkv", q.shape[-1])))
+        raise ValueError(f"k must have shape ({shape}) to match q {q.shape}, got {k.shape}")
+    check_keys_and_values(q, k, v)
     return q, k, v
 
 
-def warn_if_restarting(q_positions: Any) -> None:
+def check_keys_and_values(q: Array, k: Array, v: Array, suffix: str = "") -> None:
+    if v.shape[:-1] != k.shape[:-1]:
+        raise ValueError(
+            f"v{suffix} must match k{suffix} {k.shape} on all axes but the last, got {v.shape}"
+        )
+    heads, kv_heads = q.shape[-2], k.shape[-2]
+    if heads % kv_heads if kv_heads else heads:
+        raise ValueError(f"q's heads must be a multiple of k{suffix}'s, got {heads} and {kv_heads}")
+    if any(isinstance(n, int) and n >= INDEX_LIMIT for n in (q.shape[-3], k.shape[-3])):
+        raise ValueError(
+            f"q and k{suffix} must have fewer than {INDEX_LIMIT:,} tokens, "
+            f"got {q.shape} and {k.shape}"
+        )
+
+
+def warn_if_restarting(q_positions: ArrayLike | None) -> None:
     """For self-attention whose keys have no positions. Traced positions cannot be checked."""
     if q_positions is None or not is_known(q_positions):
         return
@@ -89,33 +110,48 @@ def warn_if_restarting(q_positions: Any) -> None:
         )
 
 
-def unless_positions_overflow(results: Sequence[jax.Array], **given: Any) -> Sequence[jax.Array]:
-    """Positions are int32.
-
-    Others raise, or if they are traced make their sequence's output and lse NaN.
-    """
+def unless_positions_overflow(results: Sequence[Array], **given: ArrayLike | None) -> list[Array]:
+    """Positions are int32. Others raise or, if traced, make their sequence's results NaN."""
+    out, *by_row = results
     for name, value in given.items():
         if value is None or (isinstance(value, jax.Array) and np.can_cast(value.dtype, np.int32)):
             continue
         if not is_known(value):
-            (out, lse), wide = results, jnp.array(value, ndmin=results[1].ndim - 1)
+            wide = jnp.array(value, ndmin=out.ndim - 2)
             fits = (wide == saturated(wide).astype(wide.dtype)).all(-1)[..., None, None]
-            results = jnp.where(fits[..., None], out, jnp.nan), jnp.where(fits, lse, jnp.nan)
+            out = jnp.where(fits[..., None], out, jnp.nan)
+            by_row = [jnp.where(fits, x, jnp.nan) for x in by_row]
         elif (large := beyond_int32(value)) is not None:
             raise ValueError(
-                f"{name} must fit in int32, got {large}: index wider values in a mask or score function"
+                f"{name} must fit in int32, got {large}: index wider values in a mask or score "
+                "function"
             )
-    return results
+    return [out, *by_row]
 
 
-def is_highest(precision: Any) -> bool:
+def _is_among(precision: object, names: Sequence[str | None]) -> bool:
     """For a precision that `working_dtype` has taken."""
     if isinstance(precision, tuple | list):
-        return all(map(is_highest, precision))
-    return getattr(precision, "name", precision) in ("highest", "float32", "HIGHEST", "F32_F32_F32")
+        return all(_is_among(x, names) for x in precision)
+    return getattr(precision, "name", precision) in names
 
 
-def working_dtype(dtype: Any, precision: Any) -> tuple[Any, Any]:
+def is_highest(precision: lax.PrecisionLike) -> bool:
+    return _is_among(precision, ("highest", "float32", "HIGHEST", "F32_F32_F32"))
+
+
+def allows_tf32(precision: lax.PrecisionLike) -> bool:
+    """As for JAX's own products, the argument comes before the setting."""
+    return _is_among(_default_precision() if precision is None else precision, _AT_MOST_TF32)
+
+
+def _default_precision() -> lax.PrecisionLike:
+    return jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+
+
+def working_dtype(
+    dtype: np.dtype, precision: lax.PrecisionLike
+) -> tuple[np.dtype, lax.PrecisionLike]:
     """The dtype in which to multiply, and the precision for XLA's products in it."""
     name = precision.name if isinstance(precision, lax.DotAlgorithmPreset) else precision
     if isinstance(name, str) and name in _NARROWING:
@@ -129,7 +165,7 @@ def working_dtype(dtype: Any, precision: Any) -> tuple[Any, Any]:
     if dtype.itemsize == 2:
         return dtype, None
     # Left to itself, XLA rounds float32 to 16 bits on a TPU.
-    by_default = precision is None and jax.config.jax_default_matmul_precision is None  # type: ignore[attr-defined]
+    by_default = precision is None and _default_precision() is None
     return dtype, lax.Precision.HIGH if by_default and jax.default_backend() == "tpu" else precision
 
 
@@ -137,23 +173,26 @@ def working_dtype(dtype: Any, precision: Any) -> tuple[Any, Any]:
 class Keywords:
     """What the user asked for, as `attention` documents it."""
 
-    mask: Any = None
-    bias: Any = None
-    score: Any = None
-    scale: Any = None
-    soft_cap: Any = None
-    sinks: Any = None
+    mask: MaskLike | None = None
+    bias: ArrayLike | None = None
+    score: ScoreLike | None = None
+    scale: ArrayLike | None = None
+    soft_cap: ArrayLike | None = None
+    sinks: ArrayLike | None = None
     variant: Variant | None = None
-    q_positions: Any = None
-    kv_positions: Any = None
+    q_positions: ArrayLike | None = None
+    kv_positions: ArrayLike | None = None
     dropout_rate: float = 0.0
-    dropout_key: Any = None
+    dropout_key: Array | None = None
     dropout_broadcast: bool = False
     # What `ix.q` and `ix.kv` are, where the arrays are only part of the sequence.
-    q_indices: Any = None
-    kv_indices: Any = None
+    q_indices: Array | None = None
+    kv_indices: Array | None = None
     # The keys are one of this many equal parts, all of which a bias or a boolean mask spans.
     key_shards: int = 1
+    # Without `q_positions`: each sequence's `counts` queries, T by default, end at `ends`.
+    ends: Array | None = None
+    counts: Array | None = None
 
     def hooks(self) -> Variant:
         if self.variant is not None and not isinstance(self.variant, Variant):
@@ -175,49 +214,39 @@ def transformed_queries(q: jax.Array, hooks: Variant) -> jax.Array:
     return transformed.astype(q.dtype)
 
 
-def state(
-    keywords: Keywords, q: jax.Array, key_length: int, kv_heads: int
-) -> tuple[Rules, list[jax.Array]]:
+def state(keywords: Keywords, q: Array, k: Array, sizes: Sizes) -> tuple[Rules, list[Array]]:
     """The rules, and the inputs that go with them: any sinks, and then the programs' operands."""
-    hooks, dtype = keywords.hooks(), arithmetic_dtype(q.dtype)
-    *batch_shape, length, heads, width = q.shape
-    sizes = (*batch_shape, heads, length, key_length)
-    rules, score = _logits(keywords, hooks, max(width, 1) ** -0.5)
-    rate = _checked_rate(keywords.dropout_rate)
-    survivors = (
-        dropout.survivors(rate, keywords.dropout_key, q.shape[:-3], keywords.dropout_broadcast)
-        if rate
-        else None
+    hooks, dtype, heads = keywords.hooks(), arithmetic_dtype(q.dtype), q.shape[-2]
+    rules, score = _logits(keywords, hooks, max(q.shape[-1], 1) ** -0.5)
+    survivors, rate, inputs = None, _checked_rate(keywords.dropout_rate), []
+    if rate:
+        shared = keywords.dropout_broadcast
+        survivors = dropout.survivors(rate, keywords.dropout_key, sizes[:-3], shared)
+    if keywords.sinks is not None:
+        inputs = [reals(keywords.sinks, "sinks", "head").aligned(sizes)[..., 0, 0].astype(dtype)]
+    splitter, mask = (
+        _Splitter(keywords, sizes, heads // k.shape[-2] if heads else 1),
+        hooks.logits_mask,
     )
 
-    splitter = _Splitter(keywords, sizes, heads // kv_heads if heads else 1)
-    inputs = (
-        []
-        if keywords.sinks is None
-        else [reals(keywords.sinks, "sinks", "head").aligned(sizes)[..., 0, 0].astype(dtype)]
-    )
-    programs = []
-    for formula, values, name in (
-        (score, [dtype], "score"),
-        (hooks.logits_mask, [], "mask"),
-        (survivors, [], "dropout"),
-    ):
+    def split(formula: Formula | None, name: str, *values: np.dtype) -> callbacks.Program | None:
         program, operands = (None, []) if formula is None else splitter.split(formula, values, name)
-        programs.append(program)
-        inputs += operands
-    mask = hooks.logits_mask
-    return dataclasses.replace(
+        inputs.extend(operands)
+        return program
+
+    rules = dataclasses.replace(
         rules,
-        score=programs[0],
-        mask=programs[1],
-        dropout=programs[2],
+        score=split(score, "score", dtype),
+        mask=split(mask, "mask"),
+        dropout=split(survivors, "dropout"),
         dropout_gain=1 / (1 - rate) if rate < 1 else 0.0,
         pads=(mask is not None and mask.pads("q"), mask is not None and mask.pads("kv")),
         has_sinks=keywords.sinks is not None,
-    ), inputs
+    )
+    return rules, inputs
 
 
-def _checked_rate(rate: Any) -> float:
+def _checked_rate(rate: float) -> float:
     if isinstance(rate, jax.core.Tracer):
         raise TypeError("dropout_rate must be known when tracing: make it a static argument")
     if not 0 <= known_scalar(rate, "dropout_rate") <= 1:
@@ -226,49 +255,58 @@ def _checked_rate(rate: Any) -> float:
 
 
 def _logits(keywords: Keywords, hooks: Variant, default_scale: float) -> tuple[Rules, Score | None]:
-    """Folds into the softmax's factor what can be: a positive scale that is known now, or the cap over it."""
+    """Folds what it can into the softmax's factor: a known, positive scale, or the cap over it."""
     scale = default_scale if keywords.scale is None else known_scalar(keywords.scale, "scale")
     cap = None if hooks.soft_cap is None else known_scalar(hooks.soft_cap, "soft_cap")
-    foldable = isinstance(scale, float) and 1e-30 < scale < 1e30
-    slope = scale if foldable else default_scale
-    if foldable and keywords.bias is None and hooks.logits_transform is None:
-        if cap is None:
-            return Rules(factor=scale, slope=slope), None
-        if isinstance(cap, float):
-            return Rules(factor=cap, slope=slope), Score.of(_squashed, scale / cap)
+    transform, foldable = hooks.logits_transform, isinstance(scale, float) and 1e-30 < scale < 1e30
+    slope = float(scale) if foldable else default_scale
+    if foldable and keywords.bias is None:
+        if transform is None and cap is None:
+            return Rules(factor=slope, slope=slope), None
+        if transform is None and isinstance(cap, float):
+            return Rules(factor=cap, slope=slope), Score.of(_squashed, slope / cap)
+        if transform is not None and cap is None and (early := before_scale(transform, slope)):
+            return Rules(factor=slope, slope=slope), early
     scalars = [
         x if x is None or isinstance(x, numbers.Real) else reals(x, "scale", "nothing")
         for x in (scale, cap)
     ]
     bias = None if keywords.bias is None else reals(keywords.bias, "bias", "all")
-    return Rules(factor=1.0, slope=slope, bounded_logits=False), Score.of(
-        _logit, *scalars, bias, hooks.logits_transform
-    )
+    is_plain = transform is None and cap is None
+    rules = Rules(factor=1.0, slope=slope, bounded_logits=False, adds_bias_alone=is_plain)
+    return rules, Score.of(_logit, *scalars, bias, transform)
 
 
-def _squashed(product: Any, ix: Indices, slope: float) -> Any:
+def _squashed(product: Array, ix: Indices, slope: float) -> Array:
     return _tanh(product * slope)
 
 
 def _logit(
-    product: Any, ix: Indices, scale: Any, cap: Any, bias: Any, transform: Callable[..., Any] | None
-) -> Any:
-    scale, cap, bias = (
-        x if x is None else jnp.asarray(x, product.dtype) for x in (scale, cap, bias)
-    )
-    logit = product * scale if cap is None else cap * _tanh(product * (scale / cap))
-    logit = logit if bias is None else logit + bias
+    product: Array,
+    ix: Indices,
+    scale: ArrayLike,
+    cap: ArrayLike | None,
+    bias: Array | None,
+    transform: ScoreLike | None,
+) -> ArrayLike:
+    scale = jnp.asarray(scale, product.dtype)
+    if cap is None:
+        logit = product * scale
+    else:
+        cap = jnp.asarray(cap, product.dtype)
+        logit = cap * _tanh(product * (scale / cap))
+    logit = logit if bias is None else logit + bias.astype(product.dtype)
     return logit if transform is None else transform(logit, ix)
 
 
 @jax.custom_jvp
-def _tanh(x: jax.Array) -> jax.Array:
+def _tanh(x: Array) -> Array:
     """One instruction in a kernel, and its derivative needs no second one."""
     return registers.tanh(x)
 
 
 @_tanh.defjvp
-def _tanh_jvp(primals: Any, tangents: Any) -> Any:
+def _tanh_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     y = _tanh(*primals)
     return y, tangents[0] * (1 - y * y)
 
@@ -276,56 +314,45 @@ def _tanh_jvp(primals: Any, tangents: Any) -> Any:
 class _Splitter:
     """Traces formulas with the call's `ix`."""
 
-    def __init__(self, keywords: Keywords, sizes: tuple[int, ...], group: int) -> None:
+    def __init__(self, keywords: Keywords, sizes: Sizes, group: int) -> None:
         self.sizes, self.group, self.key_shards = sizes, group, keywords.key_shards
-        places = {
-            name: integers(value, name, "q" if name.startswith("q") else "kv").aligned(sizes)
-            for name in ("q_indices", "kv_indices", "q_positions", "kv_positions")
+        self.places = {
+            name: integers(value, name, along).aligned(sizes)
+            for name, along in _PLACES.items()
             if (value := getattr(keywords, name)) is not None
         }
-        self.names, self.places = list(places), list(places.values())
 
-    def indices(self, index: Sequence[Any], elements: Iterator[Any]) -> Indices:
+    def indices(self, index: Sequence[Array], elements: Iterator[Array]) -> Indices:
         *batch, head, q, kv = index
-        given = dict(zip(self.names, elements, strict=False))
+        given = dict(zip(self.places, elements, strict=False))
         q, kv = given.get("q_indices", q), given.get("kv_indices", kv)
-        q_pos = given.get("q_positions", q if self.sizes[-2] == self.sizes[-1] else None)
-        return Indices(
-            tuple(batch),
-            head,
-            lax.div(head, jnp.int32(self.group)),
-            q,
-            kv,
-            given.get("kv_positions", kv),
-            q_pos,
-        )
+        q_pos = q if self.sizes[-2] == self.sizes[-1] else None
+        if "ends" in given:
+            q_pos = q + (given["ends"] - given.get("counts", self.sizes[-2]))
+        positions = given.get("kv_positions", kv), given.get("q_positions", q_pos)
+        return Indices(tuple(batch), head, lax.div(head, jnp.int32(self.group)), q, kv, *positions)
 
-    def aligned(self, parameter: Parameter) -> jax.Array:
-        spans = parameter.along == "all" and parameter.array.shape[-2:] != (1, self.sizes[-1])
-        return parameter.aligned(
-            (*self.sizes[:-1], self.sizes[-1] * self.key_shards) if spans else self.sizes
-        )
+    def aligned(self, parameter: Parameter) -> Array:
+        *leading, keys = self.sizes
+        spans = parameter.along == "all" and parameter.array.shape[-2:] != (1, keys)
+        return parameter.aligned((*leading, keys * self.key_shards if spans else keys))
 
     def split(
-        self, formula: Formula, values: Sequence[Any], name: str
-    ) -> tuple[callbacks.Program, list[jax.Array]]:
-        def on_scalars(*args: Any) -> Any:
+        self, formula: Formula, values: Sequence[np.dtype], name: str
+    ) -> tuple[callbacks.Program, list[Array]]:
+        def on_scalars(*args: Any) -> ArrayLike:  # The values, a tuple of indices, the elements.
             elements = iter(args[len(values) + 1 :])
             ix = self.indices(args[len(values)], elements)
             return formula.given(elements)(*args[: len(values)], ix)
 
-        parameters: list[Parameter] = list(formula.parameters())
-        arrays = [*self.places, *map(self.aligned, parameters)]
         q, kv = len(self.sizes) - 2, len(self.sizes) - 1
-        extents = (
-            [length * self.key_shards for length in self.sizes[-2:]] if self.key_shards > 1 else []
-        )
+        extents = [length * self.key_shards for length in self.sizes[-2:]]
         return callbacks.split(
             on_scalars,
             values,
             self.sizes,
-            arrays=arrays,
-            extents=extents,
+            arrays=[*self.places.values(), *map(self.aligned, formula.parameters())],
+            extents=extents if self.key_shards > 1 else [],
             native=(q, kv),
             sides=([q], [kv]),
             name=name,

@@ -1,14 +1,14 @@
-"""Attention as an `Operation`: sends each pass to its backend, and does the per-row arithmetic around them."""
+"""Attention as an `Operation`: sends each pass to its backend, with the arithmetic around it."""
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from tilemax.kernels.attention.plan import policy, schedule
+from tilemax.kernels.attention.plan import policy
 from tilemax.kernels.attention.plan.problem import (
     Attended,
     Cotangents,
@@ -19,10 +19,10 @@ from tilemax.kernels.attention.plan.problem import (
     log_total,
     summed_to,
 )
-from tilemax.kernels.attention.xla import blockwise
+from tilemax.kernels.attention.xla import blockwise, pages
 from tilemax.kernels.tile.online import origin
 from tilemax.kernels.transforms.operation import Arrays, Operation, Signature
-from tilemax.kernels.transforms.sharding import Split
+from tilemax.kernels.transforms.sharding import Axes, Split
 
 # Higher derivatives keep the logits of this many queries at once.
 _PLAIN_QUERIES = 256
@@ -40,84 +40,76 @@ class Attention(Operation):
 
     @property
     def signature(self) -> Signature:
-        rules = self.rules
-        queries, keys = (
-            ("query", "head", "feature"),
-            ("page",) * rules.paged + ("key", "head", "feature"),
-        )
-        operands = [
-            ("head", "query", "key") + (None,) * table
-            for x in rules.programs
-            if x is not None
-            for table in x.tables
-        ]
+        # The sequences of a ragged batch share their axis of queries, so it cannot be split.
+        rules, first = self.rules, ("sequence",) * self.rules.ragged
+        queries, rows = ("query", "head", "feature"), ("query", "head")
+        keys = ("page",) * rules.paged + ("key", "head", "feature")
+        optional: list[Axes] = [("page",), (), (None,), ("head",), ("head",), ("head",)]
+        inputs = [queries, keys, keys, *itertools.compress(optional, rules.optional_inputs)]
+        for program in filter(None, rules.programs):
+            inputs += [("head", "query", "key") + (None,) * table for table in program.tables]
+        first_scale = 3 + sum(rules.optional_inputs[:3])
+        remedy = "split a long sequence with ring_attention"
+        if rules.paged:
+            remedy = "give each device its own pages in shard_map"
         return Signature(
-            inputs=(
-                queries,
-                keys,
-                keys,
-                *[("page",)] * rules.paged,
-                *[("head",)] * rules.has_sinks,
-                *operands,
-            ),
-            results=(queries, ("query", "head")),
-            extras=(("head", "query"),) * 2,
+            inputs=tuple(first + axes for axes in inputs),
+            results=(first + queries, *[first + rows] * (1 + rules.returns_max)),
+            extras=((*first, "head", "query"),) * 2,
             full=1 if rules.paged else 3,
             deciding=frozenset({1, 2}),
-            grouped=frozenset({1, 2}),
-            unused_results=frozenset({1}),
-            splittable=frozenset({"head"}),
-            remedy="shard the batch or the heads instead, or "
-            + (
-                "give each device its own pages in shard_map"
-                if rules.paged
-                else "split a long sequence with ring_attention"
-            ),
+            grouped=frozenset({1, 2, *range(first_scale, first_scale + sum(rules.scaled))}),
+            unused_results=frozenset(range(1, 2 + rules.returns_max)),
+            splittable=self.splittable,
+            remedy=f"shard {'' if rules.ragged else 'the batch or '}the heads instead, or {remedy}",
+            checkpoint_name="tilemax_attention",
         )
 
-    def forward(self, inputs: Arrays, split: Split, *, extras: bool) -> Arrays:
-        """The extras are each row's origin and total, which are finite, as `jax_debug_infs` sees them."""
+    @property
+    def splittable(self) -> frozenset[str]:
+        return frozenset({"head"} if self.rules.paged else {"head", "query"})
+
+    def problem(self, inputs: Arrays, split: Split) -> Problem:
+        """Of one shard."""
         problem = Problem.of(self.rules, inputs)
+        if "query" not in split:
+            return problem
+        first = jax.lax.axis_index(split["query"]) * problem.lengths[0]
+        return problem.with_queries_from(jnp.full((1,) * len(problem.sizes), first, jnp.int32))
+
+    def forward(self, inputs: Arrays, split: Split, *, extras: bool) -> Arrays:
+        """The extras are each row's origin and total. They are finite, for `jax_debug_infs`."""
+        rules, problem = self.rules, self.problem(inputs, split)
         out, maximum, total = self.attend(problem)
-        logarithm = log_total(self.rules, maximum, total, problem.sinks)
-        lse = log_sum_exp(self.rules, maximum, logarithm)
-        if self.rules.paged:
-            is_broken = (problem.missing_pages & schedule.pages_seen(problem)).any(-1)[
-                ..., None, None
-            ]
-            out, lse = (
-                jnp.where(is_broken[..., None], jnp.nan, out),
-                jnp.where(is_broken, jnp.nan, lse),
-            )
-        return out, lse, *(origin(maximum), total) * extras
+        lse = log_sum_exp(rules, maximum, log_total(rules, maximum, total, problem.sinks))
+        greatest = [(maximum * rules.factor).mT] if rules.returns_max else []
+        return out, lse, *greatest, *(origin(maximum), total) * extras
 
     def backward(
         self,
         inputs: Arrays,
         outputs: Arrays,
-        cotangents: Sequence[Any],
+        cotangents: Sequence[jax.Array | None],
         wanted: tuple[int, ...],
         split: Split,
     ) -> Arrays:
-        rules, problem = self.rules, Problem.of(self.rules, inputs)
+        rules, problem = self.rules, self.problem(inputs, split)
         if rules.paged:
             raise TypeError(
-                "paged_attention is forward only: to train, call attention on contiguous keys and values"
+                "paged_attention is forward only: to train, call attention on contiguous keys "
+                "and values"
             )
-        (out, _, maximum, total), (d_out, d_lse) = outputs, cotangents
+        (out, *_, maximum, total), (d_out, given, *_) = outputs, cotangents
         d_out = jnp.zeros_like(out) if d_out is None else d_out
+        d_lse = 0 if given is None else given.mT
         empty, logarithm = total == 0, log_total(rules, maximum, total, problem.sinks)
-        delta = jnp.where(
-            empty, 0, jnp.swapaxes((out.astype(problem.dtype) * d_out).sum(-1), -1, -2)
-        )
-        d_lse = 0 if d_lse is None else jnp.swapaxes(d_lse, -1, -2)
-        delta, to_sink = delta - d_lse, _weight_of_sink(problem, maximum, logarithm)
+        delta = jnp.where(empty, 0, (out.astype(problem.dtype) * d_out).sum(-1).mT) - d_lse
+        to_sink = _weight_of_sink(problem, maximum, logarithm)
         expected_sum = jnp.where(empty, 0, delta * to_sink + d_lse)
-        rows = Rows(
-            maximum, jnp.where(empty, jnp.inf, logarithm), jnp.where(empty, 0, delta), expected_sum
-        )
+        finite_delta = jnp.where(empty, 0, delta)
+        rows = Rows(maximum, jnp.where(empty, jnp.inf, logarithm), finite_delta, expected_sum)
 
-        first, count = rules.first_operand, len(problem.score.operands) if problem.score else 0
+        first, count = rules.first_operand, len(rules.score.tables) if rules.score else 0
         trained = [i for i in wanted if first <= i < first + count]
         pull = functools.partial(
             self.pull, problem, d_out=d_out, operands=[i - first for i in trained]
@@ -146,7 +138,7 @@ class Attention(Operation):
 
     def attend(self, problem: Problem) -> Attended:
         if not self.choice.uses_kernel:
-            return blockwise.forward(problem)
+            return pages.forward(problem) if self.rules.paged else blockwise.forward(problem)
         from tilemax.kernels.attention.gpu.forward.launch import forward  # It imports Pallas.
 
         tiles = policy.choose(policy.forward_pass(problem), problem, self.choice.gpu, self.forced)
@@ -163,7 +155,12 @@ class Attention(Operation):
         return backward(problem, tiles, self.choice, rows, d_out, operands, self.deterministic)
 
     def plain(self, inputs: Arrays) -> Arrays:
-        return blockwise.differentiable(Problem.of(self.rules, inputs), _PLAIN_QUERIES)
+        """The greatest logit has no derivative, so its value does not matter here."""
+        problem = Problem.of(self.rules, inputs)
+        if self.rules.ragged:
+            raise TypeError("paged_attention has no derivative with q_offsets")
+        out, lse = blockwise.differentiable(problem, _PLAIN_QUERIES)
+        return out, lse, *[jnp.zeros_like(lse)] * self.rules.returns_max
 
 
 def _weight_of_sink(

@@ -1,6 +1,7 @@
 """`paged_attention`."""
 
 import dataclasses
+import numbers
 from typing import Any
 
 import jax
@@ -9,16 +10,16 @@ import numpy as np
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
-from tilemax.kernels.attention import api, arguments
+from tilemax.kernels.attention import api, arguments, pages
 from tilemax.kernels.attention.arguments import Keywords
 from tilemax.kernels.attention.masking import masks
-from tilemax.kernels.attention.masking.formulas import Parameter, integers
-from tilemax.kernels.attention.masking.masks import MaskLike
+from tilemax.kernels.attention.masking.formulas import Indices, Parameter, integers
+from tilemax.kernels.attention.masking.masks import Mask, MaskLike
 from tilemax.kernels.attention.masking.scores import ScoreLike
 from tilemax.kernels.attention.masking.variants import Variant
-from tilemax.kernels.attention.plan import schedule
 from tilemax.kernels.attention.plan.problem import Problem, places_per_page
-from tilemax.kernels.checks import is_known
+from tilemax.kernels.attention.xla.pages import pages_seen
+from tilemax.kernels.checks import is_known, typed_array
 from tilemax.kernels.dispatch.backends import Backend
 from tilemax.kernels.transforms.debugging import opaque
 from tilemax.kernels.transforms.settings import at_trace_time
@@ -28,10 +29,14 @@ from tilemax.kernels.transforms.settings import at_trace_time
 def paged_attention(
     q: ArrayLike,
     k_pages: ArrayLike,
-    v_pages: ArrayLike,
+    v_pages: ArrayLike | None,
     page_table: ArrayLike,
     kv_lengths: ArrayLike,
     *,
+    q_offsets: ArrayLike | None = None,
+    k_scale: ArrayLike | None = None,
+    v_scale: ArrayLike | None = None,
+    value_size: int | None = None,
     mask: MaskLike | None = None,
     score: ScoreLike | None = None,
     scale: ArrayLike | None = None,
@@ -50,17 +55,24 @@ def paged_attention(
     `jit` gives that sequence NaN.
 
     Args:
-        q: `(B, T, H, D)`.
-        k_pages: `(pages, page_size, Hkv, D)`.
-        v_pages: `(pages, page_size, Hkv, Dv)`.
+        q: `(B, T, H, D)`, or `(tokens, H, D)` with `q_offsets`.
+        k_pages: `(pages, page_size, Hkv, D)`, in the dtype of `q` or in 8 bits: `float8_e4m3fn`,
+            `float8_e5m2` or `int8`.
+        v_pages: `(pages, page_size, Hkv, Dv)`, or None if the values are part of the keys.
         page_table: `(B, max_pages)`, the pages of each sequence in order.
-        kv_lengths: `(B,)`, counting the T new tokens.
+        kv_lengths: `(B,)`, counting the new tokens.
+        q_offsets: `(B + 1,)`, for a ragged batch: sequence `b` owns the rows
+            `q_offsets[b]:q_offsets[b + 1]`, and rows that none owns give 0. `ix.q` counts from a
+            sequence's first row, and `T` is the number of rows in all.
+        k_scale, v_scale: A scalar or `(Hkv,)`, by which the numbers in 8-bit pages are multiplied.
+            It is 1 by default for float8, and int8 needs one.
+        value_size: Without `v_pages`, how many of the keys' first features are the values.
         mask: As for `attention`, with `S = max_pages * page_size` keys.
-        q_positions: `(B, T)`, the last T of each sequence by default.
+        q_positions: `(B, T)`, or `(tokens,)` with `q_offsets`. A sequence's last ones by default.
         score, scale, soft_cap, sinks, variant, precision, return_lse, backend: As for `attention`.
 
     Returns:
-        `(B, T, H, Dv)`. With `return_lse`, also float32 `(B, T, H)`.
+        `(B, T, H, Dv)`, or `(tokens, H, Dv)`. With `return_lse`, also a float32 for each head.
 
     Example:
         >>> q, k_pages = jnp.zeros((1, 1, 1, 8)), jnp.zeros((2, 2, 1, 8))
@@ -69,55 +81,133 @@ def paged_attention(
         >>> tilemax.paged_attention(q, k_pages, v_pages, table, lengths).item()
         4.0
     """
-    q, k_pages, v_pages = arguments.checked_arrays(q, k_pages, v_pages, paged=True)
-    table, lengths = _checked_table(page_table, kv_lengths, q.shape[0], k_pages.shape[1])
-    if q_positions is None:
-        q_positions = lengths[:, None] + jnp.arange(-q.shape[1], 0, dtype=jnp.int32)[None]
+    q = arguments.checked_queries(q, "B, T" if q_offsets is None else "tokens")
+    k, v = _checked_pages(q, k_pages, v_pages, value_size)
+    scales = _checked_scales(k, None if v_pages is None else v, k_scale, v_scale)
+    batch = len(q) if q_offsets is None else None
+    table, lengths = _checked_table(page_table, kv_lengths, batch, k.shape[1])
     hooks = Keywords(mask=mask, score=score, soft_cap=soft_cap, variant=variant).hooks()
-    live = masks.prefix(lengths)
-    keywords = Keywords(variant=hooks, mask=live, scale=scale, sinks=sinks, q_positions=q_positions)
-    batch, length, heads, _ = q.shape
-    keywords = _spread_out(keywords, (batch, heads, length), table.shape[1], k_pages.shape[1])
-    arrays = q, k_pages[None], v_pages[None], table
-    operation, inputs = api.prepare("paged_attention", arrays, keywords, precision, backend)
-    _refuse_missing_pages(Problem.of(operation.rules, inputs), lengths)
+    keywords = Keywords(variant=hooks, mask=masks.prefix(lengths), scale=scale, sinks=sinks)
+    keywords = dataclasses.replace(keywords, q_positions=q_positions, ends=lengths)
+    paging = api.Paging(table, lengths, None, *scales)
+    if q_offsets is not None:
+        offsets = pages.checked_offsets(q_offsets, "q_offsets", len(table), len(q))
+        keywords, paging = _made_ragged(keywords, paging, offsets, len(q), k.shape[1])
+    queries = q if q_offsets is None else q[None]
+
+    sizes = len(table), queries.shape[2], queries.shape[1]
+    keywords = _spread_out(keywords, sizes, table.shape[1], k.shape[1])
+    arrays, serving = (queries, k[None], v[None]), (precision, backend)
+    operation, inputs = api.prepare(
+        "paged_attention", arrays, keywords, *serving, paging=paging, value_size=value_size
+    )
+    _refuse_missing_pages(Problem.of(operation.rules, inputs))
     results = api.run(operation, inputs)
     out, lse = arguments.unless_positions_overflow(results, q_positions=q_positions)
+    if paging.q_offsets is not None:
+        row, (first, end) = jnp.arange(len(q))[:, None], paging.q_offsets[0, np.array([0, -1])]
+        out, lse = out[0], jnp.where((first <= row) & (row < end), lse[0], -jnp.inf)
     return (out.astype(q.dtype), lse) if return_lse else out.astype(q.dtype)
 
 
+def _checked_pages(
+    q: jax.Array, k_pages: ArrayLike, v_pages: ArrayLike | None, value_size: int | None
+) -> tuple[jax.Array, jax.Array]:
+    """A latent cache's keys stand for its values too."""
+    k = typed_array(k_pages, "k_pages", jnp.generic)
+    v = k if v_pages is None else typed_array(v_pages, "v_pages", jnp.generic)
+    for name, x in (("k_pages", k), ("v_pages", v)):
+        if x.dtype != q.dtype and x.dtype not in pages.EIGHT_BITS:
+            raise ValueError(
+                f"{name} must have q's dtype, {q.dtype}, or be float8_e4m3fn, float8_e5m2 or int8, "
+                f"got {x.dtype}"
+            )
+    if k.ndim != 4 or k.shape[-1] != (width := q.shape[-1]):
+        shape = f"(pages, page_size, Hkv, {q.shape[-1]})"
+        raise ValueError(f"k_pages must have shape {shape} to match q {q.shape}, got {k.shape}")
+    arguments.check_keys_and_values(q, k, v, "_pages")
+    if v_pages is not None and value_size is not None:
+        raise ValueError(f"value_size is for v_pages=None, and v_pages has shape {v.shape}")
+    is_size = isinstance(value_size, numbers.Integral) and 0 < int(value_size) <= width
+    if v_pages is None and not is_size:
+        raise ValueError(
+            f"value_size must be an integer from 1 to D = {width} when v_pages is None, "
+            f"got {value_size!r}"
+        )
+    return k, v
+
+
+def _checked_scales(
+    k: jax.Array, v: jax.Array | None, k_scale: ArrayLike | None, v_scale: ArrayLike | None
+) -> list[jax.Array | None]:
+    """As (1, Hkv) or (1, 1)."""
+    if v is None and v_scale is not None:
+        raise ValueError("v_scale must be None if v_pages is: the values take k_scale")
+    of_keys = pages.checked_scale(k_scale, k, "k")
+    scales = of_keys, of_keys if v is None else pages.checked_scale(v_scale, v, "v")
+    return [None if x is None else x.reshape(1, -1) for x in scales]
+
+
+def _made_ragged(
+    keywords: Keywords, paging: api.Paging, offsets: jax.Array, tokens: int, page_size: int
+) -> tuple[Keywords, api.Paging]:
+    """Offsets that are out of order are put in order, and their sequences count as overgrown."""
+    number = jnp.arange(len(offsets))
+    is_earlier, others = number[None] < number[:, None], offsets[None]
+    ordered = jnp.where(is_earlier, others, offsets[:, None]).max(1).clip(0, tokens)
+    is_wrong = (ordered != offsets) | (jnp.where(is_earlier, tokens, others).min(1) < offsets)
+    overgrown = paging.table.shape[1] * page_size + 1
+    lengths = jnp.where(is_wrong[:-1] | is_wrong[1:], overgrown, paging.lengths)
+    counts, positions = jnp.diff(ordered), keywords.q_positions
+    if positions is not None:
+        flat = integers(positions, "q_positions", "nothing").array
+        if flat.shape != (tokens,):
+            raise ValueError(
+                f"q_positions must have shape {(tokens,)} with q_offsets, got {flat.shape}"
+            )
+        positions = flat.at[ordered[:-1, None] + jnp.arange(tokens)[None]].get(mode="clip")
+    assert keywords.mask is not None
+    mask = Mask.of(_is_own_row, Parameter(counts, "q_offsets", "batch")) & keywords.mask
+    keywords = dataclasses.replace(keywords, mask=mask, q_positions=positions, counts=counts)
+    return keywords, paging._replace(lengths=lengths, q_offsets=ordered[None])
+
+
+def _is_own_row(ix: Indices, count: jax.Array) -> jax.Array:
+    return ix.q < count
+
+
 def _checked_table(
-    table: ArrayLike, lengths: ArrayLike, batch: int, page_size: int
+    table: ArrayLike, lengths: ArrayLike, batch: int | None, page_size: int
 ) -> tuple[jax.Array, jax.Array]:
     table = integers(table, "page_table", "nothing").array
     lengths = integers(lengths, "kv_lengths", "batch").array
-    if table.ndim != 2 or table.shape[0] != batch:
+    if table.ndim != 2 or batch not in (None, len(table)):
+        known = "" if batch is None else f" with B = {batch}"
+        raise ValueError(f"page_table must have shape (B, max_pages){known}, got {table.shape}")
+    if lengths.shape != table.shape[:1]:
         raise ValueError(
-            f"page_table must have shape (B, max_pages) with B = {batch}, got {table.shape}"
+            f"kv_lengths must have shape (B,) = {table.shape[:1]}, got {lengths.shape}"
         )
-    if lengths.shape != (batch,):
-        raise ValueError(f"kv_lengths must have shape (B,) = {(batch,)}, got {lengths.shape}")
     capacity = table.shape[1] * page_size
-    if not is_known(lengths):
-        # A sequence that has outgrown its row of the table counts as having no page.
-        return jnp.where(lengths[:, None] > capacity, -1, table), jnp.minimum(lengths, capacity)
-    if (((known := np.asarray(lengths)) < 0) | (known > capacity)).any():
+    if is_known(lengths) and (((given := np.asarray(lengths)) < 0) | (given > capacity)).any():
         raise ValueError(
-            f"kv_lengths must be between 0 and max_pages * page_size = {capacity}, got {known}"
+            f"kv_lengths must be between 0 and max_pages * page_size = {capacity}, got {given}"
         )
     return table, lengths
 
 
-def _refuse_missing_pages(problem: Problem, lengths: jax.Array) -> None:
-    if not is_known((problem.page_table, problem.mask)) or 0 in problem.q.shape[:-1]:
+def _refuse_missing_pages(problem: Problem) -> None:
+    given = problem.page_table, problem.kv_lengths, problem.q_offsets, problem.mask
+    if not is_known(given) or 0 in problem.sizes:
         return
     table, (pages, page_size) = np.asarray(problem.page_table), problem.k.shape[1:3]
-    is_live = np.arange(table.shape[1]) * page_size < np.asarray(lengths)[:, None]
+    is_live = np.arange(table.shape[1]) * page_size < np.asarray(problem.kv_lengths)[:, None]
     missing = is_live & ((table < 0) | (table >= pages))
     if not missing.any():
         return
-    on_host = dataclasses.replace(problem, mask=jax.tree.map(np.asarray, problem.mask))
-    seen = np.asarray(at_trace_time(lambda: schedule.pages_seen(on_host)))
+    entries, _, offsets, mask = jax.tree.map(np.asarray, given)
+    on_host = dataclasses.replace(problem, page_table=entries, q_offsets=offsets, mask=mask)
+    seen = np.asarray(at_trace_time(lambda: pages_seen(on_host)))
     for sequence, place in np.argwhere(missing & seen):
         raise ValueError(
             f"page_table must name pages from 0 to {pages - 1} wherever a query sees a key, "
@@ -139,5 +229,6 @@ def _spread_out(keywords: Keywords, sizes: tuple[int, ...], pages: int, page_siz
         return part
 
     variant = jax.tree.map(spread, keywords.variant, is_leaf=lambda x: isinstance(x, Parameter))
-    mask = masks.as_mask(keywords.mask) & masks.valid(kv=row < page_size)
+    assert keywords.mask is not None
+    mask = masks.valid(kv=row < page_size) & keywords.mask
     return dataclasses.replace(keywords, variant=variant, mask=mask, kv_indices=key)

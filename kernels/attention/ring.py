@@ -142,6 +142,10 @@ def _unless_hidden[State](problem: Problem, work: Callable[[State], State], stat
 class Ring(Attention):
     axes: tuple[str, ...]
 
+    @property
+    def splittable(self) -> frozenset[str]:
+        return frozenset({"head"})
+
     def attend(self, problem: Problem) -> Attended:
         def add(step: Problem, so_far: Partial) -> Partial:
             out, maximum, total = Partial.of(*Attention.attend(self, step))

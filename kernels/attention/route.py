@@ -53,7 +53,7 @@ class Route:
         )
 
     def pass_on(self, tree: Any) -> Any:
-        """Gives arrays to the next device in one message, as XLA overlaps only one at a time with a kernel."""
+        """Gives arrays to the next device in one message, as XLA overlaps just one at a time."""
         arrays, structure = jax.tree.flatten(tree)
         if not arrays:
             return tree
@@ -68,10 +68,10 @@ class Route:
     def fold(
         self, step: Callable[[Problem, Array, Any], Any], state: Any, sums: Numbered
     ) -> tuple[Any, Numbered]:
-        """Calls `step(problem, first key, state) -> (state, terms)` for each device's keys, this one's first.
+        """Calls `step(problem, first key, state) -> (state, terms)` for each device's keys.
 
-        Each block's `sums` follow it round, one step behind, and collect its terms. They end one
-        device short of home.
+        This one's come first. Each block's `sums` follow it round, one step behind, and collect
+        its terms. They end one device short of home.
         """
         length, devices = self.problem.lengths[1], lax.axis_size(self.axes)
 

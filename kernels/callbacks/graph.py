@@ -3,11 +3,13 @@
 import dataclasses
 import functools
 import math
+import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import cast
 
 import jax
 import numpy as np
+from jax import lax
 from jax.core import ShapedArray
 from jax.extend import core, source_info_util
 from jax.typing import ArrayLike
@@ -123,9 +125,9 @@ def build(
 
     for eqn in jaxpr.eqns:
         args, line = tuple(map(node_of, eqn.invars)), source or eqn.source_info
-        if eqn.primitive.name in _CALLS:
-            results = build(eqn.params[_CALLS[eqn.primitive.name]], args, line)
-        elif eqn.primitive.name == "select_n" and _is_negative_index(args[0]):
+        if (name := eqn.primitive.name) in _CALLS:
+            results = _divided(eqn, args, line) or build(eqn.params[_CALLS[name]], args, line)
+        elif name == "select_n" and _is_negative_index(args[0]):
             results = [args[1]]  # Indexing wraps negative indices around, and ours never are.
         else:
             axes = frozenset().union(*(arg.axes for arg in args))
@@ -141,7 +143,34 @@ def build(
 def _is_negative_index(node: Node) -> bool:
     if node.name != "lt" or node.inputs[1].uncast.literal != 0:
         return False
-    return node.inputs[0].index is not None or node.inputs[0].extent > 0
+    return _is_natural(node.inputs[0])
+
+
+def _is_positive_literal(node: Node) -> bool:
+    literal = node.uncast.literal
+    return literal is not None and node.aval.dtype == np.int32 and bool(np.all(np.less(0, literal)))
+
+
+def _is_natural(node: Node) -> bool:
+    if node.name in ("div", "rem"):
+        return _is_natural(node.inputs[0]) and _is_positive_literal(node.inputs[1])
+    return node.index is not None or node.extent > 0
+
+
+def _divided(
+    call: core.JaxprEqn, args: Sequence[Node], source: source_info_util.SourceInfo
+) -> list[Node] | None:
+    """`//` or `%` of an index, without the corrections for signs that would blur its bounds."""
+    functions = {"floor_divide": lax.div, "remainder": lax.rem}
+    function = functions.get(call.params.get("name", ""))
+    # A function of the user's may have the same name.
+    path = function and len(args) == 2 and call.params["jaxpr"].debug_info.func_filename
+    if not (function and path and path.startswith(os.path.dirname(jax.__file__) + os.sep)):
+        return None
+    if not (_is_natural(args[0]) and _is_positive_literal(args[1]) and args[1].aval.shape == ()):
+        return None
+    divisor = np.asarray(args[1].uncast.literal, np.int32)
+    return apply(lambda x: [function(x, divisor)], args[:1], source)
 
 
 def in_order(

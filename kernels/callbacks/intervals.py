@@ -27,16 +27,52 @@ class Interval(NamedTuple):
     high: jax.Array
 
 
-def bound(
-    program: Program, index: Mapping[int, Interval], operands: Sequence[Interval | None], rank: int
-) -> list[Interval]:
-    """Bounds the results.
+class Table(NamedTuple):
+    """An operand that is looked up, with its entries along one more axis than bounds have."""
 
-    All arrays have this `rank` and broadcast together. None stands for a table, or no bounds.
-    """
+    entries: jax.Array
+
+
+# In a kernel: bounds, a table as a function of indices, or None if nothing is known.
+Known = Interval | Callable[[jax.Array], jax.Array] | None
+_Argument = Interval | Table | None
+
+
+def bound(
+    program: Program, index: Mapping[int, Interval], operands: Sequence[_Argument], rank: int
+) -> list[Interval]:
+    """Bounds the results. All arrays have this `rank` and broadcast together."""
+    bounder, types = _Bounder(rank), program.arguments[program.values :]
+    operands = [x or bounder.anything(aval) for x, aval in zip(operands, types, strict=True)]
     args = [*(index.get(axis) for axis in range(program.rank)), *operands]
     # The results are scalars of dtypes that have bounds.
-    return cast(list[Interval], _Bounder(rank).run(program.jaxpr, args))
+    return cast(list[Interval], bounder.run(program.jaxpr, args))
+
+
+def bound_in_kernel(
+    program: Program, index: Mapping[int, Interval], operands: Sequence[Known], like: jax.Array
+) -> Interval:
+    """Bounds the one result, from scalars and from tiles that are laid out as `like`."""
+    kinds = tuple(None if x is None else isinstance(x, Interval) for x in operands)
+    ends = [end for x in (*index.values(), *operands) if isinstance(x, Interval) for end in x]
+    tables = [x for x in operands if callable(x)]
+    return Interval(*_as_program(program, (*index,), kinds).in_kernel(like, ends, {}, tables))
+
+
+@functools.lru_cache(maxsize=256)
+def _as_program(program: Program, axes: tuple[int, ...], kinds: tuple[bool | None, ...]) -> Program:
+    """Its values are the ends of the intervals (kind True), and its operands the tables (False)."""
+
+    def run(ends: list[jax.Array], _: object, tables: list[jax.Array]) -> Interval:
+        bounded, looked_up = map(Interval, ends[::2], ends[1::2]), map(Table, tables)
+        index = {axis: next(bounded) for axis in axes}
+        operands = [None if x is None else next(bounded) if x else next(looked_up) for x in kinds]
+        return bound(program, index, operands, 0)[0]
+
+    types = list(zip(program.arguments[program.values :], kinds, strict=True))
+    bounded = [ShapedArray((), jnp.int32)] * len(axes) + [x for x, kind in types if kind]
+    tables = [x for x, kind in types if kind is False]
+    return Program.trace(run, [x for x in bounded for _ in range(2)], 0, tables, prune=False)[0]
 
 
 def over(array: jax.Array, axes: tuple[int, ...]) -> Interval | None:
@@ -57,10 +93,10 @@ class _Bounder:
     def __init__(self, rank: int) -> None:
         self.rank = rank
 
-    def run(self, jaxpr: core.Jaxpr, args: Sequence[Interval | None]) -> list[Interval | None]:
+    def run(self, jaxpr: core.Jaxpr, args: Sequence[_Argument]) -> list[_Argument]:
         known = dict(zip(jaxpr.invars, args, strict=True))
 
-        def read(atom: core.Var | core.Literal) -> Interval | None:
+        def read(atom: core.Var | core.Literal) -> _Argument:
             if not isinstance(atom, core.Literal):
                 return known[atom]
             (aval,) = graph.types(atom)
@@ -70,13 +106,13 @@ class _Bounder:
             known.update(zip(eqn.outvars, self.step(eqn, [*map(read, eqn.invars)]), strict=True))
         return [*map(read, jaxpr.outvars)]
 
-    def step(
-        self, eqn: core.JaxprEqn, given: Sequence[Interval | None]
-    ) -> Sequence[Interval | None]:
+    def step(self, eqn: core.JaxprEqn, given: Sequence[_Argument]) -> Sequence[Interval | None]:
         widest = [self.anything(var.aval) for var in eqn.outvars]
-        if lookups.is_lookup(eqn) or any(x is None for x in (*given, *widest)):
+        args, unknown = [x for x in given if isinstance(x, Interval)], [*filter(None, widest)]
+        if lookups.is_lookup(eqn) and isinstance(given[0], Table) and args and unknown:
+            return [self.look_up(given[0], *args, *unknown)]
+        if lookups.is_lookup(eqn) or len(args) < len(given) or len(unknown) < len(widest):
             return widest
-        args, unknown = [*filter(None, given)], [*filter(None, widest)]
         name, avals = eqn.primitive.name, graph.types(*eqn.invars, *eqn.outvars)
         if name in graph.RESHAPES:
             return args[:1]
@@ -96,6 +132,12 @@ class _Bounder:
             _where(all_points, Interval(x, x), otherwise)
             for x, otherwise in zip(points, unknown, strict=True)
         ]
+
+    def look_up(self, table: Table, index: Interval, otherwise: Interval) -> Interval:
+        """A table of blocks is read once for each tile, and never expanded."""
+        place = jnp.clip(index.low, 0, table.entries.shape[-1] - 1)
+        value = over_axes(lookups.tilemax_lookup, self.rank, [table.entries, place])
+        return _where(index.low == index.high, Interval(value, value), otherwise)
 
     def between(self, low: ArrayLike, high: ArrayLike, dtype: DTypeLike) -> Interval:
         return Interval(*(jnp.asarray(x, dtype).reshape((1,) * self.rank) for x in (low, high)))

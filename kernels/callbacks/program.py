@@ -209,6 +209,32 @@ class Program:
         types: list[Type] = [*self.arguments[: self.values], cotangent]
         return Program.trace(pull, types, self.rank, self.arguments[self.values :], prune=False)[0]
 
+    @functools.lru_cache(maxsize=256)  # noqa: B019
+    def shifted(self, axis: int) -> "Program":
+        """A program with one more operand, which is added to the index along an axis."""
+
+        def run(values: list[Array], index: list[Array], operands: list[Array]) -> list[Array]:
+            index[axis] += operands.pop()
+            return self._run([*values, *index, *operands], graph.bind)
+
+        values, operands = self.arguments[: self.values], self.arguments[self.values :]
+        offset = ShapedArray((), jnp.int32)
+        program, _ = Program.trace(run, values, self.rank, [*operands, offset], prune=False)
+        return dataclasses.replace(program, text=program.text + self.text)
+
+    def unrounded(self) -> "Program":
+        """Without any last rounding of a result from float32, for results that are to be summed."""
+        casts = (eqn for eqn in self.jaxpr.eqns if eqn.primitive.name == "convert_element_type")
+        sources = {
+            id(eqn.outvars[0]): eqn.invars[0]
+            for eqn in casts
+            if graph.types(*eqn.invars)[0].dtype == jnp.float32
+            and graph.result_type(eqn).dtype in (jnp.bfloat16, jnp.float16)
+        }
+        results = [sources.get(id(x), x) for x in self.jaxpr.outvars]
+        jaxpr = self.jaxpr.replace(outvars=results)
+        return dataclasses.replace(self, jaxpr=jaxpr, text=f"unrounded {self.text}")
+
     def lookups_in(self, argument: int) -> int:
         table = self.jaxpr.invars[argument + self.rank]
         return sum(lookups.is_lookup(eqn) and eqn.invars[0] is table for eqn in self.jaxpr.eqns)

@@ -1,4 +1,4 @@
-"""Barriers that cost less than Pallas's, which keep their phases in registers and are all polled."""
+"""Barriers that cost less than Pallas's, which keep phases in registers and are all polled."""
 
 import functools
 from typing import Protocol, cast
@@ -17,6 +17,7 @@ from tilemax.kernels.mosaic.lowering.intrinsics import (
     Fragments,
     constant,
     effectful,
+    extract,
     integer,
     ptx,
     scalar,
@@ -53,7 +54,7 @@ def wait_for_phase(barriers: Barriers, index: jax.Array, phase: jax.Array) -> No
 
 
 def meet(name: Index, warpgroups: int, *, wait: bool = True) -> None:
-    """Arrives at the hardware barrier `name`, 0 to 7, which opens once this many warpgroups have."""
+    """Arrives at the hardware barrier `name`, 0 to 7, which opens when this many warpgroups do."""
     _meet_p.bind(*int32s(name), warpgroups=warpgroups, wait=wait)
 
 
@@ -87,8 +88,13 @@ def _lower_meet(ctx: Context, name: Fragments, *, warpgroups: int, wait: bool) -
     ptx(f"barrier.{'sync' if wait else 'arrive'} $0, {WARPGROUP * warpgroups};", "r", [number])
 
 
+def _first_word(register: ir.Value) -> ir.Value:
+    return extract(register, 0) if mgpu.bitwidth(register.type) > 32 else register
+
+
 def _lower_fence(ctx: Context, *values: Fragments) -> None:
-    words = [mgpu.utils.bitcast(word, integer(32)) for x in values for word in x.registers.flat]
+    registers = [register for x in values for register in x.registers.flat]
+    words = [mgpu.utils.bitcast(_first_word(x), integer(32)) for x in registers]
     code = "{ .reg .pred never; setp.eq.b32 never, $0, -1; @never nanosleep.u32 0; }"
     ptx(code, "r", [functools.reduce(arith.andi, words)])
 

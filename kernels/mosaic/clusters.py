@@ -1,4 +1,4 @@
-"""How threads talk to each other: shuffles within a warp, and the hardware barriers of a block and of a cluster.
+"""How threads talk: shuffles within a warp, and the hardware barriers of a block and a cluster.
 
 Pallas's `ClusterBarrier` orders memory only within a block, which is too little for reading another
 block's shared memory. Every thread of the warp, block or cluster must make each of these calls.
@@ -15,7 +15,7 @@ from tilemax.kernels.mosaic.primitives import pure
 
 
 def shuffle(values: jax.Array, distance: int) -> jax.Array:
-    """Gives each thread the values of thread `index ^ distance`, from a vector that the threads hold in equal runs."""
+    """Gives each thread the values of thread `index ^ distance`, from a vector in equal runs."""
     return _shuffle_p.bind(values, distance=distance)
 
 

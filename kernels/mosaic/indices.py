@@ -1,8 +1,12 @@
 """Arithmetic on indices inside a kernel."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 from jax import lax
+
+from tilemax.kernels.mosaic import registers
 
 # It is known when the kernel is traced, or else int32.
 Index = int | jax.Array
@@ -17,4 +21,14 @@ def int32s(*indices: Index) -> list[jax.Array]:
 def divide(number: Index, divisor: Index) -> tuple[jax.Array, jax.Array]:
     """Quotient and remainder of a number that is not negative, which saves instructions."""
     a, b = (x.astype(jnp.uint32) for x in int32s(number, divisor))
+    b = registers.expand(b, a) if a.ndim else b
     return lax.div(a, b).astype(jnp.int32), lax.rem(a, b).astype(jnp.int32)
+
+
+def unravel(number: Index, shape: Sequence[int]) -> list[jax.Array]:
+    """The index along each axis of an element of a flat array."""
+    index: list[jax.Array] = []
+    for size in reversed(shape):
+        number, position = divide(number, size)
+        index.insert(0, position)
+    return index

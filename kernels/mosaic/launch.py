@@ -41,17 +41,20 @@ def launch[Inputs, Outputs, Sums, Scratch](
     blocks: int,
     warpgroups: int = 1,
     cluster: int = 1,
+    reduces: bool = False,
 ) -> tuple[Any, Any]:
-    """Calls `body(inputs, outputs, accumulators, scratch)` with refs, and returns `(outputs, accumulators)`.
+    """Calls `body(inputs, outputs, accumulators, scratch)` with refs, and returns the middle two.
 
     All four are pytrees: of arrays, of `ShapeDtypeStruct`s (twice) and of Pallas scratch types.
-    Accumulators start at zero. The grid has one axis, as only the first may pass 65,535. No barrier
-    is inserted behind the kernel's back.
+    Accumulators start at zero or, if they are arrays, are updated in place. The grid has one axis,
+    as only the first may pass 65,535. Only a kernel of one warpgroup that `reduces` across its
+    warps gets barriers behind its back.
     """
     if blocks * cluster >= 2**31:
         raise ValueError(f"{name} needs {blocks * cluster:,} blocks, and a grid holds under 2**31")
     arrays, input_tree = jax.tree.flatten(inputs)
     sums, accumulator_tree = jax.tree.flatten(accumulators)
+    arrays += [x for x in sums if not isinstance(x, jax.ShapeDtypeStruct)]
     output_types, output_tree = jax.tree.flatten(outputs)
     scratch_types, scratch_tree = jax.tree.flatten(scratch)
 
@@ -68,14 +71,14 @@ def launch[Inputs, Outputs, Sums, Scratch](
     def run(
         *arrays: jax.Array, interpret: plgpu.InterpretGPUParams | None = None
     ) -> list[jax.Array]:
-        zeros = [jnp.zeros((), x.dtype) for x in sums]
-        # Otherwise XLA may clear every layer's sums at the start of a program, and hold them all at
-        # once.
-        if sums:
-            arrays, zeros = lax.optimization_barrier((arrays, zeros))
+        arrays, starts = arrays[: input_tree.num_leaves], arrays[input_tree.num_leaves :]
+        if sums and not starts:
+            zeros = tuple(jnp.zeros((), x.dtype) for x in sums)
+            # Otherwise XLA may clear every layer's sums at the start of a program, and hold them
+            # all at once.
+            arrays, starts = lax.optimization_barrier((arrays, zeros))
         refs = [
-            jax.new_ref(jnp.broadcast_to(zero, x.shape))
-            for zero, x in zip(zeros, sums, strict=True)
+            jax.new_ref(jnp.broadcast_to(x, y.shape)) for x, y in zip(starts, sums, strict=True)
         ]
         kernel = plgpu.kernel(
             flat_body,
@@ -90,7 +93,7 @@ def launch[Inputs, Outputs, Sums, Scratch](
             compiler_params=plgpu.CompilerParams(
                 lowering_semantics=plgpu.LoweringSemantics.Lane,
                 unsafe_no_auto_barriers=True,
-                reduction_scratch_bytes=0,
+                reduction_scratch_bytes=2048 if reduces else 0,
             ),
             interpret=interpret,
         )

@@ -20,3 +20,9 @@ def zeros_along(axis: int, length: int) -> jax.Array:
 def count_along(axis: int, length: int, start: Index = 0) -> jax.Array:
     """Such a vector that counts up from `start`, a multiple of 16. It takes one register."""
     return registers.count_from_p.bind(*int32s(start), zeros_along(axis, length))
+
+
+def padded_to(tile: jax.Array, multiple: int) -> jax.Array:
+    """With columns of zeros up to a multiple."""
+    rows, spare = tile.shape[0], -tile.shape[1] % multiple
+    return jnp.concatenate([tile, zeros((rows, spare)).astype(tile.dtype)], 1) if spare else tile

@@ -99,6 +99,11 @@ def scatter(
     scatter_p.bind(ref, jnp.asarray(where), values, *indices, **params)
 
 
+def put(ref: Ref, index: Sequence[Index], value: jax.Array) -> None:
+    """Has one of the warpgroup's threads store a scalar."""
+    scatter(ref, address(ref, index), value)
+
+
 def scatter_add(
     ref: Ref,
     address: Address,
@@ -128,7 +133,7 @@ def bulk_copy(array: Ref, address: Address, buffer: Ref, filled: Barriers, slot:
 
 
 def take_ticket(counter: Ref, slots: Ref, slot: jax.Array) -> None:
-    """Adds 1 to the int32 in global `counter`, once per warpgroup, and puts its old value in shared `slots[slot]`."""
+    """Has the warpgroup add 1 to a global int32, and put the old value in shared `slots[slot]`."""
     take_ticket_p.bind(counter, slots, slot)
 
 

@@ -22,7 +22,7 @@ from jax.typing import DTypeLike
 from tilemax.kernels.jax_internals.mosaic import fragments, llvm
 from tilemax.kernels.mosaic import memory
 from tilemax.kernels.mosaic.indices import Index, int32s
-from tilemax.kernels.mosaic.lowering import intrinsics
+from tilemax.kernels.mosaic.lowering import intrinsics, words
 from tilemax.kernels.mosaic.lowering.intrinsics import Context, Fragments, constant, scalar
 from tilemax.kernels.mosaic.memory import Ref
 from tilemax.kernels.mosaic.sizes import ELEMENT_BYTES, PANEL_BYTES
@@ -44,7 +44,11 @@ class Form(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Matrix:
-    """A window on one slot of a buffer. It starts at a multiple of 8 rows and on a panel's edge."""
+    """A window on one slot of a buffer.
+
+    It starts at a multiple of 8 rows and on a panel's edge or, to be multiplied, at a multiple of
+    the engine's `column_step`.
+    """
 
     ref: Ref
     slot: Index
@@ -146,6 +150,12 @@ class Window:
         size = constant(mgpu.bytewidth(self.element_type))
         return arith.addi(start, arith.muli(self.offset(pin=pin), size))
 
+    @property
+    def in_words(self) -> words.Stored | None:
+        """If its elements have 32 bits."""
+        rows, size = ir.MemRefType(self.ref.type).shape[1], mgpu.bytewidth(self.element_type)
+        return words.Stored(self.address(), rows) if size == 4 else None
+
     def panels(self) -> ir.Value:
         """As a memref of shape (panels, rows / 8, 8, width)."""
         (slots, rows, columns), width = ir.MemRefType(self.ref.type).shape, self.panel_width
@@ -164,7 +174,7 @@ class Window:
 
     @property
     def transfer_layout(self) -> mgpu.TiledLayout:
-        """In a left factor's layout, `ldmatrix` and `stmatrix` keep the order that products need."""
+        """In a left factor's layout, `ldmatrix` and `stmatrix` keep the products' order."""
         is_factor = mgpu.bytewidth(self.element_type) == ELEMENT_BYTES
         return mgpu.MMALayouts(self.element_type).lhs if is_factor else mgpu.WGMMA_LAYOUT
 
@@ -176,6 +186,8 @@ def relabelled(tile: Fragments, layout: mgpu.TiledLayout) -> Fragments:
 
 def lower_write(ctx: Context, values: Fragments, *operands: Fragments, form: Form) -> None:
     window, values = Window.of(form, operands), values.to_layout(mgpu.WGMMA_LAYOUT)
+    if form.transposed and window.in_words:
+        return words.write_transposed(window.in_words, values)
     if form.transposed and mgpu.utils.get_arch().major < 9:  # There is no `stmatrix` to do it.
         values = values.to_layout(mgpu.WGMMA_TRANSPOSED_LAYOUT)
     else:
@@ -185,6 +197,8 @@ def lower_write(ctx: Context, values: Fragments, *operands: Fragments, form: For
 
 def _lower_read(ctx: Context, *operands: Fragments, form: Form) -> list[Fragments]:
     window = Window.of(form, operands)
+    if form.transposed and window.in_words:
+        return [words.read_transposed(window.in_words, form.as_used)]
     tile = Fragments.load_tiled(window.tiles(), swizzle=PANEL_BYTES, layout=window.transfer_layout)
     return [relabelled(tile, mgpu.WGMMA_LAYOUT)]
 

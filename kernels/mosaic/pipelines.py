@@ -65,7 +65,7 @@ class Ring:
         return Matrix.of(self.buffer, slot)
 
     def release(self, n: Index) -> None:
-        """Products that read the slot must have finished, and what the reader wrote to it must be committed."""
+        """The reader's products of the slot must have finished, and its writes be committed."""
         self._free(self.slot(n))
 
     def _free(self, slot: Index) -> None:
@@ -76,7 +76,7 @@ class Ring:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class SelfServedRing(Ring):
-    """A ring that its readers fill themselves, so a slot is free once they have all come to claim it."""
+    """A ring that its readers fill, so a slot is free once they have all come to claim it."""
 
     readers: int = dataclasses.field(metadata=dict(static=True))
 
@@ -102,7 +102,7 @@ def meet(warpgroups: int) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class PingPong:
-    """Has warpgroups start their products in rotation, so that the tensor cores work for one while another does not."""
+    """Has warpgroups start their products in rotation, so that the tensor cores always have one."""
 
     warpgroups: int
     own: Index
@@ -135,7 +135,7 @@ class PingPong:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Tickets:
-    """Tells all warpgroups of a block the number that one of them drew from a counter shared by the grid."""
+    """Tells a block's warpgroups the number that one of them drew from the grid's counter."""
 
     ring: Ring
 
@@ -161,7 +161,7 @@ def for_each_item(
     body: Callable[..., jax.Array],
     ticket: Callable[[jax.Array], jax.Array] | None = None,
 ) -> None:
-    """Goes through this block's items: its own index, and then every `blocks`-th or the next that is not taken.
+    """Goes through this block's items: its own index, then every `blocks`-th or the next untaken.
 
     `body(item, items before, steps before)` returns the new count of steps.
     """

@@ -22,8 +22,8 @@ def iota(like: Array, axis: int) -> Array:
 def expand(values: ArrayLike, like: Array, axis: int | None = None) -> Array:
     """Spreads a scalar, or a vector that runs along `axis`, over the shape and layout of `like`."""
     values = jnp.asarray(values)
-    dims = () if axis is None or values.ndim == 0 else (axis,)
-    return expand_p.bind(values, like, dims=dims)
+    along = () if axis is None or values.ndim == 0 else (axis,)
+    return expand_p.bind(values, like, along=along)
 
 
 def fma(a: Array, b: Array, c: Array) -> Array:
@@ -43,7 +43,7 @@ def truncate(x: Array, dtype: DTypeLike) -> Array:
 
 def narrow(tile: Array, dtype: DTypeLike) -> Array:
     """Rounds a product to 16 bits, in pairs. LLVM would split a cast to move a select past it."""
-    return narrow_p.bind(tile, dtype=np.dtype(dtype))
+    return tile if tile.dtype == dtype else narrow_p.bind(tile, dtype=np.dtype(dtype))
 
 
 def bitcast(x: Array, new_dtype: DTypeLike) -> Array:
@@ -80,17 +80,17 @@ def _iota_jvp(
     return index, ad.Zero(jax.typeof(index).to_tangent_aval())
 
 
-def _expand(values: Array, like: Array, *, dims: tuple[int, ...]) -> Array:
-    return lax.broadcast_in_dim(values, like.shape, dims)
+def _expand(values: Array, like: Array, *, along: tuple[int, ...]) -> Array:
+    return lax.broadcast_in_dim(values, like.shape, along)
 
 
 def _expand_jvp(
-    primals: Sequence[Array], tangents: Sequence[Array], *, dims: tuple[int, ...]
+    primals: Sequence[Array], tangents: Sequence[Array], *, along: tuple[int, ...]
 ) -> tuple[Array, Array | ad.Zero]:
-    out = expand_p.bind(*primals, dims=dims)
+    out = expand_p.bind(*primals, along=along)
     if isinstance(tangents[0], ad.Zero):
         return out, ad.Zero(jax.typeof(out).to_tangent_aval())
-    return out, _expand(tangents[0], out, dims=dims)
+    return out, _expand(tangents[0], out, along=along)
 
 
 def _multiply_high(a: Array, b: Array) -> Array:

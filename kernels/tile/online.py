@@ -111,7 +111,24 @@ class OnlineSoftmax:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class FusedOnlineSoftmax(OnlineSoftmax):
+class ThreadOnlineSoftmax(OnlineSoftmax):
+    """For products: each of a row's threads keeps its own total, until `exact` joins them."""
+
+    def update(self, tile: jax.Array) -> tuple[Self, jax.Array, jax.Array]:
+        maximum = jnp.maximum(self.maximum, tile.max(axis=1))
+        weights, correction = self._weights(tile, maximum), self._weights(self.maximum, maximum)
+        total = registers.add_rows_in_thread(self.total, correction, weights)
+        return dataclasses.replace(self, maximum=maximum, total=total), weights, correction
+
+    def exact(self, dtype: jax.typing.DTypeLike) -> tuple[OnlineSoftmax, jax.Array]:
+        """The ordinary state, and a gain of 1 for the sums that were weighted."""
+        state = OnlineSoftmax(self.maximum, registers.join_threads(self.total), self.scale)
+        return state, registers.expand(jnp.float32(1), self.total)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class FusedOnlineSoftmax(ThreadOnlineSoftmax):
     """Scales and shifts in one FMA, for kernels whose values stay finite when scaled.
 
     Call `exact` at the end.

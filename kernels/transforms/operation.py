@@ -16,6 +16,7 @@ from typing import Literal, cast
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jax.core import ShapedArray
 from jax.extend import core
 from jax.extend.mlir import ir
@@ -55,6 +56,8 @@ class Signature:
     # their place.
     unused_inputs: frozenset[int] = frozenset()
     unused_results: frozenset[int] = frozenset()
+    # Under which a policy of `jax.checkpoint` may save the outputs.
+    checkpoint_name: str | None = None
 
     @property
     def every(self) -> tuple[Axes, ...]:
@@ -314,6 +317,8 @@ def _call_jvp(
         outputs = _call_p.bind(*primals, call=call, jaxpr=jaxpr)
         return outputs, _jvp_of_plain(call, primals, tangents)
     outputs = _bind(dataclasses.replace(call, extras=True), primals)
+    if name := call.operation.signature.checkpoint_name:
+        outputs = checkpoint_name(outputs, name)
     results = outputs[: len(call.operation.signature.results)]
     wanted = tuple(i for i in unchecked.nonzero(tangents) if _is_inexact(primals[i]))
     given = tuple(i for i, result in enumerate(results) if _is_inexact(result))

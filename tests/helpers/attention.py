@@ -119,7 +119,9 @@ class Case:
 
             return self.evaluate(op, *arrays)
 
-        wide = [x.astype(np.float32) if x.dtype in (bf16, np.float16) else x for x in self.arrays]
+        arrays, tree = jax.tree.flatten(self.arrays)
+        wide = [x.astype(np.float32) if x.dtype in (bf16, np.float16) else x for x in arrays]
+        wide = tree.unflatten(wide)
         return jax.block_until_ready((evaluate(False, *wide), evaluate(True, *wide)))
 
     def check(self, backend):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -12,7 +12,7 @@ from tilemax.kernels.attention.plan.problem import Callback
 from tilemax.kernels.attention.plan.schedule import Pair
 from tilemax.kernels.callbacks import Operand
 from tilemax.kernels.mosaic import layouts, memory, registers
-from tilemax.kernels.mosaic.indices import Index, divide
+from tilemax.kernels.mosaic.indices import Index, divide, unravel
 from tilemax.kernels.mosaic.memory import Predicate, Ref, address
 
 Array = jax.Array
@@ -48,16 +48,13 @@ class TileCoordinates:
     @functools.cached_property
     def index(self) -> list[Line]:
         """Along each axis of the problem."""
-        batch, rest = [], self.batch
-        for size in reversed(self.sizes[:-3]):
-            rest, position = divide(rest, size)
-            batch.append(Line(position))
+        batch = map(Line, unravel(self.batch, self.sizes[:-3]))
         queries, keys = map(self._count, (0, 1))
         head = Line(self.head)
         if self.pack > 1:
-            queries, member = divide(queries, registers.expand(jnp.int32(self.pack), queries))
+            queries, member = divide(queries, self.pack)
             head = Line(self.head + member, 0)
-        return [*reversed(batch), head, Line(queries, 0), Line(keys, 1)]
+        return [*batch, head, Line(queries, 0), Line(keys, 1)]
 
     def spread(self, values: Index, side: int | None) -> Array:
         if side is None:
@@ -81,19 +78,25 @@ class TileCoordinates:
         pairs = (1, 2) if self._in_pairs(ref.shape) else None
         return memory.gather(ref, address(ref, index), where=inside, vector=pairs)
 
-    def bind(self, callback: Callback) -> Callable[..., list[Array]]:
-        """Loads the operands. Returns `run(program, *values)`, for the program or its pullback."""
+    def bind(
+        self, callback: Callback, loaded: Mapping[int, Array] | None = None
+    ) -> Callable[..., list[Array]]:
+        """Loads the other operands. Returns `run(program, *values)`, for it or its pullback."""
         index = callback.index(*(self.spread(*line) for line in self.index[-2:]))
-        operands = [*map(self._operand, callback.operands)]
+        refs, given = enumerate(callback.operands), loaded or {}
+        operands = [given[i] if i in given else self._operand(ref) for i, ref in refs]
         return lambda program, *values: program.in_kernel(self.like, values, index, operands)
 
     def evaluate(self, callback: Callback, *values: Array) -> Array:
         return self.bind(callback)(callback.program, *values)[0]
 
+    def visible(self, mask: Callback | None, *, sides: Sequence[int]) -> Array:
+        conditions = self._before_ends(sides) + ([] if mask is None else [self.evaluate(mask)])
+        return functools.reduce(jnp.logical_and, conditions)
+
     def hide(self, scores: Array, mask: Callback | None, *, sides: Sequence[int]) -> Array:
         """Puts -inf where the mask is False, and past the ends of these sides."""
-        conditions = self._before_ends(sides) + ([] if mask is None else [self.evaluate(mask)])
-        return jnp.where(functools.reduce(jnp.logical_and, conditions), scores, -jnp.inf)
+        return jnp.where(self.visible(mask, sides=sides), scores, -jnp.inf)
 
     def add(self, sums: Ref, copy: Index, values: Array, *, place: Array | None = None) -> None:
         """Adds a tile to `sums[copy]`, which has an operand's axes. A table also needs `place`."""

@@ -9,15 +9,15 @@ from tilemax.kernels.attention.plan import schedule
 from tilemax.kernels.attention.plan.problem import Callback, Problem
 from tilemax.kernels.attention.plan.schedule import Table
 from tilemax.kernels.callbacks.in_kernel import conversions
-from tilemax.kernels.mosaic.sizes import ELEMENT_BYTES, padded
+from tilemax.kernels.mosaic.sizes import padded
 
 Array = jax.Array
 
 
 def flat(array: Array) -> Array:
-    """Queries, keys or values, with rows of a multiple of 16 bytes, as copies need."""
-    width = array.shape[-1]
-    padding = padded(max(width, 1), 16 // ELEMENT_BYTES) - width
+    """Queries, keys or values, with rows of a multiple of 16 bytes and of 8 elements."""
+    width, multiple = array.shape[-1], max(16 // array.dtype.itemsize, 8)
+    padding = padded(max(width, 1), multiple) - width
     array = jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, padding)])
     return array.reshape(-1, *array.shape[-3:])
 

@@ -9,12 +9,16 @@ from tilemax.kernels.mosaic.panels import Matrix
 from tilemax.kernels.mosaic.sizes import PANEL_WIDTH
 
 
-def clear_unused(matrix: Matrix, in_use: Ref, batch: Index, start: Index) -> None:
-    """Zeroes those of up to 64 rows for which `in_use[batch, start:]` is False."""
+def clear_unused(matrix: Matrix, in_use: Ref, batch: Index, head: Index, start: Index) -> None:
+    """Zeroes those of up to 64 rows for which `in_use[batch, head, start:]` is 0.
+
+    That array need not have an axis for the heads.
+    """
     axis = int(matrix.shape[0] < 64)  # A tile in registers has 64 rows, so fewer are transposed.
     rows = layouts.count_along(axis, matrix.shape[0], start)
-    address = memory.address(in_use, (batch, rows))
-    keep = memory.gather(in_use, address, where=rows < in_use.shape[1])
+    address = memory.address(in_use, (*(batch, head)[: in_use.ndim - 1], rows))
+    keep = memory.gather(in_use, address, where=rows < in_use.shape[-1])
+    keep = keep if keep.dtype == jnp.bool_ else keep > 0
     for column in range(0, matrix.shape[1], PANEL_WIDTH):
         panel = matrix.columns(column, PANEL_WIDTH)
         panel = panel.T if axis else panel

@@ -26,10 +26,13 @@ class Visits(NamedTuple):
     total: Index
     column: Callable[[Index], Index]
 
+    def between(self, first: Index, end: Index) -> "Visits":
+        partial = jnp.clip(self.partial - first, 0, end - first)
+        return Visits(partial, end - first, lambda step: self.column(first + step))
+
     def share(self, part: Index, parts: int) -> "Visits":
         """One of `parts` nearly equal runs of the steps."""
-        first, last = (divide(self.total * n, parts)[0] for n in (part, part + 1))
-        return Visits(self.partial - first, last - first, lambda step: self.column(first + step))
+        return self.between(*(divide(self.total * n, parts)[0] for n in (part, part + 1)))
 
 
 @jax.tree_util.register_dataclass
@@ -39,28 +42,35 @@ class TileScheduler:
 
     # Of shape (batch, heads, rows), or 1 on the first two. None if every tile is full.
     lists: schedule.Lists | None
-    order: Ref | None
     rows: int = dataclasses.field(metadata=_STATIC)
     columns: int = dataclasses.field(metadata=_STATIC)
     section: int = dataclasses.field(metadata=_STATIC)
-    has_partial: bool = dataclasses.field(metadata=_STATIC)
-    has_full: bool = dataclasses.field(metadata=_STATIC)
-    has_empty_rows: bool = dataclasses.field(metadata=_STATIC)
+    order: Ref | None = None
+    # Without an `order`, whether the last rows are likely the longest, as under a causal mask.
+    last_first: bool = dataclasses.field(default=False, metadata=_STATIC)
+    # Whether `planner` made the lists. It fills them from both ends.
+    is_planned: bool = dataclasses.field(default=False, metadata=_STATIC)
+    # (batch, heads, rows, 2), if a row may have more tiles than its list holds. It then visits a
+    # span of columns: from the first of these up to the second, and on from the span's start.
+    spans: Ref | None = None
+    has_partial: bool = dataclasses.field(default=True, metadata=_STATIC)
+    has_full: bool = dataclasses.field(default=True, metadata=_STATIC)
+    has_empty_rows: bool = dataclasses.field(default=True, metadata=_STATIC)
 
     @classmethod
-    def of(cls, kinds: schedule.Table, section: int) -> "TileScheduler":
-        """For `kinds` of shape (batch, heads, rows, columns)."""
-        known, (rows, columns) = isinstance(kinds, np.ndarray), kinds.shape[2:]
-        lists = None if known and (kinds == schedule.FULL).all() else schedule.Lists.of(kinds)
+    def known(cls, kinds: np.ndarray, section: int) -> "TileScheduler":
+        """For `kinds` of shape (rows, columns)."""
+        rows, columns = kinds.shape
+        lists = None if (kinds == schedule.FULL).all() else schedule.Lists.of(kinds[None, None])
         return cls(
             lists=jax.tree.map(jnp.asarray, lists),
             order=None if lists is None or rows == 1 else jnp.asarray(lists.longest_first()),
             rows=rows,
             columns=columns,
             section=section,
-            has_partial=not known or bool((kinds == schedule.PARTIAL).any()),
-            has_full=not known or bool((kinds == schedule.FULL).any()),
-            has_empty_rows=not known or bool((kinds == schedule.EMPTY).all(-1).any()),
+            has_partial=bool((kinds == schedule.PARTIAL).any()),
+            has_full=bool((kinds == schedule.FULL).any()),
+            has_empty_rows=bool((kinds == schedule.EMPTY).all(-1).any()),
         )
 
     def place(self, item: Array, batch: int, heads: int, ranks: int) -> tuple[Array, Array, Array]:
@@ -73,14 +83,30 @@ class TileScheduler:
         return *divide(first + member, heads), rank
 
     def row(self, batch: Array, rank: Array) -> Array:
-        return rank if self.order is None else element(self.order, batch, rank)
+        if self.order is not None:
+            return element(self.order, batch, rank)
+        return self.rows - 1 - rank if self.last_first else rank
+
+    def total(self, batch: Index, head: Index, row: Index) -> Index:
+        return self.columns if self.lists is None else element(self.lists.total, batch, head, row)
 
     def visits(self, batch: Index, head: Index, row: Index) -> Visits:
         if self.lists is None:
             return Visits(0, self.columns, lambda step: step)
         columns, *counts = self.lists
         partial, total = (element(ref, batch, head, row) for ref in counts)
-        return Visits(partial, total, lambda step: element(columns, batch, head, row, step))
+        capacity = columns.shape[-1]
+
+        def column(step: Index) -> Array:
+            place = (step - partial) & (capacity - 1) if self.is_planned else step
+            listed = element(columns, batch, head, row, place).astype(jnp.int32)
+            if self.spans is None:
+                return listed
+            first, end = (element(self.spans, batch, head, row, i) for i in (0, 1))
+            spanned = first + step - jnp.where(first + step < end, 0, total)
+            return jnp.where(total > capacity, spanned, listed)
+
+        return Visits(partial, total, column)
 
 
 def heads_in_cache(bytes_per_head: int) -> int:

@@ -1,18 +1,19 @@
 """Which attention weights dropout keeps: a function of the key and an element's indices alone."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tilemax.kernels.attention.masking.formulas import Parameter
+from tilemax.kernels.attention.masking.formulas import Indices, Parameter
 from tilemax.kernels.attention.masking.masks import Mask
 from tilemax.kernels.tile.philox import philox
 
 
-def survivors(rate: float, key: Any, batch_shape: tuple[int, ...], broadcast: bool) -> Mask:
+def survivors(
+    rate: float, key: jax.Array | None, batch_shape: tuple[int, ...], broadcast: bool
+) -> Mask:
     if key is None:
         raise ValueError(
             f"dropout_key is required when dropout_rate is above 0, got rate {rate} and no key"
@@ -30,8 +31,10 @@ def survivors(rate: float, key: Any, batch_shape: tuple[int, ...], broadcast: bo
     )
 
 
-def _survives(ix: Any, threshold: int, key_low: Any, key_high: Any, example: Any) -> Any:
-    """One Philox call serves queries {q, q + 8} and keys {kv, kv + 8}, which one thread holds in either pass."""
+def _survives(
+    ix: Indices, threshold: int, key_low: jax.Array, key_high: jax.Array, example: jax.Array | None
+) -> jax.Array:
+    """One Philox call serves {q, q + 8} by {kv, kv + 8}, which one thread holds in either pass."""
     place = (0, 0) if example is None else (ix.head, example)
     words = philox((key_low, key_high), (ix.q & ~8, ix.kv & ~8, *place))
     first_query, second_query = (jnp.where(ix.kv & 8 == 0, words[i], words[i + 1]) for i in (0, 2))

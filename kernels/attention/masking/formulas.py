@@ -1,4 +1,4 @@
-"""What masks and scores are made of: a rule on scalars, and arrays that each give it one element."""
+"""What masks and scores are made of: a rule on scalars, and arrays that give it elements."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -31,8 +31,9 @@ class Indices:
     def q_pos(self) -> Any:
         if self._q_pos is None:
             raise ValueError(
-                "q_positions is required when a mask or score reads positions and q and k differ in length: "
-                "pass arange(T) to align the first tokens, or arange(S - T, S) to align the last"
+                "q_positions is required when a mask or score reads positions and q and k differ "
+                "in length: pass arange(T) to align the first tokens, or arange(S - T, S) to align "
+                "the last"
             )
         return self._q_pos
 
@@ -56,7 +57,7 @@ class Parameter:
     along: Along = dataclasses.field(metadata=dict(static=True))
 
     def aligned(self, sizes: tuple[int, ...]) -> jax.Array:
-        """The array with the rank of `sizes`, which is (*B, H, T, S), and size 1 where it does not vary."""
+        """The array with the rank of `sizes`, (*B, H, T, S), and size 1 where it does not vary."""
         rank, shape = len(sizes), self.array.shape
         axes = _axes(self.along, tuple(range(rank - 3)), *range(rank - 3, rank))
         expected = tuple(sizes[axis] for axis in axes)
@@ -152,7 +153,7 @@ class Formula:
 
 
 def typed_array(value: Any, name: str, kind: Any) -> jax.Array:
-    """`value` as an array, whose dtype must be of this kind: `jnp.integer`, `jnp.floating` or `jnp.bool_`."""
+    """`value` as an array, whose dtype must be of this kind, such as `jnp.integer`."""
     try:
         array = jnp.asarray(value)
     except OverflowError as error:

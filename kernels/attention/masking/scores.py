@@ -58,8 +58,14 @@ def alibi(slopes: ArrayLike) -> Score:
     return Score.of(_alibi, reals(slopes, "slopes", "head"))
 
 
-def _alibi(s: Array, ix: Indices, slope: Array) -> Array:
-    return s - slope.astype(s.dtype) * jnp.abs(ix.q_pos - ix.kv_pos).astype(s.dtype)
+def before_scale(score: Score, scale: float) -> Score | None:
+    """If `score` is ALiBi, the same for products that are yet to be scaled."""
+    is_alibi = score.rule is _alibi and 1e-6 < scale < 1e6
+    return Score.of(_alibi, *score.parts, 1 / scale) if is_alibi else None
+
+
+def _alibi(s: Array, ix: Indices, slope: Array, gain: float = 1.0) -> Array:
+    return s - slope.astype(s.dtype) * gain * jnp.abs((ix.q_pos - ix.kv_pos).astype(s.dtype))
 
 
 def _from_function(s: Array, ix: Indices, fn: ScoreLike) -> Array:

@@ -16,7 +16,7 @@ from tilemax.kernels.checks import taking
 
 @jax.tree_util.register_pytree_node_class
 class Variant:
-    """A pytree of `query_transform(q)`, `logits_transform(s, ix)`, `logits_mask` (a mask or `fn(ix)`) and `soft_cap`.
+    """A pytree of `query_transform(q)`, `logits_transform(s, ix)`, `logits_mask` and `soft_cap`.
 
     In `a & b`, transforms chain left to right and masks are ANDed. Only one of the two may have a
     cap.

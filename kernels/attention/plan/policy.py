@@ -1,149 +1,33 @@
-"""Tile sizes and pipeline depths.
+"""Which policy a call gets.
 
-`policies.json` holds the choices, and a tuning run changes that file alone.
+`policies.json` holds the choices for 16-bit heads up to 256, and a tuning run changes that file
+alone. Any other call takes the first of the nearest entry's `options` that fits in shared memory.
 """
 
 import contextlib
-import dataclasses
 import functools
 import json
-import math
 import pathlib
-from typing import TYPE_CHECKING, Any, Literal, overload
+from typing import Any, Literal, overload
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 
+from tilemax.kernels import jax_internals
 from tilemax.kernels.attention.plan import tcgen05
-from tilemax.kernels.attention.plan.problem import Problem
+from tilemax.kernels.attention.plan.problem import DECODE_QUERIES, Problem
+from tilemax.kernels.attention.plan.tiles import WIDEST, BackwardPolicy, Footprint, ForwardPolicy
 from tilemax.kernels.dispatch import backends
 from tilemax.kernels.dispatch.gpus import Gpu
-from tilemax.kernels.mosaic.sizes import ELEMENT_BYTES, PANEL_BYTES, padded
-
-if TYPE_CHECKING:
-    from tilemax.kernels.mosaic.engines.protocol import Engine
+from tilemax.kernels.mosaic.sizes import ELEMENT_BYTES
 
 TABLE = pathlib.Path(__file__).with_name("policies.json")
 ForwardPass = Literal["forward", "decode"]
 Pass = Literal[ForwardPass, "backward"]
-MAX_WIDTH = 256
-# Dropout, a bias or a score; a cap alone; a mask that pads; any other mask; nothing.
+# Forward, the keys may be wider, for latent attention.
+MAX_WIDTH, MAX_KEY_WIDTH = 512, 576
+# Dropout, a bias or a score; a cap or ALiBi alone; a mask that pads; any other mask; nothing.
 LOADS = ("heavy", "capped", "padded", "masked", "plain")
-# Up to this many queries, a group's heads share a tile and the keys are split over the chip.
-DECODE_QUERIES = 64
-# For barriers, and for aligning the buffers.
-_OVERHEAD_BYTES = 1024
-
-
-@dataclasses.dataclass(frozen=True)
-class _Policy:
-    warpgroups: int  # That compute.
-    stages: int
-    engine_name: str  # In `mosaic.engines.ENGINES`.
-
-    @property
-    def engine(self) -> "Engine":
-        from tilemax.kernels.mosaic.engines import ENGINES  # It imports Pallas.
-
-        return ENGINES[self.engine_name](self.warpgroups)
-
-    @property
-    def uses_tensor_memory(self) -> bool:
-        return self.engine_name == "blackwell"
-
-    @property
-    def is_valid(self) -> bool:
-        return True
-
-
-@dataclasses.dataclass(frozen=True)
-class ForwardPolicy(_Policy):
-    keys: int
-    rows: int = 64  # Of each warpgroup.
-    query_stages: int = 1
-    ping_pong: bool = False
-    parts: int = 1  # Taking a tile's keys in halves spares registers, if steps do not overlap.
-    polynomial: int = 0  # On tensor memory: of every 32 exponentials, those that FMAs compute.
-
-    @property
-    def queries(self) -> int:
-        return self.warpgroups * self.rows
-
-    def staged_columns(self, width: int, dtype: DTypeLike) -> int:
-        """How many columns of the output leave at once."""
-        return (
-            128 if padded(width) % 128 == 0 and jnp.dtype(dtype).itemsize == ELEMENT_BYTES else 64
-        )
-
-    def shared_bytes(self, width: int, value_width: int) -> int:
-        rings = (self.query_stages * self.queries + self.stages * self.keys) * padded(width)
-        rings += self.stages * self.keys * padded(value_width)
-        staging = self.engine.staging_bytes(self.rows * 2 * PANEL_BYTES)
-        return ELEMENT_BYTES * rings + staging + _OVERHEAD_BYTES
-
-    def tile_registers(self, width: int, value_width: int) -> int:
-        # Overlapping steps keeps the weights of the one before.
-        weights = self.keys * ELEMENT_BYTES // 4 if self.engine.asynchronous else 0
-        return self.rows * (padded(value_width) + self.keys // self.parts + weights) // 128
-
-
-@dataclasses.dataclass(frozen=True)
-class BackwardPolicy(_Policy):
-    queries: int = 64
-    # How many queries' logits are in registers together: 64, or fewer to leave room for callbacks.
-    queries_at_once: int = 64
-    cotangent_stages: int = 2
-    # The warpgroups share 64 keys, and each sums half the columns of dK and dV, as the whole would
-    # spill. Each computes the logits of half the queries, and they exchange the weights and their
-    # cotangents.
-    split_columns: bool = False
-
-    @property
-    def keys(self) -> int:
-        return 64 if self.split_columns else 64 * self.warpgroups
-
-    def width(self, width: int) -> int:
-        return padded(width, 64 * self.warpgroups if self.split_columns else 64)
-
-    @property
-    def exchanges_in_values(self) -> bool:
-        """Whether the exchange, then as large as 64 columns of V, takes their place, while they move to registers."""
-        return self.queries == 32
-
-    @property
-    def exchange_shape(self) -> tuple[int, int, int]:
-        """Of the buffer through which the cotangents of the logits, and with split columns the weights, pass."""
-        return (
-            (1, 2 * self.queries, self.keys) if self.split_columns else (2, self.keys, self.queries)
-        )
-
-    @property
-    def is_valid(self) -> bool:
-        if not self.split_columns:
-            return self.queries >= 64
-        return self.warpgroups == 2 and 2 * self.queries_at_once <= self.queries <= 64
-
-    def shares_d_products(self, width: int) -> bool:
-        """Whether the warpgroups split dQ's pieces between them, or else each adds what its own keys give."""
-        pieces = self.queries // 64 * padded(width) // 64
-        return self.warpgroups > 1 and not self.split_columns and pieces % self.warpgroups == 0
-
-    def shared_bytes(self, width: int, value_width: int) -> int:
-        rings = (self.keys + self.stages * self.queries) * self.width(width)
-        rings += (self.keys + self.cotangent_stages * self.queries) * self.width(value_width)
-        exchange = 0 if self.exchanges_in_values else math.prod(self.exchange_shape)
-        staging, statistics = (
-            self.engine.staging_bytes(4 * 64 * 64),
-            4 * self.stages * 3 * self.queries,
-        )
-        return ELEMENT_BYTES * (rings + exchange) + staging + statistics + _OVERHEAD_BYTES
-
-    def tile_registers(self, width: int, value_width: int) -> int:
-        owners = self.warpgroups if self.split_columns else 1
-        sums = (self.width(width) + self.width(value_width)) // owners
-        return sums // 2 + 32 + self.queries_at_once // 2
-
 
 Policy = ForwardPolicy | BackwardPolicy
 Forced = tuple[tuple[Pass, Policy], ...]
@@ -163,21 +47,20 @@ def forced() -> Forced:
 
 
 def forward_pass(problem: Problem) -> ForwardPass:
-    return "decode" if problem.lengths[0] <= DECODE_QUERIES else "forward"
+    """A ragged batch decodes if its sequences' rows, on average, fit one tile."""
+    length = problem.lengths[0]
+    if problem.rules.ragged:
+        length = length * problem.group // problem.batch_shape[-1]
+    return "decode" if length <= DECODE_QUERIES else "forward"
 
 
-def key(which: Pass, problem: Problem) -> str:
-    """A problem's entry in a GPU's table: the pass, the widest head that it serves, and its most demanding feature."""
-    width, rules = max(problem.q.shape[-1], problem.v.shape[-1]), problem.rules
-    features = (
-        rules.dropout or not rules.bounded_logits,
-        rules.score,
-        any(rules.pads),
-        rules.mask,
-        True,
-    )
+def key(which: Pass, problem: Problem, *, copies_bias: bool = False) -> str:
+    """A problem's entry in a GPU's table: the pass, the heads' size, and the heaviest feature."""
+    rules, size = problem.rules, Footprint.of(problem).size
+    is_light = rules.bounded_logits or (copies_bias and rules.adds_bias_alone)
+    features = rules.dropout or not is_light, rules.score, any(rules.pads), rules.mask, True
     load = next(name for name, present in zip(LOADS, features, strict=True) if present)
-    return f"{which} {next(n for n in (64, 128, MAX_WIDTH) if width <= n)} {load}"
+    return f"{which} {next((n for n in (64, 128) if size <= n), WIDEST)} {load}"
 
 
 @functools.cache
@@ -202,27 +85,57 @@ def choose(
 @overload
 def choose(which: ForwardPass, problem: Problem, gpu: Gpu, forced: Forced) -> ForwardPolicy: ...
 def choose(which: Pass, problem: Problem, gpu: Gpu, forced: Forced) -> Policy:
-    name = key(which, problem)
-    entry = tcgen05.entry(name, problem, gpu) or entries(gpu)[name]
-    policy = dict(forced).get(which) or from_entry(which, entry)
+    policy = dict(forced).get(which) or _fitting(which, problem, gpu)
+    if isinstance(policy, str):
+        raise backends.NoKernelError(policy)
     if not policy.is_valid:
         raise ValueError(f"the {which} kernel cannot divide its tiles as {policy} asks")
     return policy
+
+
+def _fitting(which: Pass, problem: Problem, gpu: Gpu) -> Policy | str:
+    """Or else why there is none, and the remedy."""
+    footprint, name = Footprint.of(problem), key(which, problem)
+    sizes = f"D {footprint.width} and Dv {footprint.value_width}"
+    most = MAX_WIDTH if which == "backward" else MAX_KEY_WIDTH
+    if footprint.width > most or footprint.value_width > MAX_WIDTH:
+        return (
+            f"the kernels take head sizes up to {MAX_WIDTH}, and forward D up to {MAX_KEY_WIDTH}, "
+            f"not {sizes}; use smaller heads"
+        )
+    if footprint.size <= WIDEST and (entry := tcgen05.entry(name, problem, gpu)):
+        return from_entry(which, entry)
+    policy = from_entry(which, entries(gpu)[name])
+    if policy.engine.asynchronous and footprint.element_bytes != ELEMENT_BYTES:
+        policy = from_entry(which, table()["sm_80"][name])  # Only `mma.sync` transposes TF32.
+    elif policy.engine.asynchronous and footprint.bias_bytes:
+        policy = from_entry(which, entries(gpu)[key(which, problem, copies_bias=True)])
+    for option in policy.options(footprint):
+        if option.shared_bytes(footprint) <= gpu.shared_bytes:
+            return option
+    return (
+        f"the {which} kernel cannot hold heads of {sizes} in {problem.q.dtype} in the "
+        f"{gpu.shared_bytes // 1024} KiB of shared memory of {gpu.name}; use smaller heads"
+    )
 
 
 def obstacle(problem: Problem, gpu: Gpu) -> str | None:
     """Why no kernel can take a problem, and the remedy."""
     if cause := backends.symbolic_obstacle(problem.q.shape, problem.k.shape):
         return cause
-    if problem.q.dtype.itemsize != ELEMENT_BYTES:
+    if problem.q.dtype == jnp.float64:
+        return "the kernels take bfloat16, float16 and float32, not float64; cast q, k and v"
+    if problem.q.dtype == jnp.float32 and not problem.rules.allows_tf32:
         return (
-            f"the kernels take bfloat16 and float16, not {problem.q.dtype}; cast q, k and v (in a Flax module, set "
-            'dtype=jnp.bfloat16), or have tilemax.attention round float32 with precision="bfloat16"'
+            "the kernels multiply float32 as TF32, and the precision asks for more; leave "
+            "precision and jax.default_matmul_precision at their defaults"
         )
-    if (width := max(problem.q.shape[-1], problem.v.shape[-1])) > MAX_WIDTH:
-        return f"the kernels take head sizes up to {MAX_WIDTH}, not {width}; use smaller heads"
+    if problem.q.dtype == jnp.float32 and Footprint.of(problem).is_narrow:
+        return "the kernels widen 8-bit pages to 16 bits, and q is float32; cast it to bfloat16"
     if not entries(gpu):
         found = f"{gpu.name} with {gpu.shared_bytes // 1024} KiB"
         needed = "sm_80 or later with 99 KiB of shared memory"
         return f"the kernels need {needed}, and this GPU is {found}; use a later one"
-    return next((x.obstacle for x in problem.rules.programs if x and x.obstacle), None)
+    fit = jax_internals.obstacle("mosaic") or _fitting(forward_pass(problem), problem, gpu)
+    causes = (x.obstacle for x in problem.rules.programs if x and x.obstacle)
+    return fit if isinstance(fit, str) else next(causes, None)

@@ -1,4 +1,4 @@
-"""A call of attention as the backends see it: static `Rules`, and a `Problem` that adds one shard's arrays."""
+"""Attention as the backends see it: static `Rules`, and a `Problem` with one shard's arrays."""
 
 import dataclasses
 import math
@@ -16,6 +16,9 @@ from tilemax.kernels.mosaic import registers
 from tilemax.kernels.mosaic.sizes import padded
 from tilemax.kernels.tile.online import LOG2_E, OnlineSoftmax, origin
 
+# Up to this many queries, a group's heads share a tile and the keys are split over the chip.
+DECODE_QUERIES = 64
+
 
 @dataclasses.dataclass(frozen=True)
 class Rules:
@@ -31,13 +34,19 @@ class Rules:
     dropout_gain: float = 1.0
     # How steeply a logit grows with q . k, roughly.
     slope: float = 1.0
-    # The score is at most a cap, so it is never huge, infinite or without a derivative.
+    # The score is a cap or ALiBi, so it is never huge, infinite or without a derivative.
     bounded_logits: bool = True
+    adds_bias_alone: bool = False  # The score is a known scale and a bias.
     # Whether queries, and keys, that are in no visible pair may hold NaN.
     pads: tuple[bool, bool] = (False, False)
     has_sinks: bool = False
     paged: bool = False
+    ragged: bool = False
+    scaled: tuple[bool, bool] = (False, False)  # Whether the keys, and the values, have a scale.
+    value_size: int | None = None  # If it is given, the values are that many of v's first features.
     precision: lax.PrecisionLike = None
+    allows_tf32: bool = False
+    returns_max: bool = False
     # A second backward pass takes out the first one's rounding errors: see `Rows.excess`.
     corrected: bool = False
 
@@ -47,19 +56,24 @@ class Rules:
 
     @property
     def first_operand(self) -> int:
-        """Where the programs' operands start among the inputs, after q, k, v, any page table and any sinks."""
-        return 3 + self.paged + self.has_sinks
+        """Where the programs' operands start among the inputs."""
+        return 3 + sum(self.optional_inputs)
+
+    @property
+    def optional_inputs(self) -> tuple[bool, ...]:
+        """Which follow q, k and v, of the page table, lengths, offsets, two scales and sinks."""
+        return self.paged, self.paged, self.ragged, *self.scaled, self.has_sinks
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Callback:
-    """A program over (*B, H, T, S), whose own indices are those of the last two axes, with its operands."""
+    """A program over (*B, H, T, S) and its operands. It takes the indices of the last two axes."""
 
     program: Program = dataclasses.field(metadata=dict(static=True))
     operands: tuple[jax.Array, ...]
 
-    def index(self, queries: jax.Array, keys: jax.Array) -> dict[int, jax.Array]:
+    def index[Place](self, queries: Place, keys: Place) -> dict[int, Place]:
         return {self.program.rank - 2: queries, self.program.rank - 1: keys}
 
 
@@ -67,7 +81,8 @@ class Callback:
 class Problem:
     """With a `page_table` (*B, pages), `k` and `v` are (*B or ones, pages, page_size, Hkv, D).
 
-    `sinks` is (*B, H).
+    In a ragged batch, `q` and the results have size 1 on the last batch axis, whose sequences lie
+    end to end along T. The callbacks count each sequence's queries from 0.
     """
 
     rules: Rules
@@ -75,25 +90,68 @@ class Problem:
     k: jax.Array
     v: jax.Array
     page_table: jax.Array | None
-    sinks: jax.Array | None
+    kv_lengths: jax.Array | None  # (*B,)
+    q_offsets: jax.Array | None  # (..., 1, sequences + 1), which do not decrease.
+    k_scale: jax.Array | None  # (*B, Hkv)
+    v_scale: jax.Array | None
+    sinks: jax.Array | None  # (*B, H)
     score: Callback | None
     mask: Callback | None
     dropout: Callback | None
 
     @classmethod
     def of(cls, rules: Rules, inputs: Sequence[jax.Array]) -> "Problem":
-        rest = iter(inputs[3:])
-        page_table = next(rest) if rules.paged else None
-        sinks = next(rest) if rules.has_sinks else None
+        (q, k, v), rest = inputs[:3], iter(inputs[3:])
+        table, lengths, offsets, k_scale, v_scale, sinks = (
+            next(rest) if present else None for present in rules.optional_inputs
+        )
         score, mask, dropout = (
             Callback(program, tuple(next(rest) for _ in program.tables)) if program else None
             for program in rules.programs
         )
-        return cls(rules, inputs[0], inputs[1], inputs[2], page_table, sinks, score, mask, dropout)
+        serving = table, lengths, offsets, k_scale, v_scale
+        return cls(rules, q, k, v, *serving, sinks, score, mask, dropout)
+
+    @property
+    def inputs(self) -> list[jax.Array]:
+        """Undoes `of`."""
+        return jax.tree.leaves([getattr(self, x.name) for x in dataclasses.fields(self)[1:]])
+
+    def with_queries_from(self, first: jax.Array) -> "Problem":
+        """For queries that are part of a longer sequence. `first` is an operand."""
+
+        def shift(callback: Callback | None) -> Callback | None:
+            if callback is None or (axis := callback.program.rank - 2) not in callback.program.axes:
+                return callback
+            return Callback(callback.program.shifted(axis), (*callback.operands, first))
+
+        score, mask, dropout = callbacks = [*map(shift, (self.score, self.mask, self.dropout))]
+        a, b, c = (x.program if x else None for x in callbacks)
+        rules = dataclasses.replace(self.rules, score=a, mask=b, dropout=c)
+        return dataclasses.replace(self, rules=rules, score=score, mask=mask, dropout=dropout)
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
-        return self.q.shape[:-3]
+        if self.q_offsets is None:
+            return self.q.shape[:-3]
+        return *self.q.shape[:-4], self.q_offsets.shape[-1] - 1
+
+    @property
+    def value_size(self) -> int:
+        return self.v.shape[-1] if self.rules.value_size is None else self.rules.value_size
+
+    @property
+    def dense_bias(self) -> int | None:
+        """Which of the score's operands has a float for each logit, in rows that copies take."""
+        if self.score is None or self.rules.paged or self.lengths[0] <= DECODE_QUERIES:
+            return None
+        pairs = zip(self.score.operands, self.score.program.tables, strict=True)
+        for number, (x, is_table) in enumerate(pairs):
+            is_dense = not is_table and x.shape[-2:] == self.lengths
+            is_float = x.dtype in (jnp.bfloat16, jnp.float16, jnp.float32)
+            if is_dense and is_float and x.shape[-1] * x.dtype.itemsize % 16 == 0:
+                return number
+        return None
 
     @property
     def batch(self) -> int:
@@ -143,7 +201,7 @@ def arithmetic_dtype(dtype: DTypeLike) -> np.dtype:
 
 
 def places_per_page(page_size: int) -> int:
-    """Copies move 8 keys at the least, so other pages are spread out, with places between them that the mask hides."""
+    """Copies move 8 keys at the least, so other pages are spread out, with hidden gaps."""
     return page_size if page_size % 8 == 0 else padded(page_size, 16)
 
 

@@ -1,8 +1,8 @@
 """Which tiles of the logits are empty, partial or full, and the order in which to visit them.
 
 Interval arithmetic on the mask settles most tiles at once. The others are evaluated a few at a
-time, so the answer is exact and memory stays linear in the lengths. A mask without arrays is
-settled while tracing.
+time, so the answer is exact. A mask without arrays is settled while tracing. For any other, this
+serves the XLA backend, and the kernels have `gpu/planner`.
 """
 
 import functools
@@ -30,21 +30,24 @@ _ELEMENTS_PER_TOKEN = 128
 _CONSTANT_TILES = 2**18
 
 
-def classify(mask: Callback | None, lengths: Pair, tile: Pair) -> Any:
-    """The kind of each tile: int8 of shape (*B, H, query tiles, key tiles), or 1 where it does not vary.
+def check_size(mask: Callback | None, lengths: Pair, tile: Pair) -> None:
+    variants = math.prod(leading_shape(mask.program, mask.operands)) if mask else 1
+    tiles = variants * math.prod(_counts(lengths, tile))
+    if not jax.export.is_symbolic_dim(tiles) and tiles >= INDEX_LIMIT:
+        raise ValueError(
+            f"attention lists fewer than {INDEX_LIMIT:,} tiles, and {lengths[0]:,} queries by "
+            f"{lengths[1]:,} keys under {variants:,} masks have {tiles:,}: split the batch, or the "
+            "sequence with ring_attention"
+        )
+
+
+def classify(mask: Callback | None, lengths: Pair, tile: Pair) -> Table:
+    """The kind of each tile: int8 (*B, H, query tiles, key tiles), with 1 where it does not vary.
 
     If it is known now, it is a NumPy matrix. Elements past the ends do not count: see
     `with_ragged_edges`.
     """
-    variants = math.prod(_leading_shape(mask.program, mask.operands)) if mask else 1
-    if (
-        not jax.export.is_symbolic_dim(tiles := variants * math.prod(_counts(lengths, tile)))
-        and tiles >= INDEX_LIMIT
-    ):
-        raise ValueError(
-            f"attention lists fewer than {INDEX_LIMIT:,} tiles, and {lengths[0]:,} queries by {lengths[1]:,} keys "
-            f"under {variants:,} masks have {tiles:,}: split the batch, or the sequence with ring_attention"
-        )
+    check_size(mask, lengths, tile)
     if mask is None:
         return np.full(_counts(lengths, tile), FULL, np.int8)
     if is_known(mask, lengths, tile):
@@ -79,7 +82,7 @@ def merged(kinds: Any, axes: Sequence[int]) -> Any:
 
 
 def in_use(mask: Callback, lengths: Pair, side: int) -> jax.Array:
-    """Bool (*B, length): False for the queries (side 0) or keys (1) that are known to be in no visible pair."""
+    """Bool (*B, length): False for queries (side 0) or keys (1) known to be in no visible pair."""
     tile = (1, lengths[1]) if side == 0 else (lengths[0], 1)
     return _bounds(mask.program, mask.operands, lengths, tile).high.any((-3, -1 - side))
 
@@ -105,7 +108,7 @@ def pages_seen(problem: Problem) -> jax.Array:
 
 
 class Lists(NamedTuple):
-    """For each row of tiles, the columns to visit: the `partial` ones, and then the full ones up to `total`."""
+    """For each row of tiles, the `total` columns to visit, of which the first are `partial`."""
 
     columns: Any
     partial: Any
@@ -126,7 +129,7 @@ class Lists(NamedTuple):
         )
 
     def longest_first(self) -> Any:
-        """For lists of shape (batch, heads, rows): each batch entry's rows, by falling amount of work."""
+        """For lists of shape (batch, heads, rows): each batch entry's rows, by falling work."""
         xp = _library(self.total)
         return xp.argsort(-self.total.sum(1), axis=-1, stable=True).astype(np.int32)
 
@@ -160,7 +163,7 @@ def _kind(visible: Interval) -> jax.Array:
     return visible.low.astype(jnp.int8) + visible.high.astype(jnp.int8)
 
 
-def _leading_shape(program: Program, operands: Sequence[jax.Array]) -> tuple[int, ...]:
+def leading_shape(program: Program, operands: Sequence[jax.Array]) -> tuple[int, ...]:
     """(*B, H), with 1 where the mask does not vary."""
     shapes = (x.shape[: -2 - table] for x, table in zip(operands, program.tables, strict=True))
     return jnp.broadcast_shapes((1,) * (program.rank - 2), *shapes)
@@ -171,7 +174,7 @@ def _bounds(program: Program, operands: Sequence[jax.Array], lengths: Pair, tile
 
     Exact for small problems.
     """
-    leading = _leading_shape(program, operands)
+    leading = leading_shape(program, operands)
     rank = len(leading) + 2
 
     def along(side: int, step: int) -> jax.Array:
@@ -185,24 +188,27 @@ def _bounds(program: Program, operands: Sequence[jax.Array], lengths: Pair, tile
 
     if _is_small(lengths):
         index = {program.rank - 2 + side: along(side, 1) for side in (0, 1)}
-        visible = _over_tiles(program.on_arrays([], index, operands)[0], tile)
+        visible = over_tiles(program.on_arrays([], index, operands)[0], tile)
         assert visible is not None
     else:
         # XLA would fold the reductions of a constant mask while compiling, which takes many seconds
         # per megabyte.
         operands = [lax.optimization_barrier(x) for x in operands]
         ranges = [
-            None if table else _over_tiles(x, tile)
-            for x, table in zip(operands, program.tables, strict=True)
+            _table(x) if is_table else over_tiles(x, tile)
+            for x, is_table in zip(operands, program.tables, strict=True)
         ]
-        (visible,) = intervals.bound(
-            program, {program.rank - 2 + side: span(side) for side in (0, 1)}, ranges, rank
-        )
+        index_ranges = {program.rank - 2 + side: span(side) for side in (0, 1)}
+        (visible,) = intervals.bound(program, index_ranges, ranges, rank)
     return Interval(*(jnp.broadcast_to(x, leading + _counts(lengths, tile)) for x in visible))
 
 
-def _over_tiles(array: jax.Array, tile: Pair) -> Interval | None:
-    """The least and greatest element in each tile of the last two axes, either of which may be broadcast."""
+def _table(operand: jax.Array) -> intervals.Table | None:
+    return intervals.Table(operand) if operand.shape[-3:-1] == (1, 1) else None
+
+
+def over_tiles(array: jax.Array, tile: Pair) -> Interval | None:
+    """The extremes of each tile of the last two axes, either of which may be broadcast."""
     lengths = array.shape[-2], array.shape[-1]
     tile = min(tile[0], lengths[0]), min(tile[1], lengths[1])
     rows, columns = _counts(lengths, tile)

@@ -3,6 +3,7 @@
 import itertools
 
 from tilemax.kernels.attention.plan.policy import Pass, Policy, entries, from_entry
+from tilemax.kernels.attention.plan.tiles import Footprint
 from tilemax.kernels.dispatch.gpus import Gpu
 
 Choices = dict[str, tuple[int, ...]]  # For each of a policy's fields.
@@ -14,7 +15,7 @@ def fits(policy: Policy, width: int, value_width: int, gpu: Gpu) -> bool:
     Only the compiler can say that nothing spills.
     """
     in_registers = policy.tile_registers(width, value_width) + 32 <= policy.engine.registers
-    return in_registers and policy.shared_bytes(width, value_width) <= gpu.shared_bytes
+    return in_registers and policy.shared_bytes(Footprint(width, value_width)) <= gpu.shared_bytes
 
 
 def candidates(which: Pass, width: int, gpu: Gpu, load: str) -> list[Policy]:

@@ -81,6 +81,19 @@ class Block:
         keys = array[(*(i[..., None] for i in examples), table[..., page], row)]
         return jnp.broadcast_to(keys, self.problem.batch_shape + keys.shape[-3:])
 
+    def k(self) -> Array:
+        return self._widened(self.keys(self.problem.k), self.problem.k_scale)
+
+    def v(self) -> Array:
+        values = self.keys(self.problem.v)[..., : self.problem.value_size]
+        return self._widened(values, self.problem.v_scale)
+
+    def _widened(self, part: Array, scale: Array | None) -> Array:
+        if part.dtype == self.problem.q.dtype:
+            return part
+        part = part.astype(self.problem.dtype)
+        return part if scale is None else part * scale[..., None, :, None]
+
     def cleaned(self, part: Array, in_use: Array | None, side: int) -> Array:
         if in_use is None:
             return part

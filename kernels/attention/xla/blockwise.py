@@ -68,7 +68,7 @@ def _divisions(problem: Problem) -> tuple[int, ...]:
 
 def _zeroed_results(problem: Problem) -> Attended:
     statistic = jnp.zeros((*problem.batch_shape, problem.heads, problem.lengths[0]), problem.dtype)
-    out = jnp.zeros((*problem.q.shape[:-1], problem.v.shape[-1]), problem.q.dtype)
+    out = jnp.zeros((*problem.q.shape[:-1], problem.value_size), problem.q.dtype)
     return Attended(out, statistic, statistic)
 
 
@@ -117,10 +117,10 @@ def _forward(problem: Problem, tile: Pair) -> Attended:
 
         def step(column: Index, carry: _Running, *, masked: bool) -> _Running:
             block, (online, weighted) = Block(problem, tile, (row, column)), carry
-            products = block.for_heads(q, block.matrices(block.keys(problem.k)), transposed=True)
+            products = block.for_heads(q, block.matrices(block.k()), transposed=True)
             scores = block.scores(products, block.operands(problem.score), masked=masked)
             online, weights, correction = online.update(scores.reshape(-1, tile[1]))
-            v = block.cleaned(block.keys(problem.v), keys_in_use if masked else None, 1)
+            v = block.cleaned(block.v(), keys_in_use if masked else None, 1)
             update = block.for_heads(
                 block.dropped(weights.reshape(scores.shape)), block.matrices(v)
             )
@@ -130,7 +130,7 @@ def _forward(problem: Problem, tile: Pair) -> Attended:
             jnp.zeros(rows, problem.dtype).ravel(), scale=problem.rules.factor
         )
         online, weighted = _visit(
-            lists, row, step, (online, jnp.zeros((*rows, problem.v.shape[-1]), problem.dtype))
+            lists, row, step, (online, jnp.zeros((*rows, problem.value_size), problem.dtype))
         )
         online = jax.tree.map(lambda x: x.reshape(rows), online)
         sinks = None if problem.sinks is None else problem.sinks[..., None]
@@ -203,8 +203,8 @@ def differentiable(problem: Problem, queries: int) -> tuple[Array, Array]:
     whole = Block(problem, problem.lengths, (0, 0))
     q = whole.cleaned(problem.q, in_use_if_padded(problem, 0), 0)
     k, v = (
-        whole.matrices(whole.cleaned(whole.keys(x), in_use_if_padded(problem, 1), 1))
-        for x in (problem.k, problem.v)
+        whole.matrices(whole.cleaned(x, in_use_if_padded(problem, 1), 1))
+        for x in (whole.k(), whole.v())
     )
 
     @functools.partial(jax.checkpoint, prevent_cse=False)

@@ -15,11 +15,12 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith
 from jax.typing import DTypeLike
 
-from tilemax.kernels.mosaic import launch, memory, panels, pipelines
+from tilemax.kernels.mosaic import barriers, launch, layouts, memory, panels, pipelines
 from tilemax.kernels.mosaic.barriers import Barriers
+from tilemax.kernels.mosaic.engines import direct
 from tilemax.kernels.mosaic.engines.protocol import Corner, Engine
 from tilemax.kernels.mosaic.indices import Index, int32s
-from tilemax.kernels.mosaic.lowering import wgmma
+from tilemax.kernels.mosaic.lowering import wgmma, widening
 from tilemax.kernels.mosaic.lowering.intrinsics import Context, Fragments, effectful, scalar
 from tilemax.kernels.mosaic.memory import Address, Ref
 from tilemax.kernels.mosaic.panels import Form, Matrix, Shape, Window
@@ -37,6 +38,7 @@ REGISTERS = {2: (240, 24), 3: (160, 32)}
 class Hopper(Engine):
     warpgroups: int  # That compute.
     asynchronous = True
+    column_step = 32
 
     @property
     def block_warpgroups(self) -> int:
@@ -59,6 +61,9 @@ class Hopper(Engine):
 
     def ring(self, buffer: Ref, copies: int = 1) -> Ring:
         return Ring.of(buffer, arrivals=copies, readers=self.warpgroups)
+
+    def loader_ring(self, buffer: Ref, copies: int) -> Ring:
+        return Ring.of(buffer, arrivals=copies, readers=1)
 
     def staging(self, rows: int, columns: int, dtype: DTypeLike) -> Ref:
         return panels.buffer(self.warpgroups, rows, columns, dtype)
@@ -93,6 +98,11 @@ class Hopper(Engine):
     ) -> None:
         memory.bulk_copy(array, address, buffer, filled, slot)
 
+    def widen(self, source: Matrix, target: Matrix, filled: Barriers) -> None:
+        widening.widen(source, target, warpgroups=1)
+        self.commit()
+        barriers.arrive(filled, target.slot)
+
     def matmul(
         self, a: Matrix | Array, b: Matrix, onto: Array | None = None, *, steady: bool = False
     ) -> Array:
@@ -109,7 +119,8 @@ class Hopper(Engine):
         return [start() for start in starts]
 
     def factors_to_add(self, a: Matrix, b: Matrix) -> tuple[Matrix, Matrix]:
-        return a, b
+        """A product has 64 rows."""
+        return (a, b) if a.form.as_used[0] == 64 else (b.T, a.T)
 
     def write(self, matrix: Matrix, values: Array) -> None:
         panels.write(matrix, values)
@@ -131,11 +142,16 @@ class Hopper(Engine):
         whole: bool,
         add: bool = False,
     ) -> None:
-        assert staging is not None
+        if staging is None:
+            return direct.store(values, array, corner, whole=whole, add=add)
+        if not staging.transposed:
+            values = layouts.padded_to(values, PANEL_BYTES // values.dtype.itemsize)
+            staging = staging.columns(0, values.shape[1])
         self.drain()
         self.write(staging, values)
         self.commit()
-        _copy_out_p.bind(array, *staging.operands, *int32s(*corner), form=staging.form, add=add)
+        form = Form(staging.shape)
+        _copy_out_p.bind(array, *staging.operands, *int32s(*corner), form=form, add=add)
 
     def drain(self, *, landed: bool = False) -> None:
         plgpu.wait_smem_to_gmem(0, wait_read_only=not landed)

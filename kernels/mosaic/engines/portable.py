@@ -1,6 +1,7 @@
 """`mma.sync`, `ldmatrix` and `cp.async`, which GPUs have from Ampere on.
 
-Products are synchronous, and the computing threads start the copies themselves.
+Products are synchronous, and the computing threads start the copies themselves. They take float32
+too, as TF32.
 """
 
 import dataclasses
@@ -14,10 +15,12 @@ from jax.extend.mlir.dialects import arith
 from jax.typing import DTypeLike
 
 from tilemax.kernels.jax_internals.mosaic import llvm
-from tilemax.kernels.mosaic import barriers, launch, layouts, memory, panels, pipelines, registers
+from tilemax.kernels.mosaic import barriers, launch, memory, panels, pipelines
 from tilemax.kernels.mosaic.barriers import Barriers
+from tilemax.kernels.mosaic.engines import direct
 from tilemax.kernels.mosaic.engines.protocol import Corner, Engine
 from tilemax.kernels.mosaic.indices import Index, int32s
+from tilemax.kernels.mosaic.lowering import widening, words
 from tilemax.kernels.mosaic.lowering.intrinsics import (
     Context,
     Fragments,
@@ -32,7 +35,6 @@ from tilemax.kernels.mosaic.memory import Address, Ref
 from tilemax.kernels.mosaic.panels import SWIZZLE_ROWS, Form, Matrix, Shape, Window
 from tilemax.kernels.mosaic.pipelines import Ring, SelfServedRing
 from tilemax.kernels.mosaic.sizes import (
-    ELEMENT_BYTES,
     PANEL_BYTES,
     PANEL_WIDTH,
     WARPGROUP,
@@ -49,6 +51,7 @@ _CHUNKS = PANEL_BYTES // _CHUNK_BYTES
 class Portable(Engine):
     warpgroups: int
     asynchronous = False
+    column_step = PANEL_WIDTH
 
     @property
     def block_warpgroups(self) -> int:
@@ -65,11 +68,15 @@ class Portable(Engine):
         return 0
 
     def size_to_add_to(self, size: Shape, tile: Shape) -> Shape:
-        """A predicate on each atomic add would cost a branch."""
-        return padded(size[0], tile[0]), padded(size[1], tile[1])
+        """A predicate on each atomic add costs a branch, which is worth some padding."""
+        whole = padded(size[0], tile[0]), padded(size[1], tile[1])
+        return whole if math.prod(whole) <= 1.75 * math.prod(size) else size
 
     def ring(self, buffer: Ref, copies: int = 1) -> Ring:
         return SelfServedRing.of(buffer, arrivals=copies * self.warpgroups, readers=self.warpgroups)
+
+    def loader_ring(self, buffer: Ref, copies: int) -> Ring:
+        return self.ring(buffer, copies)
 
     def staging(self, rows: int, columns: int, dtype: DTypeLike) -> None:
         return None
@@ -94,6 +101,10 @@ class Portable(Engine):
         operands = array, buffer, filled, slot, *indices
         _copy_slot_in_p.bind(*operands, strides=strides, warpgroups=self.warpgroups)
 
+    def widen(self, source: Matrix, target: Matrix, filled: Barriers) -> None:
+        widening.widen(source, target, self.warpgroups)
+        barriers.arrive(filled, target.slot)
+
     def matmul(
         self, a: Matrix | Array, b: Matrix, onto: Array | None = None, *, steady: bool = False
     ) -> Array:
@@ -111,7 +122,6 @@ class Portable(Engine):
             yield start()
 
     def factors_to_add(self, a: Matrix, b: Matrix) -> tuple[Matrix, Matrix]:
-        """Rows span more lanes than columns, so only a transposed tile's adds fill whole sectors."""
         return b.T, a.T
 
     def write(self, matrix: Matrix, values: Array) -> None:
@@ -134,19 +144,7 @@ class Portable(Engine):
         whole: bool,
         add: bool = False,
     ) -> None:
-        """Straight from registers."""
-
-        def along(axis: int, start: Index) -> Array:
-            index = layouts.count_along(axis, values.shape[axis], start)
-            return registers.expand(index, values, axis)
-
-        rows, columns = along(int(add), corner.row), along(1 - add, corner.column)
-        address = memory.address(array, (corner.batch, rows, corner.head, columns))
-        inside = whole or (rows < array.shape[1]) & (columns < array.shape[3])
-        if add:
-            memory.scatter_add(array, address, values, where=inside)
-        else:
-            memory.scatter(array, address, values, where=inside, vector=(1, 2))
+        direct.store(values, array, corner, whole=whole, add=add)
 
     def drain(self, *, landed: bool = False) -> None:
         """A thread's accesses to one address keep their order."""
@@ -156,20 +154,42 @@ def _pieces(
     form: Form, operands: Sequence[Fragments], rows: int, layout: mgpu.TiledLayout
 ) -> Iterator[tuple[int, int, Fragments]]:
     """Loads a factor a panel and `rows` stored rows at a time, each with its corner there."""
-    tiles = Window.of(Form(form.shape), operands).tiles()
+    tiles = Window.of(Form((form.shape[0], padded(form.shape[1]))), operands).tiles()
     for column in range(0, form.shape[1], PANEL_WIDTH):
         for row in range(0, form.shape[0], rows):
             down = mgpu.ds(row // SWIZZLE_ROWS, rows // SWIZZLE_ROWS)
             piece = mgpu.memref_slice(tiles, (down, mgpu.ds(column // PANEL_WIDTH, 1)))
             piece = mgpu.memref_transpose(piece, (1, 0, 3, 2)) if form.transposed else piece
             values = Fragments.load_tiled(piece, swizzle=PANEL_BYTES, layout=layout)
-            yield (column, row, values) if form.transposed else (row, column, values)
+            own = slice(0, min(form.shape[1] - column, PANEL_WIDTH))
+            yield (
+                (column, row, values[own, :]) if form.transposed else (row, column, values[:, own])
+            )
+
+
+def _in_tf32(
+    shape: tuple[int, ...], args: Sequence[Fragments], a: Form | None, b: Form, accumulate: bool
+) -> Fragments:
+    in_order = a is not None and not a.transposed and b.transposed
+
+    def factor(form: Form, operands: Sequence[Fragments], *, is_left: bool) -> words.Factor:
+        stored = Window.of(form, operands).in_words
+        assert stored is not None
+        deep_rows = form.transposed != is_left
+        return stored.factor(deep_rows=deep_rows, by_warp=is_left, in_order=in_order)
+
+    left = words.in_registers(args[4]) if a is None else factor(a, args[4:], is_left=True)
+    zero = Fragments.splat(mgpu.c(0.0, ir.F32Type.get()), shape, mgpu.WGMMA_LAYOUT)
+    onto = args[-1].to_layout(mgpu.WGMMA_LAYOUT) if accumulate else zero
+    return words.multiply(left, factor(b, args, is_left=False), b.as_used[0], onto)
 
 
 @with_pinned_threads
 def _lower_matmul(
     ctx: Context, *args: Fragments, a: Form | None, b: Form, accumulate: bool
 ) -> list[Fragments]:
+    if Window.of(b, args).in_words:
+        return [_in_tf32(ctx.avals_out[0].shape, args, a, b, accumulate)]
     mma, shape = mgpu.MMALayouts(Window.of(b, args).element_type), ctx.avals_out[0].shape
     zero = Fragments.splat(mgpu.c(0.0, ir.F32Type.get()), shape, mma.acc)
     product = args[-1].to_layout(mma.acc).copy() if accumulate else zero
@@ -230,7 +250,8 @@ def _lower_copy_in(
     window, (batch, row, head, column) = Window.of(form, operands), map(scalar, operands[4:])
     (_, length, heads, width), (rows, columns) = ctx.avals_in[0].shape, form.shape
     _, buffer_rows, buffer_columns = ctx.avals_in[3].shape
-    column_bytes, row_bytes = ELEMENT_BYTES * buffer_rows, ELEMENT_BYTES * heads * width
+    size = ctx.avals_in[0].dtype.itemsize
+    column_bytes, row_bytes = size * buffer_rows, size * heads * width
 
     thread, rows_at_once = mgpu.utils.thread_idx(), WARPGROUP * warpgroups // _CHUNKS
     own_row, chunk = arith.divui(thread, constant(_CHUNKS)), arith.remui(thread, constant(_CHUNKS))
@@ -241,23 +262,23 @@ def _lower_copy_in(
         (arith.addi(window.row, own_row), PANEL_BYTES),
         (arith.xori(chunk, arith.remui(own_row, constant(SWIZZLE_ROWS))), _CHUNK_BYTES),
     )
-    row, column = arith.addi(row, own_row), _sum(column, (chunk, _CHUNK_BYTES // ELEMENT_BYTES))
+    row, column = arith.addi(row, own_row), _sum(column, (chunk, _CHUNK_BYTES // size))
     source = _sum(
         _start(array, 64),
         (batch, length * row_bytes),
         (row, row_bytes),
-        (head, ELEMENT_BYTES * width),
-        (column, ELEMENT_BYTES),
+        (head, size * width),
+        (column, size),
     )
     for down in range(0, rows, rows_at_once):
         wanted = _below(own_row, rows - down, surely=down + rows_at_once <= rows)
         # Copies start at multiples of their height.
         in_rows = _below(arith.addi(row, constant(down)), length, surely=length % rows == 0)
-        for across in range(0, columns, PANEL_WIDTH):
+        for across in range(0, columns, window.panel_width):
             inside = _below(arith.addi(column, constant(across)), width, surely=width == columns)
             _start_copy(
                 arith.addi(target, constant(down * PANEL_BYTES + across * column_bytes)),
-                arith.addi(source, constant(down * row_bytes + across * ELEMENT_BYTES, 64)),
+                arith.addi(source, constant(down * row_bytes + across * size, 64)),
                 arith.andi(in_rows, inside),
                 wanted,
             )

@@ -29,6 +29,8 @@ class Engine(Protocol):
 
     # Whether products and copies go on while the threads do other work.
     asynchronous: ClassVar[bool]
+    # A factor in shared memory starts at a multiple of this many columns.
+    column_step: ClassVar[int]
 
     # Sizes, for policies and launches.
 
@@ -54,6 +56,9 @@ class Engine(Protocol):
     def ring(self, buffer: Ref, copies: int = 1) -> Ring:
         """For slots that this many copies fill."""
 
+    def loader_ring(self, buffer: Ref, copies: int) -> Ring:
+        """The same, for slots that only `widen` reads."""
+
     def staging(self, rows: int, columns: int, dtype: DTypeLike) -> Ref | None:
         """What `store` needs for tiles of this size, with a slot for each warpgroup."""
 
@@ -77,6 +82,9 @@ class Engine(Protocol):
         self, array: Ref, address: Address, buffer: Ref, filled: Barriers, slot: Index
     ) -> None:
         """The same for contiguous elements, to all of `buffer[slot]`."""
+
+    def widen(self, source: Matrix, target: Matrix, filled: Barriers) -> None:
+        """For the loader: fills a slot with 8-bit numbers as 16-bit ones. It counts as a copy."""
 
     # Products.
 
@@ -118,7 +126,10 @@ class Engine(Protocol):
         whole: bool,
         add: bool = False,
     ) -> None:
-        """Starts writing or adding a tile, which is clipped unless it is promised to fit `whole`."""
+        """Starts writing or adding a tile, which is clipped unless it is promised to fit `whole`.
+
+        If `staging` is transposed, or there is none and it is added, so is the tile.
+        """
 
     def drain(self, *, landed: bool = False) -> None:
         """Waits until the stores have left shared memory, or until they have `landed`."""

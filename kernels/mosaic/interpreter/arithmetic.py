@@ -94,6 +94,8 @@ _LIBRARY: dict[str, Callable[..., np.ndarray]] = {
 
 def _library(*args: np.ndarray, name: str) -> np.ndarray:
     function = _LIBRARY.get(name) or getattr(np, name)
+    if name in ("clz", "population_count"):  # NumPy would count the bits of the magnitude.
+        args = (args[0].view(f"u{args[0].itemsize}"),)
     return function(*args, 8 * args[0].itemsize) if name == "clz" else function(*args)
 
 
@@ -152,7 +154,7 @@ RULES: dict[str, Callable[..., ArrayLike]] = {
     "tilemax_divide": np.divide,
     "tilemax_exp": lambda x: _exp2_flushing(x * np.float32(math.log2(math.e))),
     "tilemax_exp2": _exp2_flushing,
-    "tilemax_expand": lambda values, like, *, dims: _broadcast(values, like.shape, dims),
+    "tilemax_expand": lambda values, like, *, along: _broadcast(values, like.shape, along),
     "tilemax_fma": lambda a, b, c: a.astype(float if a.itemsize == 4 else np.longdouble) * b + c,
     "tilemax_iota": lambda like, *, axis: _iota(like.shape, axis),
     "tilemax_library": _library,

@@ -1,4 +1,4 @@
-"""Evaluates a kernel's jaxpr: control flow, scratch memory and the order in which warpgroups run."""
+"""Evaluates a kernel's jaxpr: control flow, scratch memory and the warpgroups' turns."""
 
 import inspect
 from collections.abc import Callable, Generator, Sequence
@@ -92,7 +92,7 @@ def _launch(
 
 
 def _take_turns(cluster: Cluster, running: dict[Warpgroup, Coroutine]) -> None:
-    """Runs each warpgroup until it blocks, which takes every one as far ahead of the others as it can get."""
+    """Runs each warpgroup until it blocks, which takes it as far ahead as it can get."""
     while running:
         before = cluster.arrivals, len(running)
         for warpgroup, coroutine in list(running.items()):

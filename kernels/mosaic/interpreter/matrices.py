@@ -17,7 +17,10 @@ def window(form: Form, operands: Sequence[np.ndarray]) -> np.ndarray:
     view = buffer[slot, row : row + form.shape[0], column : column + form.shape[1]]
     is_inside = min(slot, row, column) >= 0 and view.shape == form.shape
     require(is_inside, "a matrix lies outside its buffer")
-    is_aligned = row % SWIZZLE_ROWS == 0 and column * buffer.itemsize % PANEL_BYTES == 0
+    # A narrow factor may start in the middle of a panel.
+    start = column * buffer.itemsize % PANEL_BYTES
+    is_half = start == form.shape[1] * buffer.itemsize == PANEL_BYTES // 2
+    is_aligned = row % SWIZZLE_ROWS == 0 and (start == 0 or is_half)
     require(is_aligned, "a matrix is misaligned")
     return view.T if form.transposed else view
 
@@ -91,17 +94,32 @@ def _write(warpgroup: Warpgroup, values: np.ndarray, *operands: np.ndarray, form
     window(form, operands)[...] = values
 
 
+def _as_factor(x: np.ndarray) -> np.ndarray:
+    """float32 is rounded to TF32, which has 11 bits."""
+    if x.dtype != np.float32:
+        return x.astype(np.float64)
+    fraction, exponent = np.frexp(x.astype(np.float64))
+    return np.ldexp(np.rint(fraction * 2**11), exponent - 11)
+
+
 def product(
     warpgroup: Warpgroup, *args: np.ndarray, a: Form | None, b: Form, accumulate: bool, **_: bool
 ) -> list[np.ndarray]:
     # Rounding once makes (k @ q.T).T equal q @ k.T, as it does on tensor cores.
-    left = (args[4] if a is None else window(a, args[4:])).astype(np.float64)
+    left, right = map(_as_factor, (args[4] if a is None else window(a, args[4:]), window(b, args)))
     # With strips of 8 rows BLAS wakes no threads, which would fight XLA's for the cores.
-    strips = left.reshape(-1, 8, left.shape[1]) @ window(b, args).astype(np.float64)
+    strips = left.reshape(-1, 8, left.shape[1]) @ right
     return [(strips.reshape(len(left), -1) + (args[-1] if accumulate else 0)).astype(np.float32)]
 
 
+def _widen(warpgroup: Warpgroup, *operands: np.ndarray, form: Form, warpgroups: int) -> None:
+    own = slice(warpgroup.index % warpgroups, None, warpgroups)
+    source, target = window(form, operands), window(form, operands[4:])
+    target[own] = source[own].astype(np.float32)
+
+
 RULES: Rules = {
+    "tilemax_widen": _widen,
     "tilemax_tma_load": _copy_in,
     "tilemax_bulk_load": _copy_slot_in,
     "tilemax_cp_async": _copy_in,

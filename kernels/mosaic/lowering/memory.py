@@ -196,7 +196,10 @@ def scatter(
     ragged: bool,
 ) -> None:
     access = _Access(ctx, ref, indices, strides)
-    like = next(x for x in (values, *indices, where) if isinstance(x.layout, mgpu.TiledLayout))
+    like = next((x for x in (values, *indices, where) if not intrinsics.is_splat(x)), None)
+    if like is None:
+        alone = arith.andi(ctx.module_ctx.single_lane_predicate, intrinsics.scalar(where))
+        return _store(access, (), 0, [intrinsics.scalar(values)], alone)
     lanes = intrinsics.vector_length(like)
     run = _run_length(access, lanes, vector)
     first = _first_replica(intrinsics.tiled_layout(like))

@@ -163,8 +163,8 @@ def iota(ctx: Context, like: Fragments, *, axis: int, start: Fragments | None = 
     return intrinsics.build(like, jnp.int32, register_at)
 
 
-def _expand(ctx: Context, values: Fragments, like: Fragments, *, dims: tuple[int]) -> Fragments:
-    return values.broadcast_in_dim(like.shape, dims, like.layout)
+def _expand(ctx: Context, values: Fragments, like: Fragments, *, along: tuple[int]) -> Fragments:
+    return values.broadcast_in_dim(like.shape, along, like.layout)
 
 
 def _product_by_sums(tile: jax.Array, *, axes: tuple[int]) -> jax.Array:

@@ -16,9 +16,9 @@ from tilemax.kernels.jax_internals.mosaic import llvm
 from tilemax.kernels.mosaic.lowering import intrinsics
 from tilemax.kernels.mosaic.lowering.intrinsics import Context, Fragments, constant, integer, ptx
 from tilemax.kernels.mosaic.panels import SWIZZLE_ROWS, Form, Window
-from tilemax.kernels.mosaic.sizes import ELEMENT_BYTES, PANEL_BYTES, PANEL_WIDTH
+from tilemax.kernels.mosaic.sizes import ELEMENT_BYTES, PANEL_BYTES, PANEL_WIDTH, PRODUCT_STEP
 
-DEPTH = 16  # Of one instruction.
+DEPTH = PRODUCT_STEP  # Of one instruction.
 _WIDEST_SWIZZLE = 1 << 62
 
 

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 from tilemax.kernels.attention.gpu.backward.plan import Inputs
 from tilemax.kernels.attention.gpu.coordinates import TileCoordinates
 from tilemax.kernels.attention.plan.problem import Rules
-from tilemax.kernels.mosaic import layouts, memory, registers
+from tilemax.kernels.mosaic import layouts, memory, panels, registers
 from tilemax.kernels.mosaic.indices import Index
 from tilemax.kernels.mosaic.memory import Ref
+from tilemax.kernels.mosaic.panels import Matrix
 from tilemax.kernels.tile.online import LOG2_E
 
 Array = jax.Array
@@ -30,6 +31,7 @@ class Derivative:
     statistics: Ref  # In shared memory, (slots, 3, queries).
     slot: Array
     first: Index  # The tile's first query among those of the slot.
+    bias: Matrix | None  # The tile's part of `inputs.bias`.
 
     def weights(self, products: Array) -> Array:
         score, mask = self.inputs.score, self.inputs.mask
@@ -58,7 +60,7 @@ class Derivative:
         """The products' cotangent. Those of `wanted` operands go to `add(number, tile, place)`."""
         assert self.inputs.score is not None
         program = self.inputs.score.program
-        pullback = program.pullback((0, *(1 + i for i in wanted)))
+        pullback = program.pullback((0, *(1 + i for i in wanted))).unrounded()
         results = iter(self._run_score(pullback, products, d_scores))
 
         def next_cotangent() -> Array:
@@ -81,7 +83,9 @@ class Derivative:
     @functools.cached_property
     def _run_score(self) -> Callable[..., list[Array]]:
         assert self.inputs.score is not None
-        return self.coordinates.bind(self.inputs.score)
+        bias, tile = self.inputs.bias, self.bias
+        loaded = {bias.number: panels.read(tile)} if bias and tile else {}
+        return self.coordinates.bind(self.inputs.score, loaded)
 
     @functools.cached_property
     def _survives(self) -> Array:

@@ -10,16 +10,19 @@
         store dk and dv
 
 Logits are computed transposed, so that dV and dK are fed from registers. `steps` has the two ways
-in which warpgroups divide a tile, and `derivative` the arithmetic between the products.
+in which warpgroups divide a tile, and `derivative` the arithmetic between the products. If tiles
+of keys are too few to fill the chip, several items split a tile's queries, and XLA adds up their dK
+and dV. For wide heads, several items each take a pass over some of the columns.
 
 Barriers. `Loader` claims a slot of a ring and fills it; each warpgroup waits for it and releases
 it.
 
 | barrier | a warpgroup releases or arrives | so that |
 |---|---|---|
-| ring `keys`, with the values | when dK and dV have left through their slots | the next item's may load |
+| ring `keys`, with the values | when dK and dV have left through them | the next item's may load |
 | ring `queries`, with the statistics | when the step's dK has finished | the slot may be refilled |
 | ring `cotangents` | when the step's dV has finished | the slot may be refilled |
+| ring `bias` | when the step's weights have been computed | the slot may be refilled |
 | `engine.share` | when it has zeroed its share of padding | no product reads padding |
 | `engine.share` | when it has written its part of the exchange | dQ reads all the parts |
 | `meet` | before it writes a single-slot exchange | the last step's has been read |
@@ -33,6 +36,8 @@ place of releasing it.
 import abc
 import dataclasses
 import functools
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -52,20 +57,27 @@ from tilemax.kernels.attention.gpu.backward.plan import (
     Sums,
     for_each_head,
 )
+from tilemax.kernels.attention.gpu.bias import Bias
 from tilemax.kernels.attention.gpu.coordinates import TileCoordinates
 from tilemax.kernels.attention.gpu.padding import clear_unused
 from tilemax.kernels.mosaic import barriers, launch, layouts, pipelines, registers
 from tilemax.kernels.mosaic.engines.protocol import Corner, Engine, Products
-from tilemax.kernels.mosaic.indices import Index, divide
+from tilemax.kernels.mosaic.indices import Index, divide, unravel
 from tilemax.kernels.mosaic.memory import Ref
 from tilemax.kernels.mosaic.panels import Matrix
 from tilemax.kernels.mosaic.pipelines import Ring
-from tilemax.kernels.mosaic.sizes import padded
+from tilemax.kernels.mosaic.sizes import PANEL_WIDTH, PRODUCT_STEP, padded
 
 Array = jax.Array
 # The columns of a product's left factor, side by side, each run in shared memory or in registers.
 Runs = Sequence[Matrix | Array]
 KeySums = tuple[Array, Array]  # dK and dV.
+
+
+def cut_as(runs: Sequence[Matrix], tile: Array) -> list[Array]:
+    """A tile's columns, in pieces as wide as the runs."""
+    edges = itertools.accumulate((run.shape[1] for run in runs), initial=0)
+    return [tile[:, first:end] for first, end in itertools.pairwise(edges)]
 
 
 class Strip(NamedTuple):
@@ -88,6 +100,7 @@ class Kernel(abc.ABC):
     sums: Sums
     scratch: Scratch
     warpgroup: Index = 0
+    column_pass: Index = 0
 
     @property
     @abc.abstractmethod
@@ -98,9 +111,13 @@ class Kernel(abc.ABC):
     def step(self, step: Step, k: Matrix, v: Runs, sums: KeySums, *, masked: bool) -> KeySums:
         """Adds one tile of queries to this warpgroup's dK and dV, and to dQ."""
 
-    def own_columns(self, matrix: Matrix) -> Matrix:
-        """Those whose dK and dV this warpgroup sums."""
-        return matrix
+    def own_columns(self, matrix: Matrix, array: Ref) -> list[Matrix]:
+        """Of a tile of `array`, the runs of columns whose gradient this warpgroup sums."""
+        return [matrix.columns(0, padded(array.shape[-1], PRODUCT_STEP))]
+
+    def clear(self, matrix: Matrix, clear: Callable[[Matrix], None]) -> None:
+        """Has each of the columns of this warpgroup's keys cleared once."""
+        clear(matrix)
 
     def hold(self, v: Matrix) -> Runs:
         """The values, as the steps of an item multiply them."""
@@ -112,25 +129,33 @@ class Kernel(abc.ABC):
 
     @property
     def loader(self) -> Loader:
-        return Loader(self.plan.policy, self.inputs, self.scratch)
+        return Loader(self.plan, self.inputs, self.scratch)
 
     def meet(self) -> None:
         pipelines.meet(self.plan.policy.warpgroups)
 
     def run(self) -> None:
         def compute_all(warpgroup: Array) -> None:
-            for ring in (self.scratch.keys, self.scratch.queries, self.scratch.cotangents):
+            keys, _, queries, cotangents, *_, bias = self.scratch
+            for ring in filter(None, (keys, queries, cotangents, bias)):
                 ring.open()
-            self.for_each_item(dataclasses.replace(self, warpgroup=warpgroup).compute)
+            self.for_each_item(functools.partial(compute, warpgroup))
+
+        def compute(warpgroup: Array, item: Item, uses: Array) -> Array:
+            own = dataclasses.replace(self, warpgroup=warpgroup, column_pass=item.column_pass)
+            return own.compute(item, uses)
 
         self.engine.divide_roles(compute_all, lambda: self.for_each_item(self.loader.load))
 
     def for_each_item(self, handle: Callable[[Item, Array], Array]) -> None:
         scheduler, (batches, _, kv_heads, _) = self.inputs.scheduler, self.inputs.k.shape
+        ranks = scheduler.rows, self.plan.splits, self.plan.policy.passes
 
         def body(item: Array, number: Array, uses: Array) -> Array:
-            batch, kv_head, rank = scheduler.place(item, batches, kv_heads, scheduler.rows)
-            return handle(Item(batch, kv_head, scheduler.row(batch, rank), number), uses)
+            batch, kv_head, rank = scheduler.place(item, batches, kv_heads, math.prod(ranks))
+            rank, split, column_pass = unravel(rank, ranks)
+            row = scheduler.row(batch, rank)
+            return handle(Item(batch, kv_head, row, number, split, ranks[1], column_pass), uses)
 
         pipelines.for_each_item(self.plan.items, self.plan.blocks, body)
 
@@ -139,23 +164,26 @@ class Kernel(abc.ABC):
         self.loader.refill_keys(item)
         whole = scratch.keys.wait(item.number), Matrix.of(scratch.values)
         k, v = (x.rows(self.first_key, 64) for x in whole)
-        own = [self.own_columns(x) for x in (k, v)]
         first_key = item.row * plan.policy.keys + self.first_key
-        if inputs.keys_in_use is not None:
-            for matrix in own:
-                clear_unused(matrix, inputs.keys_in_use, item.batch, first_key)
+        if (in_use := inputs.keys_in_use) is not None:
+            for matrix in (k, v):
+                self.clear(matrix, lambda x: clear_unused(x, in_use, item.batch, 0, first_key))
             self.engine.share()
 
-        values = self.hold(v.columns(0, padded(inputs.v.shape[-1])))
-        zeros = layouts.zeros(own[0].shape), layouts.zeros(own[1].shape)
+        values = self.hold(v.columns(0, padded(inputs.v.shape[-1], PRODUCT_STEP)))
+        own = self.own_columns(k, inputs.k), self.own_columns(v, inputs.v)
+        dk, dv = (layouts.zeros((64, sum(run.shape[1] for run in runs))) for runs in own)
         for_head = functools.partial(self.over_queries, k, values)
-        uses, (dk, dv) = for_each_head(inputs, item, for_head, uses, zeros)
+        uses, (dk, dv) = for_each_head(inputs, item, for_head, uses, (dk, dv))
 
         self.meet()
         gradients = dk * plan.scale, dv * plan.rules.dropout_gain
-        for gradient, staging, ref in zip(gradients, own, self.outputs, strict=True):
-            corner = Corner(item.batch, first_key, item.kv_head, staging.column)
-            self.store(gradient.astype(ref.dtype), staging, ref, corner)
+        batch = item.split * inputs.k.shape[0] + item.batch
+        for gradient, runs, ref in zip(gradients, own, self.outputs, strict=True):
+            for run, piece in zip(runs, cut_as(runs, gradient.astype(ref.dtype)), strict=True):
+                shares_a_panel = plan.policy.split_columns and run.shape[1] < PANEL_WIDTH
+                staging = None if shares_a_panel or ref.dtype != run.ref.dtype else run
+                self.store(piece, staging, ref, Corner(batch, first_key, item.kv_head, run.column))
         self.engine.drain(landed=plan.deterministic)  # The next item must add to dQ after this one.
         scratch.keys.release(item.number)
         return uses
@@ -188,12 +216,18 @@ class Kernel(abc.ABC):
                 for row in range(0, policy.queries, 64):
                     rows = matrix.rows(row, min(policy.queries, 64))
                     start = step.column * policy.queries + row
-                    clear = functools.partial(clear_unused, rows, in_use, step.item.batch, start)
+                    clear = functools.partial(clear_unused, rows, in_use, step.item.batch, 0, start)
                     pl.when(self.warpgroup == row // 64 % policy.warpgroups)(clear)
                 self.engine.share()
             return matrix
 
+        if self.scratch.bias:
+            self.scratch.bias.wait(step.use)
         return [wait(self.scratch.queries), wait(self.scratch.cotangents)]
+
+    def release_bias(self, step: Step) -> None:
+        if self.scratch.bias:
+            self.scratch.bias.release(step.use)
 
     def start_logits(
         self, strip: Strip, first: int, products: Products
@@ -210,7 +244,7 @@ class Kernel(abc.ABC):
             assert product is not None
             return product
 
-        k = strip.k.columns(0, padded(self.inputs.k.shape[-1]))
+        k = strip.k.columns(0, padded(self.inputs.k.shape[-1], PRODUCT_STEP))
         return self.derivative(strip, first), start([k], strip.q), start(strip.v, strip.d_out)
 
     def differentiate(self, strip: Strip, products: Products) -> tuple[Array, Array]:
@@ -232,7 +266,11 @@ class Kernel(abc.ABC):
         plan, where = self.plan, tile.coordinates
 
         def add(number: int, cotangent: Array, place: Array | None) -> None:
-            where.add(self.sums.operands[number], self.warp(cotangent), cotangent, place=place)
+            sums, cotangent = self.sums.operands[number], self.once(cotangent)
+            if tile.bias and self.inputs.bias and plan.wanted[number] == self.inputs.bias.number:
+                self.add_to_bias(self.inputs.bias, sums, where, cotangent)
+            else:
+                where.add(sums, self.warp(cotangent), cotangent, place=place)
 
         def pull(d_scores: Array, wanted: Sequence[int]) -> Array:
             if self.inputs.score is None:
@@ -240,20 +278,27 @@ class Kernel(abc.ABC):
             return tile.pull(qk, weights, d_scores * (plan.rules.factor / plan.scale), wanted, add)
 
         if self.sums.rows is not None:
-            where.add(self.sums.rows, self.warp(d_scores), d_scores)
+            where.add(self.sums.rows, self.warp(d_scores), self.once(d_scores))
         if self.inputs.excess is None:
             return pull(d_scores, plan.wanted)
         first = pull(d_scores, ())
         rounding = first - self.narrow(first).astype(first.dtype)
         return rounding + pull(-weights * where.load(self.inputs.excess), plan.wanted)
 
+    def once(self, tile: Array) -> Array:
+        """Zeros in all passes over the columns but the first."""
+        return tile if self.plan.policy.passes == 1 else jnp.where(self.column_pass == 0, tile, 0)
+
+    def add_to_bias(self, bias: Bias, sums: Ref, where: TileCoordinates, tile: Array) -> None:
+        if self.plan.deterministic:
+            bias = dataclasses.replace(bias, leading=self.plan.sizes[:-2])
+        corner = bias.corner(self.plan.sizes, where.batch, where.head, *where.starts)
+        staging = self.engine.own(self.scratch.staging, self.warpgroup)
+        self.store(tile, staging and staging.rows(0, tile.shape[1]).T, sums, corner, add=True)
+
     def derivative(self, strip: Strip, offset: int) -> Derivative:
-        policy, sizes, step, first = (
-            self.plan.policy,
-            self.plan.sizes,
-            strip.step,
-            strip.first + offset,
-        )
+        policy, sizes, step = self.plan.policy, self.plan.sizes, strip.step
+        first, ring, bias = strip.first + offset, self.scratch.bias, None
         query = step.column * policy.queries + first
         # `use >> 31` is 0. If ptxas knew, it would hold across steps all that depends on keys
         # alone.
@@ -264,7 +309,10 @@ class Kernel(abc.ABC):
             sizes, step.item.batch, step.head, (query, key), shape, overhangs, transposed=True
         )
         statistics = self.scratch.statistics, self.scratch.queries.slot(step.use), first
-        return Derivative(self.plan.rules, tile, self.inputs, strip.masked, *statistics)
+        if ring:
+            whole = Matrix.of(ring.buffer, ring.slot(step.use))
+            bias = whole.rows(first, shape[1]).columns(self.first_key, 64).T
+        return Derivative(self.plan.rules, tile, self.inputs, strip.masked, *statistics, bias)
 
     def narrow(self, tile: Array) -> Array:
         return registers.narrow(tile, self.inputs.q.dtype)
@@ -276,6 +324,7 @@ class Kernel(abc.ABC):
         batch = copy * self.inputs.q.shape[0] + step.item.batch
         corner = Corner(batch, step.column * self.plan.policy.queries + row, step.head, column)
         staging = self.engine.own(self.scratch.staging, self.warpgroup)
+        staging = staging.T if staging and staging.shape[0] < len(piece) else staging
         self.store(piece, staging, self.sums.dq, corner, add=True)
 
     def store(
@@ -288,7 +337,8 @@ class Kernel(abc.ABC):
         add: bool = False,
     ) -> None:
         policy, (_, length, _, width) = self.plan.policy, array.shape
-        whole = length % max(policy.queries, policy.keys) == 0 and width == policy.width(width)
+        columns = policy.width(1) if add or policy.split_columns else PRODUCT_STEP
+        whole = length % max(policy.queries, policy.keys) == 0 and width % columns == 0
         self.engine.store(values, staging, array, corner, whole=whole, add=add)
 
     @property

@@ -1,5 +1,6 @@
 """Lays a problem out for the backward kernel, launches it, and adds up its sums."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import jax
@@ -8,13 +9,16 @@ import jax.numpy as jnp
 from tilemax.kernels.attention.gpu import operands, scheduler
 from tilemax.kernels.attention.gpu.backward import steps
 from tilemax.kernels.attention.gpu.backward.plan import Inputs, Plan, Sums
+from tilemax.kernels.attention.gpu.bias import Bias
 from tilemax.kernels.attention.gpu.blackwell import backward as blackwell
-from tilemax.kernels.attention.plan import schedule
-from tilemax.kernels.attention.plan.policy import BackwardPolicy
+from tilemax.kernels.attention.gpu.planner import launch as planner
+from tilemax.kernels.attention.gpu.tiling import Tiling
 from tilemax.kernels.attention.plan.problem import Cotangents, Problem, Rows, summed_to
+from tilemax.kernels.attention.plan.tiles import BackwardPolicy
 from tilemax.kernels.dispatch.backends import Choice
+from tilemax.kernels.dispatch.gpus import Gpu
 from tilemax.kernels.mosaic.launch import launch
-from tilemax.kernels.mosaic.sizes import ELEMENT_BYTES, cdiv
+from tilemax.kernels.mosaic.sizes import cdiv
 from tilemax.kernels.tile.online import LOG2_E
 
 Array = jax.Array
@@ -29,20 +33,21 @@ def backward(
     wanted: Sequence[int],
     deterministic: bool,
 ) -> Cotangents:
-    rules, tile = problem.rules, (policy.queries, policy.keys)
+    rules, tile, gpu = problem.rules, (policy.queries, policy.keys), choice.gpu
     q, k, v, d_out = map(operands.flat, (problem.q, problem.k, problem.v, d_out))
-    kinds = schedule.with_ragged_edges(operands.kinds(problem, tile), problem.lengths, tile)
-    key_heads, key_tiles = problem.batch * problem.kv_heads, kinds.shape[3]
+    tiling, key_heads = Tiling(problem.sizes, tile, transposed=True), len(k) * problem.kv_heads
+    splits = 1 if deterministic else _splits(problem, policy, gpu, tiling)
+    ranks = tiling.rows * splits * policy.passes
 
     # In deterministic mode a few blocks take all of a key head's tiles, and add to their own sums.
-    few = max(choice.gpu.multiprocessors // key_heads, 1)
-    replicas = min(few, key_tiles) if deterministic else key_tiles
+    replicas = min(max(gpu.multiprocessors // key_heads, 1), ranks) if deterministic else ranks
     section = key_heads if deterministic else _section(problem, q.shape[-1], v.shape[-1])
     # float16 has little range, so there the cotangents are kept at the size of the logits' own.
     scale = rules.slope if q.dtype == jnp.float16 else rules.factor
-    items, blocks = key_heads * key_tiles, key_heads * replicas
-    plan = Plan(rules, policy, problem.sizes, tuple(wanted), scale, items, blocks, deterministic)
+    work = splits, key_heads * ranks, key_heads * replicas
+    plan = Plan(rules, policy, problem.sizes, tuple(wanted), scale, *work, deterministic)
 
+    tiles, keys_in_use, _ = planner.schedule_for(problem, tiling, choice, section)
     inputs = Inputs(
         q,
         k,
@@ -51,11 +56,14 @@ def backward(
         _statistics(rows, policy.queries),
         None if rows.excess is None else rows.excess[..., None],
         operands.in_use(problem, 0),
-        operands.in_use(problem, 1),
+        keys_in_use,
+        Bias.of(problem) if policy.bias_stages else None,
         *operands.callbacks(problem),
-        scheduler.TileScheduler.of(kinds.swapaxes(2, 3), section),
+        tiles,
     )
     trained = [problem.score.operands[i] for i in wanted] if problem.score else []
+    types = [_sums_for(plan, x.shape, replicas) for x in trained]
+    copied = inputs.bias and inputs.bias.number
     sums_rows = rules.corrected and rows.excess is None
     kernel = steps.OwnColumns if policy.split_columns else steps.OwnKeys
     body: Callable[..., None] = lambda *refs: kernel(plan, *refs).run()  # noqa: E731
@@ -68,32 +76,53 @@ def backward(
         choice,
         name="attention_backward",
         inputs=inputs,
-        outputs=(k, v),
+        outputs=(_parts_of(k, splits), _parts_of(v, splits)),
         accumulators=Sums(
             _sums_for_dq(plan, q, replicas),
-            [_sums_for(plan, x.shape, replicas) for x in trained],
+            [_as_matrices(x) if i == copied else x for i, x in zip(wanted, types, strict=True)],
             _sums_for(plan, (*rows.delta.shape, 1), replicas) if sums_rows else None,
         ),
         scratch=scratch,
-        blocks=blocks,
+        blocks=plan.blocks,
         warpgroups=warpgroups,
     )
     dq = sums.dq[:, : q.shape[1], :, : q.shape[3]].reshape(-1, *q.shape).sum(0) * scale
-    pairs = zip(sums.operands, trained, strict=True)
+    dk, dv = (x.reshape(splits, -1, *x.shape[1:]).sum(0).astype(k.dtype) for x in (dk, dv))
+    totals = (x.reshape(y.shape).sum(0) for x, y in zip(sums.operands, types, strict=True))
+    pairs = zip(totals, trained, strict=True)
     return Cotangents(
         q=operands.restored(dq if rules.corrected else dq.astype(q.dtype), problem.q),
         k=operands.restored(dk, problem.k),
         v=operands.restored(dv, problem.v),
-        operands=[summed_to(x.sum(0), operand.shape) * scale for x, operand in pairs],
+        operands=[summed_to(x, operand.shape) * scale for x, operand in pairs],
         row_sums=None if sums.rows is None else sums.rows.sum(0)[..., 0],
     )
+
+
+def _splits(problem: Problem, policy: BackwardPolicy, gpu: Gpu, tiling: Tiling) -> int:
+    """Enough for two rounds of items, which even out, as long as each keeps 16 steps."""
+    items = problem.batch * problem.kv_heads * tiling.rows * policy.passes
+    wanted = cdiv(2 * gpu.multiprocessors, items) if items < 0.9 * gpu.multiprocessors else 1
+    most = min(problem.group * tiling.columns // 16, tiling.columns)
+    return 1 if policy.uses_tensor_memory else max(min(wanted, most), 1)
+
+
+def _parts_of(array: Array, splits: int) -> jax.ShapeDtypeStruct:
+    """Each split has its own batch entries."""
+    dtype = array.dtype if splits == 1 else jnp.float32
+    return jax.ShapeDtypeStruct((splits * len(array), *array.shape[1:]), dtype)
+
+
+def _as_matrices(sums: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    *leading, queries, keys = sums.shape
+    return jax.ShapeDtypeStruct((math.prod(leading), queries, 1, keys), sums.dtype)
 
 
 def _section(problem: Problem, width: int, value_width: int) -> int:
     """How many key heads run together. Their items share q, a float32 dQ, and dO."""
     if problem.mask is None:
         return 1
-    per_query = (ELEMENT_BYTES + 4) * width + ELEMENT_BYTES * value_width
+    per_query = 4 * width + problem.q.dtype.itemsize * (width + value_width)
     cached = scheduler.heads_in_cache(problem.group * problem.lengths[0] * per_query)
     return min(cached, problem.batch * problem.kv_heads)
 

@@ -7,8 +7,15 @@ import jax
 from jax import lax
 from jax.experimental import pallas as pl
 
-from tilemax.kernels.attention.gpu.backward.plan import Inputs, Item, Scratch, Step, for_each_head
-from tilemax.kernels.attention.plan.policy import BackwardPolicy
+from tilemax.kernels.attention.gpu.backward.plan import (
+    Inputs,
+    Item,
+    Plan,
+    Scratch,
+    Step,
+    for_each_head,
+)
+from tilemax.kernels.attention.plan.tiles import BackwardPolicy
 from tilemax.kernels.mosaic import memory
 from tilemax.kernels.mosaic.engines.protocol import Corner
 from tilemax.kernels.mosaic.indices import Index
@@ -24,14 +31,19 @@ class Loader:
     The computing ones call `refill_...` when a slot is free.
     """
 
-    policy: BackwardPolicy
+    plan: Plan
     inputs: Inputs
     scratch: Scratch
+
+    @property
+    def policy(self) -> BackwardPolicy:
+        return self.plan.policy
 
     def load(self, item: Item, uses: jax.Array) -> jax.Array:
         def for_head(first: Step, _: None) -> None:
             def for_step(n: jax.Array, _: None) -> None:
                 self._queries(first.later(n))
+                self._bias(first.later(n))
                 self._cotangents(first.later(n))
 
             lax.fori_loop(0, first.visits.total, for_step, None)
@@ -65,6 +77,13 @@ class Loader:
         source = memory.address(statistics, (step.item.batch, step.head, step.column))
         buffer = self.scratch.statistics
         self.policy.engine.copy_slot_in(statistics, source, buffer, ring.filled, slot)
+
+    def _bias(self, step: Step) -> None:
+        if (bias := self.inputs.bias) and (ring := self.scratch.bias):
+            start = step.column * self.policy.queries, step.item.row * self.policy.keys
+            corner = bias.corner(self.plan.sizes, step.item.batch, step.head, *start)
+            tile = ring.claim(step.use)
+            self.policy.engine.copy_in(bias.matrices, corner, tile, ring.filled, tile.slot)
 
     def _cotangents(self, step: Step) -> None:
         self._rows(step, self.inputs.d_out, self.scratch.cotangents)

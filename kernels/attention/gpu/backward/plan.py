@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from tilemax.kernels.attention.gpu.bias import Bias
 from tilemax.kernels.attention.gpu.scheduler import TileScheduler, Visits
-from tilemax.kernels.attention.plan.policy import BackwardPolicy
 from tilemax.kernels.attention.plan.problem import Callback, Rules
+from tilemax.kernels.attention.plan.tiles import BackwardPolicy
 from tilemax.kernels.mosaic import memory, panels
 from tilemax.kernels.mosaic.indices import Index
 from tilemax.kernels.mosaic.memory import Ref
@@ -28,6 +29,7 @@ class Inputs(NamedTuple):
     excess: Ref | None  # (*B, H, T, 1), in a pass that corrects another.
     queries_in_use: Ref | None
     keys_in_use: Ref | None
+    bias: Bias | None
     score: Callback | None
     mask: Callback | None
     dropout: Callback | None
@@ -38,7 +40,7 @@ class Sums(NamedTuple):
     """Short of `Plan.scale`. In deterministic mode, whatever adds concurrently has its own copy."""
 
     dq: Ref  # (copies * batch, T, H, D)
-    operands: list[Ref]  # (copies, *an operand's axes)
+    operands: list[Ref]  # (copies, *an operand's axes), or for the dense bias as `Bias.matrices`.
     # (copies, *B, H, T, 1): the logits' cotangents, not scaled, in a pass that is to be corrected.
     rows: Ref | None
 
@@ -51,15 +53,19 @@ class Scratch(NamedTuple):
     statistics: Ref  # These travel with the queries.
     exchange: Ref | None
     staging: Ref | None
+    bias: Ring | None
 
 
 class Item(NamedTuple):
-    """A tile of keys."""
+    """A tile of keys, against one of `splits` runs of its visits, for one pass over the columns."""
 
     batch: Array
     kv_head: Array
     row: Array
     number: Array  # How many the block has had before this one.
+    split: Index = 0
+    splits: int = 1
+    column_pass: Index = 0
 
 
 class Step(NamedTuple):
@@ -87,6 +93,7 @@ class Plan:
     wanted: tuple[int, ...]  # Of the score's operands.
     # What the products' cotangents are short of when they are rounded to 16 bits.
     scale: float
+    splits: int
     items: int
     blocks: int
     deterministic: bool
@@ -97,7 +104,8 @@ class Plan:
         def buffer(slots: int, rows: int, array: Ref) -> Ref:
             return panels.buffer(slots, rows, policy.width(array.shape[-1]), dtype)
 
-        exchange = panels.buffer(*policy.exchange_shape, dtype)
+        exchange, tile = panels.buffer(*policy.exchange_shape, dtype), (policy.queries, policy.keys)
+        bias = inputs.bias
         return Scratch(
             keys=engine.ring(buffer(1, policy.keys, inputs.k), copies=2),
             values=buffer(1, policy.keys, inputs.v),
@@ -105,7 +113,8 @@ class Plan:
             cotangents=engine.ring(buffer(policy.cotangent_stages, policy.queries, inputs.d_out)),
             statistics=memory.shared((policy.stages, 3, policy.queries), jnp.float32),
             exchange=None if policy.exchanges_in_values else exchange,
-            staging=engine.staging(64, 64, jnp.float32),
+            staging=engine.staging(min(policy.queries, 64), 64, jnp.float32),
+            bias=bias.ring(engine, policy.bias_stages, tile) if bias else None,
         )
 
 
@@ -118,6 +127,7 @@ def for_each_head[Carry](
     def for_head(member: Index, state: tuple[Array, Carry]) -> tuple[Array, Carry]:
         (uses, carry), head = state, item.kv_head * group + member
         visits = inputs.scheduler.visits(item.batch, head, item.row)
+        visits = visits.share(item.split, item.splits) if item.splits > 1 else visits
         return uses + visits.total, body(Step(item, head, visits, 0, uses), carry)
 
     start = uses, carry

@@ -1,16 +1,19 @@
 """One step of the backward kernel, for each way in which its warpgroups divide dK and dV."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
 
-from tilemax.kernels.attention.gpu.backward.kernel import Kernel, KeySums, Runs, Strip
+from tilemax.kernels.attention.gpu.backward.kernel import Kernel, KeySums, Runs, Strip, cut_as
 from tilemax.kernels.attention.gpu.backward.plan import Step
 from tilemax.kernels.mosaic import panels
 from tilemax.kernels.mosaic.engines.protocol import Products
 from tilemax.kernels.mosaic.indices import Index, divide
+from tilemax.kernels.mosaic.memory import Ref
 from tilemax.kernels.mosaic.panels import Matrix
 
 Array = jax.Array
@@ -38,6 +41,7 @@ class OwnKeys(Kernel):
         engine, scratch, policy, (dk, dv) = self.engine, self.scratch, self.plan.policy, sums
         assert scratch.exchange is not None
         q, d_out = self.wait_for_queries(step, masked=masked)
+        (q,), (d_out,) = self.own_columns(q, self.inputs.k), self.own_columns(d_out, self.inputs.v)
         shared, products = Matrix.of(scratch.exchange, divide(step.use, 2)[1]), Products(engine)
         for first in range(0, policy.queries, 64):
             strip = Strip(step, first, k, v, q.rows(first, 64), d_out.rows(first, 64), masked)
@@ -45,6 +49,7 @@ class OwnKeys(Kernel):
             engine.write(shared.rows(self.first_key, 64).columns(first, 64), d_products)
             if first + 64 < policy.queries:
                 dk = products.start(d_products, strip.q, dk)
+        self.release_bias(step)
         if self.shares_d_products:
             engine.share()
         else:
@@ -101,15 +106,23 @@ class OwnColumns(Kernel):
     def first_key(self) -> Index:
         return 0
 
-    def own_columns(self, matrix: Matrix) -> Matrix:
-        width = matrix.shape[1] // self.plan.policy.warpgroups
-        return matrix.columns(self.warpgroup * width, width)
+    def own_columns(self, matrix: Matrix, array: Ref) -> list[Matrix]:
+        """Half of this pass's pairs of panels, and half of any panel that is left over."""
+        span = matrix.shape[1] // self.plan.policy.passes
+        first, paired, rest = self.column_pass * span, span // 128 * 64, span % 128 // 2
+        runs = (first, paired), (first + 2 * paired, rest)
+        return [matrix.columns(x + self.warpgroup * width, width) for x, width in runs if width]
+
+    def clear(self, matrix: Matrix, clear: Callable[[Matrix], None]) -> None:
+        for first in range(0, matrix.shape[1], 128):
+            panel = matrix.columns(first + self.warpgroup * 64, 64)
+            pl.when(panel.column < matrix.shape[1])(functools.partial(clear, panel))
 
     def hold(self, v: Matrix) -> Runs:
         if not self.plan.policy.exchanges_in_values:
             return [v]
         rest = [v.columns(64, v.shape[1] - 64)] if v.shape[1] > 64 else []
-        return [panels.read(v.columns(0, 64)), *rest]
+        return [panels.read(v.columns(0, 64))[:, : v.shape[1]], *rest]
 
     def step(self, step: Step, k: Matrix, v: Runs, sums: KeySums, *, masked: bool) -> KeySums:
         scratch, policy, (dk, dv) = self.scratch, self.plan.policy, sums
@@ -117,21 +130,32 @@ class OwnColumns(Kernel):
         count, products = policy.queries // policy.warpgroups, Products(self.engine)
         first = self.warpgroup * count
         strip = Strip(step, first, k, v, q.rows(first, count), d_out.rows(first, count), masked)
-        weights, d_products = self.exchange(first, self.differentiate(strip, products))
+        tiles = self.differentiate(strip, products)
+        self.release_bias(step)
+        weights, d_products = self.exchange(first, tiles)
 
-        dv = products.start(weights.T, self.own_columns(d_out), dv)
+        def start(left: Matrix, right: Matrix, array: Ref, onto: Array) -> Callable[[], Array]:
+            runs = self.own_columns(right, array)
+            pairs = zip(runs, cut_as(runs, onto), strict=True)
+            started = [products.start(left.T, run, piece) for run, piece in pairs]
+            return lambda: jnp.concatenate([*map(products.finish, started)], 1)
+
+        finish_dv = start(weights, d_out, self.inputs.v, dv)
         self.loader.refill_cotangents(step.later(policy.cotangent_stages))
-        own = self.own_columns(k)
-        pieces = [own.columns(column, 64) for column in range(0, own.shape[1], 64)]
+        pieces = [
+            run.columns(column, min(run.shape[1], 64))
+            for run in self.own_columns(k, self.inputs.k)
+            for column in range(0, run.shape[1], 64)
+        ]
         starts = [functools.partial(self.start_dq, products, d_products, x) for x in pieces]
         dq = self.engine.start_each(starts, step.use)
-        dk = products.start(d_products.T, self.own_columns(q), dk)
+        finish_dk = start(d_products, q, self.inputs.k, dk)
         self.loader.refill_queries(step.later(policy.stages))
-        dv = products.finish(dv)
+        dv = finish_dv()
         scratch.cotangents.release(step.use)
         for piece, product in zip(pieces, dq, strict=True):
             self.add_to_dq(step, products.finish(product), self.replica, 0, piece.column)
-        dk = products.finish(dk)
+        dk = finish_dk()
         scratch.queries.release(step.use)
         return dk, dv
 

@@ -18,6 +18,7 @@ from tilemax.kernels.attention.gpu.blackwell.halves import HalfCoordinates, Lazy
 from tilemax.kernels.attention.gpu.coordinates import TileCoordinates
 from tilemax.kernels.attention.gpu.forward.kernel import Kernel, Sums
 from tilemax.kernels.attention.gpu.forward.plan import Inputs, Item, Outputs, Plan, Scratch
+from tilemax.kernels.attention.plan.problem import output_gain
 from tilemax.kernels.mosaic import barriers, launch, layouts, memory, registers, tensor_memory
 from tilemax.kernels.mosaic.engines import blackwell
 from tilemax.kernels.mosaic.engines.protocol import Corner
@@ -26,7 +27,7 @@ from tilemax.kernels.mosaic.lowering.tcgen05 import BAND, HALF, LANES
 from tilemax.kernels.mosaic.memory import Ref
 from tilemax.kernels.mosaic.panels import Matrix
 from tilemax.kernels.mosaic.tensor_memory import FromProducts, FromThreads, Tile
-from tilemax.kernels.tile.online import OnlineSoftmax
+from tilemax.kernels.tile.online import OnlineSoftmax, ThreadOnlineSoftmax
 
 Array = jax.Array
 _States = list[OnlineSoftmax]  # One for each of a warpgroup's halves.
@@ -79,7 +80,7 @@ class Forward(Kernel):
 
     @property
     def weighted(self) -> Tile:
-        width = self.scratch.values.buffer.shape[2]
+        width = self.values.buffer.shape[2]
         return Tile(self.tensors.memory, 2 * self.plan.policy.keys + self.tile * width, width)
 
     def run(self) -> None:
@@ -95,7 +96,7 @@ class Forward(Kernel):
 
     def issue_all(self) -> None:
         alone = pl.when(tensor_memory.is_issuing_warp())
-        for ring in (self.scratch.queries, self.scratch.keys, self.scratch.values):
+        for ring in (self.scratch.queries, self.keys, self.values):
             alone(ring.open)
         self.for_each_item(lambda item: alone(lambda: self.issue(item)), draws=False)
         alone(self.tensors.idle.send)
@@ -115,7 +116,7 @@ class Forward(Kernel):
         lax.fori_loop(0, jnp.asarray(steps) + 1, step, None)
 
     def start_logits(self, q: Matrix, use: Array) -> None:
-        ring = self.scratch.keys
+        ring = self.keys
         k = ring.wait(use) if self.tile == 0 else Matrix.of(ring.buffer, ring.slot(use))
         self.tensors.vacant.wait(use, self.tile)
         self.logits.multiply(q.rows(self.tile * LANES, LANES), k.T)
@@ -124,7 +125,7 @@ class Forward(Kernel):
             ring.release(use)
 
     def start_weighted(self, use: Array, *, adds: Array) -> None:
-        ring = self.scratch.values
+        ring = self.values
         v = ring.wait(use) if self.tile == 0 else Matrix.of(ring.buffer, ring.slot(use))
         self.tensors.weighed.wait(use, self.tile)
         self.weighted.multiply(self.weights, v, adds=adds)
@@ -154,7 +155,7 @@ class Forward(Kernel):
 
     def compute(self, item: Item) -> None:
         rules, zeros, steps = self.plan.rules, layouts.zeros_along(0, HALF), item.visits.total
-        online = OnlineSoftmax.init(zeros, scale=rules.factor)
+        online: OnlineSoftmax = ThreadOnlineSoftmax.init(zeros, scale=rules.factor)
         if rules.bounded_logits:
             lazy = LazyOnlineSoftmax.init(zeros, scale=rules.factor)
             online = dataclasses.replace(lazy, polynomial=self.plan.policy.polynomial)
@@ -203,31 +204,34 @@ class Forward(Kernel):
         for own, values in zip(halves, weights, strict=True):
             self.weights.store(own.half, values)
         if self.inputs.keys_in_use is not None:
-            pl.when(self.warpgroup == 0)(lambda: self.clear_padding(item, n))
+            pl.when(self.warpgroup == 0)(lambda: self.clear_values(item, n))
         self.tensors.weighed.send(self.tile)
         return states
 
-    def clear_padding(self, item: Item, n: Array) -> None:
+    def clear_values(self, item: Item, n: Array) -> None:
         """A weight of 0 would not hide a NaN. Every product with these values follows this."""
-        v, in_use = self.scratch.values.wait(item.tiles_before + n), self.inputs.keys_in_use
+        v, in_use = self.values.wait(item.tiles_before + n), self.inputs.keys_in_use
         if in_use is None or not self.inputs.scheduler.has_partial:
             return
         for row in range(0, v.shape[0], HALF):
             keys = layouts.count_along(0, HALF, item.visits.column(n) * v.shape[0] + row)
-            place = memory.address(in_use, (item.batch, keys))
+            place = memory.address(in_use, (item.strip.batch, keys))
             used = memory.gather(in_use, place, where=keys < in_use.shape[1])
             blackwell.clear_rows(v.rows(row, HALF), ~used)
         self.engine.commit()
 
     def coordinates(self, item: Item, first_key: Index) -> TileCoordinates:
-        starts = item.first_row + self.tile * LANES + self.half * BAND, first_key
+        starts = item.strip.first_row + self.tile * LANES + self.half * BAND, first_key
         tile = HalfCoordinates.of(super().coordinates(item, first_key))
         return dataclasses.replace(tile, starts=starts, shape=(HALF, self.plan.policy.keys))
 
     def write_half(self, item: Item, online: OnlineSoftmax, halves_before: Array) -> None:
-        (out, maximum, total), staging = self.outputs, self.scratch.staging
+        (out, maximum, total), staging = self.outputs.results, self.scratch.staging
         assert staging is not None
-        online, gain = self.finish(tile := self.coordinates(item, 0), online)
+        (online, gain), tile = self.finish(item, online), self.coordinates(item, 0)
+        sinks = self.inputs.sinks
+        sink = None if sinks is None else memory.element(sinks, item.strip.batch, item.head)
+        gain *= output_gain(self.plan.rules, online, sink)
         columns = range(0, out.shape[-1], width := staging.shape[2])
         for number, column in enumerate(columns):
             weighted = self.weighted.columns(column, width).load(self.half)
@@ -236,9 +240,11 @@ class Forward(Kernel):
             piece = (weighted * registers.expand(gain, weighted, 0)).astype(out.dtype)
             n, slots = halves_before * len(columns) + number, staging.shape[0] // 2
             slot = blackwell.claim(staging, n, slots, first=self.warpgroup * slots)
-            corner = Corner(item.batch, item.first_row + self.tile * LANES, item.head, column)
+            corner = Corner(
+                item.strip.batch, item.strip.first_row + self.tile * LANES, item.head, column
+            )
             blackwell.store_half(piece, self.half, slot, out, corner)
         rows = tensor_memory.count_lanes(tile.starts[0])
         for ref, values in ((maximum, online.maximum), (total, online.total)):
-            address = memory.address(ref, (item.batch, item.head, rows))
+            address = memory.address(ref, (item.strip.batch, item.head, rows))
             memory.scatter(ref, address, values, where=rows < ref.shape[2])

@@ -7,8 +7,9 @@
             weighted = weighted * correction + dropout(weights) @ v
         store weighted / online.total, and the maximum and total
 
-Each warpgroup has its own rows of the queries. `steps` orders the inner loop. When decoding, the
-query heads of a group share a tile's rows, and several items split one row's keys between them.
+Each warpgroup has its own rows of the queries or, for wide heads, its own columns of the values.
+`steps` orders the inner loop. When decoding, the query heads of a group share a tile's rows. If
+rows are too few or too uneven to fill the chip, `streams` cuts them into runs.
 
 Barriers. `Loader` claims a slot of a ring and fills it; each warpgroup waits for it and releases
 it.
@@ -16,8 +17,11 @@ it.
 | barrier | a warpgroup releases or arrives | so that |
 |---|---|---|
 | ring `queries` | when the item's last `q @ k.T` has finished | the next item's may load |
-| ring `keys` | when that tile's `q @ k.T` has finished | the slot may be refilled |
+| ring `keys` | when that tile's last product has finished | the slot may be refilled |
 | ring `values` | when that tile's `weights @ v` has finished | the slot may be refilled |
+| ring `bias` | when its rows are in registers | the slot may be refilled |
+| a `narrow` ring | the loader, when it has widened the tile | the slot may be refilled |
+| `meet`, then `engine.share` | around gathering queries | no product reads them meanwhile |
 | `engine.share` | when it has zeroed its share of padded values | no product reads padding |
 | `PingPong` | when it has started a step's products | one multiplies while another exponentiates |
 | `tickets` | when it has read the next item's number | the loader may draw another |
@@ -28,6 +32,7 @@ releasing it. The staging for the output is each warpgroup's own.
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -37,18 +42,20 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from tilemax.kernels.attention.gpu.coordinates import TileCoordinates
+from tilemax.kernels.attention.gpu.forward.items import Items
 from tilemax.kernels.attention.gpu.forward.loader import Loader
 from tilemax.kernels.attention.gpu.forward.plan import Inputs, Item, Outputs, Plan, Scratch
+from tilemax.kernels.attention.gpu.forward.streams import Segment
+from tilemax.kernels.attention.gpu.forward.writer import Writer
 from tilemax.kernels.attention.gpu.padding import clear_unused
-from tilemax.kernels.attention.plan.problem import output_gain
-from tilemax.kernels.mosaic import layouts, memory, pipelines, registers
-from tilemax.kernels.mosaic.engines.protocol import Corner, Engine
-from tilemax.kernels.mosaic.indices import Index, divide
+from tilemax.kernels.mosaic import layouts, memory, panels, pipelines, registers
+from tilemax.kernels.mosaic.engines.protocol import Engine
+from tilemax.kernels.mosaic.indices import Index
 from tilemax.kernels.mosaic.memory import Ref
 from tilemax.kernels.mosaic.panels import Matrix
-from tilemax.kernels.mosaic.pipelines import PingPong
-from tilemax.kernels.mosaic.sizes import PANEL_WIDTH, cdiv
-from tilemax.kernels.tile.online import FusedOnlineSoftmax, OnlineSoftmax
+from tilemax.kernels.mosaic.pipelines import PingPong, Ring
+from tilemax.kernels.mosaic.sizes import PANEL_WIDTH, PRODUCT_STEP, cdiv, padded
+from tilemax.kernels.tile.online import FusedOnlineSoftmax, OnlineSoftmax, ThreadOnlineSoftmax
 
 Array = jax.Array
 
@@ -66,6 +73,7 @@ class Kernel(abc.ABC):
     counter: Ref | None
     scratch: Scratch
     warpgroup: Index = 0
+    segment: Segment | None = None
 
     @abc.abstractmethod
     def over_keys(self, item: Item, sums: Sums) -> Sums:
@@ -83,16 +91,58 @@ class Kernel(abc.ABC):
     def ping_pong(self) -> PingPong:
         return PingPong(self.plan.policy.warpgroups, self.warpgroup, self.plan.policy.ping_pong)
 
+    @property
+    def keys(self) -> Ring:
+        return self.scratch.keys.ring
+
+    @property
+    def values(self) -> Ring:
+        """That of the keys, for a latent cache."""
+        return (self.scratch.values or self.scratch.keys).ring
+
+    @property
+    def depth(self) -> int:
+        """Of `q @ k.T`."""
+        return padded(self.inputs.q.shape[-1], PRODUCT_STEP)
+
+    @property
+    def first_row(self) -> Index:
+        """Of this warpgroup's, within a tile."""
+        return 0 if self.plan.policy.split_columns else self.warpgroup * self.plan.policy.rows
+
+    @property
+    def own_columns(self) -> tuple[Index, int]:
+        """The first of the values' columns that this warpgroup sums, and their number."""
+        policy, width = self.plan.policy, self.plan.value_width
+        if not policy.split_columns:
+            return 0, padded(width, PRODUCT_STEP)
+        count = policy.value_columns(width) // policy.warpgroups
+        return self.warpgroup * count, count
+
     def run(self) -> None:
         if self.scratch.tickets:
             self.scratch.tickets.ring.open()
+        block, streams, handed_on = self, self.plan.streams, self.outputs.handed_on
+        if streams and handed_on is not None:
+            block = dataclasses.replace(
+                self, segment=streams.find(self.inputs.scheduler, handed_on)
+            )
         self.engine.divide_roles(
-            lambda warpgroup: dataclasses.replace(self, warpgroup=warpgroup).compute_all(),
-            lambda: self.for_each_item(self.loader.load, draws=True),
+            lambda warpgroup: dataclasses.replace(block, warpgroup=warpgroup).compute_all(),
+            block.load_all,
         )
 
+    def for_each_item(self, handle: Callable[[Item], None], *, draws: bool) -> None:
+        items = Items(self.plan, self.inputs, self.scratch.tickets, self.counter, self.segment)
+        items.for_each(handle, draws=draws)
+
+    def load_all(self) -> None:
+        self.loader.open()
+        self.for_each_item(self.loader.load, draws=True)
+
     def compute_all(self) -> None:
-        for ring in (self.scratch.queries, self.scratch.keys, self.scratch.values):
+        queries, keys, values, bias, *_ = self.scratch
+        for ring in filter(None, (queries, keys.ring, values and values.ring, bias)):
             ring.open()
         self.ping_pong.open()
         self.for_each_item(self.compute, draws=False)
@@ -100,75 +150,96 @@ class Kernel(abc.ABC):
         self.engine.drain()
 
     def compute(self, item: Item) -> None:
-        rows, rules = self.plan.policy.rows, self.plan.rules
-        softmax = FusedOnlineSoftmax if rules.bounded_logits else OnlineSoftmax
-        online = softmax.init(layouts.zeros_along(0, rows), scale=rules.factor)
-        weighted = layouts.zeros((rows, self.scratch.values.buffer.shape[2]))
-        self.write(item, *self.over_keys(item, Sums(online, weighted)))
+        rules, rows = self.plan.rules, self.plan.policy.rows
+        softmax = FusedOnlineSoftmax if rules.bounded_logits else ThreadOnlineSoftmax
+        start = softmax.init(layouts.zeros_along(0, rows), scale=rules.factor)
+        first_column, columns = self.own_columns
+        online, weighted = self.over_keys(item, Sums(start, layouts.zeros((rows, columns))))
 
-    def for_each_item(self, handle: Callable[[Item], None], *, draws: bool) -> None:
-        plan, scheduler, tickets = self.plan, self.inputs.scheduler, self.scratch.tickets
-        batches, _, heads, _ = self.inputs.q.shape
+        staging = self.engine.own(self.scratch.staging, self.warpgroup)
+        writer = Writer(self.plan, self.inputs, self.outputs, staging, self.first_row, first_column)
+        writer.write(item, *self.finish(item, online), weighted)
 
-        def body(item: Array, number: Array, tiles: Array) -> Array:
-            batch, head, rank = scheduler.place(item, batches, heads, scheduler.rows * plan.splits)
-            rank, split = divide(rank, plan.splits)
-            row = scheduler.row(batch, rank)
-            visits = scheduler.visits(batch, head, row)
-            visits = visits.share(split, plan.splits) if plan.splits > 1 else visits
-            kv_head = divide(head, heads // self.inputs.k.shape[2])[0]
-            first_row = row * plan.policy.queries
-            handle(Item(batch, head, kv_head, first_row, split, visits, number, tiles))
-            return tiles + visits.total
-
-        def ticket(number: Array) -> Array:
-            assert tickets is not None and self.counter is not None
-            if draws:
-                tickets.draw(number, self.counter)
-            return tickets.read(number)
-
-        pipelines.for_each_item(plan.items, plan.blocks, body, ticket if tickets else None)
+    def finish(self, item: Item, online: OnlineSoftmax) -> tuple[OnlineSoftmax, Array]:
+        """The rows' statistics, and a gain that their weighted sums are short of."""
+        assert isinstance(online, ThreadOnlineSoftmax)
+        inputs = self.inputs
+        online, gain = online.exact(inputs.q.dtype)
+        if inputs.v_scale is not None:
+            gain *= memory.element(inputs.v_scale, item.strip.batch, item.kv_head)
+        if inputs.poison is not None:
+            address = memory.address(inputs.poison, [item.strip.batch])
+            poison = memory.gather(inputs.poison, address, where=item.strip.is_owned)
+            online = dataclasses.replace(online, total=online.total + poison)
+        return online, gain
 
     def coordinates(self, item: Item, first_key: Index) -> TileCoordinates:
-        plan, policy = self.plan, self.plan.policy
-        starts = item.first_row + self.warpgroup * policy.rows, first_key
-        overhangs = self.inputs.q.shape[1] % policy.queries != 0, plan.sizes[-1] % policy.keys != 0
-        shape, head = (policy.rows, policy.keys // policy.parts), item.head * plan.pack
-        return TileCoordinates(
-            plan.sizes, item.batch, head, starts, shape, overhangs, pack=plan.pack
-        )
+        policy = self.plan.policy
+        shape = policy.rows, policy.keys // policy.parts
+        return self.plan.tiling.coordinates(item.strip, item.head, self.first_row, first_key, shape)
 
     def wait_for_queries(self, item: Item) -> Matrix:
-        rows = self.plan.policy.rows
-        return self.scratch.queries.wait(item.number).rows(self.warpgroup * rows, rows)
+        ring = self.scratch.queries
+        q = Matrix.of(ring.buffer) if self.plan.gathers else ring.wait(item.number)
+        q = q.rows(self.first_row, self.plan.policy.rows)
+        if self.plan.gathers:
+            self.gather_queries(item, q)
+        return q.columns(0, self.depth)
+
+    def gather_queries(self, item: Item, q: Matrix) -> None:
+        """Warpgroups that share the rows take the panels in turn."""
+        policy, like = self.plan.policy, layouts.zeros((q.shape[0], PANEL_WIDTH))
+        rows = layouts.count_along(0, q.shape[0], self.first_row)
+        tokens = self.plan.tiling.tokens(item.strip, item.head, rows)
+        sharers, own = (policy.warpgroups, self.warpgroup) if policy.split_columns else (1, 0)
+        pipelines.meet(policy.warpgroups)
+        for panel in range(0, q.shape[1] // PANEL_WIDTH, sharers):
+            column = (panel + own) * PANEL_WIDTH
+            columns = registers.expand(layouts.count_along(1, PANEL_WIDTH, column), like, 1)
+            target, values = q.columns(column, PANEL_WIDTH), tokens.read(self.inputs.q, columns)
+            pl.when(column < q.shape[1])(functools.partial(self.engine.write, target, values))
+        self.engine.share()
+
+    def release_queries(self, item: Item) -> None:
+        if not self.plan.gathers:
+            self.scratch.queries.release(item.number)
+
+    def wait_for_keys(self, item: Item, step: Index) -> Matrix:
+        k = self.keys.wait(item.tiles_before + step)
+        if self.scratch.values is None:
+            self.clear_padding(item, step, k)
+        return k.columns(0, self.depth)
 
     def wait_for_values(self, item: Item, step: Index) -> Matrix:
-        """With zeros for padding."""
+        """This warpgroup's columns, with zeros for padding."""
+        use, keys = item.tiles_before + step, self.keys
+        if self.scratch.values is None:
+            return Matrix.of(keys.buffer, keys.slot(use)).columns(*self.own_columns)
+        v = self.values.wait(use)
+        self.clear_padding(item, step, v)
+        return v.columns(*self.own_columns)
+
+    def clear_padding(self, item: Item, step: Index, tile: Matrix) -> None:
         policy, in_use = self.plan.policy, self.inputs.keys_in_use
-        v = self.scratch.values.wait(item.tiles_before + step)
         if in_use is None:
-            return v
-        assert policy.keys % 64 == 0
+            return
+        rows, where = min(policy.keys, 64), (item.strip.batch, item.head)
 
         def clear(piece: Array, _: None) -> None:
-            row = (piece * policy.warpgroups + self.warpgroup) * 64
-            key = item.visits.column(step) * policy.keys + row
-            pl.when(row < policy.keys)(
-                lambda: clear_unused(v.rows(row, 64), in_use, item.batch, key)
-            )
+            row = (piece * policy.warpgroups + self.warpgroup) * rows
+            key, own = item.visits.column(step) * policy.keys + row, tile.rows(row, rows)
+            pl.when(row < policy.keys)(lambda: clear_unused(own, in_use, *where, key))
 
         @pl.when(step < item.visits.partial)
         def _() -> None:
-            lax.fori_loop(0, cdiv(policy.keys, 64 * policy.warpgroups), clear, None)
+            lax.fori_loop(0, cdiv(policy.keys, rows * policy.warpgroups), clear, None)
             self.engine.share()
-
-        return v
 
     def weigh(
         self, item: Item, step: Index, products: Array, online: OnlineSoftmax, first: int = 0
     ) -> tuple[OnlineSoftmax, Array, Array]:
         """From `q @ k.T`, for a tile's keys from the `first` on, to what `online.update` gives."""
-        inputs = self.inputs
+        inputs, scores = self.inputs, products
 
         def tile() -> TileCoordinates:
             return self.coordinates(item, item.visits.column(step) * self.plan.policy.keys + first)
@@ -176,7 +247,12 @@ class Kernel(abc.ABC):
         def hide(scores: Array) -> Array:
             return tile().hide(scores, inputs.mask, sides=[1])
 
-        scores = products if inputs.score is None else tile().evaluate(inputs.score, products)
+        if inputs.k_scale is not None:
+            scale = memory.element(inputs.k_scale, item.strip.batch, item.kv_head)
+            scores = registers.rounded(scores * scale)
+        if inputs.score is not None:
+            run = tile().bind(inputs.score, self.read_bias(item, step))
+            scores = run(inputs.score.program, scores)[0]
         if inputs.scheduler.has_partial:
             scores = lax.cond(step < item.visits.partial, hide, lambda scores: scores, scores)
         online, weights, correction = online.update(scores)
@@ -184,33 +260,11 @@ class Kernel(abc.ABC):
             weights = jnp.where(tile().evaluate(inputs.dropout), weights, 0)
         return online, weights, correction
 
-    def finish(self, tile: TileCoordinates, online: OnlineSoftmax) -> tuple[OnlineSoftmax, Array]:
-        """The rows' statistics, and the gain that turns their weighted sums into the output."""
-        plan = self.plan
-        gain = registers.expand(jnp.float32(1), online.total)
-        if isinstance(online, FusedOnlineSoftmax):
-            online, gain = online.exact(self.inputs.q.dtype)
-        if plan.splits == 1:
-            sinks = None if self.inputs.sinks is None else tile.load_line(self.inputs.sinks)[0]
-            gain *= output_gain(plan.rules, online, sinks)
-        return online, gain
-
-    def write(self, item: Item, online: OnlineSoftmax, weighted: Array) -> None:
-        plan, (out, maximum, total), tile = self.plan, self.outputs, self.coordinates(item, 0)
-        online, gain = self.finish(tile, online)
-        result = (weighted * registers.expand(gain, weighted, 0)).astype(out.dtype)
-
-        batch, first_row = item.split * self.inputs.q.shape[0] + item.batch, tile.starts[0]
-        staging, width = self.engine.own(self.scratch.staging, self.warpgroup), out.shape[-1]
-        whole = not tile.overhangs[0] and width % PANEL_WIDTH == 0
-        columns = plan.policy.staged_columns(width, out.dtype)
-        for column in range(0, width, columns):
-            piece, corner = (
-                result[:, column : column + columns],
-                Corner(batch, first_row, item.head, column),
-            )
-            self.engine.store(piece, staging, out, corner, whole=whole)
-        rows = layouts.count_along(0, plan.policy.rows, first_row)
-        for ref, values in ((maximum, online.maximum), (total, online.total)):
-            address = memory.address(ref, (batch, item.head, rows))
-            memory.scatter(ref, address, values, where=rows < ref.shape[2])
+    def read_bias(self, item: Item, step: Index) -> dict[int, Array]:
+        """By its number among the score's operands."""
+        bias, ring, use = self.inputs.bias, self.scratch.bias, item.tiles_before + step
+        if bias is None or ring is None:
+            return {}
+        tile = panels.read(ring.wait(use).rows(self.first_row, self.plan.policy.rows))
+        ring.release(use)
+        return {bias.number: tile}

@@ -1,134 +1,135 @@
-"""Lays a problem out for the forward kernel, launches it, and puts its results together."""
+"""Lays a problem out for the forward kernel, and launches it with those that it needs around it."""
 
+import math
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from tilemax.kernels.attention import partials
 from tilemax.kernels.attention.gpu import operands, scheduler
+from tilemax.kernels.attention.gpu.bias import Bias
 from tilemax.kernels.attention.gpu.blackwell import forward as blackwell
-from tilemax.kernels.attention.gpu.forward import steps
-from tilemax.kernels.attention.gpu.forward.plan import Inputs, Outputs, Plan
-from tilemax.kernels.attention.plan import schedule
-from tilemax.kernels.attention.plan.policy import ForwardPolicy, forward_pass
+from tilemax.kernels.attention.gpu.forward import merge, steps
+from tilemax.kernels.attention.gpu.forward.plan import Inputs, Outputs, Plan, Results
+from tilemax.kernels.attention.gpu.forward.streams import Streams
+from tilemax.kernels.attention.gpu.pages import PageTable
+from tilemax.kernels.attention.gpu.planner import launch as planner
+from tilemax.kernels.attention.gpu.scheduler import TileScheduler
+from tilemax.kernels.attention.gpu.tiling import Tiling
+from tilemax.kernels.attention.plan import ragged, schedule
+from tilemax.kernels.attention.plan.policy import forward_pass
 from tilemax.kernels.attention.plan.problem import Attended, Problem
+from tilemax.kernels.attention.plan.tiles import Footprint, ForwardPolicy
 from tilemax.kernels.dispatch.backends import Choice
+from tilemax.kernels.dispatch.gpus import Gpu
 from tilemax.kernels.mosaic.launch import launch
-from tilemax.kernels.mosaic.sizes import ELEMENT_BYTES, cdiv, padded
+from tilemax.kernels.mosaic.sizes import cdiv, padded
 
 Array = jax.Array
+# Each block reads the lengths of this many rows at most, to find its segment.
+_STREAMED_ROWS = 4096
 
 
 def forward(problem: Problem, policy: ForwardPolicy, choice: Choice) -> Attended:
-    length, pack, engine = problem.lengths[0], _heads_per_tile(problem, policy), policy.engine
-    batch, heads = problem.batch, problem.heads // pack
+    tiling, engine, pieces = _tiling(problem, policy), policy.engine, None
+    if problem.q_offsets is not None:
+        found = ragged.pieces(problem.q_offsets, problem.lengths[0], tiling.height, tiling.pack)
+        pieces = jnp.stack(found, -1).reshape(-1, tiling.rows, len(found))
     q, k, v = map(operands.flat, (problem.q, problem.k, problem.v))
-    q = jnp.swapaxes(q.reshape(batch, length, heads, pack, -1), 2, 3)
-    q = q.reshape(batch, length * pack, heads, -1)
-
-    tiles, decodes = kinds(problem, policy), forward_pass(problem) == "decode"
-    rows, multiprocessors = batch * heads * tiles.shape[2], choice.gpu.multiprocessors
-    splits = _splits(rows, tiles, multiprocessors) if decodes else 1
-    items, blocks = rows * splits, engine.blocks(rows * splits, multiprocessors)
-    plan = Plan(
-        problem.rules, policy, problem.sizes, pack, splits, items, blocks, problem.page_size
-    )
-
+    by_head = problem.k_scale, problem.v_scale, problem.sinks
+    k_scale, v_scale, sinks = jax.tree.map(lambda x: operands.flat_batch(problem, x, 1), by_head)
     inputs = Inputs(
         q,
         k,
-        v,
-        _page_table(problem, policy.keys),
-        None if problem.sinks is None or splits > 1 else problem.sinks[..., None, None],
-        operands.in_use(problem, 1),
+        v if problem.rules.value_size is None else None,
+        PageTable.of(problem),
+        pieces,
+        k_scale,
+        v_scale,
+        sinks,
+        Bias.of(problem) if policy.bias_stages else None,
         *operands.callbacks(problem),
-        scheduler.TileScheduler.of(tiles, _section(problem, pack, k.shape[-1] + v.shape[-1])),
+        *planner.schedule_for(problem, tiling, choice, _section(problem, tiling), pieces),
     )
-    dtype = q.dtype if splits == 1 else jnp.float32
-    out = jax.ShapeDtypeStruct((splits * batch, *q.shape[1:3], v.shape[-1]), dtype)
-    statistic = jax.ShapeDtypeStruct((splits * batch, heads, length * pack), jnp.float32)
-    scratch = plan.scratch(inputs, dtype)
-    kernel = steps.Overlapped if engine.asynchronous else steps.InOrder
+    items, width = len(q) * tiling.heads * tiling.rows, padded(max(problem.value_size, 1), 8)
+    streams = _streams(problem, policy, choice.gpu, tiling, inputs.scheduler)
+    blocks = streams.blocks if streams else engine.blocks(items, choice.gpu.multiprocessors)
+    plan = Plan(problem.rules, policy, tiling, width, items, blocks, streams)
+
+    scratch, kernel = plan.scratch(inputs), steps.Overlapped if plan.overlaps else steps.InOrder
     program: tuple[Callable[..., None], object] = lambda *refs: kernel(plan, *refs).run(), scratch
     body, buffers = blackwell.program(plan, scratch) if policy.uses_tensor_memory else program
     outputs, _ = launch(
         body,
         choice,
-        name="attention_decode" if decodes else "attention_forward",
+        name=f"attention_{forward_pass(problem)}",
         inputs=inputs,
-        outputs=Outputs(out, statistic, statistic),
+        outputs=_outputs(plan, q),
         accumulators=jax.ShapeDtypeStruct((1,), jnp.int32) if scratch.tickets else None,
         scratch=buffers,
         blocks=blocks,
         warpgroups=engine.block_warpgroups,
     )
-    return _results(problem, plan, *outputs)
+    results = merge.merge(plan, inputs, outputs, choice) if streams else outputs.results
+    out, *statistics = jax.tree.leaves(results)
+    out = out[..., : problem.value_size].reshape(*problem.q.shape[:-1], problem.value_size)
+    return Attended(out, *(x.reshape(*problem.q.shape[:-3], *x.shape[1:]) for x in statistics))
 
 
 def kinds(problem: Problem, policy: ForwardPolicy) -> schedule.Table:
-    """Of shape (batch, heads / pack, rows, columns), or 1 on the first two."""
-    tile, pack = (policy.queries, policy.keys), _heads_per_tile(problem, policy)
-    found = operands.kinds(problem, tile)
-    if found.shape[1] > 1:
-        found = schedule.merged(found.reshape(len(found), -1, pack, *found.shape[2:]), [2])
-    # Queries past the end are computed and never stored.
-    lengths = padded(problem.lengths[0], tile[0]), problem.lengths[1]
-    return schedule.with_ragged_edges(found, lengths, tile)
+    """Of the tiles that `forward` has."""
+    return planner.kinds(problem, _tiling(problem, policy))
 
 
-def _heads_per_tile(problem: Problem, policy: ForwardPolicy) -> int:
-    """The largest divisor of the group whose queries fit one tile together, when decoding."""
-    room = max(policy.queries // problem.lengths[0], 1) if forward_pass(problem) == "decode" else 1
-    return max(n for n in range(1, room + 1) if problem.group % n == 0)
+def _tiling(problem: Problem, policy: ForwardPolicy) -> Tiling:
+    """When decoding, as many of a group's heads as fit share a tile."""
+    is_ragged, room = problem.rules.ragged, 1
+    if is_ragged or forward_pass(problem) == "decode":
+        room = policy.queries if is_ragged else max(policy.queries // problem.lengths[0], 1)
+    pack = max(n for n in range(1, room + 1) if problem.group % n == 0)
+    return Tiling(problem.sizes, (policy.queries, policy.keys), pack=pack, is_ragged=is_ragged)
 
 
-def _splits(rows: int, tiles: schedule.Table, multiprocessors: int) -> int:
-    """The fewest runs of a row's keys that keep the chip nearly as busy as any number does.
-
-    Rows of unknown length need several items on each multiprocessor to even out.
-    """
-    options = np.arange(1, max(min(tiles.shape[3] // 2, multiprocessors), 1) + 1)
-    waves = rows * options / multiprocessors
-    busy = waves / (np.ceil(waves) if isinstance(tiles, np.ndarray) else np.maximum(waves, 1) + 0.5)
-    return int(options[np.argmax(busy >= 0.9 * busy.max())])
-
-
-def _section(problem: Problem, pack: int, widths: int) -> int:
-    """How many heads run together."""
-    heads = problem.heads // pack
-    # The keys of neighbouring heads are neighbours in memory.
-    if forward_pass(problem) == "decode":
-        return heads
-    cached = scheduler.heads_in_cache(ELEMENT_BYTES * problem.lengths[1] * widths)
-    return 1 if problem.mask is None else min(cached * problem.group // pack, problem.batch * heads)
-
-
-def _page_table(problem: Problem, keys: int) -> Array | None:
-    """Into all batch entries' pages.
-
-    Any entry names a page, and there are enough for whole tiles.
-    """
-    if problem.page_table is None:
+def _streams(
+    problem: Problem, policy: ForwardPolicy, gpu: Gpu, tiling: Tiling, tiles: TileScheduler
+) -> Streams | None:
+    """If cutting rows saves more than the launch that merges them costs."""
+    if policy.uses_tensor_memory:
         return None
-    *pools, pages = problem.k.shape[:-3]
-    first_page = jnp.arange(np.prod(pools, dtype=int), dtype=jnp.int32).reshape(*pools, 1) * pages
-    table = operands.flat_batch(problem, first_page + jnp.clip(problem.page_table, 0, pages - 1), 1)
-    entries = cdiv(padded(problem.lengths[1], keys), problem.page_size)
-    return jnp.pad(table, [(0, 0), (0, entries - table.shape[1])])
+    by_memory = gpu.shared_bytes // policy.shared_bytes(Footprint.of(problem))
+    by_registers = 2 if policy.engine.block_warpgroups == 1 else 1
+    blocks = gpu.multiprocessors * max(min(by_memory, by_registers), 1)
+    entries, serves = math.prod(problem.q.shape[:-3]), forward_pass(problem) == "decode"
+    serves, items = serves or tiling.is_ragged, entries * tiling.heads * tiling.rows
+    may_be_uneven = serves and tiles.is_planned
+    leaves_idle = items < 0.85 * blocks * cdiv(items, blocks) and items < 4 * blocks
+    if problem.lengths[1] < (512 if serves else 2048) or not (may_be_uneven or leaves_idle):
+        return None
+    streams = Streams.of(tiles, entries, tiling.heads, blocks)
+    return streams if streams.rows <= _STREAMED_ROWS else None
 
 
-def _results(problem: Problem, plan: Plan, out: Array, *statistics: Array) -> Attended:
-    """Takes the heads of a tile apart again, and merges the splits."""
-    length, width = problem.lengths[0], problem.v.shape[-1]
-    out = jnp.swapaxes(out.reshape(-1, length, plan.pack, *out.shape[2:]), 2, 3)[..., :width]
-    out = out.reshape(plan.splits, *problem.q.shape[:-1], width)
-    maximum, total = (
-        x.reshape(-1, length, plan.pack).mT.reshape(plan.splits, *problem.sizes[:-1])
-        for x in statistics
-    )
-    if plan.splits == 1:
-        return Attended(out[0], maximum[0], total[0])
-    splits = partials.Partial.of(out, maximum, total)
-    return partials.merge([splits], problem.rules.factor, stacked=True).finish(problem)
+def _section(problem: Problem, tiling: Tiling) -> int:
+    """How many heads run together."""
+    # The keys of neighbouring heads are neighbours in memory.
+    if forward_pass(problem) == "decode" or tiling.is_ragged:
+        return tiling.heads
+    per_key = problem.k.dtype.itemsize * (problem.k.shape[-1] + problem.value_size)
+    cached = scheduler.heads_in_cache(problem.lengths[1] * max(per_key, 1)) * problem.group
+    return 1 if problem.mask is None else min(cached, problem.batch * tiling.heads)
+
+
+def _outputs(plan: Plan, q: Array) -> Outputs:
+    def results(
+        out: tuple[int, ...], dtype: jax.typing.DTypeLike, rows: tuple[int, ...]
+    ) -> Results:
+        statistic = jax.ShapeDtypeStruct(rows, jnp.float32)
+        return Results(jax.ShapeDtypeStruct((*out, plan.value_width), dtype), statistic, statistic)
+
+    entries, length, heads, _ = q.shape
+    whole = results(q.shape[:-1], q.dtype, (entries, heads, length))
+    if plan.streams is None:
+        return Outputs(whole, None, None)
+    slots = plan.blocks, 2, min(plan.tiling.height, plan.tiling.lengths[0])
+    handed_on = jax.ShapeDtypeStruct((plan.blocks, 2), jnp.int32)
+    return Outputs(whole, results(slots, jnp.float32, slots), handed_on)

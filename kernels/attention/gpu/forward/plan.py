@@ -5,55 +5,78 @@ import math
 from typing import NamedTuple
 
 import jax
-from jax.typing import DTypeLike
 
+from tilemax.kernels.attention.gpu.bias import Bias
+from tilemax.kernels.attention.gpu.forward.streams import Streams
+from tilemax.kernels.attention.gpu.pages import PageTable
 from tilemax.kernels.attention.gpu.scheduler import TileScheduler, Visits
-from tilemax.kernels.attention.plan.policy import ForwardPolicy
+from tilemax.kernels.attention.gpu.tiling import Strip, Tiling
 from tilemax.kernels.attention.plan.problem import Callback, Rules
+from tilemax.kernels.attention.plan.tiles import ForwardPolicy
 from tilemax.kernels.mosaic import panels
+from tilemax.kernels.mosaic.indices import Index
 from tilemax.kernels.mosaic.memory import Ref
 from tilemax.kernels.mosaic.pipelines import Ring, Tickets
-from tilemax.kernels.mosaic.sizes import padded
+from tilemax.kernels.mosaic.sizes import PANEL_BYTES, padded
 
 
 class Inputs(NamedTuple):
-    q: Ref  # (batch, queries * pack, heads / pack, D)
+    q: Ref  # (entries, T, H, D)
     k: Ref  # (batch, keys, kv heads, D), or with pages for a batch
-    v: Ref
-    page_table: Ref | None
-    sinks: Ref | None
-    keys_in_use: Ref | None
+    v: Ref | None  # None if the values are the keys' first features.
+    pages: PageTable | None
+    pieces: Ref | None  # Of a ragged batch.
+    k_scale: Ref | None  # (batch, kv heads)
+    v_scale: Ref | None
+    sinks: Ref | None  # (batch, heads)
+    bias: Bias | None
     score: Callback | None
     mask: Callback | None
     dropout: Callback | None
     scheduler: TileScheduler
+    keys_in_use: Ref | None
+    poison: Ref | None
 
 
-class Outputs(NamedTuple):
-    """Each split has its own batch entries. With several, `out` is float32 and not normalized."""
-
+class Results(NamedTuple):
     out: Ref
     maximum: Ref
     total: Ref
 
 
+class Outputs(NamedTuple):
+    results: Results  # (entries, T, H, Dv) and twice (entries, H, T).
+    # For rows that several blocks share: (blocks, 2, rows, Dv) in float32 and not normalized, and
+    # twice (blocks, 2, rows). A block has a slot for a row that it takes over, and one for a row
+    # that it starts and hands on.
+    parts: Results | None
+    handed_on: Ref | None  # (blocks, 2): that row, and how many blocks share it, or 0.
+
+
+class Tiles(NamedTuple):
+    """Of keys or of values. Those that are stored in 8 bits land in `narrow` first."""
+
+    ring: Ring
+    narrow: Ring | None
+
+
 class Scratch(NamedTuple):
     queries: Ring
-    keys: Ring
-    values: Ring
+    keys: Tiles
+    values: Tiles | None
+    bias: Ring | None
     staging: Ref | None
     tickets: Tickets | None
 
 
 class Item(NamedTuple):
-    """A row of tiles, or one split of it."""
+    """A row of tiles, or a run of its visits."""
 
-    batch: jax.Array
+    strip: Strip
     head: jax.Array
     kv_head: jax.Array
-    first_row: jax.Array
-    split: jax.Array
     visits: Visits
+    part: Index  # The slot in `Outputs.parts`, or -1 for a whole row.
     # How many items, and how many tiles of keys, the block has had before this one.
     number: jax.Array
     tiles_before: jax.Array
@@ -63,30 +86,50 @@ class Item(NamedTuple):
 class Plan:
     rules: Rules
     policy: ForwardPolicy
-    sizes: tuple[int, ...]  # (*B, H, T, S)
-    pack: int  # Query heads to a tile.
-    splits: int  # Items to a row of tiles.
+    tiling: Tiling
+    value_width: int
     items: int
     blocks: int
-    page_size: int  # 0 without pages.
+    streams: Streams | None
 
     @property
-    def keys_per_copy(self) -> int:
-        return math.gcd(self.policy.keys, self.page_size)
+    def gathers(self) -> bool:
+        """Whether a tile's queries lie apart, so that the threads load and store them."""
+        return self.tiling.pack > 1 or self.tiling.is_ragged
 
-    def scratch(self, inputs: Inputs, out_dtype: DTypeLike) -> Scratch:
-        policy, engine = self.policy, self.policy.engine
+    @property
+    def overlaps(self) -> bool:
+        """Whether one step's softmax runs beside the last one's product with the values."""
+        policy, has_values = self.policy, self.rules.value_size is None
+        has_room = has_values and policy.stages > 1 and not policy.split_columns
+        return policy.engine.asynchronous and has_room
 
-        def ring(slots: int, rows: int, array: Ref, copies: int) -> Ring:
-            buffer = panels.buffer(slots, rows, padded(array.shape[-1]), array.dtype)
-            return engine.ring(buffer, copies)
+    def keys_per_copy(self, pages: PageTable | None) -> int:
+        return math.gcd(self.policy.keys, pages.places if pages else 0)
 
-        staged_columns = policy.staged_columns(inputs.v.shape[-1], out_dtype)
-        uneven = self.rules.mask is not None and self.blocks < self.items
+    def scratch(self, inputs: Inputs) -> Scratch:
+        policy, engine, dtype = self.policy, self.policy.engine, inputs.q.dtype
+        copies = policy.keys // self.keys_per_copy(inputs.pages)
+
+        def tiles(array: Ref, width: int) -> Tiles:
+            buffer = panels.buffer(policy.stages, policy.keys, width, dtype)
+            if array.dtype == dtype:
+                return Tiles(engine.ring(buffer, copies), None)
+            shape = policy.narrow_stages, policy.keys, padded(width, PANEL_BYTES)
+            narrow = engine.loader_ring(panels.buffer(*shape, array.dtype), copies)
+            return Tiles(engine.ring(buffer), narrow)
+
+        width, value_width = padded(inputs.q.shape[-1]), policy.value_columns(self.value_width)
+        queries = panels.buffer(policy.query_stages, policy.queries, width, dtype)
+        is_staged = policy.staged and not self.gathers
+        staging = engine.staging(policy.rows, policy.staged_columns(self.value_width), dtype)
+        uneven = self.rules.mask is not None and self.blocks < self.items and not self.streams
+        bias = inputs.bias
         return Scratch(
-            queries=ring(policy.query_stages, policy.queries, inputs.q, 1),
-            keys=ring(policy.stages, policy.keys, inputs.k, policy.keys // self.keys_per_copy),
-            values=ring(policy.stages, policy.keys, inputs.v, policy.keys // self.keys_per_copy),
-            staging=engine.staging(policy.rows, staged_columns, out_dtype),
+            queries=engine.ring(queries),
+            keys=tiles(inputs.k, max(width, value_width) if inputs.v is None else width),
+            values=None if inputs.v is None else tiles(inputs.v, value_width),
+            bias=bias.ring(engine, policy.bias_stages, self.tiling.tile) if bias else None,
+            staging=staging if is_staged else None,
             tickets=Tickets.of(engine.block_warpgroups) if uneven else None,
         )

@@ -1,4 +1,4 @@
-"""The forward kernel's inner loop, in the two orders that suit asynchronous and plain products."""
+"""The forward kernel's inner loop, in its two orders."""
 
 import functools
 
@@ -9,6 +9,7 @@ from jax import lax
 from tilemax.kernels.attention.gpu.forward.kernel import Kernel, Sums
 from tilemax.kernels.attention.gpu.forward.plan import Item
 from tilemax.kernels.mosaic import barriers, registers
+from tilemax.kernels.mosaic.indices import Index
 from tilemax.kernels.tile.online import OnlineSoftmax
 
 Array = jax.Array
@@ -19,25 +20,26 @@ class Overlapped(Kernel):
     """Each tile's softmax runs while the last tile's weights are multiplied by its values."""
 
     def over_keys(self, item: Item, sums: Sums) -> Sums:
-        if not (self.inputs.scheduler.has_empty_rows or self.plan.splits > 1):
+        if not (self.inputs.scheduler.has_empty_rows or self.plan.streams):
             return self.over_some(item, sums)
         some, none = (functools.partial(x, item) for x in (self.over_some, self.over_none))
         return lax.cond(item.visits.total > 0, some, none, sums)
 
     def over_none(self, item: Item, sums: Sums) -> Sums:
-        self.wait_for_queries(item)
-        self.scratch.queries.release(item.number)
+        if not self.plan.gathers:
+            self.wait_for_queries(item)
+            self.release_queries(item)
         return sums
 
     def over_some(self, item: Item, sums: Sums) -> Sums:
-        engine, ping_pong, (queries, keys, values, *_) = self.engine, self.ping_pong, self.scratch
+        engine, keys, values = self.engine, self.keys, self.values
         q, steps = self.wait_for_queries(item), jnp.asarray(item.visits.total)
         narrow = functools.partial(registers.narrow, dtype=q.ref.dtype)
 
         def step(n: Array, state: _State) -> _State:
             (online, weights, weighted), use = state, item.tiles_before + n
-            k, v = keys.wait(use), self.wait_for_values(item, n - 1)
-            with ping_pong.turn():
+            k, v = self.wait_for_keys(item, n), self.wait_for_values(item, n - 1)
+            with self.ping_pong.turn():
                 products = engine.matmul(q, k.T, steady=True)
                 weighted = engine.matmul(weights, v, weighted)
             products = engine.finish(products, later=1)
@@ -48,12 +50,12 @@ class Overlapped(Kernel):
             values.release(use - 1)
             return online, narrow(weights), weighted * registers.expand(correction, weighted, 0)
 
-        products = engine.finish(engine.matmul(q, keys.wait(item.tiles_before).T))
+        products = engine.finish(engine.matmul(q, self.wait_for_keys(item, 0).T))
         keys.release(item.tiles_before)
         online, weights, _ = self.weigh(item, 0, products, sums.online)
         first = online, narrow(weights), sums.weighted
         online, weights, weighted = lax.fori_loop(1, steps, step, first)
-        queries.release(item.number)
+        self.release_queries(item)
         v = self.wait_for_values(item, steps - 1)
         weighted = engine.finish(engine.matmul(weights, v, weighted))
         values.release(item.tiles_before + steps - 1)
@@ -61,30 +63,44 @@ class Overlapped(Kernel):
 
 
 class InOrder(Kernel):
-    """The warpgroups load for themselves, and refill each slot as soon as it is free."""
+    """Each product is waited for, and each slot is refilled as soon as it is free."""
 
     def over_keys(self, item: Item, sums: Sums) -> Sums:
-        engine, loader, policy = self.engine, self.loader, self.plan.policy
+        engine, loader, policy, scratch = self.engine, self.loader, self.plan.policy, self.scratch
         count = policy.keys // policy.parts
 
+        def free_keys(n: Index) -> None:
+            self.keys.release(item.tiles_before + n)
+            engine.refill(lambda: loader.keys(item, n + policy.stages))
+
         def step(n: Array, sums: Sums) -> Sums:
-            (online, weighted), k = sums, self.scratch.keys.wait(item.tiles_before + n)
+            (online, weighted), k = sums, self.wait_for_keys(item, n)
             for first in range(0, policy.keys, count):
-                products = engine.matmul(q, k.rows(first, count).T)
-                if first + count == policy.keys:
-                    loader.keys(item, n + policy.stages)
+                products = engine.finish(engine.matmul(q, k.rows(first, count).T))
+                if scratch.values and first + count == policy.keys:
+                    free_keys(n)
                 online, weights, correction = self.weigh(item, n, products, online, first)
                 if first == 0:
                     v = self.wait_for_values(item, n)
                 weighted *= registers.expand(correction, weighted, 0)
                 weights = registers.narrow(weights, q.ref.dtype)
-                weighted = engine.matmul(weights, v.rows(first, count), weighted)
-            loader.values(item, n + policy.stages)
+                weighted = engine.finish(engine.matmul(weights, v.rows(first, count), weighted))
+            if scratch.values:
+                self.values.release(item.tiles_before + n)
+                engine.refill(lambda: loader.values(item, n + policy.stages))
+            else:
+                free_keys(n)
             return Sums(online, weighted)
 
-        loader.queries(item)
-        for n in range(policy.stages):
-            loader.keys(item, n)
-            loader.values(item, n)
+        def fill() -> None:
+            loader.queries(item)
+            loader.prefetch(item)
+            for n in range(policy.stages):
+                loader.keys(item, n)
+                loader.values(item, n)
+
+        engine.refill(fill)
         q = self.wait_for_queries(item)
-        return lax.fori_loop(0, jnp.asarray(item.visits.total), step, sums)
+        sums = lax.fori_loop(0, jnp.asarray(item.visits.total), step, sums)
+        self.release_queries(item)
+        return sums

@@ -1,0 +1,46 @@
+"""A score's operand with an element for each logit, which is copied tile by tile as keys are."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import jax
+
+from tilemax.kernels.attention.plan.problem import Problem
+from tilemax.kernels.attention.plan.schedule import Pair
+from tilemax.kernels.mosaic import panels
+from tilemax.kernels.mosaic.engines.protocol import Corner, Engine
+from tilemax.kernels.mosaic.indices import Index, unravel
+from tilemax.kernels.mosaic.memory import Ref
+from tilemax.kernels.mosaic.pipelines import Ring
+
+_STATIC = dict(static=True)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Bias:
+    matrices: Ref  # (count, T, 1, S)
+    number: int = dataclasses.field(metadata=_STATIC)  # Among the score's operands.
+    leading: tuple[int, ...] = dataclasses.field(metadata=_STATIC)  # (*B, H), or 1 on any axis.
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Bias | None":
+        if problem.score is None or (number := problem.dense_bias) is None:
+            return None
+        *leading, queries, keys = (array := problem.score.operands[number]).shape
+        return cls(array.reshape(-1, queries, 1, keys), number, tuple(leading))
+
+    def ring(self, engine: Engine, stages: int, tile: Pair) -> Ring:
+        return engine.ring(panels.buffer(stages, *tile, self.matrices.dtype))
+
+    def corner(self, sizes: Sequence[int], batch: Index, head: Index, *start: Index) -> Corner:
+        """Of the tile that starts at this query and key."""
+        matrix = flat_index(self.leading, sizes, batch, head)
+        return Corner(matrix, start[0], 0, start[1])
+
+
+def flat_index(leading: Sequence[int], sizes: Sequence[int], batch: Index, head: Index) -> Index:
+    """Of a batch entry and head, in an array whose first axes are `leading`."""
+    index = enumerate([*unravel(batch, sizes[:-3]), head])
+    return sum(i * math.prod(leading[axis + 1 :]) for axis, i in index if leading[axis] > 1)

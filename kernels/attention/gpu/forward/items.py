@@ -1,0 +1,73 @@
+"""Which items of the forward kernel a block takes."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from tilemax.kernels.attention.gpu.forward.plan import Inputs, Item, Plan
+from tilemax.kernels.attention.gpu.forward.streams import Segment
+from tilemax.kernels.mosaic import launch, pipelines
+from tilemax.kernels.mosaic.indices import Index, divide
+from tilemax.kernels.mosaic.memory import Ref
+from tilemax.kernels.mosaic.pipelines import Tickets
+
+Array = jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Items:
+    """Whole rows, in turn or by ticket; or with `plan.streams`, the runs of a `segment`."""
+
+    plan: Plan
+    inputs: Inputs
+    tickets: Tickets | None
+    counter: Ref | None
+    segment: Segment | None
+
+    def for_each(self, handle: Callable[[Item], None], *, draws: bool) -> None:
+        if self.segment is None:
+            self._for_each_row(handle, draws)
+        else:
+            self._for_each_run(handle, self.segment)
+
+    def _row(self, entry: Index, head: Array, row: Index, number: Array, tiles: Array) -> Item:
+        tiling, inputs = self.plan.tiling, self.inputs
+        strip = tiling.strip(inputs.pieces, entry, row)
+        visits = inputs.scheduler.visits(entry, head, row)
+        kv_head = divide(head, tiling.heads // inputs.k.shape[2])[0]
+        return Item(strip, head, kv_head, visits, -1, number, tiles)
+
+    def _for_each_row(self, handle: Callable[[Item], None], draws: bool) -> None:
+        plan, scheduler, tickets = self.plan, self.inputs.scheduler, self.tickets
+
+        def body(index: Array, number: Array, tiles: Array) -> Array:
+            shape = self.inputs.q.shape[0], plan.tiling.heads, scheduler.rows
+            entry, head, rank = scheduler.place(index, *shape)
+            handle(item := self._row(entry, head, scheduler.row(entry, rank), number, tiles))
+            return tiles + item.visits.total
+
+        def ticket(number: Array) -> Array:
+            assert tickets is not None and self.counter is not None
+            if draws:
+                tickets.draw(number, self.counter)
+            return tickets.read(number)
+
+        pipelines.for_each_item(plan.items, plan.blocks, body, ticket if tickets else None)
+
+    def _for_each_run(self, handle: Callable[[Item], None], segment: Segment) -> None:
+        def body(row: Array, tiles: Array) -> Array:
+            assert self.plan.streams is not None
+            place, number = self.plan.streams.place(row, launch.block_index()), row - segment.row
+            item = self._row(*place, number, tiles)
+            total = item.visits.total
+            first = jnp.where(number == 0, segment.visit, 0)
+            is_cut = (row + 1 == segment.end_row) & (segment.end_visit < total)
+            end = jnp.where(is_cut, segment.end_visit, total)
+            part = jnp.where(first > 0, 0, jnp.where(is_cut, 1, -1))
+            handle(item._replace(visits=item.visits.between(first, end), part=part))
+            return tiles + end - first
+
+        lax.fori_loop(segment.row, segment.end_row, body, jnp.int32(0))

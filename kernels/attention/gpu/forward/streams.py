@@ -1,0 +1,109 @@
+"""Deals the tiles of all rows to the blocks in equal runs, as stream-K does a matmul's.
+
+The rows are laid end to end, each as its visits and one more unit for its own overhead. Each
+segment of that line goes to `lanes` blocks, which take neighbouring heads: their keys are
+neighbours in memory, or the same. A block finds its segment from the lists, so long rows among
+short ones need no sort. A row that spans segments leaves parts, which `merge` joins.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from tilemax.kernels.attention.gpu.scheduler import TileScheduler
+from tilemax.kernels.mosaic import launch, layouts, memory
+from tilemax.kernels.mosaic.indices import Index, divide, unravel
+from tilemax.kernels.mosaic.memory import Ref
+from tilemax.kernels.mosaic.sizes import cdiv, padded
+
+Array = jax.Array
+
+
+class Segment(NamedTuple):
+    """From a visit of one row up to, and without, a visit of the row before `end_row`."""
+
+    row: Array
+    visit: Array
+    end_row: Array
+    end_visit: Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Streams:
+    shape: tuple[int, int, int]  # Of the line's rows: entries, sets of heads, and rows of tiles.
+    lanes: int
+    segments: int
+
+    @classmethod
+    def of(cls, scheduler: TileScheduler, entries: int, heads: int, blocks: int) -> "Streams":
+        """For at most this many blocks, with as many lanes as leave few of them idle."""
+        alike = scheduler.lists is None or scheduler.lists.total.shape[1] == 1
+        divisors = [n for n in range(1, heads + 1 if alike else 2) if heads % n == 0]
+        lanes = max(n for n in divisors if blocks % n <= blocks // 16)
+        shape = entries, heads // lanes, scheduler.rows
+        tiles = entries * heads // lanes * scheduler.rows * scheduler.columns
+        return cls(shape, lanes, max(min(blocks // lanes, tiles // 2), 1))
+
+    @property
+    def rows(self) -> int:
+        return self.shape[0] * self.shape[1] * self.shape[2]
+
+    @property
+    def blocks(self) -> int:
+        return self.lanes * self.segments
+
+    def place(self, row: Index, block: Index) -> tuple[Index, Array, Index]:
+        """A row's entry, this block's head, and the row of tiles."""
+        entry, heads, row = unravel(row, self.shape)
+        return entry, heads * self.lanes + divide(block, self.lanes)[1], row
+
+    def find(self, scheduler: TileScheduler, handed_on: Ref) -> Segment:
+        """This block's. It also notes which row it hands on, if any."""
+        width = min(padded(self.rows, 16), 64)
+
+        def units(row: Index) -> Array:
+            total = scheduler.total(*unravel(jnp.minimum(row, self.rows - 1), self.shape))
+            return jnp.where(row < self.rows, total + 1, 0)
+
+        def units_of_chunk(n: Index) -> Array:  # Each warp has all of such a vector.
+            return units(layouts.count_along(1, width, n * width)).sum()
+
+        def seek(unit: Array) -> tuple[Array, Array]:
+            chunk, before = jnp.int32(0), jnp.int32(0)
+            if self.rows > width:
+                chunk, before = _seek(unit, units_of_chunk, chunk, before)
+            return _seek(unit, units, chunk * width, before)
+
+        chunks = cdiv(self.rows, width)
+        length = lax.fori_loop(0, chunks, lambda n, x: x + units_of_chunk(n), jnp.int32(0))
+        # The last segments are longer by one.
+        short, extra = divide(length, self.segments)
+        shorts, own = self.segments - extra, divide(launch.block_index(), self.lanes)[0]
+        start, end = (n * short + jnp.maximum(n - shorts, 0) for n in (own, own + 1))
+        (first, before), (last, before_last) = seek(start), seek(jnp.maximum(end - 1, start))
+
+        final = before_last + units(last) - 2  # The unit of the last row's last visit.
+        among_long = shorts + divide(jnp.maximum(final - shorts * short, 0), short + 1)[0]
+        among_short = divide(final, jnp.maximum(short, 1))[0]
+        sharers = jnp.where(final < shorts * short, among_short, among_long) - own + 1
+        hands_on = (start <= before_last) & (start < end) & (end <= final)
+        memory.put(handed_on, (launch.block_index(), 0), last)
+        memory.put(handed_on, (launch.block_index(), 1), jnp.where(hands_on, sharers, 0))
+        end_row = jnp.where(start < end, last + 1, first)
+        return Segment(first, start - before, end_row, end - before_last)
+
+
+def _seek(
+    unit: Array, units: Callable[[Array], Array], number: Array, before: Array
+) -> tuple[Array, Array]:
+    """Among pieces of the line from this one on, that which holds a unit, and where it starts."""
+
+    def advance(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        number, _, end = state
+        return number + 1, end, end + units(number + 1)
+
+    return lax.while_loop(lambda state: state[2] <= unit, advance, (number - 1, before, before))[:2]

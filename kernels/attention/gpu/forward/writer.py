@@ -1,0 +1,79 @@
+"""How a warpgroup's results leave the forward kernel."""
+
+import dataclasses
+import functools
+
+import jax
+from jax import lax
+
+from tilemax.kernels.attention.gpu.forward.plan import Inputs, Item, Outputs, Plan
+from tilemax.kernels.attention.plan.problem import output_gain
+from tilemax.kernels.mosaic import launch, layouts, memory, registers
+from tilemax.kernels.mosaic.engines.protocol import Corner
+from tilemax.kernels.mosaic.indices import Index
+from tilemax.kernels.mosaic.panels import Matrix
+from tilemax.kernels.tile.online import OnlineSoftmax
+
+Array = jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Writer:
+    """For the rows and columns of an item from `first_row` and `first_column` on."""
+
+    plan: Plan
+    inputs: Inputs
+    outputs: Outputs
+    staging: Matrix | None
+    first_row: Index
+    first_column: Index
+
+    def write(self, item: Item, online: OnlineSoftmax, gain: Array, weighted: Array) -> None:
+        """`weighted` is short of the rows' `gain`."""
+        if self.outputs.parts is None:
+            self._whole(item, online, gain, weighted)
+        else:
+            whole, part = (functools.partial(x, item) for x in (self._whole, self._part))
+            lax.cond(item.part < 0, whole, part, online, gain, weighted)
+
+    @property
+    def _rows(self) -> Array:
+        return layouts.count_along(0, self.plan.policy.rows, self.first_row)
+
+    def _columns(self, like: Array) -> Array:
+        return registers.expand(layouts.count_along(1, like.shape[1], self.first_column), like, 1)
+
+    def _whole(self, item: Item, online: OnlineSoftmax, gain: Array, weighted: Array) -> None:
+        (out, maximum, total), strip = self.outputs.results, item.strip
+        tokens = self.plan.tiling.tokens(strip, item.head, self._rows)
+        gain *= output_gain(
+            self.plan.rules, online, tokens.of_heads(self.inputs.sinks, strip.batch)
+        )
+        result = (weighted * registers.expand(gain, weighted, 0)).astype(out.dtype)
+        if self.staging is None:
+            tokens.write(out, self._columns(result), result)
+        else:
+            self._through_staging(item, self.staging, result)
+        tokens.write_statistic(maximum, online.maximum)
+        tokens.write_statistic(total, online.total)
+
+    def _through_staging(self, item: Item, staging: Matrix, result: Array) -> None:
+        plan, out, row = self.plan, self.outputs.results.out, item.strip.first_row + self.first_row
+        columns = staging.shape[1]
+        for column in range(0, result.shape[1], columns):
+            corner = Corner(item.strip.entry, row, item.head, self.first_column + column)
+            piece = result[:, column : column + columns]
+            plan.policy.engine.store(piece, staging, out, corner, whole=False)
+
+    def _part(self, item: Item, online: OnlineSoftmax, gain: Array, weighted: Array) -> None:
+        assert self.outputs.parts is not None
+        (out, *statistics), rows = self.outputs.parts, self._rows
+        slot = launch.block_index(), item.part
+        exists = self.plan.tiling.tokens(item.strip, item.head, rows).exists
+        for ref, values in zip(statistics, (online.maximum, online.total), strict=True):
+            memory.scatter(ref, memory.address(ref, (*slot, rows)), values, where=exists)
+        rows, exists, gain = (registers.expand(x, weighted, 0) for x in (rows, exists, gain))
+        columns = self._columns(weighted)
+        address = memory.address(out, (*slot, rows, columns))
+        inside = exists & (columns < out.shape[-1])
+        memory.scatter(out, address, weighted * gain, where=inside, vector=(1, 2))

@@ -1,0 +1,69 @@
+"""A page table as the kernels read it."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+
+from tilemax.kernels.attention.gpu import operands
+from tilemax.kernels.attention.plan.problem import Problem, places_per_page
+from tilemax.kernels.mosaic import memory
+from tilemax.kernels.mosaic.indices import Index, divide
+from tilemax.kernels.mosaic.memory import Ref
+
+Array = jax.Array
+_STATIC = dict(static=True)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class PageTable:
+    """Its entries and lengths are as the user gave them, so they may hold anything."""
+
+    entries: Ref  # (batch, max_pages)
+    lengths: Ref  # (batch,)
+    pages: int = dataclasses.field(metadata=_STATIC)
+    page_size: int = dataclasses.field(metadata=_STATIC)
+
+    @classmethod
+    def of(cls, problem: Problem) -> "PageTable | None":
+        if (table := problem.page_table) is None or problem.kv_lengths is None:
+            return None
+        *pools, pages, page_size = problem.k.shape[:-2]
+        if (count := math.prod(pools)) > 1:  # They are taken as one.
+            first_page = jnp.arange(count, dtype=jnp.int32).reshape(*pools, 1) * pages
+            table = jnp.where(problem.missing_pages, -1, first_page + table)
+        lengths = operands.flat_batch(problem, problem.kv_lengths, 0)
+        return cls(operands.flat_batch(problem, table, 1), lengths, count * pages, page_size)
+
+    @property
+    def places(self) -> int:
+        """That a page takes on the key axis."""
+        return places_per_page(self.page_size)
+
+    @property
+    def capacity(self) -> int:
+        return self.entries.shape[1] * self.page_size
+
+    def locate(self, batch: Index, key: Index) -> tuple[Array, Array]:
+        """A key's page, and its row there. Some other page stands in for a missing one."""
+        page, row = self._entry(batch, key)
+        return jnp.clip(page, 0, self.pages - 1), row
+
+    def is_missing(self, batch: Index, key: Index) -> Array:
+        page, _ = self._entry(batch, key)
+        return (page < 0) | (page >= self.pages)
+
+    def is_overgrown(self, batch: Index) -> Array:
+        return memory.element(self.lengths, batch) > self.capacity
+
+    def places_in_use(self, batch: Index) -> Array:
+        length = jnp.clip(memory.element(self.lengths, batch), 0, self.capacity)
+        pages, rows = divide(length, self.page_size)
+        return pages * self.places + rows
+
+    def _entry(self, batch: Index, key: Index) -> tuple[Array, Array]:
+        number, row = divide(key, self.places)
+        number = jnp.minimum(number, self.entries.shape[1] - 1)
+        return memory.element(self.entries, batch, number), row

@@ -1,0 +1,207 @@
+"""The planner: a block lists the tiles that one row of tiles has to visit.
+
+    for each 64 tiles of the row:
+        bound the mask over each, by interval arithmetic
+        for each tile that this leaves in doubt:
+            evaluate the mask, until both a visible and a hidden element have turned up
+        append the full tiles to the front of the row's list, and the partial ones to its back
+
+A set of 32 tiles is the bits of a word. A block is one warpgroup, so the only barriers are those
+inside Mosaic's reductions.
+"""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from tilemax.kernels.attention.gpu.pages import PageTable
+from tilemax.kernels.attention.gpu.planner.bounds import Bounds
+from tilemax.kernels.attention.gpu.tiling import Strip, Tiling
+from tilemax.kernels.attention.plan.problem import Callback
+from tilemax.kernels.attention.plan.schedule import Lists
+from tilemax.kernels.callbacks.intervals import Interval
+from tilemax.kernels.mosaic import launch, layouts, libdevice, memory, registers
+from tilemax.kernels.mosaic.indices import Index, divide, unravel
+from tilemax.kernels.mosaic.memory import Ref
+from tilemax.kernels.mosaic.sizes import cdiv
+
+Array = jax.Array
+_ones_in = libdevice.function("population_count")
+
+
+class Inputs(NamedTuple):
+    mask: Callback
+    ranges: list[Interval | None]
+    pages: PageTable | None
+    pieces: Ref | None
+
+
+class Outputs(NamedTuple):
+    lists: Lists
+    spans: Ref | None
+    # (batch, heads, keys), if one tile holds all the queries: whether any of them sees the key.
+    # It is written for the partial tiles alone.
+    keys_in_use: Ref | None
+    # For each sequence of a paged batch, NaN if it sees a missing page and otherwise 0.
+    poison: Ref | None
+
+
+class Run(NamedTuple):
+    """How many tiles a set has, its first, and one past its last."""
+
+    size: Array
+    first: Array
+    end: Array
+
+    def with_word(self, bits: Array, first: Array) -> "Run":
+        lowest = first + _ones_in((bits & (0 - bits)) - 1)
+        end = first + 32 - libdevice.function("clz")(bits)
+        return Run(
+            self.size + _ones_in(bits),
+            jnp.where(self.size == 0, lowest, self.first),
+            jnp.where(bits == 0, self.end, end),
+        )
+
+
+class Tally(NamedTuple):
+    seen: Run
+    full: Run
+    missing: Array  # 1 if a missing page is visible.
+
+
+def plan(tiling: Tiling, inputs: Inputs, outputs: Outputs, poison_sums: Ref | None) -> None:
+    """Blocks that share a sequence add to `poison_sums`, in place of `outputs.poison`."""
+    entry, head, row = place = unravel(launch.block_index(), outputs.lists.total.shape)
+    strip = tiling.strip(inputs.pieces, entry, row)
+    tally = _Row(tiling, inputs, outputs, strip, head, row).list_tiles()
+
+    total, full = tally.seen.size, tally.full.size
+    if outputs.spans is not None:
+        overflows = total > outputs.lists.columns.shape[-1]
+        is_run = (full > 0) & (tally.full.end - tally.full.first == full)
+        total = jnp.where(overflows, tally.seen.end - tally.seen.first, total)
+        full = jnp.where(overflows & ~is_run, 0, full)
+        memory.put(outputs.spans, (*place, 0), jnp.where(is_run, tally.full.end, tally.seen.first))
+        memory.put(outputs.spans, (*place, 1), tally.seen.end)
+    memory.put(outputs.lists.total, place, total)
+    memory.put(outputs.lists.partial, place, total - full)
+
+    if inputs.pages is not None:
+        is_broken = ((tally.missing > 0) | inputs.pages.is_overgrown(strip.batch)) & strip.is_owned
+        poison = registers.expand(jnp.where(is_broken, jnp.nan, 0.0), layouts.zeros_along(0, 64))
+        ref = poison_sums if outputs.poison is None else outputs.poison
+        assert ref is not None
+        write = memory.scatter_add if outputs.poison is None else memory.scatter
+        write(ref, memory.address(ref, [strip.batch]), poison, where=layouts.count_along(0, 64) < 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Row:
+    tiling: Tiling
+    inputs: Inputs
+    outputs: Outputs
+    strip: Strip
+    head: Index
+    row: Index
+
+    def list_tiles(self) -> Tally:
+        tiling, strip, pages = self.tiling, self.strip, self.inputs.pages
+        limit = jnp.int32(tiling.columns)
+        if pages is not None:
+            limit = divide(pages.places_in_use(strip.batch) + (tiling.width - 1), tiling.width)[0]
+        if tiling.is_ragged:
+            has_queries = strip.is_owned & (strip.first_row < strip.queries * tiling.pack)
+            limit = jnp.where(has_queries, limit, 0)
+
+        def for_chunk(chunk: Array, tally: Tally) -> Tally:
+            columns = layouts.count_along(0, 64, chunk * 64)
+            sure, maybe = self.bound(columns)
+            kinds = jnp.where(maybe & (columns < limit), jnp.where(sure, 2, 1), 0)
+
+            def for_word(n: Array, tally: Tally) -> Tally:
+                return self.list_word(chunk * 2 + n, columns, kinds, tally)
+
+            return lax.fori_loop(0, min(cdiv(tiling.columns, 32), 2), for_word, tally)
+
+        nothing = Run(*[jnp.int32(0)] * 3)
+        return lax.fori_loop(0, (limit + 63) >> 6, for_chunk, Tally(nothing, nothing, jnp.int32(0)))
+
+    def bound(self, columns: Array) -> Interval:
+        """A tile that hangs over an end, or has a missing page, is left in doubt."""
+        tiling, strip, (mask, ranges, pages, _) = self.tiling, self.strip, self.inputs
+        bounds = Bounds(tiling, mask, ranges, strip, self.head, self.row)
+        sure, maybe = bounds.of_mask(columns)
+        if tiling.overhangs[not tiling.transposed]:
+            sure &= columns < tiling.columns - 1
+        if tiling.transposed and tiling.overhangs[1]:
+            sure &= self.row < tiling.rows - 1
+        if pages is not None:
+            step = math.gcd(pages.places, tiling.width)
+            missing = bounds.extremes(1, columns, lambda x: pages.is_missing(strip.batch, x), step)
+            sure &= ~missing.high
+        return Interval(sure, maybe)
+
+    def list_word(self, word: Array, columns: Array, kinds: Array, tally: Tally) -> Tally:
+        bit = jnp.where(columns >> 5 == word, registers.expand(1, columns) << (columns & 31), 0)
+        seen, full = (jnp.where(kinds > least, bit, 0).sum() for least in (0, 1))
+
+        def settle(state: tuple[Array, ...]) -> tuple[Array, ...]:
+            doubtful, seen, full, missing = state
+            lowest = doubtful & (0 - doubtful)
+            shows, hides, misses = self.examine(word * 32 + _ones_in(lowest - 1))
+            seen ^= jnp.where(shows > 0, 0, lowest)
+            full |= jnp.where((shows > 0) & (hides == 0), lowest, 0)
+            return doubtful ^ lowest, seen, full, missing | misses
+
+        start: tuple[Array, ...] = seen ^ full, seen, full, tally.missing
+        _, seen, full, missing = lax.while_loop(lambda state: state[0] != 0, settle, start)
+
+        ref = self.outputs.lists.columns
+        is_full = full & bit != 0
+        before = _ones_in(jnp.where(is_full, full, seen ^ full) & (bit - 1))
+        partial = tally.seen.size - tally.full.size
+        place = jnp.where(is_full, tally.full.size + before, -1 - partial - before)
+        index = self.strip.entry, self.head, self.row, place & (ref.shape[-1] - 1)
+        is_listed = seen & bit != 0
+        if self.outputs.spans is not None:
+            is_listed &= tally.seen.size + _ones_in(seen & (bit - 1)) < ref.shape[-1]
+        memory.scatter(ref, memory.address(ref, index), columns.astype(ref.dtype), where=is_listed)
+        first = word * 32
+        return Tally(tally.seen.with_word(seen, first), tally.full.with_word(full, first), missing)
+
+    def examine(self, column: Array) -> tuple[Array, ...]:
+        """Whether a tile shows an element, hides one, and shows a missing page, as 0 or 1."""
+        tiling, strip, pages = self.tiling, self.strip, self.inputs.pages
+        in_use, width = self.outputs.keys_in_use, math.gcd(tiling.width, 64)
+        across = tiling.width // width
+
+        def goes_on(state: tuple[Array, ...]) -> Array:
+            piece, shows, hides, _ = state
+            remains = piece < tiling.height // 64 * across
+            return remains if pages or in_use is not None else remains & (shows & hides == 0)
+
+        def evaluate(state: tuple[Array, ...]) -> tuple[Array, ...]:
+            (piece, shows, hides, misses), (i, j) = state, divide(state[0], across)
+            first = column * tiling.width + j * width
+            tile = tiling.coordinates(strip, self.head, i * 64, first, (64, width))
+            visible, rows = tile.visible(self.inputs.mask, sides=(0, 1)), jnp.int32(64)
+            if not tiling.transposed:  # Queries past the end are computed and never stored.
+                rows = jnp.clip(strip.queries * tiling.pack - tile.starts[0], 0, 64)
+                visible &= registers.iota(visible, 0) < rows
+            counts = jnp.where(visible, 1, 0).sum(0)
+            keys, count = tile.index[-1].values, counts.sum()
+            if in_use is not None:
+                address = memory.address(in_use, (strip.entry, self.head, keys))
+                memory.scatter(in_use, address, counts, where=keys < in_use.shape[-1])
+            if pages is not None:
+                missing = jnp.where(pages.is_missing(strip.batch, keys), counts, 0)
+                misses |= jnp.minimum(missing.sum(), 1)
+            shows |= jnp.minimum(count, 1)
+            return piece + 1, shows, hides | jnp.minimum(rows * width - count, 1), misses
+
+        start: tuple[Array, ...] = (jnp.int32(0),) * 4
+        return lax.while_loop(goes_on, evaluate, start)[1:]

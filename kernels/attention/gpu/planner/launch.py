@@ -1,0 +1,107 @@
+"""Gives a kernel its schedule: from a table if the mask is known now, or else from the planner."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tilemax.kernels.attention.gpu import operands
+from tilemax.kernels.attention.gpu.pages import PageTable
+from tilemax.kernels.attention.gpu.planner import bounds, kernel
+from tilemax.kernels.attention.gpu.scheduler import TileScheduler
+from tilemax.kernels.attention.gpu.tiling import Tiling
+from tilemax.kernels.attention.plan import schedule
+from tilemax.kernels.attention.plan.problem import Problem
+from tilemax.kernels.callbacks.in_kernel import conversions
+from tilemax.kernels.dispatch.backends import Choice
+from tilemax.kernels.mosaic.launch import launch
+from tilemax.kernels.mosaic.sizes import padded
+
+Array = jax.Array
+
+
+class Schedule(NamedTuple):
+    scheduler: TileScheduler
+    keys_in_use: Array | None  # (batch, heads, keys), if the mask pads them.
+    poison: Array | None  # See `kernel.Outputs`.
+
+
+def kinds(problem: Problem, tiling: Tiling) -> schedule.Table:
+    """By XLA, as (batch, heads, query tiles, key tiles), or 1 on the first two."""
+    tile, found = tiling.tile, operands.kinds(problem, tiling.tile)
+    if found.shape[1] > 1:
+        found = schedule.merged(found.reshape(len(found), -1, tiling.pack, *found.shape[2:]), [2])
+    # Forward, queries past the end are computed and never stored.
+    queries, keys = problem.lengths
+    lengths = queries if tiling.transposed else padded(queries, tile[0]), keys
+    return schedule.with_ragged_edges(found, lengths, tile)
+
+
+def schedule_for(
+    problem: Problem, tiling: Tiling, choice: Choice, section: int, pieces: Array | None = None
+) -> Schedule:
+    if schedule.is_known(problem.mask, problem.lengths, tiling.tile):
+        table = np.asarray(kinds(problem, tiling))[0, 0]
+    elif tiling.rows == tiling.columns == 1 and not problem.rules.paged:
+        table = np.full((1, 1), schedule.PARTIAL)  # To plan would cost what it might save.
+    else:
+        return _planned(problem, tiling, choice, section, pieces)
+    scheduler = TileScheduler.known(table.T if tiling.transposed else table, section)
+    return Schedule(scheduler, operands.in_use(problem, 1), None)
+
+
+def _entries(problem: Problem) -> int:
+    """How many the lists may have in all: 16 MiB of them, or a sixteenth of dQ's bytes."""
+    return max(2**23, problem.q.size // 8)
+
+
+def _planned(
+    problem: Problem, tiling: Tiling, choice: Choice, section: int, pieces: Array | None
+) -> Schedule:
+    mask, pages = problem.mask, PageTable.of(problem)
+    assert mask is not None
+    schedule.check_size(mask, problem.lengths, tiling.tile)
+    *batch_shape, heads = schedule.leading_shape(mask.program, mask.operands)
+    entries = math.prod(problem.q.shape[:-3]) if pages or math.prod(batch_shape) > 1 else 1
+    shape = entries, tiling.heads if heads > 1 else 1, tiling.rows
+    room = _entries(problem) // math.prod(shape)
+    capacity = min(1 << (tiling.columns - 1).bit_length(), 1 << max(room, 1).bit_length() - 1)
+
+    def array(*shape: int, dtype: jax.typing.DTypeLike = jnp.int32) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(shape, dtype)
+
+    columns = array(*shape, capacity, dtype=jnp.int16 if tiling.columns <= 2**15 else jnp.int32)
+    finds_padding = problem.rules.pads[1] and not tiling.transposed
+    finds_padding &= tiling.rows == 1 and tiling.height == 64
+    poison = array(problem.batch, dtype=jnp.float32) if pages else None
+    shares_sequences = shape[1:] != (1, 1)
+    mask, ranges = jax.tree.map(conversions.loadable, (mask, bounds.ranges(mask, tiling)))
+    outputs, sums = launch(
+        lambda inputs, outputs, sums, _: kernel.plan(tiling, inputs, outputs, sums),
+        choice,
+        name="attention_planner",
+        inputs=kernel.Inputs(mask, ranges, pages, pieces),
+        outputs=kernel.Outputs(
+            schedule.Lists(columns, array(*shape), array(*shape)),
+            array(*shape, 2) if capacity < tiling.columns else None,
+            array(*shape[:2], problem.lengths[1]) if finds_padding else None,
+            None if shares_sequences else poison,
+        ),
+        accumulators=poison if shares_sequences else None,
+        scratch=None,
+        blocks=math.prod(shape),
+        reduces=True,
+    )
+    scheduler = TileScheduler(
+        outputs.lists,
+        tiling.rows,
+        tiling.columns,
+        section,
+        last_first=not tiling.transposed,
+        is_planned=True,
+        spans=outputs.spans,
+    )
+    in_use = outputs.keys_in_use if finds_padding else operands.in_use(problem, 1)
+    return Schedule(scheduler, in_use, sums if shares_sequences else outputs.poison)

@@ -1,0 +1,127 @@
+"""How a kernel cuts the logits into tiles, and which queries a row of tiles holds."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from tilemax.kernels.attention.gpu.coordinates import TileCoordinates
+from tilemax.kernels.attention.plan import ragged
+from tilemax.kernels.attention.plan.schedule import Pair
+from tilemax.kernels.mosaic import memory, registers
+from tilemax.kernels.mosaic.indices import Index, divide
+from tilemax.kernels.mosaic.memory import Ref
+from tilemax.kernels.mosaic.sizes import cdiv
+
+Array = jax.Array
+
+
+class Strip(NamedTuple):
+    """A row of tiles, and the sequence that it belongs to."""
+
+    entry: Index  # Along the first axis of q.
+    batch: Index  # A flat index, for keys and callbacks. It is `entry` unless the batch is ragged.
+    first_row: Index
+    start: Index  # The sequence's first query in its entry of q.
+    queries: Index
+    is_owned: bool | Array = True  # A ragged batch has queries that belong to no sequence.
+
+
+class Tokens(NamedTuple):
+    """Where each of a tile's rows lies in q, the output and the statistics."""
+
+    entry: Index
+    token: Array
+    head: Array
+    exists: Array
+
+    def read(self, array: Ref, columns: Array) -> Array:
+        address, inside = self._at(array, columns)
+        return memory.gather(array, address, where=inside, vector=(1, 2))
+
+    def write(self, array: Ref, columns: Array, values: Array) -> None:
+        address, inside = self._at(array, columns)
+        memory.scatter(array, address, values, where=inside, vector=(1, 2))
+
+    def write_statistic(self, array: Ref, values: Array) -> None:
+        address = memory.address(array, (self.entry, self.head, self.token))
+        memory.scatter(array, address, values, where=self.exists)
+
+    def of_heads(self, array: Ref | None, batch: Index) -> Array | None:
+        """Each row's element of an array of shape (batch, heads)."""
+        return None if array is None else memory.element(array, batch, self.head)
+
+    def _at(self, array: Ref, columns: Array) -> tuple[memory.Address, Array]:
+        token, head, exists = (registers.expand(x, columns, 0) for x in self[1:])
+        address = memory.address(array, (self.entry, token, head, columns))
+        return address, exists & (columns < array.shape[3])
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    """Rows of tiles run along the queries (side 0) or, if `transposed`, along the keys (side 1)."""
+
+    sizes: tuple[int, ...]  # (*B, H, T, S)
+    tile: Pair
+    transposed: bool = False
+    # Each query takes this many rows, for as many heads. They then count as one head.
+    pack: int = 1
+    is_ragged: bool = False
+
+    @property
+    def heads(self) -> int:
+        return self.sizes[-3] // self.pack
+
+    @property
+    def lengths(self) -> Pair:
+        return self.sizes[-2] * self.pack, self.sizes[-1]
+
+    @property
+    def overhangs(self) -> tuple[bool, bool]:
+        queries, keys = (n % size != 0 for n, size in zip(self.lengths, self.tile, strict=True))
+        return queries or self.is_ragged, keys
+
+    @property
+    def height(self) -> int:
+        return self.tile[self.transposed]
+
+    @property
+    def width(self) -> int:
+        return self.tile[not self.transposed]
+
+    @property
+    def rows(self) -> int:
+        if self.is_ragged:
+            return ragged.piece_count(self.sizes[-4], self.lengths[0], self.height)
+        return cdiv(self.lengths[self.transposed], self.height)
+
+    @property
+    def columns(self) -> int:
+        return cdiv(self.lengths[not self.transposed], self.width)
+
+    def strip(self, pieces: Ref | None, entry: Index, row: Index) -> Strip:
+        """`pieces` are those of a ragged batch."""
+        if pieces is None:
+            return Strip(entry, entry, row * self.height, 0, self.sizes[-2])
+        sequence, first_row, start, queries = (
+            memory.element(pieces, entry, row, field) for field in range(len(ragged.Pieces._fields))
+        )
+        batch = entry * self.sizes[-4] + jnp.maximum(sequence, 0)
+        return Strip(entry, batch, first_row, start, queries, sequence >= 0)
+
+    def coordinates(
+        self, strip: Strip, head: Index, row: Index, column: Index, shape: Pair
+    ) -> TileCoordinates:
+        """Of the elements from this row of a strip and this column on."""
+        row = strip.first_row + row
+        starts, head = (column, row) if self.transposed else (row, column), head * self.pack
+        return TileCoordinates(
+            self.sizes, strip.batch, head, starts, shape, self.overhangs, self.transposed, self.pack
+        )
+
+    def tokens(self, strip: Strip, head: Index, rows: Array) -> Tokens:
+        """For a vector of a strip's rows."""
+        query, member = divide(strip.first_row + rows, self.pack)
+        token, head = strip.start + query, head * self.pack + member
+        return Tokens(strip.entry, token, head, query < strip.queries)

@@ -1,0 +1,53 @@
+"""Cuts a ragged batch into pieces of one size, each of which lies within one sequence."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+Array = jax.Array
+
+
+class Pieces(NamedTuple):
+    """Each field is (*batch axes before the sequences, pieces). A piece may have no rows."""
+
+    sequence: Array  # -1 for the queries before the first offset and after the last.
+    first_row: Array  # Within the sequence.
+    start: Array  # The sequence's first query among all.
+    queries: Array  # How many it has.
+
+
+def piece_count(sequences: int, rows: int, height: int) -> int:
+    """Enough for any offsets: each sequence, and each end, may leave one piece partly empty."""
+    return rows // height + sequences + 2
+
+
+def edges_of(offsets: Array, tokens: int) -> Array:
+    """From (..., 1, B + 1), the offsets with 0 before them and `tokens` after."""
+    offsets = offsets[..., 0, :]
+    ends = [jnp.full_like(offsets[..., :1], x) for x in (0, tokens)]
+    return jnp.concatenate([ends[0], offsets, ends[1]], -1)
+
+
+def first_pieces(edges: Array, height: int, pack: int = 1) -> Array:
+    """Of the range that starts at each edge. No running sum is needed."""
+    return edges * pack // height + jnp.arange(edges.shape[-1], dtype=jnp.int32)
+
+
+def last_at_most(sorted_values: Array, count: int) -> Array:
+    """For each number below `count`, the index of the last value that is at most that number."""
+    numbers = jnp.arange(count, dtype=jnp.int32)[:, None]
+    return (sorted_values[..., None, 1:-1] <= numbers).sum(-1, dtype=jnp.int32)
+
+
+def pieces(offsets: Array, tokens: int, height: int, pack: int = 1) -> Pieces:
+    """For offsets that do not decrease, where each query takes `pack` of a piece's rows."""
+    edges, sequences = edges_of(offsets, tokens), offsets.shape[-1] - 1
+    firsts = first_pieces(edges, height, pack)
+    count = piece_count(sequences, tokens * pack, height)
+    owner = last_at_most(firsts, count)
+    first, start, end = (
+        jnp.take_along_axis(x, owner, -1, mode="clip") for x in (firsts, edges, edges[..., 1:])
+    )
+    first_row = (jnp.arange(count, dtype=jnp.int32) - first) * height
+    return Pieces(jnp.where(owner > sequences, -1, owner - 1), first_row, start, end - start)

@@ -1,0 +1,204 @@
+"""A policy: a kernel's tile sizes and pipeline depths, and the memory that they take."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
+
+from tilemax.kernels.attention.plan.problem import Problem
+from tilemax.kernels.mosaic.sizes import ELEMENT_BYTES, PANEL_BYTES, PANEL_WIDTH, cdiv, padded
+
+if TYPE_CHECKING:
+    from tilemax.kernels.mosaic.engines.protocol import Engine
+
+# The most columns of a sum that a warpgroup's registers hold, and the table's widest heads.
+WIDEST = 256
+# For barriers, and for aligning the buffers.
+_OVERHEAD_BYTES = 1024
+
+
+class Footprint(NamedTuple):
+    """What a problem keeps in shared memory."""
+
+    width: int
+    value_width: int
+    element_bytes: int = ELEMENT_BYTES
+    is_narrow: bool = False  # Keys and values are stored in 8 bits.
+    is_latent: bool = False  # The values are part of the keys.
+    bias_bytes: int = 0  # Of an element of a dense bias.
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Footprint":
+        score, number = problem.score, problem.dense_bias
+        return cls(
+            max(problem.q.shape[-1], 1),
+            max(problem.value_size, 1),
+            problem.q.dtype.itemsize,
+            1 in (problem.k.dtype.itemsize, problem.v.dtype.itemsize),
+            problem.rules.value_size is not None,
+            0 if score is None or number is None else score.operands[number].dtype.itemsize,
+        )
+
+    @property
+    def size(self) -> int:
+        """That of 16-bit heads which take as much room."""
+        return padded(max(self.width, self.value_width)) * self.element_bytes // ELEMENT_BYTES
+
+
+@dataclasses.dataclass(frozen=True)
+class _Policy:
+    warpgroups: int  # That compute.
+    stages: int
+    engine_name: str  # In `mosaic.engines.ENGINES`.
+
+    @property
+    def engine(self) -> "Engine":
+        from tilemax.kernels.mosaic.engines import ENGINES  # It imports Pallas.
+
+        return ENGINES[self.engine_name](self.warpgroups)
+
+    @property
+    def uses_tensor_memory(self) -> bool:
+        return self.engine_name == "blackwell"
+
+    @property
+    def is_valid(self) -> bool:
+        return True
+
+
+@dataclasses.dataclass(frozen=True)
+class ForwardPolicy(_Policy):
+    keys: int
+    rows: int = 64  # Of each warpgroup.
+    query_stages: int = 1
+    ping_pong: bool = False
+    parts: int = 1  # Taking a tile's keys in halves spares registers, if steps do not overlap.
+    polynomial: int = 0  # On tensor memory: of every 32 exponentials, those that FMAs compute.
+    # The rest are set by `options`. With split columns, the warpgroups compute the same logits, and
+    # each sums its share of the values' columns.
+    split_columns: bool = dataclasses.field(default=False, repr=False)
+    staged: bool = dataclasses.field(default=True, repr=False)  # The output, in shared memory.
+    narrow_stages: int = dataclasses.field(default=0, repr=False)
+    bias_stages: int = dataclasses.field(default=0, repr=False)
+
+    @property
+    def queries(self) -> int:
+        return self.rows if self.split_columns else self.warpgroups * self.rows
+
+    def value_columns(self, width: int) -> int:
+        return padded(width, PANEL_WIDTH * (self.warpgroups if self.split_columns else 1))
+
+    def staged_columns(self, width: int) -> int:
+        """How many columns of the output leave at once."""
+        own = self.value_columns(width) // (self.warpgroups if self.split_columns else 1)
+        return 128 if own % 128 == 0 else 64
+
+    def shared_bytes(self, footprint: Footprint) -> int:
+        width, value_width = padded(footprint.width), self.value_columns(footprint.value_width)
+        widths = [max(width, value_width)] if footprint.is_latent else [width, value_width]
+        rings = self.query_stages * self.queries * width + self.stages * self.keys * sum(widths)
+        narrow = self.narrow_stages * self.keys * sum(padded(x, PANEL_BYTES) for x in widths)
+        bias = self.bias_stages * self.queries * self.keys * footprint.bias_bytes
+        staging = self.engine.staging_bytes(self.rows * 2 * PANEL_BYTES) if self.staged else 0
+        return footprint.element_bytes * rings + narrow + bias + staging + _OVERHEAD_BYTES
+
+    def tile_registers(self, width: int, value_width: int) -> int:
+        # Overlapping steps keeps the weights of the one before.
+        weights = self.keys * ELEMENT_BYTES // 4 if self.engine.asynchronous else 0
+        return self.rows * (padded(value_width) + self.keys // self.parts + weights) // 128
+
+    def options(self, footprint: Footprint) -> Iterator["ForwardPolicy"]:
+        """This policy for a footprint that the table does not cover, and then ever smaller ones."""
+        best, overlaps = self, self.engine.asynchronous
+        if footprint.size > WIDEST:
+            parts = 1 if overlaps else 2
+            best = ForwardPolicy(2, 2, self.engine_name, 64, parts=parts, split_columns=True)
+        if footprint.is_narrow:
+            best = replace(best, stages=min(best.stages, 1 + overlaps), narrow_stages=2)
+        if footprint.bias_bytes and overlaps:
+            best = replace(best, bias_stages=2)
+        # A tile must load while another is used. Keys and values can take turns at that.
+        takes_turns = not footprint.is_latent and (best.split_columns or not overlaps)
+        least = 1 if takes_turns or (footprint.is_narrow and not overlaps) else min(best.stages, 2)
+        sizes = [best.keys, *(keys for keys in (128, 64, 32, 16) if keys < best.keys)]
+        for fewest, keys in itertools.product((least, 1), sizes):
+            for stages in range(best.stages, fewest - 1, -1):
+                parts = best.parts if keys == best.keys else 1
+                yield (smaller := replace(best, keys=keys, parts=parts, stages=stages))
+                yield replace(smaller, query_stages=1)
+                yield replace(smaller, query_stages=1, staged=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class BackwardPolicy(_Policy):
+    queries: int = 64
+    # How many queries' logits are in registers together: 64, or fewer to leave room for callbacks.
+    queries_at_once: int = 64
+    cotangent_stages: int = 2
+    # The warpgroups share 64 keys, and each sums half the columns of dK and dV, as the whole would
+    # spill. Each computes the logits of half the queries, and they exchange the weights and their
+    # cotangents.
+    split_columns: bool = False
+    # These are set by `options`. Each pass computes all the logits, and its share of the columns.
+    passes: int = dataclasses.field(default=1, repr=False)
+    bias_stages: int = dataclasses.field(default=0, repr=False)
+
+    @property
+    def keys(self) -> int:
+        return 64 if self.split_columns else 64 * self.warpgroups
+
+    def width(self, width: int) -> int:
+        """Of a buffer. dQ is transposed for under 64 queries, and then takes whole panels."""
+        step = self.engine.column_step if self.queries >= 64 else PANEL_WIDTH
+        return padded(width, step * self.warpgroups * self.passes if self.split_columns else 64)
+
+    @property
+    def exchanges_in_values(self) -> bool:
+        """Whether the exchange takes the place of 64 columns of V, which move to registers."""
+        return self.queries == 32
+
+    @property
+    def exchange_shape(self) -> tuple[int, int, int]:
+        """Of the buffer for the logits' cotangents, and with split columns the weights."""
+        if self.split_columns:
+            return 1, 2 * self.queries, self.keys
+        return 2, self.keys, self.queries
+
+    @property
+    def is_valid(self) -> bool:
+        if not self.split_columns:
+            return self.queries >= 64
+        return self.warpgroups == 2 and 2 * self.queries_at_once <= self.queries <= 64
+
+    def shares_d_products(self, width: int) -> bool:
+        """Whether the warpgroups split dQ's pieces, or else each adds what its own keys give."""
+        pieces = self.queries // 64 * padded(width) // 64
+        return self.warpgroups > 1 and not self.split_columns and pieces % self.warpgroups == 0
+
+    def shared_bytes(self, footprint: Footprint) -> int:
+        keys, queries = self.keys, self.queries
+        rings = (keys + self.stages * queries) * self.width(footprint.width)
+        rings += (keys + self.cotangent_stages * queries) * self.width(footprint.value_width)
+        rings += 0 if self.exchanges_in_values else math.prod(self.exchange_shape)
+        staging = self.engine.staging_bytes(4 * min(queries, 64) * 64)
+        rest = queries * (4 * self.stages * 3 + self.bias_stages * keys * footprint.bias_bytes)
+        return footprint.element_bytes * rings + staging + rest + _OVERHEAD_BYTES
+
+    def tile_registers(self, width: int, value_width: int) -> int:
+        owners = self.warpgroups if self.split_columns else 1
+        sums = (self.width(width) + self.width(value_width)) // owners
+        return sums // 2 + 32 + self.queries_at_once // 2
+
+    def options(self, footprint: Footprint) -> Iterator["BackwardPolicy"]:
+        """This policy for a footprint that the table does not cover, and then ever smaller ones."""
+        passes = cdiv(max(footprint.width, footprint.value_width), WIDEST)
+        smallest = BackwardPolicy(2, 2, self.engine_name, 32, 16, split_columns=True, passes=passes)
+        if footprint.bias_bytes and self.engine.asynchronous and footprint.size <= WIDEST:
+            for queries, stages in itertools.product((self.queries, 64), (2, 1)):
+                yield replace(self, queries=queries, bias_stages=stages)
+        for policy in [smallest] if footprint.size > WIDEST else [self, smallest]:
+            yield policy
+            yield replace(policy, cotangent_stages=1)
+            yield replace(policy, cotangent_stages=1, stages=1)

@@ -1,0 +1,111 @@
+"""What the XLA backend adds for a paged cache: ragged batches, and NaN for a broken sequence."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from tilemax.kernels.attention.plan import ragged, schedule
+from tilemax.kernels.attention.plan.problem import Attended, Problem
+from tilemax.kernels.attention.xla import blockwise
+from tilemax.kernels.callbacks.program import over_axes
+from tilemax.kernels.mosaic.sizes import cdiv
+
+Array = jax.Array
+
+
+def forward(problem: Problem) -> Attended:
+    if problem.q_offsets is None:
+        return _unless(_is_broken(problem)[..., None], blockwise.forward(problem))
+
+    def one_batch(*inputs: Array) -> Attended:
+        return _ragged(Problem.of(problem.rules, inputs))
+
+    return over_axes(one_batch, len(problem.batch_shape) - 1, problem.inputs)
+
+
+def pages_seen(problem: Problem) -> Array:
+    """Bool (*B, pages): those in which some query sees a key."""
+    if problem.q_offsets is None:
+        return schedule.pages_seen(problem)
+    # The rest may be traced, while this is asked at once.
+    q = jnp.zeros((*problem.q.shape[:-1], 0))
+    bare = dataclasses.replace(problem, q=q, kv_lengths=None, sinks=None, score=None)
+    batch, sequence = _in_pieces(bare)
+    nothing = jnp.zeros(problem.missing_pages.shape, bool)
+    seen = schedule.pages_seen(batch)
+    return nothing.at[sequence].max(seen, mode="drop", wrap_negative_indices=False)
+
+
+def _is_broken(problem: Problem) -> Array:
+    assert problem.page_table is not None and problem.kv_lengths is not None
+    is_overgrown = problem.kv_lengths > problem.page_table.shape[-1] * problem.k.shape[-3]
+    return (problem.missing_pages & pages_seen(problem)).any(-1) | is_overgrown
+
+
+def _unless(is_broken: Array, results: Attended) -> Attended:
+    """For flags of shape (*B, T)."""
+    out = jnp.where(is_broken[..., None, None], jnp.nan, results.out)
+    return results._replace(
+        out=out, total=jnp.where(is_broken[..., None, :], jnp.nan, results.total)
+    )
+
+
+def _height(problem: Problem) -> int:
+    """Of a piece. With the mean length, padding at most doubles the queries."""
+    return min(cdiv(problem.lengths[0], problem.batch), 256)
+
+
+def _in_pieces(problem: Problem) -> tuple[Problem, Array]:
+    """A ragged batch as an ordinary one, and the sequence that each entry is a piece of."""
+    assert problem.q_offsets is not None
+    height = _height(problem)
+    pieces = ragged.pieces(problem.q_offsets, problem.lengths[0], height)
+    sequence = jnp.maximum(pieces.sequence, 0)
+    queries = pieces.first_row[:, None] + jnp.arange(height, dtype=jnp.int32)
+
+    def by_sequence(x: Array) -> Array:
+        return x if len(x) == 1 else x[sequence]
+
+    def by_query(x: Array) -> Array:
+        if x.shape[2] == 1:
+            return by_sequence(x)
+        rows = x.at[sequence[:, None], :, queries].get(mode="clip")
+        return jnp.swapaxes(rows, 1, 2)
+
+    def each(arrays: Sequence[Array | None]) -> list[Array | None]:
+        return jax.tree.map(by_sequence, list(arrays))
+
+    table, lengths, sinks = each([problem.page_table, problem.kv_lengths, problem.sinks])
+    score, mask = jax.tree.map(by_query, (problem.score, problem.mask))
+    batch = dataclasses.replace(
+        problem,
+        rules=dataclasses.replace(problem.rules, ragged=False),
+        q=problem.q[0].at[pieces.start[:, None] + queries].get(mode="clip"),
+        page_table=table,
+        kv_lengths=lengths,
+        q_offsets=None,
+        sinks=sinks,
+        score=score,
+        mask=mask,
+    )
+    return batch.with_queries_from(pieces.first_row[:, None, None, None]), pieces.sequence
+
+
+def _ragged(problem: Problem) -> Attended:
+    assert problem.q_offsets is not None
+    (batch, _), height, tokens = _in_pieces(problem), _height(problem), problem.lengths[0]
+    edges = ragged.edges_of(problem.q_offsets, tokens)
+    owner = ragged.last_at_most(edges, tokens)
+    piece, row = jnp.divmod(jnp.arange(tokens, dtype=jnp.int32) - edges[owner], height)
+    piece += ragged.first_pieces(edges, height)[owner]
+    is_owned = (owner > 0) & (owner <= problem.batch)
+
+    out, maximum, total = blockwise.forward(batch)
+    results = Attended(
+        jnp.where(is_owned[:, None, None], out[piece, row], 0)[None],
+        jnp.where(is_owned, maximum[piece, :, row].T, -jnp.inf)[None],
+        jnp.where(is_owned, total[piece, :, row].T, 0)[None],
+    )
+    return _unless((is_owned & _is_broken(problem)[owner - 1])[None], results)

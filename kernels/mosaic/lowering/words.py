@@ -1,0 +1,148 @@
+"""The PTX for matrices of 32-bit elements, which `ldmatrix` cannot transpose nor Mosaic multiply.
+
+In a product's layout, thread `4 * g + t` of a warp holds the columns `2t` and `2t + 1` of every 8,
+in the rows `g` and `g + 8` of the warp's 16.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.mosaic import gpu as mgpu
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import arith
+
+from tilemax.kernels.mosaic.lowering import intrinsics
+from tilemax.kernels.mosaic.lowering.intrinsics import Fragments, constant, integer, ptx
+from tilemax.kernels.mosaic.sizes import PANEL_BYTES, PRODUCT_STEP
+
+_WIDTH = PANEL_BYTES // 4  # Of a panel.
+# For 8 rows of a left factor or columns of a right one, and 16 of the depth: a thread's 4 elements.
+Factor = Callable[[int, int], Sequence[ir.Value]]
+
+
+def bits_of_thread(first: int, count: int, scale: int = 1) -> ir.Value:
+    shifted = arith.shrui(mgpu.utils.thread_idx(), constant(first))
+    return arith.muli(arith.andi(shifted, constant(2**count - 1)), constant(scale))
+
+
+@dataclasses.dataclass(frozen=True)
+class Stored:
+    """A matrix in panels of this many rows, from the address of its corner."""
+
+    corner: ir.Value
+    rows: int
+
+    def addresses(self, row: ir.Value, column: ir.Value) -> Callable[[int, int], ir.Value]:
+        """Of the elements at constant distances from a thread's own."""
+
+        @functools.cache
+        def swizzled(down: int, across: int) -> ir.Value:
+            r, c = arith.addi(row, constant(down)), arith.addi(column, constant(across))
+            turn = arith.muli(arith.andi(r, constant(7)), constant(4))
+            within = arith.xori(arith.andi(c, constant(_WIDTH - 1)), turn)
+            edge = arith.muli(arith.andi(c, constant(-_WIDTH)), constant(self.rows))
+            offset = arith.addi(arith.addi(edge, arith.muli(r, constant(_WIDTH))), within)
+            return arith.addi(self.corner, arith.muli(offset, constant(4)))
+
+        def address(down: int, across: int) -> ir.Value:
+            whole = (down - down % 8 + across // _WIDTH * self.rows) * PANEL_BYTES
+            return arith.addi(swizzled(down % 8, across % _WIDTH), constant(whole))
+
+        return address
+
+    def transposed(self, *, by_warp: bool) -> Callable[[int, int], ir.Value]:
+        """Addresses by the row and column of a tile that is this matrix's transpose."""
+        address = self.addresses(bits_of_thread(0, 2, 2), _own_row(by_warp))
+        return lambda row, column: address(column, row)
+
+    def factor(self, *, deep_rows: bool, by_warp: bool, in_order: bool) -> Factor:
+        """Unless it is `in_order`, the depth is permuted as a product's columns are."""
+        if not deep_rows:
+            at = self.transposed(by_warp=by_warp)
+            return lambda outer, depth: [_load(at(outer, depth + i))[0] for i in (0, 1, 8, 9)]
+        if not in_order:
+            at = self.addresses(_own_row(by_warp), bits_of_thread(0, 2, 2))
+            return lambda outer, depth: [x for i in (0, 8) for x in _load(at(outer, depth + i), 2)]
+        row = arith.addi(bits_of_thread(0, 3), bits_of_thread(5, 2, 16 * by_warp))
+        at = self.addresses(row, bits_of_thread(3, 2, 4))
+        code = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];"
+        return lambda *place: ptx(code, "=r,=r,=r,=r,r", [at(*place)], [integer(32)] * 4)
+
+
+def _own_row(by_warp: bool) -> ir.Value:
+    return arith.addi(bits_of_thread(2, 3), bits_of_thread(5, 2, 16 * by_warp))
+
+
+def _load(address: ir.Value, count: int = 1) -> list[ir.Value]:
+    code = "ld.shared.b32 $0, [$1];" if count == 1 else "ld.shared.v2.b32 {$0, $1}, [$2];"
+    return ptx(code, "=r," * count + "r", [address], [integer(32)] * count)
+
+
+def _places(tile: Fragments) -> dict[tuple[int, int], intrinsics.Register]:
+    """A product's registers, by their first row and column less the thread's own."""
+    steps = [intrinsics.steps_along(tile, axis) for axis in (0, 1)]
+    registers = np.ndindex(tile.registers.shape)
+    return {(int(np.dot(at, steps[0])), int(np.dot(at, steps[1]))): at for at in registers}
+
+
+def _as_product(shape: tuple[int, ...], pair: Callable[[int, int], list[ir.Value]]) -> Fragments:
+    like = Fragments.splat(mgpu.c(0.0, ir.F32Type.get()), shape, mgpu.WGMMA_LAYOUT)
+    pairs = {at: intrinsics.pack(pair(*place)) for place, at in _places(like).items()}
+    return intrinsics.build(like, jnp.float32, pairs.__getitem__)
+
+
+def read_transposed(matrix: Stored, shape: tuple[int, ...]) -> Fragments:
+    at, real = matrix.transposed(by_warp=True), ir.F32Type.get()
+    return _as_product(
+        shape, lambda row, c: [arith.bitcast(real, *_load(at(row, c + i))) for i in (0, 1)]
+    )
+
+
+def write_transposed(matrix: Stored, tile: Fragments) -> None:
+    at = matrix.transposed(by_warp=True)
+    for ((row, column), register), i in itertools.product(_places(tile).items(), (0, 1)):
+        value = intrinsics.element(tile, register, i)
+        ptx("st.shared.f32 [$0], $1;", "r,f", [at(row, column + i), value])
+
+
+def in_registers(tile: Fragments) -> Factor:
+    """A product as a left factor. Its depth is permuted."""
+    places = _places(tile)
+
+    def factor(row: int, depth: int) -> list[ir.Value]:
+        values = (
+            intrinsics.element(tile, places[row, depth + i], j) for i in (0, 8) for j in (0, 1)
+        )
+        return [arith.bitcast(integer(32), x) for x in values]
+
+    return factor
+
+
+def _rounded(words: Sequence[ir.Value]) -> list[ir.Value]:
+    """The tensor cores would cut the last bits off, which biases every sum."""
+    code = f"cvt.{'rn' if mgpu.utils.get_arch().major >= 9 else 'rna'}.tf32.f32 $0, $1;"
+    return [ptx(code, "=r,r", [word], [integer(32)], pure=True)[0] for word in words]
+
+
+def multiply(a: Factor, b: Factor, depth: int, onto: Fragments) -> Fragments:
+    """`onto + a @ b` in TF32."""
+    (rows, columns), real = onto.shape, ir.F32Type.get()
+    places = _places(onto).items()
+    sums = {place: [intrinsics.element(onto, at, i) for i in (0, 1)] for place, at in places}
+    code = "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
+    code += "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
+    constraints = ",".join(["=f"] * 4 + ["r"] * 6 + ["f"] * 4)
+    for first in range(0, depth, PRODUCT_STEP):
+        lefts = {r: [_rounded(a(r + i, first)) for i in (0, 8)] for r in range(0, rows, 64)}
+        for column in range(0, columns, 8):
+            right = _rounded(b(column, first))
+            for (row, (upper, lower)), i in itertools.product(lefts.items(), (0, 2)):
+                factors = upper[i], lower[i], upper[i + 1], lower[i + 1], *right[i : i + 2]
+                old = *sums[row, column], *sums[row + 8, column]
+                new = ptx(code, constraints, [*factors, *old], [real] * 4)
+                sums[row, column], sums[row + 8, column] = new[:2], new[2:]
+    return _as_product(onto.shape, lambda *place: sums[place])

@@ -1,0 +1,107 @@
+"""float32 on the kernels is as exact as TF32, over all of float32's range."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import tilemax
+from tests.attention.test_serving import served
+from tests.helpers.attention import normal, qkv, quick_jit
+from tests.helpers.chips import as_on
+from tilemax import masks, reference, scores
+
+BOUND = 1.2e-3
+f32 = np.float32
+
+
+@pytest.fixture(autouse=True)
+def default_precision():
+    with jax.default_matmul_precision("default"):
+        yield
+
+
+def with_gradients(attention, **options):
+    @quick_jit
+    def run(q, k, v, d_out, scale):
+        out, pull = jax.vjp(lambda *x: attention(*x, scale=scale, **options), q, k, v)
+        return out, *pull(d_out)
+
+    return run
+
+
+def errors(ours, exact, axis=None):
+    pairs = ((np.float64(x), np.float64(y)) for x, y in zip(ours, exact, strict=True))
+    return [np.sqrt(((x - y) ** 2).sum(axis) / (y**2).sum(axis)).max() for x, y in pairs]
+
+
+@pytest.mark.slow
+def test_any_size_of_arrays_rows_and_features(kernel_backend):
+    options = {"mask": masks.causal() & (lambda ix: ix.kv % 50 != 7)}
+    ours = with_gradients(tilemax.attention, backend=kernel_backend, **options)
+    exact = with_gradients(reference.attention, **options)
+    q, k, v = qkv(f32, 130, 130, heads=1)
+    d_out, features = normal(f32, *q.shape), np.logspace(-12, 12, 64, dtype=f32)
+
+    def worst(q, k, v, d_out, scale=0.125, axis=None):
+        arrays = q, k, v, d_out, f32(scale)
+        return max(errors(ours(*arrays), exact(*arrays), axis))
+
+    assert 1e-4 < worst(q, k, v, d_out) < BOUND
+    assert worst(q * 1e-12, k * 1e-12, v * 1e12, d_out * 1e-12, 0.125e24) < BOUND
+    assert worst(q * 1e12, k * 1e12, v * 1e-12, d_out * 1e12, 0.125e-24) < BOUND
+    assert worst(q * features, k / features, v * features, d_out / features, axis=1) < 2 * BOUND
+    rows = np.logspace(-12, 12, 130, dtype=f32)[:, None, None]
+    assert worst(q, k, v * rows, d_out / rows) < BOUND
+    k[:, 7::50], v[:, 7::50] = 1e30, -1e30
+    assert worst(q, k, v, d_out) < BOUND
+
+
+EVERYTHING = {
+    "mask": masks.causal() & masks.valid(q=np.arange(140) < 135, kv=np.arange(140) % 61 < 60),
+    "score": scores.alibi([0.02]),
+    "soft_cap": 5.0,
+    "sinks": [0.5],
+    "dropout_rate": 0.2,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.other_gpus
+@pytest.mark.parametrize(("gpu", "size"), [("sm_80", 128), ("sm_120", 40), ("sm_90", 256)])
+def test_features_on_each_gpu(compiled_backend, gpu, size):
+    q, k, v = qkv(f32, 140, 140, heads=1, size=size)
+    arrays, options = (q, k, v, normal(f32, *q.shape), f32(size**-0.5)), EVERYTHING
+    q[:, 135:] = k[:, 60::61] = v[:, 60::61] = np.nan
+    options = {"dropout_key": jax.random.key(0), **options}
+    with as_on(gpu):
+        ours = with_gradients(tilemax.attention, backend=compiled_backend, **options)(*arrays)
+    assert max(errors(ours, with_gradients(reference.attention, **options)(*arrays))) < BOUND
+
+
+def test_ragged_pages(kernel_backend):
+    case = served([530, 70], [1, 20], dtype=f32, mask=masks.causal())
+    assert errors(case.run(kernel_backend)[:1], case.oracle[0][:1])[0] < BOUND
+
+
+@pytest.mark.parametrize(
+    ("argument", "setting", "backend"),
+    [
+        (None, "default", "pallas"),
+        ("high", "highest", "pallas"),
+        (None, "tensorfloat32", "pallas"),
+        (jax.lax.Precision.DEFAULT, "highest", "pallas"),
+        ("bfloat16", "highest", "pallas"),
+        ("highest", "default", "xla"),
+        (None, "float32", "xla"),
+        (("default", "highest"), "default", "xla"),
+        (jax.lax.DotAlgorithmPreset.TF32_TF32_F32_X3, "default", "xla"),
+    ],
+)
+def test_the_precision_decides(argument, setting, backend):
+    call, q = functools.partial(tilemax.attention, precision=argument), jnp.zeros((1, 128, 1, 64))
+    with jax.default_matmul_precision(setting):
+        (record,) = tilemax.explain(call, *[jax.ShapeDtypeStruct(q.shape, f32)] * 3, gpu="sm_90")
+    assert record.backend == backend
