@@ -51,7 +51,9 @@ def test_a_reduced_loss_takes_three_matmuls_100_launches_and_3500_mb(extras):
 @pytest.mark.compiles
 def test_an_unreduced_loss_takes_210_launches_and_under_a_sixth_of_the_logits():
     counts, temporaries = on_an_h100(step(tilemax.linear_cross_entropy), *model(), LABELS)
-    assert counts["launches"] <= 210 and temporaries < TOKENS * CLASSES * 4 / 6
+    # The older XLA has two more launches for each block.
+    assert counts["launches"] <= (210 if jax.__version_info__ >= (0, 12) else 242)
+    assert temporaries < TOKENS * CLASSES * 4 / 6
 
 
 @pytest.mark.slow
