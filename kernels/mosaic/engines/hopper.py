@@ -32,6 +32,7 @@ Array = jax.Array
 # By the number of computing warpgroups, the registers for each of their threads and for the
 # loader's. They add up to what the block is launched with. A single one has all it can use.
 REGISTERS = {2: (240, 24), 3: (160, 32)}
+_FOR_A_BUSY_LOADER = {2: (232, 40), 3: (152, 56)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,10 +69,17 @@ class Hopper(Engine):
     def staging(self, rows: int, columns: int, dtype: DTypeLike) -> Ref:
         return panels.buffer(self.warpgroups, rows, columns, dtype)
 
-    def divide_roles(self, compute: Callable[[Array], None], load: Callable[[], None]) -> None:
+    def divide_roles(
+        self,
+        compute: Callable[[Array], None],
+        load: Callable[[], None],
+        *,
+        busy_loader: bool = False,
+    ) -> None:
         def set_registers(role: int, action: Literal["increase", "decrease"]) -> None:
             if self.warpgroups in REGISTERS:
-                plgpu.set_max_registers(REGISTERS[self.warpgroups][role], action=action)
+                counts = _FOR_A_BUSY_LOADER if busy_loader else REGISTERS
+                plgpu.set_max_registers(counts[self.warpgroups][role], action=action)
 
         def computing() -> None:
             set_registers(0, "increase")

@@ -81,7 +81,13 @@ class Portable(Engine):
     def staging(self, rows: int, columns: int, dtype: DTypeLike) -> None:
         return None
 
-    def divide_roles(self, compute: Callable[[Array], None], load: Callable[[], None]) -> None:
+    def divide_roles(
+        self,
+        compute: Callable[[Array], None],
+        load: Callable[[], None],
+        *,
+        busy_loader: bool = False,
+    ) -> None:
         compute(launch.warpgroup_index())
 
     def refill(self, load: Callable[[], None]) -> None:

@@ -67,8 +67,17 @@ class Engine(Protocol):
 
     # Who loads.
 
-    def divide_roles(self, compute: Callable[[Array], None], load: Callable[[], None]) -> None:
-        """Runs `compute(warpgroup)`, and `load()` if a warpgroup is set aside for that."""
+    def divide_roles(
+        self,
+        compute: Callable[[Array], None],
+        load: Callable[[], None],
+        *,
+        busy_loader: bool = False,
+    ) -> None:
+        """Runs `compute(warpgroup)`, and `load()` if a warpgroup is set aside for that.
+
+        A `busy_loader` does more than start copies, and needs registers for it.
+        """
 
     def refill(self, load: Callable[[], None]) -> None:
         """Marks where the computing threads start a load, if no warpgroup is set aside for it."""

@@ -7,31 +7,37 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tilemax.kernels.attention.gpu.forward.plan import Inputs, Item, Plan
+from tilemax.kernels.attention.gpu.forward.plan import Inputs, Item, Plan, Scratch
 from tilemax.kernels.attention.gpu.forward.streams import Segment
-from tilemax.kernels.mosaic import launch, pipelines
+from tilemax.kernels.mosaic import launch, memory, pipelines
 from tilemax.kernels.mosaic.indices import Index, divide
 from tilemax.kernels.mosaic.memory import Ref
-from tilemax.kernels.mosaic.pipelines import Tickets
 
 Array = jax.Array
 
 
 @dataclasses.dataclass(frozen=True)
 class Items:
-    """Whole rows, in turn or by ticket; or with `plan.streams`, the runs of a `segment`."""
+    """Whole rows, in turn or by ticket; or with `plan.streams`, the runs of a segment."""
 
     plan: Plan
     inputs: Inputs
-    tickets: Tickets | None
+    scratch: Scratch
     counter: Ref | None
-    segment: Segment | None
+    handed_on: Ref | None
+
+    def find_segment(self) -> None:
+        assert self.plan.streams and self.scratch.segment is not None and self.handed_on is not None
+        for field, value in enumerate(
+            self.plan.streams.find(self.inputs.scheduler, self.handed_on)
+        ):
+            memory.put(self.scratch.segment, [field], value)
 
     def for_each(self, handle: Callable[[Item], None], *, draws: bool) -> None:
-        if self.segment is None:
+        if self.scratch.segment is None:
             self._for_each_row(handle, draws)
         else:
-            self._for_each_run(handle, self.segment)
+            self._for_each_run(handle, self.scratch.segment)
 
     def _row(self, entry: Index, head: Array, row: Index, number: Array, tiles: Array) -> Item:
         tiling, inputs = self.plan.tiling, self.inputs
@@ -41,7 +47,7 @@ class Items:
         return Item(strip, head, kv_head, visits, -1, number, tiles)
 
     def _for_each_row(self, handle: Callable[[Item], None], draws: bool) -> None:
-        plan, scheduler, tickets = self.plan, self.inputs.scheduler, self.tickets
+        plan, scheduler, tickets = self.plan, self.inputs.scheduler, self.scratch.tickets
 
         def body(index: Array, number: Array, tiles: Array) -> Array:
             shape = self.inputs.q.shape[0], plan.tiling.heads, scheduler.rows
@@ -57,17 +63,20 @@ class Items:
 
         pipelines.for_each_item(plan.items, plan.blocks, body, ticket if tickets else None)
 
-    def _for_each_run(self, handle: Callable[[Item], None], segment: Segment) -> None:
-        def body(row: Array, tiles: Array) -> Array:
+    def _for_each_run(self, handle: Callable[[Item], None], stored: Ref) -> None:
+        def read() -> Segment:
+            return Segment(*(memory.element(stored, i) for i in range(len(Segment._fields))))
+
+        def body(state: tuple[Array, Array]) -> tuple[Array, Array]:
             assert self.plan.streams is not None
-            place, number = self.plan.streams.place(row, launch.block_index()), row - segment.row
+            (number, tiles), segment = state, read()
+            place = self.plan.streams.place(segment.first_row + number, launch.block_index())
             item = self._row(*place, number, tiles)
-            total = item.visits.total
-            first = jnp.where(number == 0, segment.visit, 0)
-            is_cut = (row + 1 == segment.end_row) & (segment.end_visit < total)
-            end = jnp.where(is_cut, segment.end_visit, total)
+            first = jnp.where(number == 0, segment.first_visit, 0)
+            is_cut = (number + 1 == segment.rows) & (segment.end_visit < item.visits.total)
+            end = jnp.where(is_cut, segment.end_visit, item.visits.total)
             part = jnp.where(first > 0, 0, jnp.where(is_cut, 1, -1))
             handle(item._replace(visits=item.visits.between(first, end), part=part))
-            return tiles + end - first
+            return number + 1, tiles + end - first
 
-        lax.fori_loop(segment.row, segment.end_row, body, jnp.int32(0))
+        lax.while_loop(lambda state: state[0] < read().rows, body, (jnp.int32(0), jnp.int32(0)))

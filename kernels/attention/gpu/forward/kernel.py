@@ -23,6 +23,7 @@ it.
 | a `narrow` ring | the loader, when it has widened the tile | the slot may be refilled |
 | `meet`, then `engine.share` | around gathering queries | no product reads them meanwhile |
 | `engine.share` | when it has zeroed its share of padded values | no product reads padding |
+| the whole block's | when the block's segment is in shared memory | all may read it |
 | `PingPong` | when it has started a step's products | one multiplies while another exponentiates |
 | `tickets` | when it has read the next item's number | the loader may draw another |
 
@@ -45,10 +46,9 @@ from tilemax.kernels.attention.gpu.coordinates import TileCoordinates
 from tilemax.kernels.attention.gpu.forward.items import Items
 from tilemax.kernels.attention.gpu.forward.loader import Loader
 from tilemax.kernels.attention.gpu.forward.plan import Inputs, Item, Outputs, Plan, Scratch
-from tilemax.kernels.attention.gpu.forward.streams import Segment
 from tilemax.kernels.attention.gpu.forward.writer import Writer
 from tilemax.kernels.attention.gpu.padding import clear_unused
-from tilemax.kernels.mosaic import layouts, memory, panels, pipelines, registers
+from tilemax.kernels.mosaic import clusters, launch, layouts, memory, panels, pipelines, registers
 from tilemax.kernels.mosaic.engines.protocol import Engine
 from tilemax.kernels.mosaic.indices import Index
 from tilemax.kernels.mosaic.memory import Ref
@@ -73,7 +73,6 @@ class Kernel(abc.ABC):
     counter: Ref | None
     scratch: Scratch
     warpgroup: Index = 0
-    segment: Segment | None = None
 
     @abc.abstractmethod
     def over_keys(self, item: Item, sums: Sums) -> Sums:
@@ -122,19 +121,21 @@ class Kernel(abc.ABC):
     def run(self) -> None:
         if self.scratch.tickets:
             self.scratch.tickets.ring.open()
-        block, streams, handed_on = self, self.plan.streams, self.outputs.handed_on
-        if streams and handed_on is not None:
-            block = dataclasses.replace(
-                self, segment=streams.find(self.inputs.scheduler, handed_on)
-            )
+        if self.plan.streams:
+            pl.when(launch.warpgroup_index() == 0)(self.items.find_segment)
+            clusters.synchronize_block()
         self.engine.divide_roles(
-            lambda warpgroup: dataclasses.replace(block, warpgroup=warpgroup).compute_all(),
-            block.load_all,
+            lambda warpgroup: dataclasses.replace(self, warpgroup=warpgroup).compute_all(),
+            self.load_all,
+            busy_loader=self.plan.has_busy_loader,
         )
 
+    @property
+    def items(self) -> Items:
+        return Items(self.plan, self.inputs, self.scratch, self.counter, self.outputs.handed_on)
+
     def for_each_item(self, handle: Callable[[Item], None], *, draws: bool) -> None:
-        items = Items(self.plan, self.inputs, self.scratch.tickets, self.counter, self.segment)
-        items.for_each(handle, draws=draws)
+        self.items.for_each(handle, draws=draws)
 
     def load_all(self) -> None:
         self.loader.open()

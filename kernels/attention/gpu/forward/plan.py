@@ -5,15 +5,16 @@ import math
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from tilemax.kernels.attention.gpu.bias import Bias
-from tilemax.kernels.attention.gpu.forward.streams import Streams
+from tilemax.kernels.attention.gpu.forward.streams import Segment, Streams
 from tilemax.kernels.attention.gpu.pages import PageTable
 from tilemax.kernels.attention.gpu.scheduler import TileScheduler, Visits
 from tilemax.kernels.attention.gpu.tiling import Strip, Tiling
 from tilemax.kernels.attention.plan.problem import Callback, Rules
 from tilemax.kernels.attention.plan.tiles import ForwardPolicy
-from tilemax.kernels.mosaic import panels
+from tilemax.kernels.mosaic import memory, panels
 from tilemax.kernels.mosaic.indices import Index
 from tilemax.kernels.mosaic.memory import Ref
 from tilemax.kernels.mosaic.pipelines import Ring, Tickets
@@ -67,6 +68,7 @@ class Scratch(NamedTuple):
     bias: Ring | None
     staging: Ref | None
     tickets: Tickets | None
+    segment: Ref | None  # A `Segment`. There are no registers to keep it in.
 
 
 class Item(NamedTuple):
@@ -104,6 +106,10 @@ class Plan:
         has_room = has_values and policy.stages > 1 and not policy.split_columns
         return policy.engine.asynchronous and has_room
 
+    @property
+    def has_busy_loader(self) -> bool:
+        return bool(self.policy.narrow_stages or (self.streams and self.rules.paged))
+
     def keys_per_copy(self, pages: PageTable | None) -> int:
         return math.gcd(self.policy.keys, pages.places if pages else 0)
 
@@ -132,4 +138,5 @@ class Plan:
             bias=bias.ring(engine, policy.bias_stages, self.tiling.tile) if bias else None,
             staging=staging if is_staged else None,
             tickets=Tickets.of(engine.block_warpgroups) if uneven else None,
+            segment=memory.shared((len(Segment._fields),), jnp.int32) if self.streams else None,
         )

@@ -24,11 +24,11 @@ Array = jax.Array
 
 
 class Segment(NamedTuple):
-    """From a visit of one row up to, and without, a visit of the row before `end_row`."""
+    """It starts at a visit of its first row, and ends before a visit of its last."""
 
-    row: Array
-    visit: Array
-    end_row: Array
+    first_row: Array
+    rows: Array
+    first_visit: Array
     end_visit: Array
 
 
@@ -93,8 +93,8 @@ class Streams:
         hands_on = (start <= before_last) & (start < end) & (end <= final)
         memory.put(handed_on, (launch.block_index(), 0), last)
         memory.put(handed_on, (launch.block_index(), 1), jnp.where(hands_on, sharers, 0))
-        end_row = jnp.where(start < end, last + 1, first)
-        return Segment(first, start - before, end_row, end - before_last)
+        rows = jnp.where(start < end, last + 1 - first, 0)
+        return Segment(first, rows, start - before, end - before_last)
 
 
 def _seek(
