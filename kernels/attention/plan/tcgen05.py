@@ -35,5 +35,7 @@ def entry(key: str, problem: Problem, gpu: gpus.Gpu) -> dict[str, object] | None
 
 
 def _is_supported(problem: Problem) -> bool:
-    arrays = problem.q, problem.k, problem.v
-    return not problem.rules.paged and all(x.dtype.itemsize == ELEMENT_BYTES for x in arrays)
+    """Contiguous keys and values, all in 16 bits."""
+    rules, arrays = problem.rules, (problem.q, problem.k, problem.v)
+    serves = rules.paged or rules.ragged or rules.value_size is not None or any(rules.scaled)
+    return not serves and all(x.dtype.itemsize == ELEMENT_BYTES for x in arrays)

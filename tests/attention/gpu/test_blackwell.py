@@ -18,8 +18,8 @@ from tilemax.kernels.dispatch import gpus
 pytestmark = pytest.mark.other_gpus
 
 
-def engine_of(gpu, queries=1024, size=128):
-    q, k = (jax.ShapeDtypeStruct((1, n, 2, size), bf16) for n in (queries, 1024))
+def engine_of(gpu, queries=1024, size=128, dtype=bf16):
+    q, k = (jax.ShapeDtypeStruct((1, n, 2, size), dtype) for n in (queries, 1024))
     (record,) = tilemax.explain(lambda q, k: tilemax.attention(q, k, k), q, k, gpu=gpu)
     assert record.tiles.engine_name in str(record)
     return record.tiles.engine_name
@@ -27,6 +27,8 @@ def engine_of(gpu, queries=1024, size=128):
 
 def test_explain_says_which_engine_runs(monkeypatch):
     assert engine_of("sm_100") == engine_of("sm_103", size=256) == "blackwell"
+    with jax.default_matmul_precision("default"):
+        assert engine_of("sm_100", dtype=np.float32) == engine_of("sm_100", size=512) == "portable"
     assert engine_of("sm_100", queries=1) == engine_of("sm_120") == "portable"
     monkeypatch.setenv("TILEMAX_TCGEN05", "0")
     assert (engine_of("sm_100"), engine_of("sm_90")) == ("portable", "hopper")
@@ -78,6 +80,16 @@ def test_dropout_with_sinks_and_a_trained_bias(compiled_backend):
 def test_garbage_in_padding(kernel_backend):
     with as_on("sm_100"):
         test_edge_cases.test_garbage_in_scattered_slots_and_padded_queries(kernel_backend)
+
+
+@pytest.mark.slow
+def test_few_keys_of_odd_sizes_split_their_queries_over_the_chip(kernel_backend, monkeypatch):
+    def call(attention, *arrays):
+        return attention(*arrays, mask=lambda ix: ix.q > 2 * ix.kv)
+
+    monkeypatch.setattr("tilemax.kernels.attention.gpu.backward.launch._splits", lambda *_: 2)
+    with as_on("sm_100"):
+        check(kernel_backend, call, *qkv(bf16, 300, 140, size=80, value_size=40))
 
 
 def assert_is_native(kernel, gpu, key):

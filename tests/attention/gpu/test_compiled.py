@@ -27,7 +27,8 @@ def compile_case(gpu, case, direction, peer=None, disassemble=True):
 def compile_entry(gpu, key, disassemble=False):
     direction = "backward" if key.startswith("backward") else "forward"
     case = attention_cases.for_table_entry(SCALES["gpu"], key)
-    (kernel,) = compile_case(gpu, case, direction, disassemble=disassemble).kernels
+    kernels = compile_case(gpu, case, direction, disassemble=disassemble).kernels
+    (kernel,) = (x for x in kernels if key.split()[0] in x.name)
     return kernel
 
 

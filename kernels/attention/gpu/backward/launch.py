@@ -104,7 +104,7 @@ def _splits(problem: Problem, policy: BackwardPolicy, gpu: Gpu, tiling: Tiling) 
     items = problem.batch * problem.kv_heads * tiling.rows * policy.passes
     wanted = cdiv(2 * gpu.multiprocessors, items) if items < 0.9 * gpu.multiprocessors else 1
     most = min(problem.group * tiling.columns // 16, tiling.columns)
-    return 1 if policy.uses_tensor_memory else max(min(wanted, most), 1)
+    return max(min(wanted, most), 1)
 
 
 def _parts_of(array: Array, splits: int) -> jax.ShapeDtypeStruct:

@@ -26,7 +26,15 @@ from tilemax.kernels.attention.gpu.backward.plan import (
     for_each_head,
 )
 from tilemax.kernels.attention.gpu.blackwell.halves import HalfCoordinates
-from tilemax.kernels.mosaic import barriers, launch, panels, tensor_memory
+from tilemax.kernels.mosaic import (
+    barriers,
+    launch,
+    layouts,
+    memory,
+    panels,
+    registers,
+    tensor_memory,
+)
 from tilemax.kernels.mosaic.engines import blackwell
 from tilemax.kernels.mosaic.engines.protocol import Corner
 from tilemax.kernels.mosaic.indices import Index
@@ -34,7 +42,7 @@ from tilemax.kernels.mosaic.lowering.tcgen05 import BAND, HALF, LANES
 from tilemax.kernels.mosaic.memory import Ref
 from tilemax.kernels.mosaic.panels import Matrix
 from tilemax.kernels.mosaic.pipelines import Ring
-from tilemax.kernels.mosaic.sizes import PANEL_WIDTH
+from tilemax.kernels.mosaic.sizes import PANEL_WIDTH, PRODUCT_STEP, padded
 from tilemax.kernels.mosaic.tensor_memory import FromProducts, FromThreads, Tile
 
 Array = jax.Array
@@ -143,8 +151,12 @@ class Backward(Kernel):
         end, _ = for_each_head(self.inputs, item, lambda step, _: None, first, None)
         k, v, dtype = keys.wait(item.number), Matrix.of(values), self.inputs.q.dtype
 
+        def start_products(tile: Tile, left: Matrix, right: Matrix, array: Ref) -> None:
+            depth = padded(array.shape[-1], PRODUCT_STEP)
+            tile.multiply(left.columns(0, depth), right.columns(0, depth).T)
+
         def start_logits(use: Array) -> None:
-            self.logits.multiply(k, queries.wait(use).T)
+            start_products(self.logits, k, queries.wait(use), self.inputs.k)
             tensors.logits.send()
 
         def start_dv(use: Array, d_out: Matrix) -> None:
@@ -153,7 +165,7 @@ class Backward(Kernel):
 
         def start_d_weights(use: Array, d_out: Matrix) -> None:
             tensors.vacant.wait(use)
-            self.d_weights.multiply(v, d_out.T)
+            start_products(self.d_weights, v, d_out, self.inputs.v)
             tensors.d_weights.send()
 
         def step(use: Array, _: None) -> None:
@@ -201,12 +213,24 @@ class Backward(Kernel):
                 piece = jnp.where(
                     end > uses, tile.columns(column, PANEL_WIDTH).load(half) * gain, 0
                 )
-                slot = Matrix.of(buffer).rows(half * HALF, HALF).columns(column, PANEL_WIDTH)
-                corner = Corner(item.batch, item.row * LANES, item.kv_head, column)
-                blackwell.store_half(self.narrow(piece), half, slot, ref, corner)
+                self.write(item, piece, Matrix.of(buffer).columns(column, PANEL_WIDTH), ref)
         self.engine.drain()
         self.scratch.keys.release(item.number)
         return end
+
+    def write(self, item: Item, values: Array, panel: Matrix, ref: Ref) -> None:
+        """A panel of dK or dV, through that of K or V. A split's float32 would not fit there."""
+        half, batch = self.warpgroup, item.split * self.inputs.k.shape[0] + item.batch
+        corner = Corner(batch, item.row * LANES, item.kv_head, panel.column)
+        if ref.dtype == panel.ref.dtype:
+            slot = panel.rows(half * HALF, HALF)
+            blackwell.store_half(self.narrow(values), half, slot, ref, corner)
+            return
+        rows = registers.expand(tensor_memory.count_lanes(corner.row + self.first_key), values, 0)
+        columns = registers.expand(layouts.count_along(1, PANEL_WIDTH, panel.column), values, 1)
+        inside = (rows < ref.shape[1]) & (columns < ref.shape[3])
+        address = memory.address(ref, (batch, rows, item.kv_head, columns))
+        memory.scatter(ref, address, values, where=inside, vector=(1, 2))
 
     def step(self, step: Step, k: Matrix, v: Runs, sums: KeySums, *, masked: bool) -> KeySums:
         """dK and dV are in tensor memory, so `sums` is empty."""

@@ -119,7 +119,8 @@ class Forward(Kernel):
         ring = self.keys
         k = ring.wait(use) if self.tile == 0 else Matrix.of(ring.buffer, ring.slot(use))
         self.tensors.vacant.wait(use, self.tile)
-        self.logits.multiply(q.rows(self.tile * LANES, LANES), k.T)
+        q, k = (x.columns(0, self.depth) for x in (q.rows(self.tile * LANES, LANES), k))
+        self.logits.multiply(q, k.T)
         self.tensors.logits.send(self.tile)
         if self.tile == self.tiles - 1:
             ring.release(use)
