@@ -1,12 +1,10 @@
 """A language model of the Llama family in Flax nnx, which the other examples share."""
 
 import dataclasses
-import functools
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import lax
 
 import tilemax
 from tilemax import layers
@@ -83,15 +81,13 @@ class Llama(nnx.Module):
         This loop carries the whole stack instead, and each block reads and writes its part there.
         """
         graph, caches, weights = nnx.split(self.blocks, nnx.Cache, ...)
-        take = functools.partial(lax.dynamic_index_in_dim, allow_negative_indices=False)
 
         def layer(i, carry):
             x, caches = carry
-            own_weights = jax.tree.map(lambda stack: take(stack, i, keepdims=False), weights)
-            block = nnx.merge(graph, caches, own_weights)
+            block = nnx.merge(graph, caches, jax.tree.map(lambda stack: stack[i], weights))
             return block(x, cache_layer=i, **attention_options), nnx.state(block, nnx.Cache)
 
-        x, caches = lax.fori_loop(0, len(jax.tree.leaves(weights)[0]), layer, (x, caches))
+        x, caches = jax.lax.fori_loop(0, len(jax.tree.leaves(weights)[0]), layer, (x, caches))
         nnx.update(self.blocks, caches)
         return x
 

@@ -2,6 +2,7 @@
 
 import re
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -54,7 +55,9 @@ def test_a_step_at_full_size_copies_no_cache():
     program = sass.compile_for("sm_90", step, *arrays, disassemble=False, donate=(0,))
     assert program.kernels
     # One layer's keys are 134 MB, so there is no room for a copy of even those.
-    assert program.whole.temporary_bytes < 100e6
+    # With JAX 0.11, XLA also copies the weights of the layer at hand, in any loop over layers.
+    layer_bytes = sum(2 * x.size for x in jax.tree.leaves(weights["blocks"])) / 32
+    assert program.whole.temporary_bytes < 100e6 + layer_bytes * (jax.__version_info__ < (0, 12))
     like_a_cache = r"= bf16\[[\d,]*8192,(?:8,128|1024)\]\S* ([\w-]+)\("
     makers = set(re.findall(like_a_cache, program.whole.hlo))
     assert makers - {"fusion", "parameter", "bitcast", "get-tuple-element"} == {"scatter"}
