@@ -17,7 +17,20 @@ Along = Literal["nothing", "batch", "head", "q", "kv", "all"]
 
 @dataclasses.dataclass(frozen=True)
 class Indices:
-    """The `ix` of a callback: where one logit lies, as int32 scalars."""
+    """The `ix` of a callback: where one logit lies, as int32 scalars.
+
+    Attributes:
+        batch: A tuple with an index for each batch axis.
+        head, kv_head: The query head and its key head.
+        q, kv: The query's and the key's indices.
+        q_pos, kv_pos: Their positions, which are the indices unless the call gives others.
+
+    Example:
+        >>> def every_other(ix: tilemax.Indices) -> jax.Array:
+        ...     return (ix.q_pos - ix.kv_pos) % 2 == 0
+        >>> masks.show(every_other, 1, 4)
+        ■ · ■ ·
+    """
 
     batch: tuple[Any, ...]
     head: Any

@@ -16,10 +16,22 @@ from tilemax.kernels.checks import taking
 
 @jax.tree_util.register_pytree_node_class
 class Variant:
-    """A pytree of `query_transform(q)`, `logits_transform(s, ix)`, `logits_mask` and `soft_cap`.
+    """One kind of attention as a pytree of hooks, to define once and pass to many layers.
 
     In `a & b`, transforms chain left to right and masks are ANDed. Only one of the two may have a
     cap.
+
+    Args:
+        query_transform: `fn(q)`, which gets the whole `(*B, T, H, D)` array and keeps its shape.
+        logits_transform: A score, `fn(s, ix)`.
+        logits_mask: Whatever `attention` takes as a mask.
+        soft_cap: A positive scalar that bounds the scaled products.
+
+    Example:
+        >>> local = tilemax.Variant(logits_mask=masks.causal(window_size=2), soft_cap=50.0)
+        >>> q, v = jnp.zeros((3, 1, 8)), jnp.array([2.0, 4.0, 6.0]).reshape(3, 1, 1)
+        >>> tilemax.attention(q, q, v, variant=local).ravel().tolist()
+        [2.0, 3.0, 5.0]
     """
 
     def __init__(
