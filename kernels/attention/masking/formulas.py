@@ -32,16 +32,16 @@ class Indices:
         ■ · ■ ·
     """
 
-    batch: tuple[Any, ...]
-    head: Any
-    kv_head: Any
-    q: Any
-    kv: Any
-    kv_pos: Any
-    _q_pos: Any
+    batch: tuple[jax.Array, ...]
+    head: jax.Array
+    kv_head: jax.Array
+    q: jax.Array
+    kv: jax.Array
+    kv_pos: jax.Array
+    _q_pos: jax.Array | None
 
     @property
-    def q_pos(self) -> Any:
+    def q_pos(self) -> jax.Array:
         if self._q_pos is None:
             raise ValueError(
                 "q_positions is required when a mask or score reads positions and q and k differ "
