@@ -272,7 +272,7 @@ def _logits(keywords: Keywords, hooks: Variant, default_scale: float) -> tuple[R
         for x in (scale, cap)
     ]
     bias = None if keywords.bias is None else reals(keywords.bias, "bias", "all")
-    is_plain = transform is None and cap is None
+    is_plain = foldable and transform is None and cap is None
     rules = Rules(factor=1.0, slope=slope, bounded_logits=False, adds_bias_alone=is_plain)
     return rules, Score.of(_logit, *scalars, bias, transform)
 

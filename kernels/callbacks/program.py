@@ -164,14 +164,15 @@ class Program:
         values: Sequence[Array],
         index: Mapping[int, Array],
         operands: Sequence[elementwise.Operand],
+        counts: tuple[Array, Array] | None = None,
     ) -> list[Array]:
         """Evaluates inside a kernel, giving tiles with the shape and layout of `like`.
 
         Arguments are such tiles or scalars. A table is a function from a tile or scalar of indices
-        to its elements.
+        to its elements. `counts` are any two arguments that count along the rows and the columns.
         """
         args = [*values, *(index.get(axis) for axis in range(self.rank)), *operands]
-        return elementwise.evaluate(self.jaxpr, args, like)
+        return elementwise.evaluate(self.jaxpr, args, like, counts)
 
     @functools.lru_cache(maxsize=256)  # noqa: B019
     def pullback(self, wanted: tuple[int, ...]) -> "Program":
@@ -224,13 +225,14 @@ class Program:
 
     def unrounded(self) -> "Program":
         """Without any last rounding of a result from float32, for results that are to be summed."""
-        casts = (eqn for eqn in self.jaxpr.eqns if eqn.primitive.name == "convert_element_type")
-        sources = {
-            id(eqn.outvars[0]): eqn.invars[0]
-            for eqn in casts
-            if graph.types(*eqn.invars)[0].dtype == jnp.float32
-            and graph.result_type(eqn).dtype in (jnp.bfloat16, jnp.float16)
-        }
+        sources: dict[int, core.Var | core.Literal] = {}
+        for eqn in self.jaxpr.eqns:
+            name, dtypes = eqn.primitive.name, [x.dtype for x in graph.types(*eqn.invars)]
+            if name in graph.RESHAPES and id(eqn.invars[0]) in sources:
+                sources[id(eqn.outvars[0])] = sources[id(eqn.invars[0])]
+            is_cast = name == "convert_element_type" and dtypes == [jnp.float32]
+            if is_cast and graph.result_type(eqn).dtype in (jnp.bfloat16, jnp.float16):
+                sources[id(eqn.outvars[0])] = eqn.invars[0]
         results = [sources.get(id(x), x) for x in self.jaxpr.outvars]
         jaxpr = self.jaxpr.replace(outvars=results)
         return dataclasses.replace(self, jaxpr=jaxpr, text=f"unrounded {self.text}")

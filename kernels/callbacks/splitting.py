@@ -18,7 +18,8 @@ from tilemax.kernels.transforms.settings import relaxed_promotion
 # A kernel does these as exactly as XLA, and for less than a load costs.
 _CHEAP_NAMES = """
     abs add and clamp convert_element_type eq ge gt le lt max min mul ne neg not or pvary select_n
-    shift_left shift_right_arithmetic shift_right_logical sign sub tilemax_multiply_high xor
+    shift_left shift_right_arithmetic shift_right_logical sign sub tilemax_multiply_high
+    tilemax_multiply_low xor
 """
 _CHEAP = frozenset(_CHEAP_NAMES.split())
 

@@ -87,14 +87,22 @@ def buffer(slots: int, rows: int, columns: int, dtype: DTypeLike) -> Ref:
     return memory.shared((slots, rows, columns), dtype)
 
 
-def write(matrix: Matrix, values: jax.Array) -> None:
-    """Stores a tile that is laid out as a product. Products and copies see it after a commit."""
+def write(matrix: Matrix, values: jax.Array, *, afresh: bool = False) -> None:
+    """Stores a tile that is laid out as a product. Products and copies see it after a commit.
+
+    Computing its offsets `afresh` takes instructions, and keeping them takes registers.
+    """
     assert values.shape == matrix.form.as_used and values.dtype == matrix.ref.dtype
-    _write_p.bind(values, *matrix.operands, form=matrix.form)
+    (_write_afresh_p if afresh else _write_p).bind(values, *matrix.operands, form=matrix.form)
 
 
 def read(matrix: Matrix) -> jax.Array:
     return _read_p.bind(*matrix.operands, form=matrix.form)[0]
+
+
+def clear_rows(matrix: Matrix, unused: jax.Array) -> None:
+    """Zeroes those of up to 64 rows for which a vector along a product's rows is True."""
+    _clear_p.bind(unused, *matrix.operands, form=matrix.form)
 
 
 def bind_product(
@@ -203,9 +211,27 @@ def _lower_read(ctx: Context, *operands: Fragments, form: Form) -> list[Fragment
     return [relabelled(tile, mgpu.WGMMA_LAYOUT)]
 
 
+@intrinsics.with_pinned_threads
+def _lower_clear(ctx: Context, unused: Fragments, *operands: Fragments, form: Form) -> None:
+    """A swizzle keeps each row of a panel together. Its four threads zero a quarter each."""
+    window = Window.of(form, operands)
+    by_warp = words.bits_of_thread(5, 2, 16 * PANEL_BYTES)
+    own = arith.addi(by_warp, words.bits_of_thread(0, 5, PANEL_BYTES // 4))
+    start, panel = arith.addi(window.address(), own), ir.MemRefType(window.ref.type).shape[1]
+    for number, flag in enumerate(unused.registers.flat):
+        for row in range(8 * number, form.shape[1] // window.panel_width * panel, panel):
+            offsets = row * PANEL_BYTES, row * PANEL_BYTES + 16
+            code = " ".join(f"@$1 st.shared.v4.b32 [$0+{x}], {{0, 0, 0, 0}};" for x in offsets)
+            intrinsics.ptx(code, "r,b", [start, intrinsics.extract(flag, 0)])
+
+
 def _tile_type(*avals: jax.core.ShapedArray, form: Form) -> list[jax.ShapeDtypeStruct]:
     return [jax.ShapeDtypeStruct(form.as_used, avals[0].dtype)]
 
 
 _write_p = intrinsics.effectful("write_panels", lower_write, writes=[1])
+_write_afresh_p = intrinsics.effectful(
+    "write_afresh", intrinsics.with_pinned_threads(lower_write), writes=[1]
+)
+_clear_p = intrinsics.effectful("clear_rows", _lower_clear, writes=[1])
 _read_p = intrinsics.effectful("read_panels", _lower_read, _tile_type, reads=[0])

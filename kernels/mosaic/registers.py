@@ -57,6 +57,16 @@ def multiply_high(a: ArrayLike, b: ArrayLike) -> Array:
     return multiply_high_p.bind(a, b)
 
 
+def multiply_low(a: ArrayLike, b: ArrayLike) -> Array:
+    """The lower half. Beside the upper one, it is free."""
+    return multiply_low_p.bind(a, b)
+
+
+def difference(rows: Array, columns: Array, *, negated: bool = False) -> Array:
+    """Of two int32 tiles that count along those axes. Equal elements of a thread are made once."""
+    return difference_p.bind(rows, columns, sign=-1 if negated else 1)
+
+
 def add_rows_in_thread(sums: Array, factors: Array, tile: Array) -> Array:
     """`sums * factors + tile.sum(1)` for a product, with a sum for each of a row's four threads.
 
@@ -105,6 +115,8 @@ expand_p = transformable("expand", _expand)
 # In a kernel, their results must keep the layout.
 ad.primitive_jvps[iota_p], ad.primitive_jvps[expand_p] = _iota_jvp, _expand_jvp
 multiply_high_p = transformable("multiply_high", _multiply_high)
+multiply_low_p = transformable("multiply_low", jnp.multiply)
+difference_p = pure("difference", lambda rows, columns, sign: (rows - columns) * sign)
 count_from_p = pure("count_from", lambda start, like: start + _iota(like, axis=0))
 narrow_p = pure("narrow", lambda tile, dtype: tile.astype(dtype))
 add_rows_p = pure("add_rows", lambda sums, factors, tile: sums * factors + tile.sum(1))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from tilemax.kernels.mosaic.registers import multiply_high
+from tilemax.kernels.mosaic.registers import multiply_high, multiply_low
 
 _MULTIPLIERS = (np.uint32(0xD2511F53), np.uint32(0xCD9E8D57))
 _KEY_STEPS = (np.uint32(0x9E3779B9), np.uint32(0xBB67AE85))
@@ -40,9 +40,9 @@ def philox(
     for _ in range(rounds):
         a, b, c, d = (
             multiply_high(c, _MULTIPLIERS[1]) ^ b ^ k0,
-            c * _MULTIPLIERS[1],
+            multiply_low(c, _MULTIPLIERS[1]),
             multiply_high(a, _MULTIPLIERS[0]) ^ d ^ k1,
-            a * _MULTIPLIERS[0],
+            multiply_low(a, _MULTIPLIERS[0]),
         )
         k0, k1 = k0 + _KEY_STEPS[0], k1 + _KEY_STEPS[1]
     return a, b, c, d

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -82,10 +82,21 @@ class TileCoordinates:
         self, callback: Callback, loaded: Mapping[int, Array] | None = None
     ) -> Callable[..., list[Array]]:
         """Loads the other operands. Returns `run(program, *values)`, for it or its pullback."""
-        index = callback.index(*(self.spread(*line) for line in self.index[-2:]))
+        queries, keys = (self.spread(*line) for line in self.index[-2:])
         refs, given = enumerate(callback.operands), loaded or {}
         operands = [given[i] if i in given else self._operand(ref) for i, ref in refs]
-        return lambda program, *values: program.in_kernel(self.like, values, index, operands)
+        counts = (keys, queries) if self.transposed else (queries, keys)
+        rest = callback.index(queries, keys), operands, counts if self.pack == 1 else None
+        return lambda program, *values: program.in_kernel(self.like, values, *rest)
+
+    def anew(self, counter: Index) -> Self:
+        """The same place, which ptxas cannot tell from a new one at each step of a loop.
+
+        It would keep in registers whatever does not change, such as each operand's address.
+        """
+        zero, (query, key) = jnp.asarray(counter) >> 31, self.starts
+        batch, head, starts = self.batch + zero, self.head + zero, (query + zero, key + zero)
+        return dataclasses.replace(self, batch=batch, head=head, starts=starts)
 
     def evaluate(self, callback: Callback, *values: Array) -> Array:
         return self.bind(callback)(callback.program, *values)[0]

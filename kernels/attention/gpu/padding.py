@@ -2,11 +2,10 @@
 
 import jax.numpy as jnp
 
-from tilemax.kernels.mosaic import layouts, memory, panels, registers
+from tilemax.kernels.mosaic import layouts, memory, panels
 from tilemax.kernels.mosaic.indices import Index
 from tilemax.kernels.mosaic.memory import Ref
 from tilemax.kernels.mosaic.panels import Matrix
-from tilemax.kernels.mosaic.sizes import PANEL_WIDTH
 
 
 def clear_unused(matrix: Matrix, in_use: Ref, batch: Index, head: Index, start: Index) -> None:
@@ -14,14 +13,9 @@ def clear_unused(matrix: Matrix, in_use: Ref, batch: Index, head: Index, start: 
 
     That array need not have an axis for the heads.
     """
-    axis = int(matrix.shape[0] < 64)  # A tile in registers has 64 rows, so fewer are transposed.
-    rows = layouts.count_along(axis, matrix.shape[0], start)
+    rows = layouts.count_along(0, 64, start)
+    is_own = rows < jnp.minimum(start + matrix.shape[0], in_use.shape[-1])
     address = memory.address(in_use, (*(batch, head)[: in_use.ndim - 1], rows))
-    keep = memory.gather(in_use, address, where=rows < in_use.shape[-1])
-    keep = keep if keep.dtype == jnp.bool_ else keep > 0
-    for column in range(0, matrix.shape[1], PANEL_WIDTH):
-        panel = matrix.columns(column, PANEL_WIDTH)
-        panel = panel.T if axis else panel
-        values = panels.read(panel)
-        kept = registers.expand(keep, values, axis)
-        panels.write(panel, jnp.where(kept, values, jnp.zeros((), values.dtype)))
+    flags = memory.gather(in_use, address, where=is_own)
+    is_unused = ~flags if flags.dtype == jnp.bool_ else flags == 0
+    panels.clear_rows(matrix, is_unused & (rows < start + matrix.shape[0]))

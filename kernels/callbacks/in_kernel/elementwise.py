@@ -28,21 +28,23 @@ def bodies(eqn: core.JaxprEqn) -> Sequence[core.Jaxpr]:
     return [graph.definition(eqn)] if graph.is_composite(eqn) else []
 
 
-def evaluate(jaxpr: core.Jaxpr, args: Sequence[Argument], like: Array) -> list[Array]:
-    evaluator = _Evaluator(like)
+def evaluate(
+    jaxpr: core.Jaxpr, args: Sequence[Argument], like: Array, counts: tuple[Array, Array] | None
+) -> list[Array]:
+    evaluator = _Evaluator(like, counts or ())
     widened = [x if x is None or callable(x) else _widen(x) for x in args]
     return evaluator.as_tiles(evaluator.run(jaxpr, widened))
 
 
 def _widen(x: Array) -> Array:
-    return x.astype(register_dtype(x.dtype))
+    return x if x.dtype == register_dtype(x.dtype) else x.astype(register_dtype(x.dtype))
 
 
 class _Evaluator:
     """Rounds each product that it does not itself fuse into a sum, so that all passes agree."""
 
-    def __init__(self, like: Array) -> None:
-        self.like = like
+    def __init__(self, like: Array, counts: Sequence[Array]) -> None:
+        self.like, self.counts = like, counts
         # By the id of a float32 product: that product, which keeps the id in use, and its factors.
         self.products: dict[int, tuple[Array, ...]] = {}
 
@@ -79,6 +81,9 @@ class _Evaluator:
         # Callbacks are checked when they are called, but their derivatives only here.
         if not primitives.supports(eqn):
             raise NoKernelError(f"no kernel can run `{name}` in a callback's derivative")
+        if name == "sub" and {*map(id, operands)} == {*map(id, self.counts)}:
+            rows, columns = self.counts
+            return [registers.difference(rows, columns, negated=operands[0] is columns)]
         is_float32 = graph.result_type(eqn).dtype == jnp.float32
         is_sum = is_float32 and name in ("add", "add_any", "sub")
         if is_sum and any(id(x) in self.products for x in operands):

@@ -142,6 +142,7 @@ _INTEGERS: Rules = {
     "rem": integers.remainder,
     "sign": lambda x: where(x > 0, 1, x if x.dtype.kind == "u" else lax.max(x, full(x, -1))),
     "tilemax_multiply_high": registers.multiply_high,
+    "tilemax_multiply_low": registers.multiply_low,
 }
 _FLOATS: Rules = {
     **_REALS,
@@ -163,7 +164,8 @@ RULES: dict[Kind, Rules] = {
 }
 _NAMES = {name for rules in RULES.values() for name in rules}
 # Those that only some widths of their kind have.
-_BYTES = {"bitcast_convert_type": {4, 8}, "tilemax_multiply_high": {4}, "tilemax_tanh": {4}}
+_BYTES = {f"tilemax_{name}": {4} for name in ("multiply_high", "multiply_low", "tanh")}
+_BYTES["bitcast_convert_type"] = {4, 8}
 
 
 def _dtype(eqn: JaxprEqn) -> np.dtype:

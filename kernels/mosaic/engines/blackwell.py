@@ -25,7 +25,6 @@ from tilemax.kernels.mosaic.lowering import intrinsics, tcgen05
 from tilemax.kernels.mosaic.lowering.intrinsics import (
     Context,
     Fragments,
-    constant,
     effectful,
     ptx,
     scalar,
@@ -116,30 +115,6 @@ def store_half(
     _copy_out_p.bind(array, values, *through.operands, *place, form=through.form, add=add)
 
 
-def clear_rows(matrix: Matrix, unused: Array) -> None:
-    """Zeroes those of 64 rows for which a vector along a product's rows is True."""
-    _clear_p.bind(unused, *matrix.operands, form=matrix.form)
-
-
-def _lower_clear(ctx: Context, unused: Fragments, *operands: Fragments, form: Form) -> None:
-    """A swizzle keeps each row of a panel together. Its four threads zero a quarter each."""
-    window, lane = (
-        Window.of(form, operands),
-        arith.andi(mgpu.utils.thread_idx(), constant(WARP - 1)),
-    )
-    own = arith.addi(
-        tcgen05.warp_times(BAND * PANEL_BYTES), arith.muli(lane, constant(PANEL_BYTES // 4))
-    )
-    start, panel = arith.addi(window.address(), own), ir.MemRefType(window.ref.type).shape[1]
-    for number, flag in enumerate(unused.registers.flat):
-        for row in range(8 * number, form.shape[1] // window.panel_width * panel, panel):
-            stores = (
-                f"@$1 st.shared.v4.b32 [$0+{row * PANEL_BYTES + x}], {{0, 0, 0, 0}};"
-                for x in (0, 16)
-            )
-            ptx(" ".join(stores), "r,b", [start, intrinsics.extract(flag, 0)])
-
-
 def _lower_wait(ctx: Context, *, later: int) -> None:
     ptx(f"cp.async.bulk.wait_group.read {later}; bar.warp.sync 0xffffffff;")
 
@@ -166,4 +141,3 @@ def _lower_copy_out(
 
 _wait_p = effectful("wait_for_staging", _lower_wait)
 _copy_out_p = effectful("store_half", _lower_copy_out, writes=[0, 2])
-_clear_p = effectful("clear_rows", _lower_clear, writes=[1])

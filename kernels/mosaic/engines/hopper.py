@@ -5,7 +5,7 @@ Both are asynchronous, and one more warpgroup does nothing but start the copies.
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Literal
+from typing import Literal, Self
 
 import jax
 from jax import lax
@@ -38,6 +38,7 @@ _FOR_A_BUSY_LOADER = {2: (232, 40), 3: (152, 56)}
 @dataclasses.dataclass(frozen=True)
 class Hopper(Engine):
     warpgroups: int  # That compute.
+    frugal: bool = False
     asynchronous = True
     column_step = 32
 
@@ -48,6 +49,9 @@ class Hopper(Engine):
     @property
     def registers(self) -> int:
         return REGISTERS[self.warpgroups][0] if self.warpgroups in REGISTERS else 255
+
+    def sparing_registers(self) -> Self:
+        return dataclasses.replace(self, frugal=True)
 
     def blocks(self, items: int, multiprocessors: int) -> int:
         """A block stays, so that it loads the next item while it stores the last."""
@@ -131,7 +135,7 @@ class Hopper(Engine):
         return (a, b) if a.form.as_used[0] == 64 else (b.T, a.T)
 
     def write(self, matrix: Matrix, values: Array) -> None:
-        panels.write(matrix, values)
+        panels.write(matrix, values, afresh=self.frugal)
 
     def commit(self) -> None:
         plgpu.commit_smem()
@@ -156,7 +160,7 @@ class Hopper(Engine):
             values = layouts.padded_to(values, PANEL_BYTES // values.dtype.itemsize)
             staging = staging.columns(0, values.shape[1])
         self.drain()
-        self.write(staging, values)
+        panels.write(staging, values, afresh=self.frugal or not add)
         self.commit()
         form = Form(staging.shape)
         _copy_out_p.bind(array, *staging.operands, *int32s(*corner), form=form, add=add)

@@ -131,8 +131,7 @@ class Portable(Engine):
         return b.T, a.T
 
     def write(self, matrix: Matrix, values: Array) -> None:
-        """With no register kept for its offsets."""
-        _write_p.bind(values, *matrix.operands, form=matrix.form)
+        panels.write(matrix, values, afresh=True)
 
     def commit(self) -> None:
         self.share()
@@ -313,6 +312,5 @@ def _lower_copy_slot_in(
 
 
 _matmul_p = effectful("mma", _lower_matmul, panels.product_type, reads=[0, 4])
-_write_p = effectful("write_afresh", with_pinned_threads(panels.lower_write), writes=[1])
 _copy_in_p = effectful("cp_async", _lower_copy_in, reads=[0], writes=[3])
 _copy_slot_in_p = effectful("cp_async_slot", _lower_copy_slot_in, reads=[0], writes=[1])

@@ -1,7 +1,7 @@
 """What a kernel may ask of an engine. It never asks which one it has."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import ClassVar, NamedTuple, Protocol
+from typing import ClassVar, NamedTuple, Protocol, Self
 
 import jax
 from jax.typing import DTypeLike
@@ -41,6 +41,10 @@ class Engine(Protocol):
     @property
     def registers(self) -> int:
         """For each thread that computes."""
+
+    def sparing_registers(self) -> Self:
+        """The same engine, which spends a few instructions in a loop to keep fewer registers."""
+        return self
 
     def blocks(self, items: int, multiprocessors: int) -> int:
         """How many blocks should share this many items of work."""

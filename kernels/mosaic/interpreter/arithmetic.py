@@ -160,6 +160,8 @@ RULES: dict[str, Callable[..., ArrayLike]] = {
     "tilemax_library": _library,
     "tilemax_log2": np.log2,
     "tilemax_multiply_high": lambda a, b: (a.astype(np.uint64) * b) >> np.uint64(32),
+    "tilemax_multiply_low": np.multiply,
+    "tilemax_difference": lambda rows, columns, *, sign: (rows - columns) * sign,
     "tilemax_product": _reduction(np.multiply),
     "tilemax_rounded": lambda x: x,
     "tilemax_shuffle": _shuffle,

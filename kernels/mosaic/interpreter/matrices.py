@@ -112,6 +112,13 @@ def product(
     return [(strips.reshape(len(left), -1) + (args[-1] if accumulate else 0)).astype(np.float32)]
 
 
+def _clear_rows(
+    warpgroup: Warpgroup, unused: np.ndarray, *operands: np.ndarray, form: Form
+) -> None:
+    require(~unused[form.shape[0] :], "a row to clear lies outside its matrix")
+    window(form, operands)[unused[: form.shape[0]]] = 0
+
+
 def _widen(warpgroup: Warpgroup, *operands: np.ndarray, form: Form, warpgroups: int) -> None:
     own = slice(warpgroup.index % warpgroups, None, warpgroups)
     source, target = window(form, operands), window(form, operands[4:])
@@ -119,6 +126,7 @@ def _widen(warpgroup: Warpgroup, *operands: np.ndarray, form: Form, warpgroups: 
 
 
 RULES: Rules = {
+    "tilemax_clear_rows": _clear_rows,
     "tilemax_widen": _widen,
     "tilemax_tma_load": _copy_in,
     "tilemax_bulk_load": _copy_slot_in,

@@ -82,12 +82,6 @@ def _store_half(
         matrices.copy_out(warpgroup, target, *own, form=Form((BAND, form.shape[1])), add=add)
 
 
-def _clear_rows(
-    warpgroup: Warpgroup, unused: np.ndarray, *operands: np.ndarray, form: Form
-) -> None:
-    matrices.window(form, operands)[unused] = 0
-
-
 def _nothing(warpgroup: Warpgroup, **params: object) -> None:
     return None
 
@@ -103,7 +97,6 @@ RULES: Rules = {
     "tilemax_count_lanes": lambda warpgroup, start, like: [start + _FIRST_HALF],
     "tilemax_write_half": _write_half,
     "tilemax_store_half": _store_half,
-    "tilemax_clear_rows": _clear_rows,
     "tilemax_wait_for_staging": _nothing,
     "tilemax_is_first_warp": lambda warpgroup: [np.array(True)],
 }

@@ -163,6 +163,24 @@ def iota(ctx: Context, like: Fragments, *, axis: int, start: Fragments | None = 
     return intrinsics.build(like, jnp.int32, register_at)
 
 
+def _wide_product(a: ir.Value, b: ir.Value) -> list[ir.Value]:
+    """LLVM would multiply once for each half."""
+    code = "{ .reg .b64 wide; mul.wide.u32 wide, $2, $3; mov.b64 {$0, $1}, wide; }"
+    return ptx(code, "=r,=r,r,r", [a, b], [a.type] * 2, pure=True)
+
+
+def _difference(ctx: Context, rows: Fragments, columns: Fragments, *, sign: int) -> Fragments:
+    first = (0,) * rows.registers.ndim
+    start = arith.subi(*[element(x, first, 0) for x in (rows, columns)][::sign])
+    steps = np.subtract(*(intrinsics.steps_along(rows, axis) for axis in (0, 1)))
+
+    @functools.cache
+    def pair(distance: int) -> ir.Value:
+        return intrinsics.pack([arith.addi(start, constant(sign * (distance - i))) for i in (0, 1)])
+
+    return intrinsics.build(rows, jnp.int32, lambda at: pair(int(np.dot(at, steps))))
+
+
 def _expand(ctx: Context, values: Fragments, like: Fragments, *, along: tuple[int]) -> Fragments:
     return values.broadcast_in_dim(like.shape, along, like.layout)
 
@@ -185,7 +203,9 @@ lower(registers.iota_p, iota, portable=True)
 lower(registers.expand_p, _expand, portable=True)
 lower(registers.narrow_p, _narrow, portable=True)
 lower(registers.fma_p, _fma, portable=True)
-lower(registers.multiply_high_p, _each(lambda a, b: arith.mului_extended(a, b)[1]), portable=True)
+lower(registers.multiply_high_p, _each(lambda a, b: _wide_product(a, b)[1]), portable=True)
+lower(registers.multiply_low_p, _each(lambda a, b: _wide_product(a, b)[0]), portable=True)
+lower(registers.difference_p, _difference)
 lower(registers.exp2_p, _instruction("ex2.approx.ftz.f32"), portable=True)
 lower(registers.exp_p, _instruction("ex2.approx.ftz.f32", math.log2(math.e)), portable=True)
 lower(registers.log2_p, _instruction("lg2.approx.f32"), portable=True)

@@ -71,6 +71,8 @@ def calls_of(name, dtype):
             lambda a, b, c: lax.select_n(counts(a == b) + counts(b == c), a, b, c),
         ],
         "squeeze": [lambda a, b, c: a[None].squeeze()],
+        "tilemax_multiply_low": [lambda a, b, c: registers.multiply_low(a, b)]
+        * (dtype == np.uint32),
         "tilemax_multiply_high": [lambda a, b, c: registers.multiply_high(a, b)]
         * (dtype == np.uint32),
         "tilemax_tanh": [lambda a, b, c: registers.tanh(a)] * (dtype == np.float32),

@@ -125,7 +125,9 @@ class Kernel(abc.ABC):
 
     @property
     def engine(self) -> Engine:
-        return self.plan.policy.engine
+        engine, rules = self.plan.policy.engine, self.plan.rules
+        is_crowded = rules.dropout or any(rules.pads) or (rules.mask and any(rules.mask.tables))
+        return engine.sparing_registers() if is_crowded else engine
 
     @property
     def loader(self) -> Loader:
@@ -300,9 +302,7 @@ class Kernel(abc.ABC):
         policy, sizes, step = self.plan.policy, self.plan.sizes, strip.step
         first, ring, bias = strip.first + offset, self.scratch.bias, None
         query = step.column * policy.queries + first
-        # `use >> 31` is 0. If ptxas knew, it would hold across steps all that depends on keys
-        # alone.
-        key = step.item.row * policy.keys + self.first_key + (step.use >> 31)
+        key = step.item.row * policy.keys + self.first_key
         overhangs = sizes[-2] % policy.queries != 0, sizes[-1] % policy.keys != 0
         shape = 64, policy.queries_at_once
         tile = TileCoordinates(
@@ -312,6 +312,7 @@ class Kernel(abc.ABC):
         if ring:
             whole = Matrix.of(ring.buffer, ring.slot(step.use))
             bias = whole.rows(first, shape[1]).columns(self.first_key, 64).T
+        tile = tile.anew(step.use)
         return Derivative(self.plan.rules, tile, self.inputs, strip.masked, *statistics, bias)
 
     def narrow(self, tile: Array) -> Array:

@@ -18,6 +18,7 @@ from tilemax.kernels.attention.gpu.blackwell.halves import HalfCoordinates, Lazy
 from tilemax.kernels.attention.gpu.coordinates import TileCoordinates
 from tilemax.kernels.attention.gpu.forward.kernel import Kernel, Sums
 from tilemax.kernels.attention.gpu.forward.plan import Inputs, Item, Outputs, Plan, Scratch
+from tilemax.kernels.attention.gpu.padding import clear_unused
 from tilemax.kernels.attention.plan.problem import output_gain
 from tilemax.kernels.mosaic import barriers, launch, layouts, memory, registers, tensor_memory
 from tilemax.kernels.mosaic.engines import blackwell
@@ -215,10 +216,8 @@ class Forward(Kernel):
         if in_use is None or not self.inputs.scheduler.has_partial:
             return
         for row in range(0, v.shape[0], HALF):
-            keys = layouts.count_along(0, HALF, item.visits.column(n) * v.shape[0] + row)
-            place = memory.address(in_use, (item.strip.batch, keys))
-            used = memory.gather(in_use, place, where=keys < in_use.shape[1])
-            blackwell.clear_rows(v.rows(row, HALF), ~used)
+            key = item.visits.column(n) * v.shape[0] + row
+            clear_unused(v.rows(row, HALF), in_use, item.strip.batch, item.head, key)
         self.engine.commit()
 
     def coordinates(self, item: Item, first_key: Index) -> TileCoordinates:

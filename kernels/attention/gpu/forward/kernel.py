@@ -246,7 +246,7 @@ class Kernel(abc.ABC):
             return self.coordinates(item, item.visits.column(step) * self.plan.policy.keys + first)
 
         def hide(scores: Array) -> Array:
-            return tile().hide(scores, inputs.mask, sides=[1])
+            return tile().anew(item.tiles_before + step).hide(scores, inputs.mask, sides=[1])
 
         if inputs.k_scale is not None:
             scale = memory.element(inputs.k_scale, item.strip.batch, item.kv_head)

@@ -35,12 +35,14 @@ class Overlapped(Kernel):
         engine, keys, values = self.engine, self.keys, self.values
         q, steps = self.wait_for_queries(item), jnp.asarray(item.visits.total)
         narrow = functools.partial(registers.narrow, dtype=q.ref.dtype)
+        # A wide head's descriptors take the uniform registers that a traced mask needs.
+        is_steady = self.depth <= 128 or not self.inputs.scheduler.is_planned
 
         def step(n: Array, state: _State) -> _State:
             (online, weights, weighted), use = state, item.tiles_before + n
             k, v = self.wait_for_keys(item, n), self.wait_for_values(item, n - 1)
             with self.ping_pong.turn():
-                products = engine.matmul(q, k.T, steady=True)
+                products = engine.matmul(q, k.T, steady=is_steady)
                 weighted = engine.matmul(weights, v, weighted)
             products = engine.finish(products, later=1)
             keys.release(use)
