@@ -1,4 +1,4 @@
-"""Attention over some of the keys, and how such parts merge: across splits, a ring, or calls."""
+"""Attention over some of the keys, and how such parts merge: across a ring, or calls."""
 
 import functools
 from collections.abc import Sequence
@@ -33,11 +33,8 @@ class Partial(NamedTuple):
         return Attended(out, self.maximum.mT, self.total.mT)
 
 
-def merge(parts: Sequence[Partial], scale: float = 1.0, *, stacked: bool = False) -> Partial:
-    """If they are `stacked`, each has several parts along a first axis."""
-    over = AlongAxes((0,) if stacked else ())
+def merge(parts: Sequence[Partial], scale: float = 1.0) -> Partial:
     statistics = [part[1:] for part in parts]
-    maximum, total, factors = Exponentials(scale=scale).rescale(statistics, over)
+    maximum, total, factors = Exponentials(scale=scale).rescale(statistics, AlongAxes(()))
     terms = (part.weighted * x[..., None] for part, x in zip(parts, factors, strict=True))
-    merged = Partial(over.within("sum", functools.reduce(jnp.add, terms)), maximum, total)
-    return jax.tree.map(lambda x: x[0], merged) if stacked else merged
+    return Partial(functools.reduce(jnp.add, terms), maximum, total)

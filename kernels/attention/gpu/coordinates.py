@@ -11,11 +11,13 @@ import jax.numpy as jnp
 from tilemax.kernels.attention.plan.problem import Callback
 from tilemax.kernels.attention.plan.schedule import Pair
 from tilemax.kernels.callbacks import Operand
-from tilemax.kernels.mosaic import layouts, memory, registers
+from tilemax.kernels.mosaic import barriers, layouts, memory, registers
 from tilemax.kernels.mosaic.indices import Index, divide, unravel
 from tilemax.kernels.mosaic.memory import Predicate, Ref, address
 
 Array = jax.Array
+_SHORT_MASK = 10  # Operations.
+_RUN = 32  # Columns.
 
 
 class Line(NamedTuple):
@@ -107,7 +109,17 @@ class TileCoordinates:
 
     def hide(self, scores: Array, mask: Callback | None, *, sides: Sequence[int]) -> Array:
         """Puts -inf where the mask is False, and past the ends of these sides."""
-        return jnp.where(self.visible(mask, sides=sides), scores, -jnp.inf)
+        if mask is None or len(mask.program.jaxpr.eqns) <= _SHORT_MASK or self.shape[1] <= _RUN:
+            return jnp.where(self.visible(mask, sides=sides), scores, -jnp.inf)
+        # ptxas would compute what a long mask needs of every column at once, and spill it.
+        runs = []
+        for first in range(0, self.shape[1], _RUN):
+            (query, key), shape = self.starts, (self.shape[0], _RUN)
+            starts = (query + first, key) if self.transposed else (query, key + first)
+            run = dataclasses.replace(self, starts=starts, shape=shape)
+            runs.append(run.hide(scores[:, first : first + _RUN], mask, sides=sides))
+            barriers.scheduling_fence(runs[-1])
+        return jnp.concatenate(runs, 1)
 
     def add(self, sums: Ref, copy: Index, values: Array, *, place: Array | None = None) -> None:
         """Adds a tile to `sums[copy]`, which has an operand's axes. A table also needs `place`."""

@@ -128,12 +128,9 @@ def test_t5_buckets():
     np.testing.assert_array_equal(buckets, [0, 0, 1, 15, 16, 16, 17, 21, 26, 30, 31, 31, 31, 31])
 
 
-STILL_SPILL = {"gemma3": "56 bytes forward", "moba": "96 bytes backward"}
-
-
 @pytest.mark.compiles
 @pytest.mark.parametrize("name", ENTRIES)
-def test_compiles_both_ways_for_hopper(name, request):
+def test_compiles_both_ways_for_hopper(name):
     entry = page_with(functools.partial(tilemax.attention, backend="pallas"))[name]
     options = ENTRIES[name].options(2048)
     traced = {key: x for key, x in options.items() if isinstance(x, np.ndarray)}
@@ -146,6 +143,4 @@ def test_compiles_both_ways_for_hopper(name, request):
     arrays = arrays_of(name, 2048, size)
     kernels = sass.compile_for("sm_90", both_ways, arrays, traced, disassemble=False).kernels
     assert sum("wgmma.mma_async" in kernel.ptx for kernel in kernels) >= 2, kernels
-    if name in STILL_SPILL:
-        request.applymarker(pytest.mark.xfail(reason=f"spills {STILL_SPILL[name]}", strict=True))
     assert [kernel for kernel in kernels if kernel.spill_bytes or kernel.serialized_wgmma] == []

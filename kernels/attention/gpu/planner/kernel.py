@@ -196,7 +196,8 @@ class _Row:
             keys, count = tile.index[-1].values, counts.sum()
             if in_use is not None:
                 address = memory.address(in_use, (strip.entry, self.head, keys))
-                memory.scatter(in_use, address, counts, where=keys < in_use.shape[-1])
+                flags, inside = counts.astype(in_use.dtype), keys < in_use.shape[-1]
+                memory.scatter(in_use, address, flags, where=inside)
             if pages is not None:
                 missing = jnp.where(pages.is_missing(strip.batch, keys), counts, 0)
                 misses |= jnp.minimum(missing.sum(), 1)

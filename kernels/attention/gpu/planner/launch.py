@@ -74,7 +74,7 @@ def _planned(
 
     columns = array(*shape, capacity, dtype=jnp.int16 if tiling.columns <= 2**15 else jnp.int32)
     finds_padding = problem.rules.pads[1] and not tiling.transposed
-    finds_padding &= tiling.rows == 1 and tiling.height == 64
+    finds_padding &= tiling.rows == 1 and tiling.height == 64 and capacity >= tiling.columns
     poison = array(problem.batch, dtype=jnp.float32) if pages else None
     shares_sequences = shape[1:] != (1, 1)
     mask, ranges = jax.tree.map(conversions.loadable, (mask, bounds.ranges(mask, tiling)))
@@ -86,7 +86,7 @@ def _planned(
         outputs=kernel.Outputs(
             schedule.Lists(columns, array(*shape), array(*shape)),
             array(*shape, 2) if capacity < tiling.columns else None,
-            array(*shape[:2], problem.lengths[1]) if finds_padding else None,
+            array(*shape[:2], problem.lengths[1], dtype=jnp.int16) if finds_padding else None,
             None if shares_sequences else poison,
         ),
         accumulators=poison if shares_sequences else None,
