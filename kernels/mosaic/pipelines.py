@@ -65,7 +65,7 @@ class Ring:
         return Matrix.of(self.buffer, slot)
 
     def release(self, n: Index) -> None:
-        """The reader's products of the slot must have finished, and its writes be committed."""
+        """The reader's products of the slot must have finished, and its accesses be committed."""
         self._free(self.slot(n))
 
     def _free(self, slot: Index) -> None:

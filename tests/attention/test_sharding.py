@@ -289,3 +289,27 @@ def test_callbacks_with_bodies_and_custom_derivatives(kind, backend, inside):
     wrap = jax.shard_map(out_specs=HEADS) if inside else lambda f: f
     arrays, specs = (*inputs(backend), normal("f", B, T)), (*[HEADS] * 3, P("data"))
     assert set(agree(call, backend, arrays, specs, kind, wrap=wrap)) == {("all-reduce", T)}
+
+
+@pytest.mark.parametrize(
+    ("kind", "backend"), [("explicit", "interpret"), ("auto", "xla"), ("explicit", "xla")]
+)
+def test_each_device_attends_for_its_own_queries(kind, backend):
+    def call(library, q, k, v, bias, table, ids):
+        return library.attention(
+            q,
+            k,
+            v,
+            mask=masks.causal(window_size=15) & masks.segments(ids),
+            bias=bias,
+            score=lambda s, ix: s + table[jnp.abs(ix.q - ix.kv) // 4] * (ix.q % 5),
+            dropout_rate=0.25,
+            dropout_key=jax.random.key(0),
+            return_lse=True,
+        )
+
+    ids = np.int32(np.arange(T) // [[7], [20]])
+    arrays = *inputs(backend), normal("f", B, H, T, T), normal("f", T // 4) / 4, ids
+    specs = P("data", "model"), P("data"), P("data"), P("data", None, "model"), P(), P("data")
+    # The gradients of what the queries share are summed, and nothing is gathered.
+    assert {name for name, _ in agree(call, backend, arrays, specs, kind)} == {"all-reduce"}

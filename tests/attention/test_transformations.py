@@ -200,3 +200,31 @@ def test_deterministic_gradients_repeat_bit_for_bit(kernel_backend):
         )
         first, second = run(*case.arrays), run(*case.arrays)
     assert jax.tree.all(jax.tree.map(np.array_equal, first, second))
+
+
+@pytest.mark.every_jax
+def test_a_policy_that_names_attention_spares_its_second_forward_pass():
+    def passes(policy):
+        @functools.partial(jax.checkpoint, policy=policy)
+        def layer(x):
+            return jnp.sin(tilemax.attention(x, x, x, mask=masks.causal()))
+
+        gradient = jax.jit(jax.value_and_grad(lambda x: layer(layer(x)).sum()))
+        x = normal(np.float32, 1, 20, 1, 8)
+        return str(gradient.trace(x).jaxpr).count("call=Attention.forward"), gradient(x)[1]
+
+    named = jax.checkpoint_policies.save_only_these_names("tilemax_attention")
+    (fewer, ours), (more, expected) = passes(named), passes(None)
+    assert fewer == 2 < more
+    np.testing.assert_allclose(ours, expected, 1e-5, 1e-6)
+
+
+@pytest.mark.parametrize("options", [{}, {"soft_cap": 2.0, "bias": normal(bf16, 1, 2, 1, 90)}])
+def test_the_greatest_logit_leaves_out_the_sink_and_has_no_gradient(backend, options):
+    def call(attention, q, k, v):
+        mask = masks.from_function(lambda ix: ix.kv < ix.q)
+        asked = {"return_lse": not options, "return_max": True, "sinks": [9.0, -9.0]}
+        return attention(q, k, v, mask=mask, **asked, **options)
+
+    (*_, greatest), _ = check(backend, call, *qkv(bf16, 70, 90))
+    assert greatest.dtype == np.float32 and (greatest[:, 0] == -np.inf).all()

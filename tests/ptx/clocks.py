@@ -60,7 +60,7 @@ class Agents:
             "a product",
             "a bulk store",
             "a cp.async",
-            "a store with no proxy fence",
+            "an access with no proxy fence",
             "a tcgen05.ld",
             "a tcgen05.st",
         )[stream]

@@ -71,6 +71,8 @@ class Access:
 class Shared:
     """One block's, with the last write of each word, and its last read by each agent."""
 
+    reads_need_fences = True  # Before a bulk copy overwrites what a thread has read.
+
     def __init__(self, size: int, agents: Agents) -> None:
         self.agents, self.end = agents, SHARED_START + size
         self.bytes = np.full(self.end + -self.end % 16, 0xFF, np.uint8)
@@ -92,9 +94,12 @@ class Shared:
 
     def write(self, words: np.ndarray, access: Access) -> None:
         self.follow_writes(words, access)
-        unordered = self.reads[words] > access.clocks[:, : self.agents.readers][access.warps]
+        readers = np.arange(self.agents.readers)
+        if access.through_async_proxy and self.reads_need_fences:
+            readers = self.agents.across_proxies[readers]
+        unordered = self.reads[words] > access.clocks[:, readers][access.warps]
         if unordered.any():
-            reader = self.agents.describe(unordered.nonzero()[-1][0])
+            reader = self.agents.describe(readers[unordered.nonzero()[-1][0]])
             raise KernelFault(f"race: this overwrites what {reader} may still be reading")
         self.writer[words] = access.agents
         self.written[words] = self.latest[access.agents] = access.epochs

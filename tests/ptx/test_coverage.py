@@ -4,6 +4,7 @@ Both get a `// site:` comment in the PTX, which the executor notes when a thread
 """
 
 import ast
+import functools
 import inspect
 import pathlib
 
@@ -16,12 +17,14 @@ from jax._src.lib.mlir.dialects import llvm
 from jax._src.pallas.mosaic_gpu import lowering
 from jax.experimental.mosaic.gpu import dialect_lowering
 
+import tilemax
+from tests.attention import test_serving
 from tests.helpers import places
-from tests.helpers.attention import bf16, check, qkv
+from tests.helpers.attention import bf16, check, qkv, value_and_cotangents
 from tests.helpers.chips import as_on
 from tests.helpers.rows import agree, assert_close, coins, input_for, normal
 from tests.ptx import backend
-from tilemax import kernels, masks, tile
+from tilemax import kernels, masks, reference, scores, tile
 from tilemax.kernels.mosaic import registers
 from tilemax.kernels.mosaic.lowering import intrinsics
 
@@ -81,11 +84,9 @@ def marked_rule(name, rule):
 
 
 def padded_attention_on_hopper():
-    mask = masks.causal() & masks.valid(kv=coins(130))
+    options = {"mask": masks.valid(kv=coins(136)), "bias": normal((1, 1, 70, 136)).astype(bf16)}
     with as_on("sm_90", multiprocessors=1):
-        check(
-            "pallas", lambda attention, *x: attention(*x, mask=mask), *qkv(bf16, 130, 130, heads=1)
-        )
+        check("pallas", lambda f, *x: f(*x, **options), *qkv(bf16, 70, 136, heads=2))
 
 
 def attention_on_tensor_memory():
@@ -106,6 +107,25 @@ def a_trained_score_on_the_portable_engine():
         check("pallas", call, *qkv(bf16, 70, 70, heads=1), normal(70))
 
 
+def alibi_in_float32():
+    def call(attention, *arrays):
+        return attention(*arrays, score=scores.alibi([0.1]), precision="high")
+
+    arrays = qkv(np.float32, 20, 20, heads=1, size=128)
+    ours, exact = (
+        value_and_cotangents(functools.partial(call, attention), *arrays)
+        for attention in (
+            functools.partial(tilemax.attention, backend="pallas"),
+            reference.attention,
+        )
+    )
+    assert_close(ours, exact, tolerance=5e-3)
+
+
+def pages_of_8_bits():
+    test_serving.served([20], 1, shape={"stored": jnp.float8_e5m2}).check("pallas")
+
+
 def rows_in_a_block_and_in_a_cluster():
     for x in (normal((1, 4096)), normal((1, 20000))):
         agree(lambda library, x: library.softmax(x), "pallas", x)
@@ -120,7 +140,8 @@ def primitives_that_any_kernel_may_use():
             registers.narrow(x, bf16),
             tile.row_prod(x),
         ]
-        results += [registers.multiply_high(words, words), registers.expand(tile.row_max(x), x, 0)]
+        results += [registers.multiply_high(words, words), registers.multiply_low(words, words)]
+        results += [registers.expand(tile.row_max(x), x, 0)]
         return [*results, registers.iota(x, 1)], registers.tanh(x)
 
     x, words = (
@@ -141,6 +162,8 @@ PROGRAMS = [
     padded_attention_on_hopper,
     attention_on_tensor_memory,
     a_trained_score_on_the_portable_engine,
+    alibi_in_float32,
+    pages_of_8_bits,
 ]
 
 

@@ -30,6 +30,13 @@ def attention(gpu, size=128, gradients=False):
         attention_case(size, gradients).check("pallas")
 
 
+def biased():
+    bias = normal((1, 1, 72, 384)).astype(bf16)
+    arrays = qkv(bf16, 72, 384, heads=1, size=128)
+    with as_on("sm_90", multiprocessors=1):
+        Case(lambda f, *x: f(*x, bias=bias), *arrays, gradients=False).check("pallas")
+
+
 def softmax(length):
     agree(lambda library, x: library.softmax(x), "pallas", normal((1, length)))
 
@@ -37,6 +44,7 @@ def softmax(length):
 PROGRAMS = {
     "forward": lambda: attention("sm_90"),
     "backward": lambda: attention("sm_90", gradients=True),
+    "biased": biased,
     "portable": lambda: attention("sm_80", 64),
     "block": lambda: softmax(4096),
     "cluster": lambda: softmax(32768),
@@ -49,6 +57,7 @@ FAULTS = {
     "no fence before a product": ("forward", r"wgmma\.fence[^;]*;", "", RACE),
     "no wait for a slot": ("forward", r"mbarrier\.try_wait[^;]*; @!open bra AGAIN;", "", RACE),
     "no proxy fence": ("forward", r"fence\.proxy\.async[^;]*;", "", RACE),
+    "no proxy fence after a read": ("biased", r"fence\.proxy\.async[^;]*;", "", "no proxy fence"),
     "no wait for a store": ("forward", r"cp\.async\.bulk\.wait_group[^;]*;", "", RACE),
     "the turn is never handed on": ("forward", r"barrier\.arrive [^;]*;", "", DEADLOCK),
     "swapped halves of a pair": (

@@ -13,7 +13,6 @@ from tilemax.kernels.dispatch import backends
 
 ARRAYS = qkv("f", 8, 8, kv_heads=2, size=8, batch=(2,))
 SHARDINGS = [
-    ([P(None, "model"), P(), P()], "query axis is sharded over mesh axis 'model'.*ring_attention"),
     (
         [P(), P(None, "data"), P(None, "data")],
         "key axis is sharded over mesh axis 'data'.*ring_attention",

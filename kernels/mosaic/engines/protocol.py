@@ -124,7 +124,7 @@ class Engine(Protocol):
         """As `panels.write`."""
 
     def commit(self) -> None:
-        """Makes what this warpgroup wrote to shared memory visible to its products and copies."""
+        """Orders this warpgroup's accesses to shared memory before later products and copies."""
 
     def share(self) -> None:
         """Commits, and waits until the other computing warpgroups have."""

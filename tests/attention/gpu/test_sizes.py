@@ -1,5 +1,7 @@
 """Shapes and dtypes for which the kernels divide their work in another way."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +14,9 @@ from tilemax import masks, scores
 from tilemax.kernels.attention.gpu.forward import merge
 from tilemax.kernels.attention.gpu.forward.streams import Streams
 from tilemax.kernels.attention.gpu.scheduler import TileScheduler
+from tilemax.kernels.attention.plan import policy
+from tilemax.kernels.attention.plan.problem import Problem, Rules
+from tilemax.kernels.dispatch import gpus
 
 PADDED = masks.causal() & masks.valid(kv=np.arange(140) % 61 < 60)
 
@@ -104,3 +109,21 @@ def test_one_long_sequence_among_many_short_ones(blocks):
 def test_lanes_leave_few_blocks_idle(heads):
     scheduler = TileScheduler(None, 1, 4096, 1)
     assert 124 <= Streams.of(scheduler, 1, heads, 132).blocks <= 132
+
+
+@pytest.mark.parametrize(
+    ("gpu", "widest"),
+    [
+        ("sm_90", [512, 512, 512, 256]),
+        ("sm_80", [512, 256, 384, 128]),
+        ("sm_89", [512, 256, 256, 128]),
+    ],
+)
+def test_the_manual_s_widest_heads(gpu, widest):
+    def fits(dtype, which, size):
+        q = jax.ShapeDtypeStruct((1, 256, 1, size), dtype)
+        problem = Problem.of(Rules(1.0), [q, q, q])
+        return not isinstance(policy._fitting(which, problem, gpus.named(gpu)), str)
+
+    kinds = itertools.product((bf16, np.float32), ("forward", "backward"))
+    assert [max(n for n in range(64, 513, 64) if fits(*kind, n)) for kind in kinds] == widest

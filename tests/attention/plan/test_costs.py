@@ -170,7 +170,7 @@ def test_a_function_skips_the_tiles_that_the_built_in_mask_does(backend):
 @pytest.mark.parametrize("gpu", ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120"])
 def test_explain_answers_for_an_absent_gpu(gpu):
     def call(q, wide):
-        return tilemax.attention(q, q, q), tilemax.attention(wide, wide, wide)
+        return tilemax.attention(q, q, q), tilemax.attention(wide, wide, wide, precision="highest")
 
     records = tilemax.explain(
         call, shaped(2, 1024, 4, 128), shaped(2, 1024, 4, 128, dtype=np.float32), gpu=gpu

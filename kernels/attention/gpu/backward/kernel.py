@@ -22,7 +22,7 @@ it.
 | ring `keys`, with the values | when dK and dV have left through them | the next item's may load |
 | ring `queries`, with the statistics | when the step's dK has finished | the slot may be refilled |
 | ring `cotangents` | when the step's dV has finished | the slot may be refilled |
-| ring `bias` | when the step's weights have been computed | the slot may be refilled |
+| ring `bias` | when it has committed the step's exchange | the slot may be refilled |
 | `engine.share` | when it has zeroed its share of padding | no product reads padding |
 | `engine.share` | when it has written its part of the exchange | dQ reads all the parts |
 | `meet` | before it writes a single-slot exchange | the last step's has been read |

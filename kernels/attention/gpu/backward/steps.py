@@ -49,11 +49,11 @@ class OwnKeys(Kernel):
             engine.write(shared.rows(self.first_key, 64).columns(first, 64), d_products)
             if first + 64 < policy.queries:
                 dk = products.start(d_products, strip.q, dk)
-        self.release_bias(step)
         if self.shares_d_products:
             engine.share()
         else:
             engine.commit()
+        self.release_bias(step)
         self.loader.refill_cotangents(step.later(policy.cotangent_stages))
 
         (factors, place), *more_pieces = self.pieces_of_dq(shared, k)
@@ -130,9 +130,8 @@ class OwnColumns(Kernel):
         count, products = policy.queries // policy.warpgroups, Products(self.engine)
         first = self.warpgroup * count
         strip = Strip(step, first, k, v, q.rows(first, count), d_out.rows(first, count), masked)
-        tiles = self.differentiate(strip, products)
+        weights, d_products = self.exchange(first, self.differentiate(strip, products))
         self.release_bias(step)
-        weights, d_products = self.exchange(first, tiles)
 
         def start(left: Matrix, right: Matrix, array: Ref, onto: Array) -> Callable[[], Array]:
             runs = self.own_columns(right, array)

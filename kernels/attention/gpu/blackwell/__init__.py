@@ -9,7 +9,8 @@ Rules of the hardware that this relies on:
 
 1. What the issuer sends arrives once all the products that it started before have finished.
 2. Its products keep their order only where they have one accumulator, or where the later one
-   overwrites the earlier one's left factor. Every other hazard has a signal below.
+   overwrites the earlier one's left factor. Every other hazard has a signal below. (The manual
+   promises the first. For the second we rely on FlashAttention-4, which does the same.)
 3. A thread waits for its loads and stores of tensor memory and fences before it sends, and fences
    after it receives. `tensor_memory.Signal` does both.
 4. A wait tells only a phase's parity. So each receiver waits for every phase, and a signal cannot

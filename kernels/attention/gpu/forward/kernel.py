@@ -19,7 +19,7 @@ it.
 | ring `queries` | when the item's last `q @ k.T` has finished | the next item's may load |
 | ring `keys` | when that tile's last product has finished | the slot may be refilled |
 | ring `values` | when that tile's `weights @ v` has finished | the slot may be refilled |
-| ring `bias` | when its rows are in registers | the slot may be refilled |
+| ring `bias` | when it has read its rows, and committed | the slot may be refilled |
 | a `narrow` ring | the loader, when it has widened the tile | the slot may be refilled |
 | `meet`, then `engine.share` | around gathering queries | no product reads them meanwhile |
 | `engine.share` | when it has zeroed its share of padded values | no product reads padding |
@@ -267,5 +267,6 @@ class Kernel(abc.ABC):
         if bias is None or ring is None:
             return {}
         tile = panels.read(ring.wait(use).rows(self.first_row, self.plan.policy.rows))
+        self.engine.commit()
         ring.release(use)
         return {bias.number: tile}
