@@ -175,8 +175,38 @@ def test_dtypes_are_flaxs(options):
     assert ours.dtype == flax.dtype
 
 
+def through_nnx(kind, **options):
+    return lambda x: kind(HEADS, x.shape[-1], decode=False, rngs=nnx.Rngs(0), **options)(x)
+
+
+def through_linen(kind, **options):
+    return lambda x: kind(HEADS, **options).init_with_output(jax.random.key(0), x)[0]
+
+
+FLOAT32_CALLERS = {
+    "our nnx": through_nnx(layers.MultiHeadAttention),
+    "our linen": through_linen(layers.linen.MultiHeadDotProductAttention),
+    "nnx": through_nnx(nnx.MultiHeadAttention, attention_fn=layers.attention_fn),
+    "linen": through_linen(linen.MultiHeadDotProductAttention, attention_fn=layers.attention_fn),
+    "jax.nn": lambda x: tilemax.dot_product_attention(*[x.reshape(2, -1, HEADS, 64)] * 3),
+}
+
+
+@pytest.mark.parametrize("gpu", ["sm_90", "sm_80"])
+def test_float32_with_all_defaults_runs_a_kernel(gpu):
+    x = jax.ShapeDtypeStruct((2, 256, 64 * HEADS), np.float32)
+    # A user has JAX's defaults, not the suite's settings.
+    with jax.default_matmul_precision(None), backends.assumed_gpu(gpus.named(gpu)):
+        for name, call in FLOAT32_CALLERS.items():
+            assert [each.backend for each in tilemax.explain(call, x, gpu=gpu)] == ["pallas"], name
+        gradient = jax.grad(lambda x: sum(call(x).sum() for call in FLOAT32_CALLERS.values()))
+        text = jax.jit(gradient).trace(x).lower(lowering_platforms=("cuda",)).as_text()
+    assert "tilemax_attention_forward" in text and "tilemax_attention_backward" in text
+    assert text.count("@mosaic_gpu") == 2 * len(FLOAT32_CALLERS)
+
+
 @pytest.mark.parametrize("api", APIS)
-def test_float32_on_a_gpu_is_told_once_what_to_set(api, monkeypatch):
+def test_exact_float32_on_a_gpu_is_told_once_what_to_set(api, monkeypatch):
     monkeypatch.setattr(gpus, "present", lambda: gpus.HOPPER)
     monkeypatch.setattr(backends, "_warned", set())
 
@@ -188,9 +218,10 @@ def test_float32_on_a_gpu_is_told_once_what_to_set(api, monkeypatch):
     fallbacks = dict(action="always", category=tilemax.FallbackWarning)
     with warnings.catch_warnings(record=True, **fallbacks) as caught:
         assert backends_of(dtype=bf16) == backends_of(precision="bfloat16") == ["pallas"]
-        assert backends_of() == backends_of() == ["xla"]
+        assert backends_of(precision="default") == ["pallas"]
+        assert backends_of(precision="highest") == backends_of(precision="highest") == ["xla"]
     [notice] = [str(each.message) for each in caught if each.category is tilemax.FallbackWarning]
-    assert "dtype=jnp.bfloat16" in notice
+    assert "leave precision and jax.default_matmul_precision at their defaults" in notice
 
 
 def test_is_causal_skips_the_tiles_that_the_causal_mask_does():
