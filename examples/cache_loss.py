@@ -1,0 +1,57 @@
+"""Measures what keeping its keys and values in 8 bits does to SmolLM2's loss on a text."""
+
+import argparse
+import pathlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import tilemax
+from examples import serve, smollm
+
+
+@jax.jit(donate_argnums=1)
+def _losses(model, cache, batch, labels):
+    cache, hidden = serve.forward(model, cache, batch)
+    return cache, model.losses(hidden, labels)
+
+
+def losses(model, windows, dtype, largest):
+    """Of each token after a window's first. Attention reads only what the pages hold."""
+    pages = serve.whole_sequence(windows[0, 1:]).table.size
+    cache = serve.empty_cache(model, pages, dtype, serve.scales_for(dtype, largest))
+    results = []
+    for window in windows:
+        cache, each = _losses(model, cache, serve.whole_sequence(window[:-1]), window[1:])
+        results.append(each)
+    return np.concatenate(results)
+
+
+def main(argv=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("file", type=pathlib.Path)
+    parser.add_argument("--calibration", type=int, default=256, help="first tokens, not scored")
+    parser.add_argument("--windows", type=int, default=2)
+    parser.add_argument("--length", type=int, default=1024, help="tokens scored in a window")
+    parser.add_argument("--backend", choices=["pallas", "interpret", "xla"])
+    args = parser.parse_args(argv)
+
+    ids = smollm.load_tokenizer().encode(args.file.read_text()).ids
+    if len(ids) < (needed := args.calibration + args.windows * (args.length + 1)):
+        parser.error(f"the file must have {needed} tokens, got {len(ids)}")
+    windows = np.int32(ids[args.calibration : needed]).reshape(args.windows, -1)
+    model = smollm.load_model(jnp.bfloat16)
+    with tilemax.use_backend(args.backend):
+        largest = serve.calibrate(model, ids[: args.calibration])
+        results = {dtype: losses(model, windows, dtype, largest) for dtype in serve.CACHE_DTYPES}
+
+    print(f"{'nats per token':16}{'loss':>10}{'change':>10}{'its error':>11}{'rms change':>12}")
+    for dtype, each in results.items():
+        change = each - results["bfloat16"]
+        error, rms = change.std() / change.size**0.5, np.mean(change**2) ** 0.5
+        print(f"{dtype:16}{each.mean():10.4f}{change.mean():+10.4f}{error:11.4f}{rms:12.4f}")
+
+
+if __name__ == "__main__":
+    main()
