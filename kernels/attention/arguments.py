@@ -266,14 +266,14 @@ def _logits(keywords: Keywords, hooks: Variant, default_scale: float) -> tuple[R
         if transform is None and isinstance(cap, float):
             return Rules(factor=cap, slope=slope), Score.of(_squashed, slope / cap)
         if transform is not None and cap is None and (early := before_scale(transform, slope)):
-            return Rules(factor=slope, slope=slope), early
+            return Rules(factor=slope, slope=slope, is_additive=True), early
     scalars = [
         x if x is None or isinstance(x, numbers.Real) else reals(x, "scale", "nothing")
         for x in (scale, cap)
     ]
     bias = None if keywords.bias is None else reals(keywords.bias, "bias", "all")
     is_plain = foldable and transform is None and cap is None
-    rules = Rules(factor=1.0, slope=slope, bounded_logits=False, adds_bias_alone=is_plain)
+    rules = Rules(factor=1.0, slope=slope, bounded_logits=False, is_additive=is_plain)
     return rules, Score.of(_logit, *scalars, bias, transform)
 
 

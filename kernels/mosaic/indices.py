@@ -25,6 +25,14 @@ def divide(number: Index, divisor: Index) -> tuple[jax.Array, jax.Array]:
     return lax.div(a, b).astype(jnp.int32), lax.rem(a, b).astype(jnp.int32)
 
 
+def anew(counter: Index, *indices: Index) -> list[jax.Array]:
+    """The same indices, which ptxas cannot tell from new ones each time that a counter moves.
+
+    It would keep in registers whatever does not change in a loop, such as each array's address.
+    """
+    return [index + (jnp.asarray(counter) >> 31) for index in indices]
+
+
 def unravel(number: Index, shape: Sequence[int]) -> list[jax.Array]:
     """The index along each axis of an element of a flat array."""
     index: list[jax.Array] = []

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from tilemax.kernels.attention.plan.problem import Callback
 from tilemax.kernels.attention.plan.schedule import Pair
 from tilemax.kernels.callbacks import Operand
-from tilemax.kernels.mosaic import barriers, layouts, memory, registers
+from tilemax.kernels.mosaic import barriers, indices, layouts, memory, registers
 from tilemax.kernels.mosaic.indices import Index, divide, unravel
 from tilemax.kernels.mosaic.memory import Predicate, Ref, address
 
@@ -92,13 +92,9 @@ class TileCoordinates:
         return lambda program, *values: program.in_kernel(self.like, values, *rest)
 
     def anew(self, counter: Index) -> Self:
-        """The same place, which ptxas cannot tell from a new one at each step of a loop.
-
-        It would keep in registers whatever does not change, such as each operand's address.
-        """
-        zero, (query, key) = jnp.asarray(counter) >> 31, self.starts
-        batch, head, starts = self.batch + zero, self.head + zero, (query + zero, key + zero)
-        return dataclasses.replace(self, batch=batch, head=head, starts=starts)
+        """The same place, with nothing kept in registers for it: see `indices.anew`."""
+        batch, head, query, key = indices.anew(counter, self.batch, self.head, *self.starts)
+        return dataclasses.replace(self, batch=batch, head=head, starts=(query, key))
 
     def evaluate(self, callback: Callback, *values: Array) -> Array:
         return self.bind(callback)(callback.program, *values)[0]

@@ -57,8 +57,9 @@ def forward_pass(problem: Problem) -> ForwardPass:
 def key(which: Pass, problem: Problem, *, copies_bias: bool = False) -> str:
     """A problem's entry in a GPU's table: the pass, the heads' size, and the heaviest feature."""
     rules, size = problem.rules, Footprint.of(problem).size
-    is_light = rules.bounded_logits or (copies_bias and rules.adds_bias_alone)
-    features = rules.dropout or not is_light, rules.score, any(rules.pads), rules.mask, True
+    is_light = rules.bounded_logits or (copies_bias and rules.is_additive)
+    keeps_products = rules.score and not (rules.is_additive and which == "backward")
+    features = rules.dropout or not is_light, keeps_products, any(rules.pads), rules.mask, True
     load = next(name for name, present in zip(LOADS, features, strict=True) if present)
     return f"{which} {next((n for n in (64, 128) if size <= n), WIDEST)} {load}"
 

@@ -36,7 +36,8 @@ class Rules:
     slope: float = 1.0
     # The score is a cap or ALiBi, so it is never huge, infinite or without a derivative.
     bounded_logits: bool = True
-    adds_bias_alone: bool = False  # The score is a known scale and a bias.
+    # The score is a known scale and a bias, or ALiBi, so its derivative does not need q . k.
+    is_additive: bool = False
     # Whether queries, and keys, that are in no visible pair may hold NaN.
     pads: tuple[bool, bool] = (False, False)
     has_sinks: bool = False

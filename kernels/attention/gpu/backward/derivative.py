@@ -65,7 +65,7 @@ class Derivative:
 
         def next_cotangent() -> Array:
             cotangent = next(results)  # Where a weight is 0, the score may have no derivative.
-            is_smooth = self.rules.bounded_logits or self.rules.adds_bias_alone
+            is_smooth = self.rules.bounded_logits or self.rules.is_additive
             return cotangent if is_smooth else jnp.where(weights == 0, 0, cotangent)
 
         d_products = next_cotangent()

@@ -62,7 +62,7 @@ from tilemax.kernels.attention.gpu.coordinates import TileCoordinates
 from tilemax.kernels.attention.gpu.padding import clear_unused
 from tilemax.kernels.mosaic import barriers, launch, layouts, pipelines, registers
 from tilemax.kernels.mosaic.engines.protocol import Corner, Engine, Products
-from tilemax.kernels.mosaic.indices import Index, divide, unravel
+from tilemax.kernels.mosaic.indices import Index, anew, divide, unravel
 from tilemax.kernels.mosaic.memory import Ref
 from tilemax.kernels.mosaic.panels import Matrix
 from tilemax.kernels.mosaic.pipelines import Ring
@@ -180,12 +180,13 @@ class Kernel(abc.ABC):
 
         self.meet()
         gradients = dk * plan.scale, dv * plan.rules.dropout_gain
-        batch = item.split * inputs.k.shape[0] + item.batch
+        # Otherwise the loads' addresses are kept for these stores, all through the loops.
+        batch, kv_head = anew(uses, item.split * inputs.k.shape[0] + item.batch, item.kv_head)
         for gradient, runs, ref in zip(gradients, own, self.outputs, strict=True):
             for run, piece in zip(runs, cut_as(runs, gradient.astype(ref.dtype)), strict=True):
                 shares_a_panel = plan.policy.split_columns and run.shape[1] < PANEL_WIDTH
                 staging = None if shares_a_panel or ref.dtype != run.ref.dtype else run
-                self.store(piece, staging, ref, Corner(batch, first_key, item.kv_head, run.column))
+                self.store(piece, staging, ref, Corner(batch, first_key, kv_head, run.column))
         self.engine.drain(landed=plan.deterministic)  # The next item must add to dQ after this one.
         scratch.keys.release(item.number)
         return uses
