@@ -1,6 +1,6 @@
 """Which calls Blackwell's own kernels take, and with what policy. The rest follow the table."""
 
-from tilemax.kernels.attention.plan.problem import Problem
+from tilemax.kernels.attention.plan.problem import Problem, Rules
 from tilemax.kernels.dispatch import gpus
 from tilemax.kernels.mosaic.sizes import ELEMENT_BYTES
 
@@ -11,8 +11,6 @@ _FORWARD = {
     "128": {"rows": 128, "keys": 128},
     "256": {"rows": 64, "keys": 64},
 }
-# A cap's tanh is on the same unit. Under a heavy load the other units are the busier.
-_POLYNOMIAL = {"capped": 16, "heavy": 0}
 # At 256, dK and dV would fill it all.
 _BACKWARD = {"64": {"cotangent_stages": 2}, "128": {"cotangent_stages": 1}}
 
@@ -24,14 +22,22 @@ def entry(key: str, problem: Problem, gpu: gpus.Gpu) -> dict[str, object] | None
     if not (has_chip and _is_supported(problem)):
         return None
     if which == "forward" and width in _FORWARD:
-        # A B300's exponential unit is twice as fast, and wide heads give it time enough.
-        polynomial = 0 if gpu.capability == 103 or width == "256" else _POLYNOMIAL.get(load, 8)
+        polynomial = 0 if width == "256" else _polynomial(problem.rules, gpu)
         short = {"keys": 64} if problem.rules.dropout else {}  # Philox needs the registers.
         return {**_ENGINE, **_FORWARD[width], **short, "polynomial": polynomial}
     if which == "backward" and width in _BACKWARD:
         at_once = 16 if load == "heavy" or problem.rules.corrected else 32
         return {**_ENGINE, **_BACKWARD[width], "queries": 128, "queries_at_once": at_once}
     return None
+
+
+def _polynomial(rules: Rules, gpu: gpus.Gpu) -> int:
+    """It relieves the exponential unit, which a B300 has twice of, and costs instructions."""
+    if gpu.capability == 103 or rules.dropout or not rules.bounded_logits:
+        return 0
+    if rules.score is None:
+        return 8
+    return 16 if "tanh" in rules.score.text else 0  # That is on the same unit.
 
 
 def _is_supported(problem: Problem) -> bool:

@@ -408,3 +408,8 @@ def _mixed(instruction: Instruction, name: str, kind: str) -> Step:
     """Blackwell's. All but the last operand have 16 bits."""
     kinds = [kind] * (len(instruction.operands) - 2) + ["f32"]
     return formula(instruction, lambda *xs: _ROUNDED[name](*map(np.float32, xs)), kinds, "f32")
+
+
+@meaning(r"(min|max)\.relu\.s32")
+def _at_least_zero(instruction: Instruction, name: str) -> Step:
+    return _of_one_type(instruction, lambda a, b: np.maximum(_INTEGER[name](a, b), 0), "s32")

@@ -192,7 +192,7 @@ class Forward(Kernel):
             states[i], exponentials, correction = own.weigh(item, n, products[i], states[i])
             weights.append(registers.narrow(exponentials, self.inputs.q.dtype))
             corrections.append(correction)
-            if not self.plan.rules.bounded_logits or self.plan.rules.dropout:
+            if self.plan.rules.score or self.plan.rules.dropout:
                 barriers.scheduling_fence(weights[-1])  # There are registers for one at a time.
         # LLVM would put off rounding and summing the weights until after the branches below.
         weights, states = lax.optimization_barrier((weights, states))
