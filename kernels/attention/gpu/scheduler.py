@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tilemax.kernels.attention.plan import schedule
+from tilemax.kernels.mosaic import memory
 from tilemax.kernels.mosaic.indices import Index, divide
 from tilemax.kernels.mosaic.memory import Ref, element
 
@@ -95,11 +96,15 @@ class TileScheduler:
             return Visits(0, self.columns, lambda step: step)
         columns, *counts = self.lists
         partial, total = (element(ref, batch, head, row) for ref in counts)
-        capacity = columns.shape[-1]
+        # An offset takes one register, and an address two.
+        terms = memory.address(columns, (batch, head, row))
+        start, capacity = sum(index * stride for index, stride in terms), columns.shape[-1]
 
         def column(step: Index) -> Array:
-            place = (step - partial) & (capacity - 1) if self.is_planned else step
-            listed = element(columns, batch, head, row, place).astype(jnp.int32)
+            if not self.is_planned:
+                return element(columns, batch, head, row, step)
+            place = start + ((step - partial) & (capacity - 1))
+            listed = memory.gather(columns, [(place, 1)]).astype(jnp.int32)
             if self.spans is None:
                 return listed
             first, end = (element(self.spans, batch, head, row, i) for i in (0, 1))

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from tests.helpers.attention import bf16, check, normal, qkv, quick_jit
+from tests.helpers.chips import as_on
 from tests.helpers.random_masks import random_problem
 from tilemax import masks
 from tilemax.kernels.attention import api
@@ -104,3 +105,13 @@ def test_rows_that_overflow_their_lists_visit_a_span(kernel_backend, monkeypatch
         return attention(*arrays, mask=masks.causal() & masks.segments(ids), scale=0.11)
 
     check(kernel_backend, call, *qkv(bf16, 510, 510, heads=1))
+
+
+def test_a_decoding_row_that_overflows_keeps_its_values(monkeypatch):
+    monkeypatch.setattr(launch, "_entries", lambda problem: 2)
+    q, k, v = qkv(bf16, 1, 500, heads=1)
+    present = np.arange(500) != 200
+    v[:, 200] = np.nan
+    options = {"mask": masks.valid(kv=present), "scale": 0.11}
+    with as_on("sm_90", multiprocessors=1):
+        check("interpret", lambda f, *x: f(*x, **options), q, k, v, gradients=False)

@@ -54,7 +54,7 @@ def schedule_for(
 
 def _entries(problem: Problem) -> int:
     """How many the lists may have in all: 16 MiB of them, or a sixteenth of dQ's bytes."""
-    return max(2**23, problem.q.size // 8)
+    return min(max(2**23, problem.q.size // 8), 2**30)
 
 
 def _planned(
