@@ -172,6 +172,11 @@ def winners(rankings: dict[Entry, dict[str, float]], out: pathlib.Path) -> dict[
     return {entry: chosen[entry.name] for entry in rankings if entry.name in chosen}
 
 
+def _as_entry(policy: attention_policy.Policy) -> dict[str, Any]:
+    """The fields that `repr` leaves out are set for each call, by the policy's `options`."""
+    return {x.name: getattr(policy, x.name) for x in dataclasses.fields(policy) if x.repr}
+
+
 def save(gpu: gpus.Gpu, chosen: dict[Entry, str]) -> None:
     if of_rows := {
         entry.key: entry.candidate(who) for entry, who in chosen.items() if entry.row_case
@@ -182,7 +187,7 @@ def save(gpu: gpus.Gpu, chosen: dict[Entry, str]) -> None:
     }:
         tables = json.loads(attention_policy.TABLE.read_text())
         tables[gpu.name] = attention_policy.entries(gpu) | {
-            key: dataclasses.asdict(winner) for key, winner in of_attention.items()
+            key: _as_entry(winner) for key, winner in of_attention.items()
         }
         # One entry to a line, so that a diff shows what a run changed.
         lines = {

@@ -87,6 +87,7 @@ def test_winners_are_checked_for_spills_and_written_to_the_tables(tmp_path):
         attention_policy.from_entry("forward", written["sm_90"][attention.key])
         == attention.candidates[1]
     )
+    assert written["sm_90"][attention.key].keys().isdisjoint({"staged", "bias_stages"})
     written["sm_90"][attention.key] = attention_policy.table()["sm_90"][attention.key]
     assert written == attention_policy.table()
     written = json.loads((tmp_path / "rows-policies.json").read_text())
