@@ -30,15 +30,16 @@ def plan(gpu: gpus.Gpu | None, rehearse: bool) -> list[Job]:
     cases = functools.partial(catalogue.cases, with_attention=has_attention(gpu))
 
     def checks(title: str, policies: list[gpus.Gpu]) -> list[Job]:
-        names = [name for name, case in cases(check_scale).items() if case.call] if policies else []
         return [
-            Job(f"{title} {x}", functools.partial(jobs.check, check_scale, x, backend, policies))
-            for x in names
+            Job(f"{title} {x}", functools.partial(jobs.check, check_scale, x, backend, fitting))
+            for x, case in (cases(check_scale) if policies else {}).items()
+            if case.call and (fitting := list(filter(case.fits, policies)))
         ]
 
     timings = [
         Job(f"time {name}", functools.partial(jobs.time_entrant, scale, name, backend, who), who)
         for name, case in cases(scale).items()
+        if gpu is None or case.fits(gpu)
         for who in jobs.entrants_of(case, backend)
     ]
     tracings = [

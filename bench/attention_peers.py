@@ -1,7 +1,9 @@
 """Other implementations of attention, each as a user of it would call it."""
 
+import dataclasses
+import functools
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -31,6 +33,27 @@ def with_jax_nn_signature(
             through(jax.nn.dot_product_attention, implementation="cudnn"), gpu_only=True
         )
     return peers | tokamax(options)
+
+
+def cudnn(options: Callable[..., dict[str, Any]], *, is_random: bool = False) -> dict[str, Peer]:
+    """For packed sequences and dropout, which `jax.nn` does not pass on. `mask_type` is a name."""
+
+    def call(q: jax.Array, k: jax.Array, v: jax.Array, *rest: jax.Array) -> jax.Array:
+        from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention
+
+        keywords = options(*rest)
+        mask_type, scale = MaskType[keywords.pop("mask_type", "NO_MASK")], q.shape[-1] ** -0.5
+        return dot_product_attention(q, k, v, mask_type=mask_type, scale=scale, **keywords)
+
+    return {"cuDNN": Peer(call, gpu_only=True, is_random=is_random)}
+
+
+def inside(outer: Callable[..., Any], peers: Mapping[str, Peer]) -> dict[str, Peer]:
+    """Each peer's function becomes `outer(that function, *inputs)`."""
+    return {
+        who: dataclasses.replace(peer, fn=functools.partial(outer, peer.fn))
+        for who, peer in peers.items()
+    }
 
 
 def tokamax(options: Callable[..., dict[str, Any]]) -> dict[str, Peer]:
@@ -73,7 +96,7 @@ def paged() -> dict[str, Peer]:
         k, v = (jax.lax.collapse(pages[table], 1, 3) for pages in (k, v))
         return jax.nn.dot_product_attention(q, k, v, key_value_seq_lengths=lengths)
 
-    def cudnn(
+    def in_place(
         q: jax.Array, k: jax.Array, v: jax.Array, table: jax.Array, lengths: jax.Array
     ) -> jax.Array:
         # It has no public name.
@@ -85,4 +108,4 @@ def paged() -> dict[str, Peer]:
             q, k, v, q_lengths, lengths, table, table, scale=scale, mask_type=MaskType.PADDING
         )
 
-    return {"jax.nn": Peer(gathered, autotunes=True), "cuDNN": Peer(cudnn, gpu_only=True)}
+    return {"jax.nn": Peer(gathered, autotunes=True), "cuDNN": Peer(in_place, gpu_only=True)}

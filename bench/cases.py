@@ -7,6 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from tilemax.kernels.dispatch.gpus import Gpu
+
 OURS = "tilemax"
 
 
@@ -23,6 +25,8 @@ class Scale:
     elements: int  # In an array of rows.
     columns: tuple[int, ...]
     classes: int
+    # The most sequences, tokens and heads of a call in `bench.calls`. None leaves those out.
+    largest_call: tuple[int, int, int] | None = None
 
 
 SCALES = {
@@ -40,6 +44,7 @@ SCALES = {
         elements=2**28,
         columns=(256, 1024, 4096, 16384, 50257, 65536, 262144),
         classes=131072,
+        largest_call=(2**20, 2**20, 128),
     ),
     # Small enough for the dense reference, with several tiles and a ragged edge on every axis.
     "check": Scale(
@@ -54,6 +59,7 @@ SCALES = {
         elements=2**22,
         columns=(1001, 50257, 262144),
         classes=5003,
+        largest_call=(4, 1100, 128),
     ),
     "cpu": Scale(
         jnp.float32,
@@ -80,6 +86,7 @@ SCALES = {
         elements=2048,
         columns=(256,),
         classes=256,
+        largest_call=(2, 128, 2),
     ),
 }
 
@@ -104,6 +111,7 @@ class Peer:
     loads_libraries: bool = True
     gpu_only: bool = False
     forward_only: bool = False
+    is_random: bool = False  # It drops other weights than we do, so results cannot be compared.
 
     def among(self, directions: Iterable[str]) -> list[str]:
         return [
@@ -127,6 +135,10 @@ class Case:
     work: Mapping[str, Work]
     peers: Mapping[str, Peer] = dataclasses.field(default_factory=dict)
     autotunes: bool = False
+    shared_kib: int = 0  # Of the smallest GPU that has kernels for it.
+
+    def fits(self, gpu: Gpu) -> bool:
+        return self.shared_kib * 1024 <= gpu.shared_bytes
 
     @property
     def name(self) -> str:

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from bench import attention_cases, row_cases
+from bench import attention_cases, calls, row_cases
 from bench.cases import SCALES, Case, Work
 
 # The beginnings of names, in order of importance.
@@ -10,6 +10,9 @@ HEADLINES = (
     *(f"attention: D {size}, length 16384" for size in (128, 64, 256)),
     "copy",
     "decoding: batch 64, 4096",
+    "training: packed documents",
+    "training: a padding mask",
+    "serving: paged decode, batch",
     "masked attention: causal documents",
     "masked attention: window",
     "attention: D 128, length 4092",
@@ -26,6 +29,7 @@ def cases(scale_name: str, *, with_attention: bool = True) -> dict[str, Case]:
         *attention_cases.dense(scale),
         *attention_cases.masked(scale),
         *attention_cases.decoding(scale),
+        *calls.cases(scale),
     ]
     rows = [row_cases.copy(scale), *row_cases.softmaxes(scale), *row_cases.losses(scale)]
     rows += [*row_cases.reductions(scale), *row_cases.callbacks(scale)]

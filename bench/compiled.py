@@ -1,7 +1,6 @@
-"""Compiles the headline cases for a GPU that need not be here, and reports what came out."""
+"""Compiles whole calls and the headline cases for a GPU that need not be here, and reports."""
 
 import argparse
-import collections
 import functools
 import math
 import os
@@ -14,12 +13,13 @@ from unittest import mock
 
 import jax
 
-import tilemax
-from bench import budgets, catalogue, compiler, launches, programs, report, sass
-from bench.cases import OURS
+from bench import budgets, calls, catalogue, compiler, launches, programs, report, sass
+from bench.calls import counts
+from bench.cases import OURS, SCALES
 from bench.running import options, processes
 from bench.running.processes import Job, Log, Row
-from tilemax.kernels.dispatch import backends, gpus
+from bench.sass import hot_code
+from tilemax.kernels.dispatch import gpus
 
 # Those whose compiled code can be had without their hardware.
 _PEERS = ("JAX Pallas", "XLA")
@@ -32,14 +32,15 @@ MIX = {
 }
 
 
-def hot_code(kernel: sass.Kernel) -> tuple[str, collections.Counter[str]]:
-    """The shortest loop with exponentials (attention's over unmasked tiles), or else everything."""
-    loops = [loop for loop in kernel.loops() if sass.count(loop, "MUFU.EX2") >= 8]
-    return ("loop", loops[0]) if loops else ("all", kernel.opcodes)
+def count(name: str, gpu: str) -> Iterator[Row]:
+    found = counts.of(gpu, catalogue.cases("gpu")[name])
+    is_faulty = found["spill_bytes"] or found["serialized"]
+    failure = "spills or serialized wgmma" if is_faulty else None
+    yield {"kind": "counts", "case": name, "counts": found, "failure": failure}
 
 
-def inspect(scale: str, name: str, gpu: str) -> Iterator[Row]:
-    case = catalogue.cases(scale)[name]
+def inspect(name: str, gpu: str) -> Iterator[Row]:
+    case = catalogue.cases("gpu")[name]
     entrants = {OURS: programs.ours(case)} | {
         who: case.peers[who] for who in _PEERS if who in case.peers
     }
@@ -55,14 +56,9 @@ def inspect(scale: str, name: str, gpu: str) -> Iterator[Row]:
                 "direction": direction,
                 "least": work.bytes,
             }
-            before, timed = programs.stages(case, peer, direction)
             try:
-                with (
-                    tilemax.use_backend("pallas"),
-                    backends.assumed_gpu(gpus.named(gpu)),
-                    a_recent_cuda_runtime(),
-                ):
-                    program = sass.compile_for(gpu, timed, *jax.eval_shape(before, *case.inputs))
+                with a_recent_cuda_runtime():
+                    program = counts.compile_case(gpu, case, direction, peer)
             except Exception as error:
                 yield row | {"failure": processes.describe(error)}
                 continue
@@ -109,8 +105,13 @@ def markdown(gpu: str, rows: Sequence[Row]) -> str:
         {key: row[key] for key in keys} | figures for row in compiled for figures in row["kernels"]
     ]
     moved = ((row, sum(size for _, size in row["launches"])) for row in compiled)
+    whole = {row["case"]: row["counts"] for row in rows if "counts" in row}
+    in_order = {name: whole[name] for name in catalogue.cases("gpu") if name in whole}
     parts = [
         f"# Compiled for {gpu} with {options.machine()['versions']}",
+        "## Whole calls",
+        "A pair of figures is for the forward kernel and the backward one.",
+        counts.table(gpus.named(gpu), in_order),
         "## Kernels",
         report.table(
             list(kernels[0]) if kernels else keys, (kernel.values() for kernel in kernels)
@@ -150,8 +151,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--gpu", default="sm_90", choices=gpus.KNOWN)
     parser.add_argument(
         "--only",
-        default=f"^({'|'.join(catalogue.HEADLINES)})",
-        help="a regular expression for the cases (default: the headlines)",
+        default=f"^(training|serving|{'|'.join(catalogue.HEADLINES)})",
+        help="a regular expression for the cases (default: whole calls and the headlines)",
     )
     parser.add_argument("--out", type=pathlib.Path, default=options.RESULTS)
     parser.add_argument(
@@ -165,12 +166,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     names = [
         name
         for name, case in catalogue.cases("gpu").items()
-        if case.call and re.search(args.only, name)
+        if case.call and case.fits(gpus.named(args.gpu)) and re.search(args.only, name)
     ]
     if not names:
         parser.error(f"--only {args.only!r} matches none of:\n" + "\n".join(catalogue.cases("gpu")))
     log = Log(args.out / f"compiled-{args.gpu}.jsonl", resume=False)
-    jobs = [Job(name, functools.partial(inspect, "gpu", name, args.gpu)) for name in names]
+    whole = {case.name for case in calls.cases(SCALES["gpu"])}
+    jobs = [Job(x, functools.partial(count if x in whole else inspect, x, args.gpu)) for x in names]
     processes.run(
         jobs, log, at_once=args.at_once, seconds=math.inf, compile_limit=1800, run_limit=0
     )

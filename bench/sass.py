@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import math
 import re
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
@@ -21,9 +22,10 @@ _LABEL = re.compile(r"^(\.L_\w+):")
 _DUMP = re.compile(
     r"\A(.*?)^(ptxas .*?)^(\t\.target\t.*?)?^(; ModuleID.*)", re.DOTALL | re.MULTILINE
 )
-# The size of shared memory follows those of the grid, the cluster and the block.
+# Three sizes each of the grid, the cluster and the block, and then that of shared memory.
 _LAUNCH = re.compile(
-    r"call \w+ @mosaic_gpu_(?:launch_kernel|build_kernel_spec)\([^,]+(?:, i32 [^,]+){9}, i32 (\d+)"
+    r"call \w+ @mosaic_gpu_(?:launch_kernel|build_kernel_spec)\([^,]+"
+    r"((?:, i32 [^,]+){3})(?:, i32 [^,]+){6}, i32 (\d+)"
 )
 
 # By GPU and kernel, as the compiler dumps each only once. It may be replaced by a mapping that
@@ -47,6 +49,11 @@ class Kernel:
     def opcodes(self) -> collections.Counter[str]:
         assert self.sass, "the kernel was not disassembled"
         return collections.Counter(opcode for _, opcode, _ in _INSTRUCTION.findall(self.sass))
+
+    @property
+    def blocks(self) -> int:
+        ((grid, _),) = _LAUNCH.findall(self.launch_code)
+        return math.prod(map(int, grid.split(", i32 ")[1:]))
 
     def loops(self) -> list[collections.Counter[str]]:
         """The opcodes between each backward branch and its target, shortest first."""
@@ -76,6 +83,12 @@ class Kernel:
 
 def count(opcodes: collections.Counter[str], prefix: str) -> int:
     return sum(n for opcode, n in opcodes.items() if opcode.startswith(prefix))
+
+
+def hot_code(kernel: Kernel) -> tuple[str, collections.Counter[str]]:
+    """The shortest loop with exponentials (attention's over unmasked tiles), or else everything."""
+    loops = [loop for loop in kernel.loops() if count(loop, "MUFU.EX2") >= 8]
+    return ("loop", loops[0]) if loops else ("all", kernel.opcodes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -168,7 +181,7 @@ def _read_kernel(dump: str) -> Kernel:
     """Each `(x,) =` also checks that no other kernel's dump is mixed into this one."""
     ((ptx, log, sass, host),) = _DUMP.findall(dump)
     (name,) = re.findall(r"entry function '(\w+)'", dump)
-    (shared_bytes,) = _LAUNCH.findall(host)
+    ((_, shared_bytes),) = _LAUNCH.findall(host)
     return Kernel(
         name=name,
         registers=max(map(int, re.findall(r"Used (\d+) registers", log))),

@@ -128,7 +128,8 @@ def race(
             if results is not first:
                 findings[who]["difference"] = float(programs.difference(results, first))
             # Gradients with respect to adapted inputs are not the same quantity.
-            if direction == "forward" or entrants[who].adapt is None:
+            is_alike = direction == "forward" or entrants[who].adapt is None
+            if is_alike and not entrants[who].is_random:
                 findings[who]["excerpt"] = [x.tolist() for x in programs.excerpt(results)]
         yield RUNNING
         for who, samples in (yield from measure(calls)).items():

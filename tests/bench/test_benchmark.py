@@ -20,14 +20,23 @@ from tilemax.kernels.dispatch import gpus
 
 pytestmark = pytest.mark.tooling
 
-TINY = catalogue.cases("tiny")
+WHOLE = "training", "serving"  # tests/attention/gpu/test_calls.py compiles these families.
+# Of those, one for each way in which a peer's call differs from ours.
+ADAPTED = {"packed documents", "a traced table of blocks", "ALiBi", "4 layers under jax.checkpoint"}
+ADAPTED |= {"D 576 and Dv 512, forward", "prefill of 128", "ragged, float8", "latent"}
+TINY = {
+    name: case
+    for name, case in catalogue.cases("tiny").items()
+    if case.family not in WHOLE or case.label in ADAPTED
+}
 
 
 @pytest.fixture(autouse=True)
 def one_sample(monkeypatch):
     monkeypatch.setattr(jobs, "SAMPLES", 1)
     monkeypatch.setattr(jobs, "_CHECK_RUNS", 1)
-    with jax.numpy_rank_promotion("allow"):  # As in the child processes. Some peers need it.
+    # As in the child processes. Some peers need the first, and the float32 kernels the second.
+    with jax.numpy_rank_promotion("allow"), jax.default_matmul_precision(None):
         yield
 
 
@@ -35,31 +44,41 @@ def rows_of(job, kind):
     return [row for row in job if row["kind"] == kind]
 
 
+def entrants_here(case):
+    """The kernels get the reference's own call, so one case of a family is enough for them."""
+    is_first = case is next(x for x in TINY.values() if x.family == case.family)
+    peers = {who: peer for who, peer in case.peers.items() if not peer.gpu_only}
+    return peers | ({OURS: programs.ours(case)} if is_first else {})
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name, case in TINY.items() if case.call])
+@pytest.mark.parametrize(
+    "name", [x for x, case in TINY.items() if case.call and entrants_here(case)]
+)
 def test_the_kernel_and_its_peers_compute_the_same_thing(name):
-    case = TINY[name]
+    case, entrants = TINY[name], entrants_here(TINY[name])
     inputs = [
         normal(x.dtype, *x.shape, seed=i) if i in case.random else x
         for i, x in enumerate(case.inputs)
     ]
-    entrants = [programs.ours(case), *(peer for peer in case.peers.values() if not peer.gpu_only)]
 
     @quick_jit
     def errors(*inputs):
         expected = jobs._in_float32(case, *inputs)
-        return [programs.difference([entrant.fn(*inputs)], [expected]) for entrant in entrants]
+        return {
+            who: programs.difference([x.fn(*inputs)], [expected]) for who, x in entrants.items()
+        }
 
     with tilemax.use_backend("interpret"):
-        ours, *peers = errors(*inputs)
-    assert ours <= jobs.TOLERANCE and all(error <= jobs.PEER_TOLERANCE for error in peers)
+        for who, error in errors(*inputs).items():
+            assert error <= (jobs.TOLERANCE if who == OURS else jobs.PEER_TOLERANCE), who
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("scale", ["gpu", "check"])
 def test_a_kernel_takes_every_case_at_its_real_size(scale):
     for case in catalogue.cases(scale).values():
-        if case.call:
+        if case.call and case.family not in WHOLE:
             records = tilemax.explain(
                 programs.ours(case).fn, *programs.shapes(case.inputs), gpu="sm_90"
             )
@@ -161,6 +180,14 @@ def test_checks_are_for_the_gpu_that_is_present(gpu, policies):
     assert checks[0].args[3] == [gpu]
     checked = {(each.name, each.multiprocessors) for check in checks for each in check.args[3]}
     assert checked == {(name, gpu.multiprocessors) for name in policies}
+
+
+def test_a_gpu_is_spared_the_heads_that_it_cannot_hold():
+    def planned(gpu):
+        jobs = command.plan(gpus.named(gpu), rehearse=False)
+        return {job.name.partition(" training")[0] for job in jobs if "D 512" in job.name}
+
+    assert planned("sm_90") == {"check", "time"} and not planned("sm_80")
 
 
 def test_a_peer_s_crash_is_not_our_failure():

@@ -49,6 +49,15 @@ def test_a_loop_is_found_however_it_branches_back_and_rare_paths_are_not_loops(b
     assert (loop["FADD"], loop["FMUL"], loop.total()) == (1, 1, 3)
 
 
+def test_whole_calls_have_a_table():
+    found = {"launches": 9, "kernels": 4, "sorts": 1, "host_waits": 2, "spill_bytes": 8}
+    found |= {"temporary_bytes": 5 * 2**20, "shared_bytes": 1025, "forward_loop": 462}
+    found |= {"forward_blocks": 132, "backward_blocks": 64}
+    row = {"job": "", "case": "training: causal", "counts": found, "failure": None}
+    line = "| training: causal | 9 | 4 | 1 | 2 | 5 | 8 | 2 | 462 |  | 132, 64 |"
+    assert line in compiled.markdown("sm_90", [row])
+
+
 def test_every_headline_names_a_case():
     for pattern in catalogue.HEADLINES:
         assert any(name.startswith(pattern) for name in catalogue.cases("gpu")), pattern

@@ -55,6 +55,8 @@ def _runs_for(marks: set[str], number: int, *, is_only_case: bool) -> set[str]:
     can_wait = "tooling" in marks or marks >= {"ptx", "slow"} or (is_only_case and is_costly)
     is_sampled = number % _SAMPLE == 0 and not can_wait
     others = [OLDEST] if marks & _NOT_ON_THE_NEWEST else [NEWEST, OLDEST]
+    if "main_jax" in marks:
+        return {MAIN if is_sampled else EXTRAS}
     if "budget" in marks:
         return {MAIN if is_sampled else EXTRAS} | ({OLDEST} if number % 3 == 0 else set())
     if "every_jax" in marks:

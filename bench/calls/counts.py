@@ -1,0 +1,84 @@
+"""What a whole compiled call asks of the GPU, counted from its HLO and its kernels' SASS."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+
+import jax
+
+import tilemax
+from bench import launches, programs, report, sass
+from bench.cases import Case, Peer
+from tilemax.kernels.dispatch import backends, gpus
+
+Counts = dict[str, int]
+_PASSES = {"forward": "forward", "decode": "forward", "backward": "backward"}
+_WGMMA = re.compile(r"HGMMA\.(\d+)x(\d+)x(\d+)")
+_MMA = re.compile(r"HMMA\.(16)(8)(\d+)")
+
+
+def compile_case(
+    gpu: str, case: Case, direction: str, peer: Peer | None = None, *, disassemble: bool = True
+) -> sass.Program:
+    before, timed = programs.stages(case, peer or programs.ours(case), direction)
+    with tilemax.use_backend("pallas"), backends.assumed_gpu(gpus.named(gpu)):
+        inputs = jax.eval_shape(before, *case.inputs)
+        return sass.compile_for(gpu, timed, *inputs, disassemble=disassemble)
+
+
+def of(gpu: str, case: Case, *, disassemble: bool = True) -> Counts:
+    """The counts of the inner loops need the disassembly."""
+    (direction,) = case.work
+    program = compile_case(gpu, case, direction, disassemble=disassemble)
+    started, kernels = launches.count(program.whole.hlo), program.kernels
+    counts = {kind: started[kind] for kind in ("launches", "kernels", "sorts", "host_waits")} | {
+        "temporary_bytes": program.whole.temporary_bytes,
+        "spill_bytes": sum(kernel.spill_bytes for kernel in kernels),
+        "serialized": sum(kernel.serialized_wgmma for kernel in kernels),
+        "shared_bytes": max(kernel.shared_bytes for kernel in kernels),
+    }
+    for kernel in kernels:
+        if which := _PASSES.get(kernel.name.split("_")[2]):
+            own = {"blocks": kernel.blocks} | (_of_inner_loop(kernel) if disassemble else {})
+            counts |= {f"{which}_{kind}": number for kind, number in own.items()}
+    return counts
+
+
+def _of_inner_loop(kernel: sass.Kernel) -> Counts:
+    """A warpgroup's instructions for 64 x 128 logits, and its multiply-adds for one.
+
+    On tcgen05 no single loop does a step, so `budgets` counts those kernels.
+    """
+    scope, loop = sass.hot_code(kernel)
+    if scope != "loop" or "UTCHMMA" in kernel.sass:
+        return {}
+    # Of a thread. The few other exponentials rescale its rows.
+    logits = 2 ** int(math.log2(sass.count(loop, "MUFU.EX2")))
+    products = sum(
+        math.prod(map(int, sizes.groups())) // threads
+        for opcode in loop.elements()
+        for pattern, threads in ((_WGMMA, 128), (_MMA, 32))
+        if (sizes := pattern.match(opcode))
+    )
+    return {
+        "loop": loop.total() * 64 // logits,
+        "products": products // logits,
+        "global_accesses": sum(sass.count(loop, prefix) for prefix in ("LDG", "RED", "ATOMG")),
+    }
+
+
+def table(gpu: gpus.Gpu, calls: Mapping[str, Counts]) -> str:
+    def line(name: str, counts: Counts) -> Sequence[object]:
+        def by_pass(kind: str) -> str:
+            found = (counts.get(f"{which}_{kind}") for which in ("forward", "backward"))
+            return ", ".join(str(number) for number in found if number is not None)
+
+        started = (counts[kind] for kind in ("launches", "kernels", "sorts", "host_waits"))
+        temporary, shared = counts["temporary_bytes"] / 2**20, counts["shared_bytes"] / 2**10
+        memory = round(temporary), counts["spill_bytes"], math.ceil(shared)
+        return name, *started, *memory, *map(by_pass, ("loop", "products", "blocks"))
+
+    header = ["call", "launches", "kernels", "sorts", "host waits", "temporary MiB"]
+    header += ["spilled bytes", "shared KiB", "loop for 64 x 128", "multiply-adds for a logit"]
+    header += [f"blocks, on {gpu.multiprocessors} multiprocessors"]
+    return report.table(header, (line(*call) for call in calls.items()))

@@ -1,0 +1,79 @@
+"""Limits on whole compiled calls, which `python -m bench.compiled` reports."""
+
+import jax
+import pytest
+
+from bench import calls
+from bench.calls import counts
+from bench.cases import SCALES, size_in_bytes
+from tilemax.kernels.dispatch import gpus
+
+pytestmark = [pytest.mark.compiles, pytest.mark.slow, pytest.mark.main_jax]
+
+CALLS = {case.label: case for case in calls.cases(SCALES["gpu"])}
+KIB, MIB = 2**10, 2**20
+
+
+def at_most(limit):
+    return range(limit + 1)
+
+
+def input_bytes(label):
+    return size_in_bytes(*CALLS[label].inputs[:3])
+
+
+def uncopied(label):
+    """A copy of the keys alone, converted or not, would take half the inputs' bytes or more."""
+    return {"temporary_bytes": at_most(input_bytes(label) // 16)}
+
+
+EVERY_CALL = dict.fromkeys(("sorts", "host_waits", "spill_bytes", "serialized"), (0,))
+MASKED = {"launches": at_most(14)}
+DECODE = {"launches": at_most(3)}
+# A multiple of the heads may leave a few multiprocessors over.
+FULL = range(gpus.HOPPER.multiprocessors * 15 // 16, 2**31)
+BY_TMA = {"forward_global_accesses": [0], "backward_global_accesses": [0]}
+BOTH_KERNELS = {"kernels": [2]}
+FLOAT8, INT8 = (f"{dtype} pages, 32,768 keys" for dtype in ("float8_e4m3fn", "int8"))
+SHORT = "100,000 sequences of 16"
+
+# The values that each count may have. `make test` takes the first call and every sixth after it.
+TARGETS = {
+    "packed documents": MASKED,
+    "a padding mask": MASKED,
+    "a traced table of blocks": MASKED,
+    "a traced mask function": MASKED,
+    "a window over a million tokens": {"temporary_bytes": range(600 * MIB)},
+    "4 layers under jax.checkpoint": {"kernels": [8]},
+    "paged decode, batch 8": DECODE,
+    "paged decode, batch 1": DECODE | {"forward_blocks": FULL},
+    "decode, batch 8": DECODE,
+    "decode, batch 1": DECODE | {"forward_blocks": FULL},
+    "one key head": {"backward_blocks": FULL},
+    "prefill of 128": {"forward_blocks": FULL},
+    "prefill of 256": {"forward_blocks": FULL},
+    "a trained dense bias": BY_TMA,
+    "ALiBi": {"forward_loop": at_most(600)},
+    "dropout": {"forward_loop": range(1698)},
+    "T5": {},
+    "D 80": {"forward_products": [2 * 80]},
+    "D 96": {"forward_products": [2 * 96]},
+    "D 192": {"forward_products": [2 * 192], "backward_products": [5 * 192]},
+    "ragged": uncopied("ragged"),
+    FLOAT8: DECODE | uncopied(FLOAT8),
+    INT8: DECODE | uncopied(INT8),
+    "latent": DECODE | {"shared_bytes": at_most(218 * KIB)},
+    "float32, D 64, 2,048 tokens": BOTH_KERNELS,
+    "D 512": BOTH_KERNELS,
+    "D 576 and Dv 512, forward": {"kernels": [1]},
+    SHORT: {"temporary_bytes": at_most(input_bytes(SHORT))},
+}
+
+
+@pytest.mark.parametrize("label", TARGETS)
+def test_a_whole_call_keeps_its_limits(label):
+    allowed, gpu = EVERY_CALL | TARGETS[label], "sm_80" if label == SHORT else "sm_90"
+    has_loops = any(name.endswith(("loop", "products", "accesses")) for name in allowed)
+    with jax.default_matmul_precision(None):
+        found = counts.of(gpu, CALLS[label], disassemble=has_loops)
+    assert {name: found[name] for name in allowed if found[name] not in allowed[name]} == {}
