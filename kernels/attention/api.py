@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
-from tilemax.kernels.attention import arguments
+from tilemax.kernels.attention import arguments, precisions
 from tilemax.kernels.attention.arguments import Keywords
 from tilemax.kernels.attention.masking.masks import MaskLike
 from tilemax.kernels.attention.masking.scores import ScoreLike
@@ -136,7 +136,7 @@ def prepare(
 ) -> tuple[Attention, list[jax.Array]]:
     """The operation and its inputs, for checked q, k and v."""
     (q, k, v), table = arrays, None if paging is None else paging.table
-    dtype, of_products = arguments.working_dtype(q.dtype, precision)
+    dtype, of_products = precisions.working_dtype(q.dtype, precision)
     q = arguments.transformed_queries(q, keywords.hooks())
     batch_shape = q.shape[:-3] if table is None else table.shape[:-1]
     sizes = *batch_shape, q.shape[-2], q.shape[-3], key_length(k, table)
@@ -144,8 +144,8 @@ def prepare(
     rules = dataclasses.replace(
         rules,
         precision=of_products,
-        allows_tf32=dtype == jnp.float32 and arguments.allows_tf32(precision),
-        corrected=dtype.itemsize == 2 and arguments.is_highest(precision),
+        allows_tf32=dtype == jnp.float32 and precisions.allows_tf32(precision),
+        corrected=dtype.itemsize == 2 and precisions.is_highest(precision),
         returns_max=bool(returns_max),
         value_size=value_size,
     )

@@ -36,11 +36,6 @@ class Bias:
 
     def corner(self, sizes: Sequence[int], batch: Index, head: Index, *start: Index) -> Corner:
         """Of the tile that starts at this query and key."""
-        matrix = flat_index(self.leading, sizes, batch, head)
+        index, leading = enumerate([*unravel(batch, sizes[:-3]), head]), self.leading
+        matrix = sum(i * math.prod(leading[axis + 1 :]) for axis, i in index if leading[axis] > 1)
         return Corner(matrix, start[0], 0, start[1])
-
-
-def flat_index(leading: Sequence[int], sizes: Sequence[int], batch: Index, head: Index) -> Index:
-    """Of a batch entry and head, in an array whose first axes are `leading`."""
-    index = enumerate([*unravel(batch, sizes[:-3]), head])
-    return sum(i * math.prod(leading[axis + 1 :]) for axis, i in index if leading[axis] > 1)

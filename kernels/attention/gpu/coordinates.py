@@ -63,7 +63,7 @@ class TileCoordinates:
             return jnp.asarray(values)
         return registers.expand(values, self.like, self.axis(side))
 
-    def load_line(self, ref: Ref) -> tuple[Array, int | None]:
+    def _load_line(self, ref: Ref) -> tuple[Array, int | None]:
         """Of an array that varies along one side at most."""
         side = next(iter(self._sides(ref.shape)), None)
         is_ragged = side is not None and self.overhangs[side] and ref.shape[side - 2] > 1
@@ -75,7 +75,7 @@ class TileCoordinates:
     def load(self, ref: Ref) -> Array:
         """An operand's elements, as a scalar or a tile."""
         if len(self._sides(ref.shape)) < 2:
-            return self.spread(*self.load_line(ref))
+            return self.spread(*self._load_line(ref))
         index, inside = self._in_tiles(ref.shape)
         pairs = (1, 2) if self._in_pairs(ref.shape) else None
         return memory.gather(ref, address(ref, index), where=inside, vector=pairs)

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 
 from tilemax.kernels.attention.plan import schedule
 from tilemax.kernels.attention.plan.problem import Callback, Problem
-from tilemax.kernels.attention.plan.schedule import Table
 from tilemax.kernels.callbacks.in_kernel import conversions
 from tilemax.kernels.mosaic.sizes import padded
 
@@ -29,12 +28,6 @@ def restored(array: Array, like: Array) -> Array:
 
 def callbacks(problem: Problem) -> tuple[Callback | None, Callback | None, Callback | None]:
     return jax.tree.map(conversions.loadable, (problem.score, problem.mask, problem.dropout))
-
-
-def kinds(problem: Problem, tile: schedule.Pair) -> Table:
-    """As (batch, heads, query tiles, key tiles), with 1 on the first two where they do not vary."""
-    found = schedule.classify(problem.mask, problem.lengths, tile)
-    return found[None, None] if found.ndim == 2 else flat_batch(problem, jnp.asarray(found), 3)
 
 
 def in_use(problem: Problem, side: int) -> Array | None:

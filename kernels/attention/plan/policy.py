@@ -50,7 +50,7 @@ def forward_pass(problem: Problem) -> ForwardPass:
     """A ragged batch decodes if its sequences' rows, on average, fit one tile."""
     length = problem.lengths[0]
     if problem.rules.ragged:
-        length = length * problem.group // problem.batch_shape[-1]
+        length = length * problem.heads // max(problem.kv_heads * problem.batch_shape[-1], 1)
     return "decode" if length <= DECODE_QUERIES else "forward"
 
 

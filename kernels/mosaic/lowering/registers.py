@@ -172,7 +172,7 @@ def _wide_product(a: ir.Value, b: ir.Value) -> list[ir.Value]:
 def _difference(ctx: Context, rows: Fragments, columns: Fragments, *, sign: int) -> Fragments:
     first = (0,) * rows.registers.ndim
     start = arith.subi(*[element(x, first, 0) for x in (rows, columns)][::sign])
-    steps = np.subtract(*(intrinsics.steps_along(rows, axis) for axis in (0, 1)))
+    steps = np.subtract(intrinsics.steps_along(rows, 0), intrinsics.steps_along(rows, 1))
 
     @functools.cache
     def pair(distance: int) -> ir.Value:

@@ -30,7 +30,11 @@ class Schedule(NamedTuple):
 
 def kinds(problem: Problem, tiling: Tiling) -> schedule.Table:
     """By XLA, as (batch, heads, query tiles, key tiles), or 1 on the first two."""
-    tile, found = tiling.tile, operands.kinds(problem, tiling.tile)
+    tile, found = tiling.tile, schedule.classify(problem.mask, problem.lengths, tiling.tile)
+    if found.ndim == 2:
+        found = found[None, None]
+    else:
+        found = operands.flat_batch(problem, jnp.asarray(found), 3)
     if found.shape[1] > 1:
         found = schedule.merged(found.reshape(len(found), -1, tiling.pack, *found.shape[2:]), [2])
     # Forward, queries past the end are computed and never stored.

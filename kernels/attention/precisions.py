@@ -1,0 +1,60 @@
+"""What a `precision` argument, or JAX's setting, allows attention to round."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+_NARROWING = {
+    "bfloat16": jnp.bfloat16,
+    "BF16_BF16_F32": jnp.bfloat16,
+    "BF16_BF16_BF16": jnp.bfloat16,
+    "F16_F16_F32": jnp.float16,
+    "F16_F16_F16": jnp.float16,
+}
+_AT_MOST_TF32 = (
+    *(None, "default", "fastest", "high", "bfloat16_3x", "tensorfloat32"),
+    *("DEFAULT", "HIGH", "TF32_TF32_F32", *_NARROWING),
+)
+
+
+def _is_among(precision: object, names: Sequence[str | None]) -> bool:
+    """For a precision that `working_dtype` has taken."""
+    if isinstance(precision, tuple | list):
+        return all(_is_among(x, names) for x in precision)
+    return getattr(precision, "name", precision) in names
+
+
+def is_highest(precision: lax.PrecisionLike) -> bool:
+    return _is_among(precision, ("highest", "float32", "HIGHEST", "F32_F32_F32"))
+
+
+def allows_tf32(precision: lax.PrecisionLike) -> bool:
+    """As for JAX's own products, the argument comes before the setting."""
+    return _is_among(_default_precision() if precision is None else precision, _AT_MOST_TF32)
+
+
+def _default_precision() -> lax.PrecisionLike:
+    return jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+
+
+def working_dtype(
+    dtype: np.dtype, precision: lax.PrecisionLike
+) -> tuple[np.dtype, lax.PrecisionLike]:
+    """The dtype in which to multiply, and the precision for XLA's products in it."""
+    name = precision.name if isinstance(precision, lax.DotAlgorithmPreset) else precision
+    if isinstance(name, str) and name in _NARROWING:
+        return jnp.dtype(_NARROWING[name]) if dtype == jnp.float32 else dtype, None
+    try:
+        jax.eval_shape(lambda: lax.dot(jnp.ones(1), jnp.ones(1), precision=precision))
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"precision must be None, a lax.Precision or a dot algorithm, got {precision!r}"
+        ) from error
+    if dtype.itemsize == 2:
+        return dtype, None
+    # Left to itself, XLA rounds float32 to 16 bits on a TPU.
+    by_default = precision is None and _default_precision() is None
+    return dtype, lax.Precision.HIGH if by_default and jax.default_backend() == "tpu" else precision
