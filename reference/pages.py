@@ -71,7 +71,7 @@ def paged_attention(
     # Each sequence gets as many rows as there are in all, starting with its own.
     offsets, row = jnp.asarray(q_offsets, jnp.int32), jnp.arange(len(q), dtype=jnp.int32)
     rows = jnp.minimum(offsets[:-1, None] + row, len(q) - 1)
-    positions = None if q_positions is None else jnp.broadcast_to(q_positions, len(q))[rows]
+    positions = None if q_positions is None else jnp.full(len(q), jnp.asarray(q_positions))[rows]
     padded = attend(q[rows], jnp.diff(offsets), positions)
     owns = (offsets[:-1, None] <= row) & (row < offsets[1:, None])
     owner = owns.argmax(0)

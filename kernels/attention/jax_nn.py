@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from tilemax.kernels.attention.api import attention
 from tilemax.kernels.attention.masking import masks
 from tilemax.kernels.attention.masking.formulas import integers
+from tilemax.kernels.attention.plan.problem import DECODE_QUERIES
 from tilemax.kernels.dispatch.backends import Backend
 from tilemax.kernels.transforms.debugging import opaque
 from tilemax.kernels.transforms.settings import relaxed_promotion
@@ -133,8 +134,12 @@ def fill_blind_rows(
             v = jnp.where(live_kv[..., None, None] | (jnp.isfinite(v) & counts_padding), v, 0)
         return v.mean(-3, dtype=lse.dtype)
 
-    # Such rows are rare, and a short sequence in a long cache should not pay for reading all of it.
-    means = jax.lax.cond(blind.any(), mean, lambda v: jnp.zeros_like(v[..., 0, :, :], lse.dtype), v)
+    def unneeded(v: jax.Array) -> jax.Array:
+        return jnp.zeros_like(v[..., 0, :, :], lse.dtype)
+
+    # A branch makes the host wait. That pays only where reading a whole cache would cost more.
+    is_decoding = out.shape[-3] <= DECODE_QUERIES < v.shape[-3] // 8
+    means = jax.lax.cond(blind.any(), mean, unneeded, v) if is_decoding else mean(v)
     *batch, kv_heads, size = means.shape
     grouped = (*batch, kv_heads, out.shape[-2] // kv_heads, size)
     means = jnp.broadcast_to(means[..., None, :], grouped).reshape(*batch, 1, *out.shape[-2:])

@@ -17,6 +17,7 @@ from tests.helpers.attention import (
     qkv,
     value_and_cotangents,
 )
+from tilemax.kernels.attention import jax_nn
 
 
 def run(fn, arrays, options):
@@ -140,3 +141,12 @@ def test_implementation_chooses_the_backend():
 def test_bad_arguments(options, message):
     with pytest.raises(ValueError, match=message):
         tilemax.dot_product_attention(*qkv(bf16, 8, 8), **options)
+
+
+@pytest.mark.parametrize(("q_len", "branches"), [(600, False), (1, True)])
+def test_only_decoding_branches_on_rows_that_see_nothing(q_len, branches):
+    q, k, v = qkv(np.float32, q_len, 600, size=8)
+    call = functools.partial(tilemax.dot_product_attention, mask=np.zeros(600, bool))
+    np.testing.assert_allclose(call(q, k, v)[0, 0, 0], v.mean(1)[0, 0], atol=1e-6)
+    fill = functools.partial(jax_nn.fill_blind_rows, counts_padding=True)
+    assert ("cond[" in str(jax.make_jaxpr(fill)(q, q[..., 0], v, None, None))) == branches

@@ -219,3 +219,11 @@ def test_explain_says_where_shared_memory_is_too_small():
     large, small = (tilemax.explain(call, q, pages, gpu=gpu)[0] for gpu in ("sm_90", "sm_89"))
     assert (large.backend, small.backend) == ("pallas", "xla")
     assert "99 KiB of shared memory" in small.reason
+
+
+def test_a_ragged_batch_with_no_sequences(backend):
+    q, pages, table = np.ones((2, 1, 8), bf16), np.ones((1, 8, 1, 8), bf16), np.zeros((0, 1), int)
+    out = tilemax.paged_attention(
+        q, pages, pages, table, table[:, 0], q_offsets=[0], backend=backend
+    )
+    assert out.shape == q.shape and not out.any()

@@ -114,9 +114,11 @@ def _fitting(which: Pass, problem: Problem, gpu: Gpu) -> Policy | str:
     for option in policy.options(footprint):
         if option.shared_bytes(footprint) <= gpu.shared_bytes:
             return option
+    is_16_bit = footprint.element_bytes == ELEMENT_BYTES and not footprint.is_narrow
+    remedy = "smaller heads" if is_16_bit else "16-bit arrays or smaller heads"
     return (
         f"the {which} kernel cannot hold heads of {sizes} in {problem.q.dtype} in the "
-        f"{gpu.shared_bytes // 1024} KiB of shared memory of {gpu.name}; use smaller heads"
+        f"{gpu.shared_bytes // 1024} KiB of shared memory of {gpu.name}; use {remedy}"
     )
 
 
