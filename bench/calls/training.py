@@ -148,7 +148,7 @@ def _checkpointed(case: Case, layers: int = 4) -> Case:
 
     def stack(attend: Callable[..., Any], x: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
         for _ in range(layers):
-            x = jax.checkpoint(attend, policy=policy)(x, k, v)
+            x += jax.checkpoint(attend, policy=policy)(x, k, v)
         return x
 
     work = case.work["both"]
