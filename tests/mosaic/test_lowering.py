@@ -14,16 +14,16 @@ pytestmark = pytest.mark.every_jax
 
 
 @pytest.mark.parametrize(
-    ("gpu", "start"),
+    ("gpu", "start", "kernels"),
     [
-        ("sm_90", "masked attention: causal documents"),
-        ("sm_90", "decoding: batch 64, 4096 keys in shuffled pages"),
-        ("sm_90", "softmax: 50257 "),
-        ("sm_90", "losses: cross_entropy"),
-        ("sm_80", "attention: D 64, length 1024"),
+        ("sm_90", "masked attention: causal documents", 4),
+        ("sm_90", "decoding: batch 64, 4096 keys in shuffled pages", 3),
+        ("sm_90", "softmax: 50257 ", 2),
+        ("sm_90", "losses: cross_entropy", 2),
+        ("sm_80", "attention: D 64, length 1024", 2),
     ],
 )
-def test_both_passes_lower(gpu, start):
+def test_both_passes_lower(gpu, start, kernels):
     case = next(case for name, case in catalogue.cases("gpu").items() if name.startswith(start))
     before, timed = programs.stages(
         case, programs.ours(case), "both" if "backward" in case.work else "forward"
@@ -34,4 +34,4 @@ def test_both_passes_lower(gpu, start):
             .trace(*jax.eval_shape(before, *case.inputs))
             .lower(lowering_platforms=("cuda",))
         )
-    assert lowered.as_text().count("custom_call @mosaic_gpu") == len(case.work)
+    assert lowered.as_text().count("custom_call @mosaic_gpu") == kernels

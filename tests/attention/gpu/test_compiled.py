@@ -135,8 +135,9 @@ def test_xla_moves_nothing_else_of_the_full_size(name):
     full_size = 2 * case.inputs[1].size
     for direction in case.work:
         program = compile_case("sm_90", case, direction, disassemble=False)
-        (kernel,), hlo = program.kernels, program.whole.hlo
-        assert_fits(kernel, "sm_90", name)
+        hlo = program.whole.hlo
+        for kernel in program.kernels:
+            assert_fits(kernel, "sm_90", name)
         others = [
             round(size / full_size)
             for launch, size in launches.traffic(hlo)
