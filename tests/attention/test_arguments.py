@@ -143,7 +143,7 @@ def halved_until_small(s, ix):
     ("options", "message"),
     [
         (dict(zip("qkv", qkv(np.float32, 8, 8), strict=True)), "float32.*precision"),
-        (dict(zip("qkv", qkv(bf16, 8, 8, size=264), strict=True)), "256.*264|264.*256"),
+        (dict(zip("qkv", qkv(bf16, 8, 8, size=520), strict=True)), "512.*520"),
         ({"score": halved_until_small}, "while"),
     ],
 )

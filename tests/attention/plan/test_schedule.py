@@ -82,9 +82,11 @@ def test_an_interval_holds_every_value(fn):
     low = rng.integers(-40, 40, (2, 500, 1), np.int32)
     high = low + rng.choice(np.int32([0, 1, 5, 30]), low.shape)
     samples = rng.integers(low, high + 1, (2, 500, 200), np.int32)
-    program, _ = split(
-        lambda index: fn(*index), [], (9, 9), native=(0, 1), sides=([0], [1]), tables=False
-    )
+
+    def of_any_sign(index):  # An index itself is known not to be negative.
+        return fn(*(i + 0 for i in index))
+
+    program, _ = split(of_any_sign, [], (9, 9), native=(0, 1), sides=([0], [1]), tables=False)
     (bounds,) = quick_jit(
         lambda: intervals.bound(program, dict(enumerate(map(Interval, low, high))), [], 2)
     )()

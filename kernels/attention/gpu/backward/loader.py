@@ -18,7 +18,7 @@ from tilemax.kernels.attention.gpu.backward.plan import (
 from tilemax.kernels.attention.plan.tiles import BackwardPolicy
 from tilemax.kernels.mosaic import memory
 from tilemax.kernels.mosaic.engines.protocol import Corner
-from tilemax.kernels.mosaic.indices import Index
+from tilemax.kernels.mosaic.indices import Index, anew
 from tilemax.kernels.mosaic.memory import Ref
 from tilemax.kernels.mosaic.panels import Matrix
 from tilemax.kernels.mosaic.pipelines import Ring
@@ -89,7 +89,8 @@ class Loader:
         self._rows(step, self.inputs.d_out, self.scratch.cotangents)
 
     def _rows(self, step: Step, array: Ref, ring: Ring) -> Index:
-        corner = Corner(step.item.batch, step.column * self.policy.queries, step.head)
+        batch, head = anew(step.use, step.item.batch, step.head)
+        corner = Corner(batch, step.column * self.policy.queries, head)
         matrix = ring.claim(step.use)
         self.policy.engine.copy_in(array, corner, matrix, ring.filled, matrix.slot)
         return matrix.slot

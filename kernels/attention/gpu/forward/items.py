@@ -76,7 +76,8 @@ class Items:
             is_cut = (number + 1 == segment.rows) & (segment.end_visit < item.visits.total)
             end = jnp.where(is_cut, segment.end_visit, item.visits.total)
             part = jnp.where(first > 0, 0, jnp.where(is_cut, 1, -1))
-            handle(item._replace(visits=item.visits.between(first, end), part=part))
-            return number + 1, tiles + end - first
+            run = item.visits.between(first, end)
+            handle(item._replace(visits=run, part=part))
+            return number + 1, tiles + run.total
 
         lax.while_loop(lambda state: state[0] < read().rows, body, (jnp.int32(0), jnp.int32(0)))

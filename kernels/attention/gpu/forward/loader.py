@@ -7,7 +7,7 @@ from jax.experimental import pallas as pl
 
 from tilemax.kernels.attention.gpu.forward.plan import Inputs, Item, Plan, Scratch, Tiles
 from tilemax.kernels.mosaic.engines.protocol import Corner
-from tilemax.kernels.mosaic.indices import Index
+from tilemax.kernels.mosaic.indices import Index, anew
 from tilemax.kernels.mosaic.memory import Ref
 from tilemax.kernels.mosaic.pipelines import Ring
 
@@ -92,11 +92,15 @@ class Loader:
         def _() -> None:
             first_key = item.visits.column(step) * policy.keys
             tile = ring.claim(item.tiles_before + step)
+            batch, kv_head = anew(item.tiles_before + step, item.strip.batch, item.kv_head)
             for offset in range(0, policy.keys, rows):
-                corner, page = self._corner(item, first_key + offset), tile.rows(offset, rows)
+                corner, page = (
+                    self._corner(batch, kv_head, first_key + offset),
+                    tile.rows(offset, rows),
+                )
                 policy.engine.copy_in(array, corner, page, ring.filled, tile.slot)
 
-    def _corner(self, item: Item, key: Index) -> Corner:
+    def _corner(self, batch: Index, kv_head: Index, key: Index) -> Corner:
         if self.inputs.pages is None:
-            return Corner(item.strip.batch, key, item.kv_head)
-        return Corner(*self.inputs.pages.locate(item.strip.batch, key), item.kv_head)
+            return Corner(batch, key, kv_head)
+        return Corner(*self.inputs.pages.locate(batch, key), kv_head)
