@@ -2,8 +2,8 @@
 
 A case is one set of a test's parameters. `make test` takes a test's first case and every sixth
 after it. The others alternate between the oldest JAX and the newest. They run on XLA and on one
-kernel backend: `ptx` for the case after a sampled one, and otherwise the interpreter, which costs a
-quarter as much.
+kernel backend: in a long list `ptx` for the case after a sampled one, and otherwise the interpreter,
+which costs a quarter as much.
 """
 
 import collections
@@ -44,7 +44,8 @@ def _kernels_for(marks: set[str], number: int) -> set[str]:
         return {"interpret"}
     if number % _SAMPLE == 0 or marks & {"compile_each", "every_jax"}:
         return _KERNELS
-    return {"ptx"} if number % _SAMPLE == 1 or "other_gpus" in marks else {"interpret"}
+    is_compiled = (number > _SAMPLE and number % _SAMPLE == 1) or "other_gpus" in marks
+    return {"ptx"} if is_compiled else {"interpret"}
 
 
 def _runs_for(marks: set[str], number: int, *, is_only_case: bool) -> set[str]:
@@ -58,7 +59,7 @@ def _runs_for(marks: set[str], number: int, *, is_only_case: bool) -> set[str]:
     if "main_jax" in marks:
         return {MAIN if is_sampled else EXTRAS}
     if "budget" in marks:
-        return {MAIN if is_sampled else EXTRAS} | ({OLDEST} if number % 3 == 0 else set())
+        return {MAIN if is_sampled else EXTRAS} | ({OLDEST} if is_sampled else set())
     if "every_jax" in marks:
         return {MAIN, *others}
     return {MAIN if is_sampled else others[number % len(others)]}

@@ -21,8 +21,8 @@ def test_automatic_axes_leave_two_kernels_and_no_collective(schedules):
 def test_the_rings_transfers_are_in_flight_while_it_computes(schedules):
     *inner, main = schedules["ring"]
     overlapped = ["collective-permute-start", "conditional", "collective-permute-done"]
-    # The loop of each pass. Each conditional holds a kernel.
-    assert [events for events in inner if events != ["mosaic_gpu"]] == [overlapped] * 2
+    # The loop of each pass. Each conditional holds a kernel and its planner.
+    assert [events for events in inner if set(events) != {"mosaic_gpu"}] == [overlapped] * 2
     # The last step of each pass. Only the gradients' way home is left in the open.
     assert main[:4] == ["conditional", *overlapped]
     assert main[4:] in (
