@@ -2,8 +2,8 @@
 
 A case is one set of a test's parameters. `make test` takes a test's first case and every sixth
 after it. The others alternate between the oldest JAX and the newest. They run on XLA and on one
-kernel backend: in a long list `ptx` for the case after a sampled one, and otherwise the interpreter,
-which costs a quarter as much.
+kernel backend: in a long list `ptx` for the case after a sampled one, and otherwise the
+interpreter, which costs a quarter as much.
 """
 
 import collections
