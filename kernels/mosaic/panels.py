@@ -20,7 +20,7 @@ from jax.extend.mlir.dialects import arith
 from jax.typing import DTypeLike
 
 from tilemax.kernels.jax_internals.mosaic import fragments, llvm
-from tilemax.kernels.mosaic import memory
+from tilemax.kernels.mosaic import memory, terms
 from tilemax.kernels.mosaic.indices import Index, int32s
 from tilemax.kernels.mosaic.lowering import intrinsics, words
 from tilemax.kernels.mosaic.lowering.intrinsics import Context, Fragments, constant, scalar
@@ -77,6 +77,14 @@ class Matrix:
         return Form(self.shape, self.transposed)
 
     @property
+    def terms(self) -> list["Matrix"]:
+        return [dataclasses.replace(self, ref=ref) for ref in terms.of(self.ref)]
+
+    @property
+    def leads(self) -> bool:
+        return isinstance(self.ref, terms.Terms) and self.ref.leads
+
+    @property
     def operands(self) -> list[Ref]:
         """For a primitive, whose rule makes a `Window` of them."""
         return [self.ref, *int32s(self.slot, self.row, self.column)]
@@ -87,13 +95,19 @@ def buffer(slots: int, rows: int, columns: int, dtype: DTypeLike) -> Ref:
     return memory.shared((slots, rows, columns), dtype)
 
 
+def buffer_like(array: Ref, slots: int, rows: int, columns: int) -> Ref:
+    """For tiles of an array, in as many terms as it has."""
+    return jax.tree.map(lambda term: buffer(slots, rows, columns, term.dtype), array)
+
+
 def write(matrix: Matrix, values: jax.Array, *, afresh: bool = False) -> None:
     """Stores a tile that is laid out as a product. Products and copies see it after a commit.
 
     Computing its offsets `afresh` takes instructions, and keeping them takes registers.
     """
     assert values.shape == matrix.form.as_used and values.dtype == matrix.ref.dtype
-    (_write_afresh_p if afresh else _write_p).bind(values, *matrix.operands, form=matrix.form)
+    for target, term in zip(matrix.terms, terms.like(matrix.ref, values), strict=True):
+        (_write_afresh_p if afresh else _write_p).bind(term, *target.operands, form=matrix.form)
 
 
 def read(matrix: Matrix) -> jax.Array:
@@ -102,7 +116,15 @@ def read(matrix: Matrix) -> jax.Array:
 
 def clear_rows(matrix: Matrix, unused: jax.Array) -> None:
     """Zeroes those of up to 64 rows for which a vector along a product's rows is True."""
-    _clear_p.bind(unused, *matrix.operands, form=matrix.form)
+    for term in matrix.terms:
+        _clear_p.bind(unused, *term.operands, form=matrix.form)
+
+
+def products(a: Matrix | jax.Array, b: Matrix) -> Sequence[tuple[Matrix | jax.Array, Matrix]]:
+    """Those of single terms that add up to `a @ b`."""
+    if isinstance(a, Matrix):
+        return terms.products(a.terms, b.terms, left_leads=a.leads)
+    return terms.products(terms.like(b.ref, a), b.terms)
 
 
 def bind_product(

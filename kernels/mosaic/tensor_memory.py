@@ -13,9 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.typing import DTypeLike
 
-from tilemax.kernels.mosaic import barriers, layouts
+from tilemax.kernels.mosaic import barriers, layouts, terms
 from tilemax.kernels.mosaic.barriers import Barriers
 from tilemax.kernels.mosaic.indices import Index, int32s
 from tilemax.kernels.mosaic.lowering import tcgen05
@@ -41,22 +40,31 @@ class Tile:
     column: Index
     width: int
     dtype: np.dtype = _FLOAT32
+    gap: int = 0  # For float32 in two terms: how many columns after the high one the low one lies.
 
     def columns(self, start: int, count: int) -> "Tile":
         column = self.column + start * self.dtype.itemsize // 4
         return dataclasses.replace(self, column=column, width=count)
 
-    def narrowed(self, dtype: DTypeLike) -> "Tile":
-        """As many elements in the first half of the same columns, to be a left factor."""
-        return dataclasses.replace(self, dtype=np.dtype(dtype))
+    def narrowed(self, like: Ref, *, gap: int) -> "Tile":
+        """As many elements in the first half of the same columns, to be multiplied by `like`."""
+        high, *low = terms.of(like)
+        return dataclasses.replace(self, dtype=high.dtype, gap=gap if low else 0)
+
+    @property
+    def terms(self) -> list["Tile"]:
+        gaps = (0, self.gap) if self.gap else (0,)
+        return [dataclasses.replace(self, column=self.column + gap, gap=0) for gap in gaps]
 
     def load(self, half: Index) -> Array:
         assert self.dtype == _FLOAT32
         return _load_p.bind(self.ref, *int32s(self.column, half), width=self.width)[0]
 
     def store(self, half: Index, values: Array) -> None:
-        assert (values.shape, values.dtype) == ((HALF, self.width), self.dtype)
-        _store_p.bind(self.ref, *int32s(self.column, half), values)
+        pieces = terms.split(values) if self.gap else [values]
+        for tile, term in zip(self.terms, pieces, strict=True):
+            assert (term.shape, term.dtype) == ((HALF, self.width), self.dtype)
+            _store_p.bind(self.ref, *int32s(tile.column, half), term)
 
     def scale_rows(self, half: Index, factors: Array) -> None:
         """A warp whose factors are all 1 skips it."""
@@ -65,11 +73,14 @@ class Tile:
     def multiply(self, a: "Matrix | Tile", b: Matrix, *, adds: bool | Array = False) -> None:
         """Starts setting it to `a @ b`, or adding that. It is for the issuing warp."""
         form = a.form if isinstance(a, Matrix) else None
-        left = a.operands if isinstance(a, Matrix) else int32s(a.column)
         shape = a.form.as_used if isinstance(a, Matrix) else (LANES, a.width)
         assert shape[0] == LANES and b.form.as_used == (shape[1], self.width), (a, b, self)
-        target = self.ref, *int32s(self.column), jnp.asarray(adds)
-        _multiply_p.bind(*target, *b.operands, *left, a=form, b=b.form)
+        lefts = [x.operands if isinstance(x, Matrix) else int32s(x.column) for x in a.terms]
+        leads = isinstance(a, Matrix) and a.leads
+        for left, right in terms.products(lefts, b.terms, left_leads=leads):
+            target = self.ref, *int32s(self.column), jnp.asarray(adds)
+            _multiply_p.bind(*target, *right.operands, *left, a=form, b=b.form)
+            adds = True
 
 
 def count_lanes(start: Index) -> Array:
@@ -83,7 +94,8 @@ def count_lanes(start: Index) -> Array:
 def write_half(matrix: Matrix, half: Index, values: Array) -> None:
     """`panels.write` to a half's rows of a matrix that has 128."""
     assert matrix.shape == (LANES, values.shape[1]) and not matrix.transposed
-    _write_p.bind(values, *matrix.rows(half * BAND, LANES).operands)
+    for target, term in zip(matrix.terms, terms.like(matrix.ref, values), strict=True):
+        _write_p.bind(term, *target.rows(half * BAND, LANES).operands)
 
 
 def is_issuing_warp() -> Array:

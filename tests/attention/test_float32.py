@@ -12,8 +12,10 @@ from tests.attention.test_serving import served
 from tests.helpers.attention import normal, qkv, quick_jit
 from tests.helpers.chips import as_on
 from tilemax import masks, reference, scores
+from tilemax.kernels.attention.plan import policy
+from tilemax.kernels.mosaic import terms
 
-BOUND = 1.2e-3
+BOUND, IN_TERMS = 1.2e-3, 1e-4
 f32 = np.float32
 
 
@@ -21,6 +23,12 @@ f32 = np.float32
 def default_precision():
     with jax.default_matmul_precision("default"):
         yield
+
+
+@pytest.fixture
+def in_terms(monkeypatch):
+    """At any length. JAX may remember a trace, so its users have lengths of their own."""
+    monkeypatch.setattr(policy, "TERMS_FROM", dict.fromkeys(policy.TERMS_FROM, 65))
 
 
 def with_gradients(attention, **options):
@@ -37,26 +45,51 @@ def errors(ours, exact, axis=None):
     return [np.sqrt(((x - y) ** 2).sum(axis) / (y**2).sum(axis)).max() for x, y in pairs]
 
 
-@pytest.mark.slow
-def test_any_size_of_arrays_rows_and_features(kernel_backend):
+def check_any_size(backend, length, least, bound):
     options = {"mask": masks.causal() & (lambda ix: ix.kv % 50 != 7)}
-    ours = with_gradients(tilemax.attention, backend=kernel_backend, **options)
+    ours = with_gradients(tilemax.attention, backend=backend, **options)
     exact = with_gradients(reference.attention, **options)
-    q, k, v = qkv(f32, 130, 130, heads=1)
+    q, k, v = qkv(f32, length, length, heads=1)
     d_out, features = normal(f32, *q.shape), np.logspace(-12, 12, 64, dtype=f32)
 
     def worst(q, k, v, d_out, scale=0.125, axis=None):
         arrays = q, k, v, d_out, f32(scale)
         return max(errors(ours(*arrays), exact(*arrays), axis))
 
-    assert 1e-4 < worst(q, k, v, d_out) < BOUND
-    assert worst(q * 1e-12, k * 1e-12, v * 1e12, d_out * 1e-12, 0.125e24) < BOUND
-    assert worst(q * 1e12, k * 1e12, v * 1e-12, d_out * 1e12, 0.125e-24) < BOUND
-    assert worst(q * features, k / features, v * features, d_out / features, axis=1) < 2 * BOUND
-    rows = np.logspace(-12, 12, 130, dtype=f32)[:, None, None]
-    assert worst(q, k, v * rows, d_out / rows) < BOUND
+    assert least < worst(q, k, v, d_out) < bound
+    assert worst(q * 1e-12, k * 1e-12, v * 1e12, d_out * 1e-12, 0.125e24) < bound
+    assert worst(q * 1e12, k * 1e12, v * 1e-12, d_out * 1e12, 0.125e-24) < bound
+    assert worst(q * features, k / features, v * features, d_out / features, axis=1) < 2 * bound
+    rows = np.logspace(-12, 12, length, dtype=f32)[:, None, None]
+    assert worst(q, k, v * rows, d_out / rows) < bound
     k[:, 7::50], v[:, 7::50] = 1e30, -1e30
-    assert worst(q, k, v, d_out) < BOUND
+    assert worst(q, k, v, d_out) < bound
+
+
+@pytest.mark.slow
+def test_any_size_of_arrays_rows_and_features(kernel_backend):
+    check_any_size(kernel_backend, 130, IN_TERMS, BOUND)
+
+
+@pytest.mark.slow
+def test_any_size_in_terms(in_terms):
+    check_any_size("interpret", 131, 1e-6, IN_TERMS)
+
+
+def test_the_greatest_float32_has_finite_terms():
+    x = f32([np.finfo(f32).max, np.finfo(f32).min, 1e-30, np.pi, 0])
+    np.testing.assert_allclose(sum(map(np.float64, terms.split(jnp.asarray(x)))), x, rtol=2**-15)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("gpu", ["sm_90", "sm_100"])
+def test_the_backward_pass_finds_huge_logits_again(in_terms, gpu):
+    """One key has each row's weight. A logit that is off in its last bit would be off by 100."""
+    q, k, v = qkv(f32, 66, 67, heads=1)
+    arrays = q, k, v, normal(f32, *q.shape), f32(1e8)
+    with as_on(gpu):
+        *_, dv = with_gradients(tilemax.attention, backend="interpret")(*arrays)
+    assert errors([dv], with_gradients(reference.attention)(*arrays)[-1:])[0] < IN_TERMS
 
 
 EVERYTHING = {
@@ -79,6 +112,51 @@ def test_features_on_each_gpu(compiled_backend, gpu, size):
     with as_on(gpu):
         ours = with_gradients(tilemax.attention, backend=compiled_backend, **options)(*arrays)
     assert max(errors(ours, with_gradients(reference.attention, **options)(*arrays))) < BOUND
+
+
+@pytest.mark.slow
+@pytest.mark.other_gpus
+@pytest.mark.parametrize(
+    ("gpu", "size", "dropout_rate"),
+    [
+        ("sm_90", 40, 0.2),
+        ("sm_90", 96, 0),
+        ("sm_100", 40, 0.2),
+        ("sm_100", 64, 0),
+        ("sm_100", 80, 0),
+    ],
+)
+def test_features_in_terms(compiled_backend, in_terms, gpu, size, dropout_rate):
+    """Without the cap, whose tanh has 11 bits. Each of the blocks takes several items."""
+    q, k, v = qkv(f32, 141, 141, heads=2, size=size)
+    arrays = q, k, v, normal(f32, *q.shape), f32(size**-0.5)
+    q[:, 135:] = k[:, 60::61] = v[:, 60::61] = np.nan
+    options = {
+        "mask": masks.valid(q=np.arange(141) < 135, kv=np.arange(141) % 61 < 60),
+        "score": scores.alibi([0.02, 0.01]),
+        "sinks": [0.5, 1.0],
+        "dropout_rate": dropout_rate,
+        "dropout_key": jax.random.key(0),
+    }
+    with as_on(gpu, multiprocessors=1), tilemax.deterministic():
+        ours = with_gradients(tilemax.attention, backend=compiled_backend, **options)(*arrays)
+    assert max(errors(ours, with_gradients(reference.attention, **options)(*arrays))) < IN_TERMS
+
+
+@pytest.mark.parametrize(
+    ("gpu", "queries", "size", "engine"),
+    [
+        ("sm_90", 1024, 128, "hopper"),
+        ("sm_90", 1023, 64, "portable"),
+        ("sm_90", 1024, 136, "portable"),
+        ("sm_103", 256, 128, "blackwell"),
+        ("sm_100", 255, 64, "portable"),
+    ],
+)
+def test_the_engine(gpu, queries, size, engine):
+    q, k = (jax.ShapeDtypeStruct((1, n, 1, size), f32) for n in (queries, 1024))
+    (record,) = tilemax.explain(lambda q, k: tilemax.attention(q, k, k), q, k, gpu=gpu)
+    assert (record.tiles.engine_name, record.tiles.in_terms) == (engine, engine != "portable")
 
 
 def test_ragged_pages(kernel_backend):

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from tilemax.kernels.attention.plan import schedule
 from tilemax.kernels.attention.plan.problem import Callback, Problem
 from tilemax.kernels.callbacks.in_kernel import conversions
+from tilemax.kernels.mosaic import terms
+from tilemax.kernels.mosaic.memory import Ref
 from tilemax.kernels.mosaic.sizes import padded
 
 Array = jax.Array
@@ -19,6 +21,13 @@ def flat(array: Array) -> Array:
     padding = padded(max(width, 1), multiple) - width
     array = jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, padding)])
     return array.reshape(-1, *array.shape[-3:])
+
+
+def factors(k: Array, *others: Array, in_terms: bool) -> list[Ref]:
+    """Flat arrays as a kernel's products read them."""
+    if not in_terms:
+        return [k, *others]
+    return [terms.Terms(*terms.split(x), leads=i == 0) for i, x in enumerate((k, *others))]
 
 
 def restored(array: Array, like: Array) -> Array:

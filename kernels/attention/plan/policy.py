@@ -5,6 +5,7 @@ alone. Any other call takes the first of the nearest entry's `options` that fits
 """
 
 import contextlib
+import dataclasses
 import functools
 import json
 import pathlib
@@ -18,7 +19,7 @@ from tilemax.kernels.attention.plan import tcgen05
 from tilemax.kernels.attention.plan.problem import DECODE_QUERIES, Problem
 from tilemax.kernels.attention.plan.tiles import WIDEST, BackwardPolicy, Footprint, ForwardPolicy
 from tilemax.kernels.dispatch import backends
-from tilemax.kernels.dispatch.gpus import Gpu
+from tilemax.kernels.dispatch.gpus import HOPPER, Gpu
 from tilemax.kernels.mosaic.sizes import ELEMENT_BYTES
 
 TABLE = pathlib.Path(__file__).with_name("policies.json")
@@ -28,6 +29,9 @@ Pass = Literal[ForwardPass, "backward"]
 MAX_WIDTH, MAX_KEY_WIDTH = 512, 576
 # Dropout, a bias or a score; a cap or ALiBi alone; a mask that pads; any other mask; nothing.
 LOADS = ("heavy", "capped", "padded", "masked", "plain")
+# From this many queries and keys on, by the counts in docs/performance.md, a chip's own products
+# make up for splitting float32 into terms.
+TERMS_FROM = {"wgmma": 1024, "tcgen05": 256}
 
 Policy = ForwardPolicy | BackwardPolicy
 Forced = tuple[tuple[Pass, Policy], ...]
@@ -104,22 +108,33 @@ def _fitting(which: Pass, problem: Problem, gpu: Gpu) -> Policy | str:
             f"the kernels take head sizes up to {MAX_WIDTH}, and forward D up to {MAX_KEY_WIDTH}, "
             f"not {sizes}; use smaller heads"
         )
-    if footprint.size <= WIDEST and (entry := tcgen05.entry(name, problem, gpu)):
-        return from_entry(which, entry)
+    in_terms = _takes_terms(problem, gpu)
+    if footprint.size <= WIDEST and (entry := tcgen05.entry(name, problem, gpu, in_terms)):
+        return from_entry(which, {**entry, "in_terms": in_terms})
     policy = from_entry(which, entries(gpu)[name])
-    if policy.engine.asynchronous and footprint.element_bytes != ELEMENT_BYTES:
+    if policy.engine.asynchronous and footprint.element_bytes != ELEMENT_BYTES and not in_terms:
         policy = from_entry(which, table()["sm_80"][name])  # Only `mma.sync` transposes TF32.
     elif policy.engine.asynchronous and footprint.bias_bytes:
         policy = from_entry(which, entries(gpu)[key(which, problem, copies_bias=True)])
+    elif in_terms and isinstance(policy, BackwardPolicy) and not policy.engine.asynchronous:
+        policy = dataclasses.replace(policy, queries_at_once=16)  # A tile's terms take more room.
     for option in policy.options(footprint):
         if option.shared_bytes(footprint) <= gpu.shared_bytes:
-            return option
+            return dataclasses.replace(option, in_terms=in_terms)
     is_16_bit = footprint.element_bytes == ELEMENT_BYTES and not footprint.is_narrow
     remedy = "smaller heads" if is_16_bit else "16-bit arrays or smaller heads"
     return (
         f"the {which} kernel cannot hold heads of {sizes} in {problem.q.dtype} in the "
         f"{gpu.shared_bytes // 1024} KiB of shared memory of {gpu.name}; use {remedy}"
     )
+
+
+def _takes_terms(problem: Problem, gpu: Gpu) -> bool:
+    """The same for both passes, as the second must find the first one's logits again."""
+    has_engine = tcgen05.runs_on(gpu) or (gpu.products == "wgmma" and gpu.can_run(HOPPER))
+    fits = Footprint.of(problem).size <= WIDEST and not problem.rules.paged
+    is_long = has_engine and min(problem.lengths) >= TERMS_FROM[gpu.products]
+    return problem.q.dtype == jnp.float32 and fits and is_long
 
 
 def obstacle(problem: Problem, gpu: Gpu) -> str | None:

@@ -15,18 +15,24 @@ _FORWARD = {
 _BACKWARD = {"64": {"cotangent_stages": 2}, "128": {"cotangent_stages": 1}}
 
 
-def entry(key: str, problem: Problem, gpu: gpus.Gpu) -> dict[str, object] | None:
+def runs_on(gpu: gpus.Gpu) -> bool:
+    return gpu.products == "tcgen05" and gpu.can_run(gpus.KNOWN["sm_100"]) and not gpu.portable
+
+
+def entry(key: str, problem: Problem, gpu: gpus.Gpu, in_terms: bool) -> dict[str, object] | None:
     """The fields of the policy for a problem with this key, if the kernels take it."""
     which, width, load = key.split()
-    has_chip = gpu.products == "tcgen05" and gpu.can_run(gpus.KNOWN["sm_100"]) and not gpu.portable
-    if not (has_chip and _is_supported(problem)):
+    if not (runs_on(gpu) and (in_terms or _is_supported(problem))):
         return None
     if which == "forward" and width in _FORWARD:
-        polynomial = 0 if width == "256" else _polynomial(problem.rules, gpu)
-        short = {"keys": 64} if problem.rules.dropout else {}  # Philox needs the registers.
+        polynomial = 0 if width == "256" or in_terms else _polynomial(problem.rules, gpu)
+        # Philox needs the registers, and so do weights that stay in float32.
+        short = {"keys": 64} if problem.rules.dropout or in_terms else {}
+        short |= {"stages": 4} if in_terms and width == "128" else {}
         return {**_ENGINE, **_FORWARD[width], **short, "polynomial": polynomial}
     if which == "backward" and width in _BACKWARD:
-        at_once = 16 if load == "heavy" or problem.rules.corrected else 32
+        is_heavy = load == "heavy" or problem.rules.corrected or (in_terms and load == "capped")
+        at_once = 16 if is_heavy else 32
         return {**_ENGINE, **_BACKWARD[width], "queries": 128, "queries_at_once": at_once}
     return None
 

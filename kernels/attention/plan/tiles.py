@@ -52,6 +52,8 @@ class _Policy:
     warpgroups: int  # That compute.
     stages: int
     engine_name: str  # In `mosaic.engines.ENGINES`.
+    # Whether float32 is multiplied as `mosaic.terms`, and not as TF32.
+    in_terms: bool = dataclasses.field(default=False, kw_only=True, repr=False)
 
     @property
     def engine(self) -> "Engine":
@@ -93,7 +95,7 @@ class ForwardPolicy(_Policy):
     def staged_columns(self, width: int) -> int:
         """How many columns of the output leave at once."""
         own = self.value_columns(width) // (self.warpgroups if self.split_columns else 1)
-        return 128 if own % 128 == 0 else 64
+        return 128 if own % 128 == 0 and not self.in_terms else 64
 
     def shared_bytes(self, footprint: Footprint) -> int:
         width, value_width = padded(footprint.width), self.value_columns(footprint.value_width)

@@ -15,7 +15,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith
 from jax.typing import DTypeLike
 
-from tilemax.kernels.mosaic import barriers, launch, layouts, memory, panels, pipelines
+from tilemax.kernels.mosaic import barriers, launch, layouts, memory, panels, pipelines, terms
 from tilemax.kernels.mosaic.barriers import Barriers
 from tilemax.kernels.mosaic.engines import direct
 from tilemax.kernels.mosaic.engines.protocol import Corner, Engine
@@ -101,9 +101,9 @@ class Hopper(Engine):
     def copy_in(
         self, array: Ref, corner: Corner, matrix: Matrix, filled: Barriers, n: Index
     ) -> None:
-        _copy_in_p.bind(
-            array, filled, *int32s(n), *matrix.operands, *int32s(*corner), form=matrix.form
-        )
+        for source, target in zip(terms.of(array), matrix.terms, strict=True):
+            operands = *int32s(n), *target.operands, *int32s(*corner)
+            _copy_in_p.bind(source, filled, *operands, form=matrix.form)
 
     def copy_slot_in(
         self, array: Ref, address: Address, buffer: Ref, filled: Barriers, slot: Index
@@ -121,7 +121,12 @@ class Hopper(Engine):
         """Descriptors are computed afresh, to spare registers, except those of a `steady` `a`."""
         rows = a.form.as_used[0] if isinstance(a, Matrix) else len(a)
         assert rows == 64
-        return panels.bind_product(_matmul_p, a, b, onto, steady=steady)
+        pairs = panels.products(a, b)
+        for number, (left, right) in enumerate(pairs):
+            group = {"opens": number == 0, "closes": number == len(pairs) - 1}
+            onto = panels.bind_product(_matmul_p, left, right, onto, steady=steady, **group)
+        assert onto is not None
+        return onto
 
     def finish(self, product: Array, *, later: int = 0) -> Array:
         return _finish_p.bind(product, later=later)[0]

@@ -15,7 +15,7 @@ from jax.extend.mlir.dialects import arith
 from jax.typing import DTypeLike
 
 from tilemax.kernels.jax_internals.mosaic import llvm
-from tilemax.kernels.mosaic import barriers, launch, memory, panels, pipelines
+from tilemax.kernels.mosaic import barriers, launch, memory, panels, pipelines, terms
 from tilemax.kernels.mosaic.barriers import Barriers
 from tilemax.kernels.mosaic.engines import direct
 from tilemax.kernels.mosaic.engines.protocol import Corner, Engine
@@ -97,8 +97,9 @@ class Portable(Engine):
         self, array: Ref, corner: Corner, matrix: Matrix, filled: Barriers, n: Index
     ) -> None:
         """Each warpgroup copies a share, and arrives."""
-        operands = *int32s(n), *matrix.operands, *int32s(*corner)
-        _copy_in_p.bind(array, filled, *operands, form=matrix.form, warpgroups=self.warpgroups)
+        for source, target in zip(terms.of(array), matrix.terms, strict=True):
+            operands = source, filled, *int32s(n), *target.operands, *int32s(*corner)
+            _copy_in_p.bind(*operands, form=matrix.form, warpgroups=self.warpgroups)
 
     def copy_slot_in(
         self, array: Ref, address: Address, buffer: Ref, filled: Barriers, slot: Index
@@ -115,7 +116,10 @@ class Portable(Engine):
         self, a: Matrix | Array, b: Matrix, onto: Array | None = None, *, steady: bool = False
     ) -> Array:
         """`a` may have any multiple of 64 rows."""
-        return panels.bind_product(_matmul_p, a, b, onto)
+        for pair in panels.products(a, b):
+            onto = panels.bind_product(_matmul_p, *pair, onto)
+        assert onto is not None
+        return onto
 
     def finish(self, product: Array, *, later: int = 0) -> Array:
         return product

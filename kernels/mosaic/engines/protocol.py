@@ -89,7 +89,7 @@ class Engine(Protocol):
     def copy_in(
         self, array: Ref, corner: Corner, matrix: Matrix, filled: Barriers, n: Index
     ) -> None:
-        """Starts a copy, with zeros past the array's edges. It is one of those for `filled[n]`."""
+        """Starts a copy for each term, with zeros past the array's edges, for `filled[n]`."""
 
     def copy_slot_in(
         self, array: Ref, address: Address, buffer: Ref, filled: Barriers, slot: Index

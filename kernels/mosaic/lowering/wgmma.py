@@ -36,11 +36,20 @@ def descriptors(window: Window, *, deep_rows: bool, pin: bool = True) -> Iterato
 
 
 def start(
-    ctx: Context, *args: Fragments, a: Form | None, b: Form, accumulate: bool, steady: bool
+    ctx: Context,
+    *args: Fragments,
+    a: Form | None,
+    b: Form,
+    accumulate: bool,
+    steady: bool,
+    opens: bool,
+    closes: bool,
 ) -> list[Fragments]:
+    """Products onto one sum make a group, which the first `opens` and the last `closes`."""
     right, shape = Window.of(b, args), ctx.avals_out[0].shape
     undefined = Fragments.splat(llvm.mlir_undef(ir.F32Type.get()), shape, mgpu.WGMMA_LAYOUT)
-    like = _fenced(args[-1].to_layout(mgpu.WGMMA_LAYOUT) if accumulate else undefined)
+    like = args[-1].to_layout(mgpu.WGMMA_LAYOUT) if accumulate else undefined
+    like = _fenced(like) if opens else like
     sums = [intrinsics.extract(pair, lane) for pair in like.registers.flat for lane in (0, 1)]
     lefts: Iterator[Sequence[ir.Value]]
     if a is None:
@@ -54,7 +63,8 @@ def start(
         sums = _instruction(
             sums, *factors, right.element_type, accumulate or number > 0, transposes
         )
-    ptx("wgmma.commit_group.sync.aligned;")
+    if closes:
+        ptx("wgmma.commit_group.sync.aligned;")
     pairs = itertools.batched(sums, 2)
     return [intrinsics.build(like, jnp.float32, lambda _: intrinsics.pack(next(pairs)))]
 

@@ -18,8 +18,8 @@ from tilemax.kernels.dispatch import gpus
 pytestmark = pytest.mark.other_gpus
 
 
-def engine_of(gpu, queries=1024, size=128, dtype=bf16):
-    q, k = (jax.ShapeDtypeStruct((1, n, 2, size), dtype) for n in (queries, 1024))
+def engine_of(gpu, queries=1024, size=128):
+    q, k = (jax.ShapeDtypeStruct((1, n, 2, size), bf16) for n in (queries, 1024))
     (record,) = tilemax.explain(lambda q, k: tilemax.attention(q, k, k), q, k, gpu=gpu)
     assert record.tiles.engine_name in str(record)
     return record.tiles.engine_name
@@ -27,8 +27,7 @@ def engine_of(gpu, queries=1024, size=128, dtype=bf16):
 
 def test_explain_says_which_engine_runs(monkeypatch):
     assert engine_of("sm_100") == engine_of("sm_103", size=256) == "blackwell"
-    with jax.default_matmul_precision("default"):
-        assert engine_of("sm_100", dtype=np.float32) == engine_of("sm_100", size=512) == "portable"
+    assert engine_of("sm_100", size=512) == "portable"
     assert engine_of("sm_100", queries=1) == engine_of("sm_120") == "portable"
     monkeypatch.setenv("TILEMAX_TCGEN05", "0")
     assert (engine_of("sm_100"), engine_of("sm_90")) == ("portable", "hopper")

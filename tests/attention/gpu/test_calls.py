@@ -34,6 +34,7 @@ DECODE = {"launches": at_most(3)}
 FULL = range(gpus.HOPPER.multiprocessors * 15 // 16, 2**31)
 BY_TMA = {"forward_global_accesses": [0], "backward_global_accesses": [0]}
 BOTH_KERNELS = {"kernels": [2]}
+IN_THREE = {"forward_products": [3 * 2 * 64], "backward_products": [3 * 5 * 64]}
 FLOAT8, INT8 = (f"{dtype} pages, 32,768 keys" for dtype in ("float8_e4m3fn", "int8"))
 SHORT = "100,000 sequences of 16"
 
@@ -63,7 +64,7 @@ TARGETS = {
     FLOAT8: DECODE | uncopied(FLOAT8),
     INT8: DECODE | uncopied(INT8),
     "latent": DECODE | {"shared_bytes": at_most(218 * KIB)},
-    "float32, D 64, 2,048 tokens": BOTH_KERNELS,
+    "float32, D 64, 2,048 tokens": BOTH_KERNELS | {"launches": at_most(10), **IN_THREE},
     "D 512": BOTH_KERNELS,
     "D 576 and Dv 512, forward": {"kernels": [1]},
     SHORT: {"temporary_bytes": at_most(input_bytes(SHORT))},

@@ -60,7 +60,7 @@ from tilemax.kernels.attention.gpu.backward.plan import (
 from tilemax.kernels.attention.gpu.bias import Bias
 from tilemax.kernels.attention.gpu.coordinates import TileCoordinates
 from tilemax.kernels.attention.gpu.padding import clear_unused
-from tilemax.kernels.mosaic import barriers, launch, layouts, pipelines, registers
+from tilemax.kernels.mosaic import barriers, launch, layouts, pipelines, registers, terms
 from tilemax.kernels.mosaic.engines.protocol import Corner, Engine, Products
 from tilemax.kernels.mosaic.indices import Index, anew, divide, unravel
 from tilemax.kernels.mosaic.memory import Ref
@@ -163,6 +163,7 @@ class Kernel(abc.ABC):
 
     def compute(self, item: Item, uses: Array) -> Array:
         plan, inputs, scratch = self.plan, self.inputs, self.scratch
+        assert scratch.values is not None
         self.loader.refill_keys(item)
         whole = scratch.keys.wait(item.number), Matrix.of(scratch.values)
         k, v = (x.rows(self.first_key, 64) for x in whole)
@@ -185,7 +186,7 @@ class Kernel(abc.ABC):
         for gradient, runs, ref in zip(gradients, own, self.outputs, strict=True):
             for run, piece in zip(runs, cut_as(runs, gradient.astype(ref.dtype)), strict=True):
                 shares_a_panel = plan.policy.split_columns and run.shape[1] < PANEL_WIDTH
-                staging = None if shares_a_panel or ref.dtype != run.ref.dtype else run
+                staging = None if shares_a_panel or ref.dtype != run.terms[0].ref.dtype else run
                 self.store(piece, staging, ref, Corner(batch, first_key, kv_head, run.column))
         self.engine.drain(landed=plan.deterministic)  # The next item must add to dQ after this one.
         scratch.keys.release(item.number)
@@ -261,7 +262,7 @@ class Kernel(abc.ABC):
             cotangent = self.d_products(tile, qk, weights, d_scores)
             kept.append(self.narrow(tile.dropped(weights)))
             cotangents.append(self.narrow(cotangent))
-            barriers.scheduling_fence(kept[-1], cotangents[-1])
+            self.fence(kept[-1], cotangents[-1])
         return jnp.concatenate(kept, 1), jnp.concatenate(cotangents, 1)
 
     def d_products(self, tile: Derivative, qk: Array, weights: Array, d_scores: Array) -> Array:
@@ -318,6 +319,10 @@ class Kernel(abc.ABC):
 
     def narrow(self, tile: Array) -> Array:
         return registers.narrow(tile, self.inputs.q.dtype)
+
+    def fence(self, *tiles: Array) -> None:
+        """Has narrowed tiles computed, as products will read them, before what follows."""
+        barriers.scheduling_fence(*(terms.like(self.inputs.q, tile)[-1] for tile in tiles))
 
     def start_dq(self, products: Products, d_products: Matrix, k: Matrix) -> Array:
         return products.start(*self.engine.factors_to_add(d_products, k))

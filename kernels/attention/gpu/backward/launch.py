@@ -48,11 +48,12 @@ def backward(
     plan = Plan(rules, policy, problem.sizes, tuple(wanted), scale, *work, deterministic)
 
     tiles, keys_in_use, _ = planner.schedule_for(problem, tiling, choice, section)
+    keys, values, queries, cotangents = operands.factors(k, v, q, d_out, in_terms=policy.in_terms)
     inputs = Inputs(
-        q,
-        k,
-        v,
-        d_out,
+        queries,
+        keys,
+        values,
+        cotangents,
         _statistics(rows, policy.queries),
         None if rows.excess is None else rows.excess[..., None],
         operands.in_use(problem, 0),

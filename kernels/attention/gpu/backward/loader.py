@@ -69,7 +69,8 @@ class Loader:
         engine, ring = self.policy.engine, self.scratch.keys
         corner = Corner(item.batch, item.row * self.policy.keys, item.kv_head)
         engine.copy_in(self.inputs.k, corner, ring.claim(item.number), ring.filled, 0)
-        engine.copy_in(self.inputs.v, corner, Matrix.of(self.scratch.values), ring.filled, 0)
+        if self.scratch.values is not None:
+            engine.copy_in(self.inputs.v, corner, Matrix.of(self.scratch.values), ring.filled, 0)
 
     def _queries(self, step: Step) -> None:
         statistics, ring = self.inputs.statistics, self.scratch.queries

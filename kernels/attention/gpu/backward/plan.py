@@ -12,7 +12,7 @@ from tilemax.kernels.attention.gpu.bias import Bias
 from tilemax.kernels.attention.gpu.scheduler import TileScheduler, Visits
 from tilemax.kernels.attention.plan.problem import Callback, Rules
 from tilemax.kernels.attention.plan.tiles import BackwardPolicy
-from tilemax.kernels.mosaic import memory, panels
+from tilemax.kernels.mosaic import memory, panels, terms
 from tilemax.kernels.mosaic.indices import Index
 from tilemax.kernels.mosaic.memory import Ref
 from tilemax.kernels.mosaic.pipelines import Ring
@@ -47,7 +47,7 @@ class Sums(NamedTuple):
 
 class Scratch(NamedTuple):
     keys: Ring
-    values: Ref  # These travel with the keys.
+    values: Ref | None  # These travel with the keys, unless tensor memory holds them.
     queries: Ring
     cotangents: Ring
     statistics: Ref  # These travel with the queries.
@@ -99,18 +99,19 @@ class Plan:
     deterministic: bool
 
     def scratch(self, inputs: Inputs) -> Scratch:
-        policy, engine, dtype = self.policy, self.policy.engine, inputs.q.dtype
+        policy, engine, copies = self.policy, self.policy.engine, len(terms.of(inputs.q))
 
         def buffer(slots: int, rows: int, array: Ref) -> Ref:
-            return panels.buffer(slots, rows, policy.width(array.shape[-1]), dtype)
+            return panels.buffer_like(array, slots, rows, policy.width(array.shape[-1]))
 
-        exchange, tile = panels.buffer(*policy.exchange_shape, dtype), (policy.queries, policy.keys)
-        bias = inputs.bias
+        exchange = panels.buffer_like(inputs.q, *policy.exchange_shape)
+        bias, tile = inputs.bias, (policy.queries, policy.keys)
+        cotangents = buffer(policy.cotangent_stages, policy.queries, inputs.d_out)
         return Scratch(
-            keys=engine.ring(buffer(1, policy.keys, inputs.k), copies=2),
+            keys=engine.ring(buffer(1, policy.keys, inputs.k), 2 * copies),
             values=buffer(1, policy.keys, inputs.v),
-            queries=engine.ring(buffer(policy.stages, policy.queries, inputs.q), copies=2),
-            cotangents=engine.ring(buffer(policy.cotangent_stages, policy.queries, inputs.d_out)),
+            queries=engine.ring(buffer(policy.stages, policy.queries, inputs.q), copies + 1),
+            cotangents=engine.ring(cotangents, copies),
             statistics=memory.shared((policy.stages, 3, policy.queries), jnp.float32),
             exchange=None if policy.exchanges_in_values else exchange,
             staging=engine.staging(min(policy.queries, 64), 64, jnp.float32),

@@ -162,6 +162,7 @@ class OwnColumns(Kernel):
         """Joins the warpgroups' tiles in shared memory, with a row for each of the queries."""
         policy, scratch = self.plan.policy, self.scratch
         ref = scratch.values if scratch.exchange is None else scratch.exchange
+        assert ref is not None
         buffer = Matrix.of(ref).columns(0, policy.keys)
         joined = [buffer.rows(n * policy.queries, policy.queries) for n in range(len(tiles))]
         self.meet()

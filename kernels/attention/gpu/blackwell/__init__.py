@@ -45,6 +45,7 @@ replace the P of dV(n), and dQ(n) the dS of dK(n).
 | `d_queries` | issuer, adder | dQ is there | `vacant` |
 | `vacant` | adder, issuer | dQ has been read, so dP may replace it | `d_queries` |
 | `finished` | issuer, compute | dK and dV are whole, and nothing reads K or V | ring `keys` |
+| `held` | compute, issuer | for float32, V is in tensor memory | `finished` |
 | ring `keys`, `emptied` | compute, loader | dK and dV have left through the slots | `filled` |
 | other rings, `emptied` | issuer, loader | Q's or dO's products have finished | `filled` |
 | rings, `filled` | loader, issuer | it has landed; compute waits for Q's too | `emptied` |

@@ -27,13 +27,13 @@ from tilemax.kernels.attention.gpu.backward.plan import (
 )
 from tilemax.kernels.attention.gpu.blackwell.halves import HalfCoordinates
 from tilemax.kernels.mosaic import (
-    barriers,
     launch,
     layouts,
     memory,
     panels,
     registers,
     tensor_memory,
+    terms,
 )
 from tilemax.kernels.mosaic.engines import blackwell
 from tilemax.kernels.mosaic.engines.protocol import Corner
@@ -60,15 +60,17 @@ class Tensors(NamedTuple):
     weighed: FromThreads
     pulled: FromThreads
     vacant: FromThreads
+    held: FromThreads | None
 
 
 def program(plan: Plan, inputs: Inputs) -> tuple[Callable[..., None], Inputs, object, int]:
     """The body, the inputs, the scratch and the number of warpgroups for `launch`."""
     scratch = plan.scratch(inputs)
-    keys, warpgroups = scratch.keys.buffer, plan.policy.warpgroups
+    keys, warpgroups, in_terms = scratch.keys.buffer, plan.policy.warpgroups, plan.policy.in_terms
     scratch = scratch._replace(
-        keys=Ring.of(keys, arrivals=2, readers=warpgroups),
-        exchange=panels.buffer(1, LANES, LANES, keys.dtype),
+        keys=Ring.of(keys, arrivals=2, readers=warpgroups),  # K and V, or the terms of K.
+        values=None if in_terms else scratch.values,
+        exchange=panels.buffer_like(inputs.q, 1, LANES, LANES),
         staging=blackwell.staging(_STAGED, jnp.float32),
     )
     news, answer = FromProducts.of(), FromThreads.of(senders=warpgroups)
@@ -79,7 +81,7 @@ def program(plan: Plan, inputs: Inputs) -> tuple[Callable[..., None], Inputs, ob
     ) -> None:
         Backward(plan, inputs, outputs, sums, refs[0], tensors=refs[1]).run()
 
-    tensors = Tensors(tensor_memory.allocate(), *signals)
+    tensors = Tensors(tensor_memory.allocate(), *signals, held=answer if in_terms else None)
     return body, _without_padding(inputs), (scratch, tensors), warpgroups + 3
 
 
@@ -89,7 +91,7 @@ def _without_padding(inputs: Inputs) -> Inputs:
     def cleared(in_use: Ref | None, *arrays: Ref) -> Sequence[Ref]:
         if in_use is None:
             return arrays
-        return [jnp.where(jnp.asarray(in_use)[..., None, None], jnp.asarray(x), 0) for x in arrays]
+        return jax.tree.map(lambda x: jnp.where(jnp.asarray(in_use)[..., None, None], x, 0), arrays)
 
     q, d_out = cleared(inputs.queries_in_use, inputs.q, inputs.d_out)
     k, v = cleared(inputs.keys_in_use, inputs.k, inputs.v)
@@ -118,7 +120,24 @@ class Backward(Kernel):
 
     @property
     def dv(self) -> Tile:
-        return Tile(self.tensors.memory, 3 * LANES, self.scratch.values.shape[2])
+        return Tile(self.tensors.memory, 3 * LANES, self.scratch.cotangents.buffer.shape[2])
+
+    # float32 heads have 64 columns, which leaves as many after dK and after dV.
+
+    @property
+    def weights(self) -> Tile:
+        return self.logits.narrowed(self.inputs.q, gap=3 * LANES + PANEL_WIDTH)
+
+    @property
+    def d_logits(self) -> Tile:
+        return self.d_weights.narrowed(self.inputs.q, gap=LANES // 2)
+
+    @property
+    def values(self) -> Matrix | Tile:
+        if self.scratch.values is not None:
+            return Matrix.of(self.scratch.values)
+        tile = Tile(self.tensors.memory, 2 * LANES + PANEL_WIDTH, PANEL_WIDTH)
+        return tile.narrowed(self.inputs.v, gap=PANEL_WIDTH // 2)
 
     @property
     def exchange(self) -> Matrix:
@@ -147,11 +166,13 @@ class Backward(Kernel):
 
     def issue(self, item: Item, first: Array) -> Array:
         """The steps of all the group's heads are one run."""
-        tensors, (keys, values, queries, cotangents, *_) = self.tensors, self.scratch
+        tensors, (keys, _, queries, cotangents, *_) = self.tensors, self.scratch
         end, _ = for_each_head(self.inputs, item, lambda step, _: None, first, None)
-        k, v, dtype = keys.wait(item.number), Matrix.of(values), self.inputs.q.dtype
+        k = keys.wait(item.number)
+        if tensors.held:
+            tensors.held.wait(item.number)
 
-        def start_products(tile: Tile, left: Matrix, right: Matrix, array: Ref) -> None:
+        def start_products(tile: Tile, left: Matrix | Tile, right: Matrix, array: Ref) -> None:
             depth = padded(array.shape[-1], PRODUCT_STEP)
             tile.multiply(left.columns(0, depth), right.columns(0, depth).T)
 
@@ -161,24 +182,25 @@ class Backward(Kernel):
 
         def start_dv(use: Array, d_out: Matrix) -> None:
             tensors.weighed.wait(use)
-            self.dv.multiply(self.logits.narrowed(dtype), d_out, adds=use > first)
+            self.dv.multiply(self.weights, d_out, adds=use > first)
 
         def start_d_weights(use: Array, d_out: Matrix) -> None:
             tensors.vacant.wait(use)
-            start_products(self.d_weights, v, d_out, self.inputs.v)
+            start_products(self.d_weights, self.values, d_out, self.inputs.v)
             tensors.d_weights.send()
 
         def step(use: Array, _: None) -> None:
             d_out = cotangents.wait(use)
             # With long products the weights are ready first, and dV fills the wait for dQ to leave.
-            weights_first = self.has_two_parts and self.dk.width > PANEL_WIDTH
+            are_long = self.dk.width > PANEL_WIDTH or self.plan.policy.in_terms
+            weights_first = self.has_two_parts and are_long
             for start in (start_dv, start_d_weights)[:: 1 if weights_first else -1]:
                 start(use, d_out)
             cotangents.release(use)
             pl.when(use + 1 < end)(lambda: start_logits(use + 1))
             tensors.pulled.wait(use)
             q = Matrix.of(queries.buffer, queries.slot(use))
-            self.dk.multiply(self.d_weights.narrowed(dtype), q, adds=use > first)
+            self.dk.multiply(self.d_logits, q, adds=use > first)
             queries.release(use)
             self.dq.multiply(self.exchange.T, k)
             tensors.d_queries.send()
@@ -201,8 +223,10 @@ class Backward(Kernel):
 
     def compute(self, item: Item, uses: Array) -> Array:
         plan, half = self.plan, self.warpgroup
-        k, v = Matrix.of(self.scratch.keys.buffer), Matrix.of(self.scratch.values)
-        for_head = functools.partial(self.over_queries, k, [v])
+        if self.tensors.held:
+            self.hold_values(item)
+            self.tensors.held.send()
+        for_head = functools.partial(self.over_queries, Matrix.of(self.scratch.keys.buffer), [])
         end, _ = for_each_head(self.inputs, item, for_head, uses, cast(KeySums, ()))
         self.tensors.finished.wait(item.number)
         gradients = (self.dk, plan.scale), (self.dv, plan.rules.dropout_gain)
@@ -213,24 +237,37 @@ class Backward(Kernel):
                 piece = jnp.where(
                     end > uses, tile.columns(column, PANEL_WIDTH).load(half) * gain, 0
                 )
-                self.write(item, piece, Matrix.of(buffer).columns(column, PANEL_WIDTH), ref)
+                self.write(item, piece, column, buffer, ref)
         self.engine.drain()
         self.scratch.keys.release(item.number)
         return end
 
-    def write(self, item: Item, values: Array, panel: Matrix, ref: Ref) -> None:
-        """A panel of dK or dV, through that of K or V. A split's float32 would not fit there."""
+    def hold_values(self, item: Item) -> None:
+        """In float32, shared memory has no room for them."""
+        assert isinstance(self.values, Tile)
+        corner = Corner(item.batch, item.row * LANES, item.kv_head)
+        address, inside = self.place(self.inputs.v, corner)
+        for tile, ref in zip(self.values.terms, terms.of(self.inputs.v), strict=True):
+            tile.store(self.warpgroup, memory.gather(ref, address, where=inside, vector=(1, 2)))
+
+    def write(self, item: Item, values: Array, column: int, buffer: Ref | None, ref: Ref) -> None:
+        """A panel of dK or dV, through that of K or V. float32 would not fit there."""
         half, batch = self.warpgroup, item.split * self.inputs.k.shape[0] + item.batch
-        corner = Corner(batch, item.row * LANES, item.kv_head, panel.column)
-        if ref.dtype == panel.ref.dtype:
-            slot = panel.rows(half * HALF, HALF)
+        corner = Corner(batch, item.row * LANES, item.kv_head, column)
+        if buffer is not None and ref.dtype != jnp.float32:
+            slot = Matrix.of(buffer).columns(column, PANEL_WIDTH).rows(half * HALF, HALF)
             blackwell.store_half(self.narrow(values), half, slot, ref, corner)
             return
-        rows = registers.expand(tensor_memory.count_lanes(corner.row + self.first_key), values, 0)
-        columns = registers.expand(layouts.count_along(1, PANEL_WIDTH, panel.column), values, 1)
-        inside = (rows < ref.shape[1]) & (columns < ref.shape[3])
-        address = memory.address(ref, (batch, rows, item.kv_head, columns))
+        address, inside = self.place(ref, corner)
         memory.scatter(ref, address, values, where=inside, vector=(1, 2))
+
+    def place(self, ref: Ref, corner: Corner) -> tuple[memory.Address, Array]:
+        """Of this warpgroup's half of a panel in a global array, and what of it lies inside."""
+        like = layouts.zeros((HALF, PANEL_WIDTH))
+        rows = registers.expand(tensor_memory.count_lanes(corner.row + self.first_key), like, 0)
+        columns = registers.expand(layouts.count_along(1, PANEL_WIDTH, corner.column), like, 1)
+        inside = (rows < ref.shape[1]) & (columns < ref.shape[3])
+        return memory.address(ref, (corner.batch, rows, corner.head, columns)), inside
 
     def step(self, step: Step, k: Matrix, v: Runs, sums: KeySums, *, masked: bool) -> KeySums:
         """dK and dV are in tensor memory, so `sums` is empty."""
@@ -240,7 +277,7 @@ class Backward(Kernel):
         tiles = {first: self.derivative(strip, first) for first in range(0, LANES, count)}
         pieces = (self.in_two_parts if self.has_two_parts else self.in_one_part)(step, tiles)
         d_products = jnp.concatenate(pieces, 1)
-        self.d_weights.narrowed(d_products.dtype).store(self.warpgroup, d_products)
+        self.d_logits.store(self.warpgroup, d_products)
         tensor_memory.write_half(self.exchange, self.warpgroup, d_products)
         self.engine.commit()
         self.tensors.pulled.send()
@@ -269,7 +306,7 @@ class Backward(Kernel):
             d_scores = tile.d_scores(weights, self.piece(self.d_weights, first))
             cotangents.append(self.narrow(self.d_products(tile, qk, weights, d_scores)))
             self.keep(first, tile.dropped(weights))
-            barriers.scheduling_fence(cotangents[-1])
+            self.fence(cotangents[-1])
         self.tensors.weighed.send()
         return cotangents
 
@@ -278,8 +315,7 @@ class Backward(Kernel):
 
     def keep(self, first: int, weights: Array) -> None:
         """They take half the room, so they overwrite only logits that have been loaded."""
-        tile = self.logits.narrowed(self.inputs.q.dtype).columns(first, weights.shape[1])
-        tile.store(self.warpgroup, self.narrow(weights))
+        self.weights.columns(first, weights.shape[1]).store(self.warpgroup, self.narrow(weights))
 
     def derivative(self, strip: Strip, offset: int) -> Derivative:
         tile = super().derivative(strip, offset)

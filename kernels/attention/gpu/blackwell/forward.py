@@ -33,6 +33,7 @@ from tilemax.kernels.tile.online import OnlineSoftmax, ThreadOnlineSoftmax
 Array = jax.Array
 _States = list[OnlineSoftmax]  # One for each of a warpgroup's halves.
 _COMPUTING, _ISSUING, _LOADING = 232, 24, 24  # Registers.
+_TO_LOW_WEIGHTS = 2 * LANES  # Past the sums, which are half as wide for float32.
 
 
 class Tensors(NamedTuple):
@@ -77,7 +78,7 @@ class Forward(Kernel):
     def weights(self) -> Tile:
         keys = self.plan.policy.keys
         tile = Tile(self.tensors.memory, keys + self.tile * (keys // 2), keys)
-        return tile.narrowed(self.inputs.q.dtype)
+        return tile.narrowed(self.values.buffer, gap=_TO_LOW_WEIGHTS)
 
     @property
     def weighted(self) -> Tile:

@@ -38,10 +38,11 @@ def forward(problem: Problem, policy: ForwardPolicy, choice: Choice) -> Attended
     q, k, v = map(operands.flat, (problem.q, problem.k, problem.v))
     by_head = problem.k_scale, problem.v_scale, problem.sinks
     k_scale, v_scale, sinks = jax.tree.map(lambda x: operands.flat_batch(problem, x, 1), by_head)
+    keys, values, queries = operands.factors(k, v, q, in_terms=policy.in_terms)
     inputs = Inputs(
-        q,
-        k,
-        v if problem.rules.value_size is None else None,
+        queries,
+        keys,
+        values if problem.rules.value_size is None else None,
         PageTable.of(problem),
         pieces,
         k_scale,

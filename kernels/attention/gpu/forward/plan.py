@@ -14,7 +14,7 @@ from tilemax.kernels.attention.gpu.scheduler import TileScheduler, Visits
 from tilemax.kernels.attention.gpu.tiling import Strip, Tiling
 from tilemax.kernels.attention.plan.problem import Callback, Rules
 from tilemax.kernels.attention.plan.tiles import ForwardPolicy
-from tilemax.kernels.mosaic import memory, panels
+from tilemax.kernels.mosaic import memory, panels, terms
 from tilemax.kernels.mosaic.indices import Index
 from tilemax.kernels.mosaic.memory import Ref
 from tilemax.kernels.mosaic.pipelines import Ring, Tickets
@@ -118,21 +118,22 @@ class Plan:
         copies = policy.keys // self.keys_per_copy(inputs.pages)
 
         def tiles(array: Ref, width: int) -> Tiles:
-            buffer = panels.buffer(policy.stages, policy.keys, width, dtype)
             if array.dtype == dtype:
-                return Tiles(engine.ring(buffer, copies), None)
+                buffer = panels.buffer_like(array, policy.stages, policy.keys, width)
+                return Tiles(engine.ring(buffer, copies * len(terms.of(array))), None)
+            buffer = panels.buffer(policy.stages, policy.keys, width, dtype)
             shape = policy.narrow_stages, policy.keys, padded(width, PANEL_BYTES)
             narrow = engine.loader_ring(panels.buffer(*shape, array.dtype), copies)
             return Tiles(engine.ring(buffer), narrow)
 
         width, value_width = padded(inputs.q.shape[-1]), policy.value_columns(self.value_width)
-        queries = panels.buffer(policy.query_stages, policy.queries, width, dtype)
+        queries = panels.buffer_like(inputs.q, policy.query_stages, policy.queries, width)
         is_staged = policy.staged and not self.gathers
         staging = engine.staging(policy.rows, policy.staged_columns(self.value_width), dtype)
         uneven = self.rules.mask is not None and self.blocks < self.items and not self.streams
         bias = inputs.bias
         return Scratch(
-            queries=engine.ring(queries),
+            queries=engine.ring(queries, len(terms.of(queries))),
             keys=tiles(inputs.k, max(width, value_width) if inputs.v is None else width),
             values=None if inputs.v is None else tiles(inputs.v, value_width),
             bias=bias.ring(engine, policy.bias_stages, self.tiling.tile) if bias else None,
