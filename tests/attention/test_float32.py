@@ -85,7 +85,7 @@ def test_the_greatest_float32_has_finite_terms():
 @pytest.mark.parametrize("gpu", ["sm_90", "sm_100"])
 def test_the_backward_pass_finds_huge_logits_again(in_terms, gpu):
     """One key has each row's weight. A logit that is off in its last bit would be off by 100."""
-    q, k, v = qkv(f32, 66, 67, heads=1)
+    q, k, v = qkv(f32, 2000, 67, heads=1)
     arrays = q, k, v, normal(f32, *q.shape), f32(1e8)
     with as_on(gpu):
         *_, dv = with_gradients(tilemax.attention, backend="interpret")(*arrays)
