@@ -119,6 +119,9 @@ class Kernel(abc.ABC):
         """Has each of the columns of this warpgroup's keys cleared once."""
         clear(matrix)
 
+    def as_warpgroup(self, compute: Callable[[Index], None], warpgroup: Array) -> None:
+        compute(warpgroup)
+
     def hold(self, v: Matrix) -> Runs:
         """The values, as the steps of an item multiply them."""
         return [v]
@@ -137,17 +140,18 @@ class Kernel(abc.ABC):
         pipelines.meet(self.plan.policy.warpgroups)
 
     def run(self) -> None:
-        def compute_all(warpgroup: Array) -> None:
+        def compute_all(warpgroup: Index) -> None:
             keys, _, queries, cotangents, *_, bias = self.scratch
             for ring in filter(None, (keys, queries, cotangents, bias)):
                 ring.open()
             self.for_each_item(functools.partial(compute, warpgroup))
 
-        def compute(warpgroup: Array, item: Item, uses: Array) -> Array:
+        def compute(warpgroup: Index, item: Item, uses: Array) -> Array:
             own = dataclasses.replace(self, warpgroup=warpgroup, column_pass=item.column_pass)
             return own.compute(item, uses)
 
-        self.engine.divide_roles(compute_all, lambda: self.for_each_item(self.loader.load))
+        load = functools.partial(self.for_each_item, self.loader.load)
+        self.engine.divide_roles(functools.partial(self.as_warpgroup, compute_all), load)
 
     def for_each_item(self, handle: Callable[[Item, Array], Array]) -> None:
         scheduler, (batches, _, kv_heads, _) = self.inputs.scheduler, self.inputs.k.shape

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 
 from tilemax.kernels.attention.gpu.backward.kernel import Kernel, KeySums, Runs, Strip, cut_as
@@ -15,12 +16,13 @@ from tilemax.kernels.mosaic.engines.protocol import Products
 from tilemax.kernels.mosaic.indices import Index, divide
 from tilemax.kernels.mosaic.memory import Ref
 from tilemax.kernels.mosaic.panels import Matrix
+from tilemax.kernels.mosaic.sizes import PRODUCT_STEP, padded
 
 Array = jax.Array
 
 
 class _Piece(NamedTuple):
-    """64 x 64 of dQ."""
+    """64 rows of dQ, and up to 64 columns."""
 
     factors: tuple[Matrix, Matrix]
     place: tuple[Index, Index, Index]  # The copy of dQ, and the row and column in the step's tile.
@@ -36,6 +38,18 @@ class OwnKeys(Kernel):
     @property
     def shares_d_products(self) -> bool:
         return self.plan.policy.shares_d_products(self.inputs.q.shape[-1])
+
+    @property
+    def dq_width(self) -> int:
+        """The portable engine's products have dQ's columns as their rows, so they take 64."""
+        return padded(self.inputs.q.shape[-1], PRODUCT_STEP if self.engine.asynchronous else 64)
+
+    def as_warpgroup(self, compute: Callable[[Index], None], warpgroup: Array) -> None:
+        """Where their pieces of dQ differ in width, each warpgroup has code of its own."""
+        if not (self.shares_d_products and self.dq_width > 64 and self.dq_width % 64):
+            return compute(warpgroup)
+        numbers = range(self.plan.policy.warpgroups)
+        lax.switch(warpgroup, [functools.partial(compute, number) for number in numbers])
 
     def step(self, step: Step, k: Matrix, v: Runs, sums: KeySums, *, masked: bool) -> KeySums:
         engine, scratch, policy, (dk, dv) = self.engine, self.scratch, self.plan.policy, sums
@@ -93,8 +107,11 @@ class OwnKeys(Kernel):
                 copy = copy * policy.warpgroups + self.warpgroup
         pieces, across = [], k.shape[1] // 64
         for piece in range(0, policy.queries // 64 * across, stride):
-            row, column = (64 * i for i in divide(first + piece, across))
-            factors = d_products.columns(row, 64).T, k.columns(column, 64)
+            number = first + piece
+            place = divmod(number, across) if isinstance(number, int) else divide(number, across)
+            row, column = (64 * i for i in place)
+            width = min(self.dq_width - (column if isinstance(column, int) else 0), 64)
+            factors = d_products.columns(row, 64).T, k.columns(column, width)
             pieces.append(_Piece(factors, (copy, row, column)))
         return pieces
 
