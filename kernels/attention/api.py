@@ -141,10 +141,13 @@ def prepare(
     batch_shape = q.shape[:-3] if table is None else table.shape[:-1]
     sizes = *batch_shape, q.shape[-2], q.shape[-3], key_length(k, table)
     rules, operands = arguments.state(keywords, q, k, sizes)
+    allows_tf32 = dtype == jnp.float32 and precisions.allows_tf32(precision)
+    may_take_terms = allows_tf32 and paging is None and all(isinstance(n, int) for n in sizes)
     rules = dataclasses.replace(
         rules,
         precision=of_products,
-        allows_tf32=dtype == jnp.float32 and precisions.allows_tf32(precision),
+        allows_tf32=allows_tf32,
+        shorter_side=min(sizes[-2:]) if may_take_terms else 0,
         corrected=dtype.itemsize == 2 and precisions.is_highest(precision),
         returns_max=bool(returns_max),
         value_size=value_size,

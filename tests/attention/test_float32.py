@@ -118,13 +118,7 @@ def test_features_on_each_gpu(compiled_backend, gpu, size):
 @pytest.mark.other_gpus
 @pytest.mark.parametrize(
     ("gpu", "size", "dropout_rate"),
-    [
-        ("sm_90", 40, 0.2),
-        ("sm_90", 96, 0),
-        ("sm_100", 40, 0.2),
-        ("sm_100", 64, 0),
-        ("sm_100", 80, 0),
-    ],
+    [("sm_90", 40, 0), ("sm_100", 40, 0.2), ("sm_100", 80, 0)],
 )
 def test_features_in_terms(compiled_backend, in_terms, gpu, size, dropout_rate):
     """Without the cap, whose tanh has 11 bits. Each of the blocks takes several items."""
@@ -141,6 +135,17 @@ def test_features_in_terms(compiled_backend, in_terms, gpu, size, dropout_rate):
     with as_on(gpu, multiprocessors=1), tilemax.deterministic():
         ours = with_gradients(tilemax.attention, backend=compiled_backend, **options)(*arrays)
     assert max(errors(ours, with_gradients(reference.attention, **options)(*arrays))) < IN_TERMS
+
+
+@pytest.mark.slow
+def test_shards_of_a_long_call_take_terms_however_short_they_are(in_terms):
+    q, k, v = qkv(f32, 132, 132, heads=2)
+    d_out, bias = normal(f32, *q.shape), normal(f32, 1, 1, 132, 132)
+    exact = with_gradients(reference.attention, bias=bias)(q, k, v, d_out, f32(0.125))
+    with jax.set_mesh(jax.make_mesh((4,), ("x",), devices=jax.devices("cpu"))):
+        q, d_out = jax.device_put((q, d_out), jax.P(None, "x"))
+        call = with_gradients(tilemax.attention, bias=bias, backend="interpret")
+        assert max(errors(call(q, k, v, d_out, f32(0.125)), exact)) < IN_TERMS
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,8 @@ def forward_pass(problem: Problem) -> ForwardPass:
     length = problem.lengths[0]
     if problem.rules.ragged:
         length = length * problem.heads // max(problem.kv_heads * problem.batch_shape[-1], 1)
-    return "decode" if length <= DECODE_QUERIES else "forward"
+    is_short = problem.rules.shorter_side <= DECODE_QUERIES  # Gathered queries have no terms.
+    return "decode" if is_short and length <= DECODE_QUERIES else "forward"
 
 
 def key(which: Pass, problem: Problem, *, copies_bias: bool = False) -> str:
@@ -95,7 +96,7 @@ def choose(which: Pass, problem: Problem, gpu: Gpu, forced: Forced) -> Policy:
         raise backends.NoKernelError(policy)
     if not policy.is_valid:
         raise ValueError(f"the {which} kernel cannot divide its tiles as {policy} asks")
-    return policy
+    return dataclasses.replace(policy, in_terms=_takes_terms(problem, gpu))
 
 
 def _fitting(which: Pass, problem: Problem, gpu: Gpu) -> Policy | str:
@@ -110,7 +111,7 @@ def _fitting(which: Pass, problem: Problem, gpu: Gpu) -> Policy | str:
         )
     in_terms = _takes_terms(problem, gpu)
     if footprint.size <= WIDEST and (entry := tcgen05.entry(name, problem, gpu, in_terms)):
-        return from_entry(which, {**entry, "in_terms": in_terms})
+        return from_entry(which, entry)
     policy = from_entry(which, entries(gpu)[name])
     if policy.engine.asynchronous and footprint.element_bytes != ELEMENT_BYTES and not in_terms:
         policy = from_entry(which, table()["sm_80"][name])  # Only `mma.sync` transposes TF32.
@@ -120,7 +121,7 @@ def _fitting(which: Pass, problem: Problem, gpu: Gpu) -> Policy | str:
         policy = dataclasses.replace(policy, queries_at_once=16)  # A tile's terms take more room.
     for option in policy.options(footprint):
         if option.shared_bytes(footprint) <= gpu.shared_bytes:
-            return dataclasses.replace(option, in_terms=in_terms)
+            return option
     is_16_bit = footprint.element_bytes == ELEMENT_BYTES and not footprint.is_narrow
     remedy = "smaller heads" if is_16_bit else "16-bit arrays or smaller heads"
     return (
@@ -130,11 +131,9 @@ def _fitting(which: Pass, problem: Problem, gpu: Gpu) -> Policy | str:
 
 
 def _takes_terms(problem: Problem, gpu: Gpu) -> bool:
-    """The same for both passes, as the second must find the first one's logits again."""
     has_engine = tcgen05.runs_on(gpu) or (gpu.products == "wgmma" and gpu.can_run(HOPPER))
-    fits = Footprint.of(problem).size <= WIDEST and not problem.rules.paged
-    is_long = has_engine and min(problem.lengths) >= TERMS_FROM[gpu.products]
-    return problem.q.dtype == jnp.float32 and fits and is_long
+    is_long = has_engine and problem.rules.shorter_side >= TERMS_FROM[gpu.products]
+    return is_long and Footprint.of(problem).size <= WIDEST
 
 
 def obstacle(problem: Problem, gpu: Gpu) -> str | None:

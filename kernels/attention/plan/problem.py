@@ -47,6 +47,9 @@ class Rules:
     value_size: int | None = None  # If it is given, the values are that many of v's first features.
     precision: lax.PrecisionLike = None
     allows_tf32: bool = False
+    # For float32, the lesser of T and S before any sharding. Each pass may be sharded in its own
+    # way, and both must multiply alike, or the second would not find the first one's logits.
+    shorter_side: int = 0
     returns_max: bool = False
     # A second backward pass takes out the first one's rounding errors: see `Rows.excess`.
     corrected: bool = False

@@ -105,6 +105,19 @@ def test_the_backward_loop_has_five_products(size):
     assert sass.count(loop, "MUFU.EX2") * 128 == logits
 
 
+@pytest.mark.main_jax
+def test_the_backward_products_of_an_odd_head_have_its_size():
+    def loss(x):
+        return tilemax.attention(x, x, x, backend="pallas").sum(dtype=jnp.float32)
+
+    x = jax.ShapeDtypeStruct((4, 1024, 8, 80), jnp.bfloat16)
+    kernel = sass.compile_for("sm_90", jax.grad(loss), x, disassemble=False).kernels[0]
+    assert_fits(kernel, "sm_90", "D 80")
+    # Each warpgroup has its own step of 64 x 64 logits.
+    columns = sum(map(int, re.findall(r"wgmma\.mma_async\S+m64n(\d+)k16", kernel.ptx)))
+    assert 64 * columns * 16 == 2 * 5 * 64 * 64 * 80
+
+
 @pytest.mark.every_jax
 def test_one_layer_at_a_time_holds_the_sums_of_its_query_gradient():
     def loss(x):

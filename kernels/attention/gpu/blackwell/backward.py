@@ -67,6 +67,7 @@ def program(plan: Plan, inputs: Inputs) -> tuple[Callable[..., None], Inputs, ob
     """The body, the inputs, the scratch and the number of warpgroups for `launch`."""
     scratch = plan.scratch(inputs)
     keys, warpgroups, in_terms = scratch.keys.buffer, plan.policy.warpgroups, plan.policy.in_terms
+    assert not in_terms or max(inputs.k.shape[-1], inputs.v.shape[-1]) <= PANEL_WIDTH
     scratch = scratch._replace(
         keys=Ring.of(keys, arrivals=2, readers=warpgroups),  # K and V, or the terms of K.
         values=None if in_terms else scratch.values,
