@@ -103,7 +103,7 @@ class WholeArrays(Elements):
         return [lax.broadcast_to_rank(result, len(self.shape)) for result in results]
 
 
-def rounded(x: jax.Array) -> jax.Array:
+def _rounded(x: jax.Array) -> jax.Array:
     """The same values, whose last product XLA will not fuse into a sum.
 
     Unlike a select, these two operations can join a CPU's loop for a softmax or a reduction.
@@ -122,6 +122,6 @@ class _Unguarded(Program):
         def step(eqn: core.JaxprEqn, args: Arrays) -> Arrays:
             results = graph.bind(eqn, args)
             is_inner_product = eqn.primitive.name == "mul" and id(eqn.outvars[0]) in inner
-            return [*map(rounded, results)] if is_inner_product else results
+            return [*map(_rounded, results)] if is_inner_product else results
 
         return self._run([*values, *index, *operands], step)

@@ -4,11 +4,11 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import ClassVar, Literal, NoReturn
+from typing import ClassVar, Literal, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from tilemax.kernels.dispatch.backends import Backend
 from tilemax.kernels.mosaic import reductions
@@ -193,15 +193,22 @@ class Max(_Selection, Reduction):
     """The backward pass finds the maximum again by its value.
 
     A prologue may round differently there, as compilers fuse as they please, so then the position
-    is kept as well.
+    is kept as well. XLA finds positions slowly, and keeps a flag for each element instead.
     """
 
     name = "max"
     kind: ClassVar[Kind] = "max"
+    keeps_flags: bool = False
+
+    def suited_to(self, dtype: DTypeLike) -> Self:
+        keeps_flags = self.prologue is not None and not self.choice.uses_kernel
+        return dataclasses.replace(self, keeps_flags=keeps_flags)
 
     @property
     def signature(self) -> Signature:
-        return self.signature_with([self.row_axes], extras=3 if self.prologue else 2)
+        signature = self.signature_with([self.row_axes], extras=3 if self.prologue else 2)
+        extras = (self.full_axes, self.row_axes) if self.keeps_flags else signature.extras
+        return dataclasses.replace(signature, extras=extras)
 
     @property
     def indexed_axes(self) -> frozenset[int]:
@@ -214,6 +221,12 @@ class Max(_Selection, Reduction):
                 inputs, Fold(self.kind), lambda at: self.candidates(at.once())[:1]
             )
             return (best.astype(dtype),)
+        if self.keeps_flags:
+            elements = self.visible(WholeArrays(inputs, rows.shape))
+            x = jnp.broadcast_to(self.read_or(elements, identity(self.kind, float)), rows.shape)
+            (best,) = rows.reduce(inputs, Fold(self.kind), lambda _: (x,))
+            flags = elements.masked(indicator(x == best, x.dtype), 0)
+            return best.astype(dtype), flags, *rows.reduce(inputs, Fold("sum"), lambda _: (flags,))
 
         def terms(elements: Elements) -> Arrays:
             x, position = self.candidates(elements)
@@ -228,10 +241,15 @@ class Max(_Selection, Reduction):
     def coefficients(
         self, rows: Rows, extras: Arrays, cotangents: Cotangents
     ) -> Sequence[jax.Array]:
+        if self.keeps_flags:
+            flags, count = extras
+            return sole(cotangents) / count, flags
         best, count, *position = extras
         return sole(cotangents) / count, best, *(rows.local_indices(*position) if position else ())
 
     def gradients(self, elements: Elements, *coefficients: jax.Array) -> dict[int, jax.Array]:
+        if self.keeps_flags:
+            return {0: jnp.multiply(*coefficients)}
         share, best, *indices = coefficients
         chosen = self.read(elements) == best
         if indices:
