@@ -11,6 +11,8 @@ import tilemax
 from tests.helpers.attention import Case, bf16, check, normal, qkv
 from tilemax import Variant, masks, scores
 
+pytestmark = pytest.mark.behaviour
+
 
 def with_garbage(k, v, lengths):
     past = np.arange(k.shape[1]) >= np.asarray(lengths)[:, None]
@@ -102,6 +104,7 @@ def test_pages_imply_no_mask(backend):
     paged(lambda attention, *arrays: attention(*arrays), 32, [200, 3], q_len=3).check(backend)
 
 
+@pytest.mark.compile_each
 def test_pages_with_every_feature(backend):
     def call(attention, *arrays):
         variant = Variant(query_transform=jnp.tanh, logits_mask=masks.causal(window_size=100))

@@ -11,6 +11,8 @@ import tilemax
 from tests.helpers.attention import Case, assert_as_accurate, bf16, check, normal, pull_back, qkv
 from tilemax import masks
 
+pytestmark = pytest.mark.behaviour
+
 
 def uniform(q_len, values, *, size=64, dtype=bf16):
     """Every logit is 0, and every feature of key `j` holds `values[j]`."""
@@ -48,11 +50,13 @@ def test_a_huge_finite_bias_leaves_the_row_uniform(backend, through):
     assert_all(dv, 2 / 3)
 
 
+@pytest.mark.compile_each
 def test_huge_finite_input(backend):
     x = np.full((1, 1, 64), 133120, bf16)
     assert_all(attend(backend, x, x, x), 133120, rtol=0)
 
 
+@pytest.mark.compile_each
 def test_tiles_that_see_only_minus_infinity(backend):
     q, k, v = uniform(70, np.arange(600) % 4)
     bias = np.where(np.arange(600) < 598, -np.inf, 0).astype(np.float32)[None, None]
@@ -177,6 +181,7 @@ def test_garbage_in_padding(backend, q_len):
     assert_as_accurate(ours, plain, exact, bf16)
 
 
+@pytest.mark.compile_each
 def test_garbage_in_scattered_slots_and_padded_queries(backend):
     q, k, v = qkv(bf16, 150, 150, batch=(2,), heads=1)
     live = normal(float, 2, 150) > -0.5

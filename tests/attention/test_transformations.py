@@ -11,7 +11,7 @@ import tilemax
 from tests.helpers.attention import Case, assert_close, bf16, check, normal, qkv
 from tilemax import Variant, masks, reference, scores
 
-pytestmark = pytest.mark.compile_once
+pytestmark = [pytest.mark.compile_once, pytest.mark.behaviour]
 
 
 @pytest.mark.slow
@@ -166,6 +166,7 @@ def test_hessian_with_a_row_that_sees_nothing():
     check("xla", call, *qkv(np.float32, 4, 4, size=3), gradients=False)
 
 
+@pytest.mark.compile_each
 def test_x64_and_strict_promotion(backend):
     case = Case(with_everything, *arrays_for_everything(bf16, 140))
     with jax.enable_x64():

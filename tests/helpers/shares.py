@@ -27,7 +27,7 @@ def deal(items: Sequence[pytest.Item]) -> Iterator[set[str]]:
     for item in items:
         (test, case, backend), marks = _identify(item), {mark.name for mark in item.iter_markers()}
         number = list(cases[test]).index(case)
-        wanted = _kernels_for(marks, number)
+        wanted = _kernels_for(marks, number, is_only_case=not case)
         is_spare = backend in _KERNELS <= cases[test][case] and backend not in wanted
         yield set() if is_spare else _runs_for(marks, number, is_only_case=not case)
 
@@ -39,7 +39,9 @@ def _identify(item: pytest.Item) -> tuple[str, str, str]:
     return item.nodeid.partition("[")[0], "-".join(x for x in parameters if x != backend), backend
 
 
-def _kernels_for(marks: set[str], number: int) -> set[str]:
+def _kernels_for(marks: set[str], number: int, *, is_only_case: bool) -> set[str]:
+    if is_only_case and "behaviour" in marks and "compile_each" not in marks:
+        return {"interpret"}
     if "compile_once" in marks and number:
         return {"interpret"}
     if number % _SAMPLE == 0 or marks & {"compile_each", "every_jax"}:

@@ -13,6 +13,7 @@ from tilemax.reference.attention import masked_logits
 
 
 @pytest.mark.slow
+@pytest.mark.behaviour
 # A smaller seed is no simpler.
 @hypothesis.settings(max_examples=6, phases=[hypothesis.Phase.generate])
 @hypothesis.given(seed=st.integers(0, 2**32))
