@@ -84,18 +84,18 @@ def paged_attention(
     q = arguments.checked_queries(q, "B, T" if q_offsets is None else "tokens")
     k, v = _checked_pages(q, k_pages, v_pages, value_size)
     scales = _checked_scales(k, None if v_pages is None else v, k_scale, v_scale)
-    batch = len(q) if q_offsets is None else None
+    batch = q.shape[0] if q_offsets is None else None
     table, lengths = _checked_table(page_table, kv_lengths, batch, k.shape[1])
     hooks = Keywords(mask=mask, score=score, soft_cap=soft_cap, variant=variant).hooks()
     keywords = Keywords(variant=hooks, mask=masks.prefix(lengths), scale=scale, sinks=sinks)
     keywords = dataclasses.replace(keywords, q_positions=q_positions, ends=lengths)
     paging = api.Paging(table, lengths, None, *scales)
     if q_offsets is not None:
-        offsets = pages.checked_offsets(q_offsets, "q_offsets", len(table), len(q))
-        keywords, paging = _made_ragged(keywords, paging, offsets, len(q), k.shape[1])
+        offsets = pages.checked_offsets(q_offsets, "q_offsets", table.shape[0], q.shape[0])
+        keywords, paging = _made_ragged(keywords, paging, offsets, q.shape[0], k.shape[1])
     queries = q if q_offsets is None else q[None]
 
-    sizes = len(table), queries.shape[2], queries.shape[1]
+    sizes = table.shape[0], queries.shape[2], queries.shape[1]
     keywords = _spread_out(keywords, sizes, table.shape[1], k.shape[1])
     arrays, serving = (queries, k[None], v[None]), (precision, backend)
     operation, inputs = api.prepare(
@@ -105,7 +105,7 @@ def paged_attention(
     results = api.run(operation, inputs)
     out, lse = arguments.unless_positions_overflow(results, q_positions=q_positions)
     if paging.q_offsets is not None:
-        row, (first, end) = jnp.arange(len(q))[:, None], paging.q_offsets[0, np.array([0, -1])]
+        row, (first, end) = jnp.arange(q.shape[0])[:, None], paging.q_offsets[0, np.array([0, -1])]
         out, lse = out[0], jnp.where((first <= row) & (row < end), lse[0], -jnp.inf)
     return (out.astype(q.dtype), lse) if return_lse else out.astype(q.dtype)
 
@@ -152,7 +152,7 @@ def _made_ragged(
     keywords: Keywords, paging: api.Paging, offsets: jax.Array, tokens: int, page_size: int
 ) -> tuple[Keywords, api.Paging]:
     """Offsets that are out of order are put in order, and their sequences count as overgrown."""
-    number = jnp.arange(len(offsets))
+    number = jnp.arange(offsets.shape[0])
     is_earlier, others = number[None] < number[:, None], offsets[None]
     ordered = jnp.where(is_earlier, others, offsets[:, None]).max(1).clip(0, tokens)
     is_wrong = (ordered != offsets) | (jnp.where(is_earlier, tokens, others).min(1) < offsets)
@@ -181,7 +181,7 @@ def _checked_table(
 ) -> tuple[jax.Array, jax.Array]:
     table = integers(table, "page_table", "nothing").array
     lengths = integers(lengths, "kv_lengths", "batch").array
-    if table.ndim != 2 or batch not in (None, len(table)):
+    if table.ndim != 2 or batch not in (None, table.shape[0]):
         known = "" if batch is None else f" with B = {batch}"
         raise ValueError(f"page_table must have shape (B, max_pages){known}, got {table.shape}")
     if lengths.shape != table.shape[:1]:

@@ -176,7 +176,9 @@ class CrossEntropy(RowLoss):
                 (spread,) = jax.vjp(lambda x: _pick(x, inputs[1]), widen(x))[1](part)
                 return (widen(x) + spread).astype(x.dtype)
             places = jnp.broadcast_to(jnp.where(is_at_hand, inputs[1], x.shape[-1]), part.shape)
-            return jnp.put_along_axis(x, places, part.astype(x.dtype), -1, False, mode="drop")
+            # `put_along_axis` takes no symbolic batch.
+            tokens = map(WholeArrays([], x.shape).index, range(x.ndim - 1))
+            return x.at[*tokens, places].set(part.astype(x.dtype), mode="drop")
 
         return {i: complete(i, x) for i, x in found.items()}
 

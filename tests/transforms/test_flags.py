@@ -140,7 +140,21 @@ def exported(fn, *arrays):
 
 LONG = jnp.asarray(normal(bf16, 2, 600, 1, 8)), jnp.arange(600)[None] // jnp.array([[100], [250]])
 EXPORTED = CALLS | {
-    "long": (lambda q, ids: tilemax.attention(q, q, q, mask=masks.segments(ids)), *LONG)
+    "long": (lambda q, ids: tilemax.attention(q, q, q, mask=masks.segments(ids)), *LONG),
+    "weighted": (
+        lambda x, n: tilemax.cross_entropy(
+            x, n[:, None] - jnp.arange(2)[None], label_weights=x[:, :2]
+        ),
+        X,
+        LENGTHS,
+    ),
+    "ragged": (
+        lambda table, n: tilemax.paged_attention(
+            Q[0], PAGES, PAGES, table, n, q_offsets=jnp.arange(n.shape[0] + 1), mask=masks.causal()
+        ),
+        TABLE,
+        LENGTHS,
+    ),
 }
 
 

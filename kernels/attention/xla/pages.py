@@ -54,6 +54,8 @@ def _unless(is_broken: Array, results: Attended) -> Attended:
 
 def _height(problem: Problem) -> int:
     """Of a piece. With the mean length, padding at most doubles the queries."""
+    if jax.export.is_symbolic_dim(problem.batch):
+        return min(problem.lengths[0], 16)
     return min(cdiv(problem.lengths[0], problem.batch), 256)
 
 
@@ -66,7 +68,7 @@ def _in_pieces(problem: Problem) -> tuple[Problem, Array]:
     queries = pieces.first_row[:, None] + jnp.arange(height, dtype=jnp.int32)
 
     def by_sequence(x: Array) -> Array:
-        return x if len(x) == 1 else x[sequence]
+        return x if x.shape[0] == 1 else x[sequence]
 
     def by_query(x: Array) -> Array:
         if x.shape[2] == 1:
