@@ -18,6 +18,8 @@ endif
 
 PYTEST := -m pytest --quiet -ra --tb=short --durations=5 --numprocesses=auto --maxprocesses=4 --dist=worksteal
 ON_CPU := JAX_PLATFORMS=cpu
+# The tests' arrays are small, so LLVM's optimizer costs more than it saves. The main JAX keeps it.
+UNOPTIMIZED := XLA_FLAGS=--xla_backend_optimization_level=0
 
 .PHONY: demo test test-rest test-extras test-oldest test-newest quick lint docs clean
 
@@ -37,10 +39,10 @@ test-extras: $(MAIN)/ready-$(PLATFORM)
 	$(ON_CPU) $(MAIN)/bin/python $(PYTEST) --share=extras $(ARGS)
 
 test-oldest: $(OLDEST)/ready-$(PLATFORM)
-	$(ON_CPU) $(OLDEST)/bin/python $(PYTEST) --share=oldest --unfused $(ARGS)
+	$(ON_CPU) $(UNOPTIMIZED) $(OLDEST)/bin/python $(PYTEST) --share=oldest --unfused $(ARGS)
 
 test-newest: $(NEWEST)/ready
-	$(ON_CPU) $(NEWEST)/bin/python $(PYTEST) --share=newest --ignore=tests/layers --ignore=tests/examples $(ARGS)
+	$(ON_CPU) $(UNOPTIMIZED) $(NEWEST)/bin/python $(PYTEST) --share=newest --ignore=tests/layers --ignore=tests/examples $(ARGS)
 
 quick: $(MAIN)/ready-$(PLATFORM)
 	$(ON_CPU) $(MAIN)/bin/python $(PYTEST) --share=main -m "not slow and not compiles and not model" $(ARGS)

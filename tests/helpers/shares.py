@@ -1,9 +1,8 @@
 """Deals the suite among the runs of `.ci/run`, which has no time for every case on each JAX.
 
 A case is one set of a test's parameters. `make test` takes a test's first case and every sixth
-after it. The others alternate between the oldest JAX and the newest. They run on XLA and on one
-kernel backend: in a long list `ptx` for the case after a sampled one, and otherwise the
-interpreter, which costs a quarter as much.
+after it. The others alternate between the oldest JAX and the newest. They run on XLA and on the
+interpreter, which costs a quarter as much as `ptx`, unless a marker asks for that.
 """
 
 import collections
@@ -46,8 +45,7 @@ def _kernels_for(marks: set[str], number: int, *, is_only_case: bool) -> set[str
         return {"interpret"}
     if number % _SAMPLE == 0 or marks & {"compile_each", "every_jax"}:
         return _KERNELS
-    is_compiled = (number > _SAMPLE and number % _SAMPLE == 1) or "other_gpus" in marks
-    return {"ptx"} if is_compiled else {"interpret"}
+    return {"ptx"} if "other_gpus" in marks else {"interpret"}
 
 
 def _runs_for(marks: set[str], number: int, *, is_only_case: bool) -> set[str]:
