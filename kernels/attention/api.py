@@ -71,7 +71,7 @@ def attention(
         dropout_rate: The share of the weights to drop. It must not be traced.
         dropout_key: A PRNG key, needed if `dropout_rate` is above 0.
         dropout_broadcast: Shares one `(T, S)` pattern among batch entries and heads.
-        precision: As for JAX's products. The kernels multiply float32 as TF32, which `"highest"`
+        precision: As for JAX's products. The kernels may round float32 to TF32, which `"highest"`
             forbids; `"bfloat16"`, or a BF16 or F16 preset, rounds it to 16 bits. For 16-bit input,
             `"highest"` corrects the gradients' rounding in a second backward pass.
         return_lse: Also returns the differentiable log-sum-exp, from before dropout.

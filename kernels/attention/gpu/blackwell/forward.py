@@ -33,7 +33,7 @@ from tilemax.kernels.tile.online import OnlineSoftmax, ThreadOnlineSoftmax
 Array = jax.Array
 _States = list[OnlineSoftmax]  # One for each of a warpgroup's halves.
 _COMPUTING, _ISSUING, _LOADING = 232, 24, 24  # Registers.
-_TO_LOW_WEIGHTS = 2 * LANES  # Past the sums, which are half as wide for float32.
+_TO_LOW_WEIGHTS = 2 * LANES  # Columns. With float32, the sums end there.
 
 
 class Tensors(NamedTuple):
