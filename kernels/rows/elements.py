@@ -103,10 +103,11 @@ class WholeArrays(Elements):
         return [lax.broadcast_to_rank(result, len(self.shape)) for result in results]
 
 
-def _rounded(x: jax.Array) -> jax.Array:
+def rounded(x: jax.Array) -> jax.Array:
     """The same values, whose last product XLA will not fuse into a sum.
 
-    Unlike a select, these two operations can join a CPU's loop for a softmax or a reduction.
+    Unlike a select, these two operations can join a CPU's loop for a softmax or a reduction. A
+    minimum with a constant would be cheaper, but JAX 0.11's drops a NaN.
     """
     return jnp.minimum(x, jnp.abs(x)) if x.dtype in (jnp.float32, jnp.float64) else x
 
@@ -122,6 +123,6 @@ class _Unguarded(Program):
         def step(eqn: core.JaxprEqn, args: Arrays) -> Arrays:
             results = graph.bind(eqn, args)
             is_inner_product = eqn.primitive.name == "mul" and id(eqn.outvars[0]) in inner
-            return [*map(_rounded, results)] if is_inner_product else results
+            return [*map(rounded, results)] if is_inner_product else results
 
         return self._run([*values, *index, *operands], step)

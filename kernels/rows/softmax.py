@@ -12,7 +12,7 @@ from tilemax.kernels.dispatch.backends import Backend
 from tilemax.kernels.mosaic import registers
 from tilemax.kernels.rows import arguments
 from tilemax.kernels.rows.arguments import Axis, Prologue
-from tilemax.kernels.rows.elements import Elements, WholeArrays
+from tilemax.kernels.rows.elements import Elements, WholeArrays, rounded
 from tilemax.kernels.rows.operation import Cotangents, RowOperation, sole
 from tilemax.kernels.rows.skeleton import Rows
 from tilemax.kernels.tile.reducers import wide_dtype, widen
@@ -182,8 +182,8 @@ class Softmax(RowOperation):
         x = jnp.broadcast_to(self.read_or(elements, -jnp.inf), elements.shape)
         maximum = x.max(self.axes, keepdims=True, initial=-jnp.inf)
         # Fused with a prologue's last product, the greatest difference would be that product's
-        # rounding error, which for huge values overflows `exp`. A minimum keeps the two apart.
-        shifted = (jnp.minimum(x, jnp.finfo(x.dtype).max) if self.prologue else x) - maximum
+        # rounding error, which for huge values overflows `exp`.
+        shifted = (rounded(x) if self.prologue else x) - maximum
         total = jnp.exp(shifted).sum(self.axes, keepdims=True)
         result = self.hide(elements, self.normalized(shifted, total))
         # A row that is all hidden has the total 0, as it has from a kernel, and not NaN.
