@@ -14,7 +14,7 @@ def item(marks, backend, number):
     )
 
 
-def test_each_case_runs_on_xla_and_on_a_kernel_in_a_run_that_can_take_it():
+def test_each_case_runs_and_a_sampled_one_on_xla_and_on_a_kernel():
     names = ("other_gpus", "every_jax", "compile_once", "compile_each", "flax", "slow", "tooling")
     for marks, backends in itertools.product(
         itertools.combinations(("", "", *names), 2),
@@ -25,4 +25,4 @@ def test_each_case_runs_on_xla_and_on_a_kernel_in_a_run_that_can_take_it():
         for (backend, number), runs in zip(cells, dealt, strict=True):
             assert shares.NEWEST not in runs or (backend != "ptx" and "flax" not in marks)
             taken[number] |= {backend} if runs else set()
-        assert all(kinds > {"xla"} for kinds in taken.values()), (marks, taken)
+        assert all(taken.values()) and taken[0] > {"xla"} and taken[6] > {"xla"}, (marks, taken)

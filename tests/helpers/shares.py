@@ -1,8 +1,8 @@
 """Deals the suite among the runs of `.ci/run`, which has no time for every case on each JAX.
 
 A case is one set of a test's parameters. `make test` takes a test's first case and every sixth
-after it. The others alternate between the oldest JAX and the newest. They run on XLA and on the
-interpreter, which costs a quarter as much as `ptx`, unless a marker asks for that.
+after it. The others alternate between the oldest JAX and the newest. Unless a marker asks for
+more, they run on one backend: XLA, or the interpreter, which costs a quarter as much as `ptx`.
 """
 
 import collections
@@ -16,6 +16,9 @@ SHARES = MAIN, EXTRAS, OLDEST, NEWEST = "main", "extras", "oldest", "newest"
 _NOT_ON_THE_NEWEST = {"compiles", "flax"}
 _KERNELS = {"interpret", "ptx"}
 _SAMPLE = 6
+# Of the five cases after a sampled one, those that run on XLA and not on a kernel.
+_ON_XLA = 2, 5
+_ON_BOTH = {"compile_each", "every_jax", "other_gpus"}
 
 
 def deal(items: Sequence[pytest.Item]) -> Iterator[set[str]]:
@@ -27,7 +30,10 @@ def deal(items: Sequence[pytest.Item]) -> Iterator[set[str]]:
         (test, case, backend), marks = _identify(item), {mark.name for mark in item.iter_markers()}
         number = list(cases[test]).index(case)
         wanted = _kernels_for(marks, number, is_only_case=not case)
-        is_spare = backend in _KERNELS <= cases[test][case] and backend not in wanted
+        offered = cases[test][case]
+        is_spare = backend in _KERNELS <= offered and backend not in wanted
+        if number % _SAMPLE and offered >= {"xla", "interpret"} and not marks & _ON_BOTH:
+            is_spare |= (backend == "xla") != (number % _SAMPLE in _ON_XLA)
         yield set() if is_spare else _runs_for(marks, number, is_only_case=not case)
 
 

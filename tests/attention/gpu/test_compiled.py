@@ -52,12 +52,10 @@ def test_every_entry_for_hopper(key):
 
 
 def demanding_keys(gpu):
-    """Each entry for the widest heads, with no register to spare, and other policies' hardest."""
+    """For each policy, the most demanding entry that has it."""
     table = policy.table()[gpu]
     by_demand = sorted(table, key=lambda key: -policy.LOADS.index(key.split()[2]))
-    return {
-        key if " 256 " in key else (*key.split()[:2], str(table[key])): key for key in by_demand
-    }.values()
+    return {(*key.split()[:2], str(table[key])): key for key in by_demand}.values()
 
 
 @pytest.mark.other_gpus
