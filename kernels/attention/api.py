@@ -179,7 +179,7 @@ def _report(op: str, problem: Problem, choice: backends.Choice, *, counts: bool)
 
     def visited(q: jax.Array, *operands: jax.Array) -> list[jax.Array]:
         mask = structure.unflatten(map(sharding.whole, operands))
-        return [kinds(dataclasses.replace(problem, mask=mask)) != schedule.EMPTY]
+        return [jnp.not_equal(kinds(dataclasses.replace(problem, mask=mask)), schedule.EMPTY)]
 
     def count() -> jax.Array:
         arrays = sharding.vary_alike(jax.lax.stop_gradient([problem.q, *operands]))

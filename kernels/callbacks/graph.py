@@ -147,8 +147,9 @@ def _is_negative_index(node: Node) -> bool:
 
 
 def _is_positive_literal(node: Node) -> bool:
-    literal = node.uncast.literal
-    return literal is not None and node.aval.dtype == np.int32 and bool(np.all(np.less(0, literal)))
+    if (literal := node.uncast.literal) is None or node.aval.dtype != np.int32:
+        return False
+    return bool(np.all(np.asarray(literal) > 0))
 
 
 def _is_natural(node: Node) -> bool:

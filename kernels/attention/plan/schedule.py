@@ -102,9 +102,8 @@ def in_use_if_padded(problem: Problem, side: int) -> jax.Array | None:
 
 def pages_seen(problem: Problem) -> jax.Array:
     """Bool (*B, pages): those in which some query sees a key."""
-    return (
-        classify(problem.mask, problem.lengths, (problem.lengths[0], problem.page_size)) != EMPTY
-    ).any((-3, -2))
+    kinds = classify(problem.mask, problem.lengths, (problem.lengths[0], problem.page_size))
+    return jnp.any(kinds != EMPTY, (-3, -2))
 
 
 class Lists(NamedTuple):
