@@ -95,7 +95,9 @@ def _first_word(register: ir.Value) -> ir.Value:
 def _lower_fence(ctx: Context, *values: Fragments) -> None:
     registers = [register for x in values for register in x.registers.flat]
     words = [mgpu.utils.bitcast(_first_word(x), integer(32)) for x in registers]
-    code = "{ .reg .pred never; setp.eq.b32 never, $0, -1; @never nanosleep.u32 0; }"
+    # A branch that might part a warp would take the loop's counters out of uniform registers.
+    test = "setp.eq.b32 never, $0, -1; vote.sync.any.pred never, never, 0xffffffff;"
+    code = f"{{ .reg .pred never; {test} @never nanosleep.u32 0; }}"
     ptx(code, "r", [functools.reduce(arith.andi, words)])
 
 

@@ -22,6 +22,15 @@ def count_along(axis: int, length: int, start: Index = 0) -> jax.Array:
     return registers.count_from_p.bind(*int32s(start), zeros_along(axis, length))
 
 
+def count_columns(length: int, start: Index) -> jax.Array:
+    """`count_along` the columns, for a power of two that divides `start`.
+
+    The compiler then knows which bits the columns share, so `column // 512` is computed once.
+    """
+    assert length.bit_count() == 1
+    return registers.aligned_count_p.bind(*int32s(start), zeros_along(1, length))
+
+
 def padded_to(tile: jax.Array, multiple: int) -> jax.Array:
     """With columns of zeros up to a multiple."""
     rows, spare = tile.shape[0], -tile.shape[1] % multiple

@@ -46,6 +46,11 @@ def narrow(tile: Array, dtype: DTypeLike) -> Array:
     return tile if tile.dtype == dtype else narrow_p.bind(tile, dtype=np.dtype(dtype))
 
 
+def widen(x: Array) -> Array:
+    """Floats as float32. LLVM would take two instructions for the upper bfloat16 of a pair."""
+    return widen_p.bind(x) if x.dtype == jnp.bfloat16 else x.astype(jnp.float32)
+
+
 def bitcast(x: Array, new_dtype: DTypeLike) -> Array:
     """To a type of the same width. Between integers, Mosaic's own would keep the signedness."""
     between_integers = x.dtype.kind in "iu" and np.dtype(new_dtype).kind in "iu"
@@ -118,7 +123,9 @@ multiply_high_p = transformable("multiply_high", _multiply_high)
 multiply_low_p = transformable("multiply_low", jnp.multiply)
 difference_p = pure("difference", lambda rows, columns, sign: (rows - columns) * sign)
 count_from_p = pure("count_from", lambda start, like: start + _iota(like, axis=0))
+aligned_count_p = pure("aligned_count", count_from_p.impl)
 narrow_p = pure("narrow", lambda tile, dtype: tile.astype(dtype))
+widen_p = pure("widen", lambda x: x.astype(jnp.float32))
 add_rows_p = pure("add_rows", lambda sums, factors, tile: sums * factors + tile.sum(1))
 join_threads_p = pure("join_threads", lambda sums: sums)
 fma_p = pure("fma", lambda a, b, c: a * b + c)

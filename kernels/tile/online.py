@@ -12,8 +12,12 @@ from tilemax.kernels.tile.reducers import Reducer
 from tilemax.kernels.tile.summaries import Exponentials
 
 LOG2_E = math.log2(math.e)
-# From here on, rounding `maximum * scale` to float32 may move it by more than a half.
-_INEXACT_SHIFT = 2.0**24
+# From here on, rounding `maximum * scale` may move it by more than 8, and weights could leave
+# float16's range.
+_INEXACT_SHIFT = 2.0**28
+# Twice this is finite, and floats this large differ by far more than `_GREAT_RISE`.
+_HUGE = 2.0**100
+_GREAT_RISE = 2.0**20
 
 
 @jax.tree_util.register_dataclass
@@ -111,32 +115,14 @@ class OnlineSoftmax:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class ThreadOnlineSoftmax(OnlineSoftmax):
-    """For products: each of a row's threads keeps its own total, until `exact` joins them."""
+class FusedOnlineSoftmax(OnlineSoftmax):
+    """Scales and shifts in one FMA, for products that stay finite when scaled.
 
-    def update(self, tile: jax.Array) -> tuple[Self, jax.Array, jax.Array]:
-        maximum = jnp.maximum(self.maximum, tile.max(axis=1))
-        weights, correction = self._weights(tile, maximum), self._weights(self.maximum, maximum)
-        total = registers.add_rows_in_thread(self.total, correction, weights)
-        return dataclasses.replace(self, maximum=maximum, total=total), weights, correction
+    Each of a row's threads keeps its own total, so call `exact` at the end.
 
-    def exact(self, dtype: jax.typing.DTypeLike) -> tuple[OnlineSoftmax, jax.Array]:
-        """The ordinary state, and a gain of 1 for the sums that were weighted."""
-        state = OnlineSoftmax(self.maximum, registers.join_threads(self.total), self.scale)
-        return state, registers.expand(jnp.float32(1), self.total)
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class FusedOnlineSoftmax(ThreadOnlineSoftmax):
-    """Scales and shifts in one FMA, for kernels whose values stay finite when scaled.
-
-    Call `exact` at the end.
-
-    The shift is `maximum * scale` rounded, so a row's weights and total share a small factor, which
-    cancels. It would overflow for huge logits; they are scaled by the next power of two instead,
-    which is exact. Float32 cannot tell apart logits that large and within 1 of each other, so no
-    weight changes by more than their own rounding does.
+    The shift is `maximum * scale` rounded, so a row's weights and total share a factor, which
+    cancels. It would overflow for large logits; they are scaled by the next power of two instead,
+    which is exact. Logits that large are equal or far apart, so no weight changes by over 2**-16.
     """
 
     # The rounded `maximum * scale`, in base 2.
@@ -155,7 +141,7 @@ class FusedOnlineSoftmax(ThreadOnlineSoftmax):
         shift = self._shift(_product(maximum, slope))
         slopes, shifts = _along_rows(slope, tile), _along_rows(-shift, tile)
         weights = self._exp2(registers.fma(tile, slopes, shifts))
-        correction = registers.exp2(self.shift - shift)
+        correction = self._correction(maximum, shift)
         total = registers.add_rows_in_thread(self.total, correction, weights)
         state = dataclasses.replace(self, maximum=maximum, total=total, shift=shift)
         return state, weights, correction
@@ -178,6 +164,9 @@ class FusedOnlineSoftmax(ThreadOnlineSoftmax):
     def _shift(self, wanted: jax.Array) -> jax.Array:
         return wanted
 
+    def _correction(self, maximum: jax.Array, shift: jax.Array) -> jax.Array:
+        return registers.exp2(self.shift - shift)
+
     def _exp2(self, tile: jax.Array) -> jax.Array:
         return registers.exp2(tile)
 
@@ -185,6 +174,31 @@ class FusedOnlineSoftmax(ThreadOnlineSoftmax):
         slope = self.scale * LOG2_E
         exact = jnp.abs(maximum) < _INEXACT_SHIFT / slope
         return jnp.where(exact, jnp.float32(slope), jnp.float32(_power_of_two(self.scale)))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class UnboundedOnlineSoftmax(FusedOnlineSoftmax):
+    """For logits of any size, such as the least float32, which people mask with.
+
+    A row with a huge maximum is not scaled at all.
+    """
+
+    @classmethod
+    def init(cls, like: jax.Array, *, scale: float = 1.0) -> Self:
+        assert scale == 1
+        zeros = OnlineSoftmax.init(like).total
+        least = zeros + float(jnp.finfo(jnp.float32).min)
+        return cls(least, zeros, shift=least)
+
+    def _correction(self, maximum: jax.Array, shift: jax.Array) -> jax.Array:
+        """The shift may fall where a maximum starts or stops being huge."""
+        return jnp.where(
+            maximum - self.maximum > _GREAT_RISE, 0, super()._correction(maximum, shift)
+        )
+
+    def _slope(self, maximum: jax.Array) -> jax.Array:
+        return jnp.where(jnp.abs(maximum) < _HUGE, super()._slope(maximum), 1)
 
 
 def _power_of_two(scale: float) -> float:

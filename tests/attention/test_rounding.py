@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -51,6 +52,44 @@ def test_a_score_beside_a_huge_bias(step, floor, backend):
     visible = (~IS_REAL[:, None] | IS_REAL)[None, None]
     expected = gradients(exact, np.float32(V))
     assert_as_accurate(jax.jit(functools.partial(pull_back, ours))(V), expected, expected, bf16)
+
+
+LEAST = float(np.finfo("f").min)
+# Around each size at which a kernel scales its logits differently.
+LEVELS = [1e4, 1.2e7, 1e8, 2**28 / np.log2(np.e), 6e8, 1e9, 2.0**99, 2.0**100, -LEAST / 2, -LEAST]
+
+
+@pytest.mark.compile_each
+@pytest.mark.parametrize("dtype", [bf16, np.float16])
+def test_biases_of_any_size_are_weighed_exactly(dtype, backend):
+    """Each row has one level on its first tile of keys and another on its second."""
+    levels = np.float32([*LEVELS, 0, *np.negative(LEVELS)])
+    pairs = np.stack(np.meshgrid(levels, levels), -1).reshape(-1, 2)
+    bias = np.repeat(pairs, [128, 16], 1)
+    bias = np.where(np.random.default_rng(0).random(bias.shape) < 0.9, np.nextafter(bias, 0), bias)
+    q, k, v = qkv(dtype, *bias.shape, heads=1)
+    attend = functools.partial(tilemax.attention, 0 * q, k, bias=bias[None, None], backend=backend)
+    exact = functools.partial(
+        reference.attention, np.float32(0 * q), np.float32(k), bias=bias[None, None]
+    )
+    (out, (dv,)), (expected, (expected_dv,)) = gradients(attend, v), gradients(exact, np.float32(v))
+    limit = 2 * float(jnp.finfo(dtype).eps)
+    np.testing.assert_allclose(np.float32(out), expected, rtol=limit, atol=limit)
+    assert error(dv, expected_dv) < limit
+
+
+@pytest.mark.compile_once
+@pytest.mark.parametrize("gpu", ["sm_100", "sm_90"])
+def test_large_products_keep_their_weights_within_float16(gpu, kernel_backend):
+    """The second tile's keys lead by 8, where float32 counts in steps of 4 to 32."""
+    q, k, v = (np.array(x) for x in qkv(np.float16, 128, 256, heads=1))
+    q[:], k[:] = 0, 0
+    q[0, :, 0, 0], k[0, :, 0, 0] = np.geomspace(2**11, 2**15, 128), 2**14 - 8
+    q[0, :, 0, 1], k[0, 128:, 0, 1] = 1, 8
+    with as_on(gpu):
+        out = tilemax.attention(q, k, v, scale=1.0, backend=kernel_backend)
+    expected = reference.attention(*map(np.float32, (q, k, v)), scale=1.0)
+    np.testing.assert_allclose(np.float32(out), expected, atol=2**-10)
 
 
 @pytest.mark.compile_each

@@ -105,16 +105,33 @@ class TileCoordinates:
 
     def hide(self, scores: Array, mask: Callback | None, *, sides: Sequence[int]) -> Array:
         """Puts -inf where the mask is False, and past the ends of these sides."""
-        if mask is None or len(mask.program.jaxpr.eqns) <= _SHORT_MASK or self.shape[1] <= _RUN:
-            return jnp.where(self.visible(mask, sides=sides), scores, -jnp.inf)
-        # ptxas would compute what a long mask needs of every column at once, and spill it.
-        runs = []
-        for first in range(0, self.shape[1], _RUN):
-            (query, key), shape = self.starts, (self.shape[0], _RUN)
+
+        def hide(tile: TileCoordinates, scores: Array) -> Array:
+            return jnp.where(tile.visible(mask, sides=sides), scores, -jnp.inf)
+
+        is_short = mask is None or len(mask.program.jaxpr.eqns) <= _SHORT_MASK
+        return hide(self, scores) if is_short else self._in_runs(hide, scores, _RUN)
+
+    def drop(self, weights: Array, dropout: Callback, run_width: int) -> Array:
+        def drop(tile: TileCoordinates, weights: Array) -> Array:
+            return jnp.where(tile.evaluate(dropout), weights, 0)
+
+        return self._in_runs(drop, weights, run_width)
+
+    def _in_runs(
+        self, fn: Callable[["TileCoordinates", Array], Array], tile: Array, width: int
+    ) -> Array:
+        """For a long `fn`. ptxas would compute what it needs of every column at once, and spill."""
+        if self.shape[1] <= width:
+            return fn(self, tile)
+        runs: list[Array] = []
+        for first in range(0, self.shape[1], width):
+            if runs:
+                barriers.scheduling_fence(runs[-1])
+            (query, key), shape = self.starts, (self.shape[0], width)
             starts = (query + first, key) if self.transposed else (query, key + first)
             run = dataclasses.replace(self, starts=starts, shape=shape)
-            runs.append(run.hide(scores[:, first : first + _RUN], mask, sides=sides))
-            barriers.scheduling_fence(runs[-1])
+            runs.append(fn(run, tile[:, first : first + width]))
         return jnp.concatenate(runs, 1)
 
     def add(self, sums: Ref, copy: Index, values: Array, *, place: Array | None = None) -> None:
@@ -132,7 +149,9 @@ class TileCoordinates:
         return lambda place: memory.gather(ref, address(ref, [*index, place]), where=inside)
 
     def _count(self, side: int) -> Array:
-        return layouts.count_along(self.axis(side), self.shape[self.axis(side)], self.starts[side])
+        if self.axis(side) == 1:
+            return layouts.count_columns(self.shape[1], self.starts[side])
+        return layouts.count_along(0, self.shape[0], self.starts[side])
 
     def _inside(self, side: int) -> Array:
         return jnp.less(self.index[side - 2].values, self.sizes[side - 2])

@@ -59,12 +59,18 @@ def forward_pass(problem: Problem) -> ForwardPass:
     return "decode" if is_short and length <= DECODE_QUERIES else "forward"
 
 
-def key(which: Pass, problem: Problem, *, copies_bias: bool = False) -> str:
-    """A problem's entry in a GPU's table: the pass, the heads' size, and the heaviest feature."""
-    rules, size = problem.rules, Footprint.of(problem).size
-    is_light = rules.bounded_logits or (copies_bias and rules.is_additive)
+def key(which: Pass, problem: Problem, *, on_wgmma: bool = False) -> str:
+    """A problem's entry in a GPU's table: the pass, the heads' size, and the heaviest feature.
+
+    On wgmma, a bias that is copied, or dropout alone when going forward, takes no more than a cap.
+    """
+    rules, footprint = problem.rules, Footprint.of(problem)
+    size, is_16_bit = footprint.size, footprint.element_bytes == ELEMENT_BYTES
+    is_light = rules.bounded_logits or (on_wgmma and footprint.bias_bytes and rules.is_additive)
+    drops_lightly = on_wgmma and is_16_bit and which == "forward" and not rules.score
+    is_heavy = not is_light or (rules.dropout and not drops_lightly)
     keeps_products = rules.score and not (rules.is_additive and which == "backward")
-    features = rules.dropout or not is_light, keeps_products, any(rules.pads), rules.mask, True
+    features = is_heavy, keeps_products or rules.dropout, any(rules.pads), rules.mask, True
     load = next(name for name, present in zip(LOADS, features, strict=True) if present)
     return f"{which} {next((n for n in (64, 128) if size <= n), WIDEST)} {load}"
 
@@ -115,8 +121,8 @@ def _fitting(which: Pass, problem: Problem, gpu: Gpu) -> Policy | str:
     policy = from_entry(which, entries(gpu)[name])
     if policy.engine.asynchronous and footprint.element_bytes != ELEMENT_BYTES and not in_terms:
         policy = from_entry(which, table()["sm_80"][name])  # Only `mma.sync` transposes TF32.
-    elif policy.engine.asynchronous and footprint.bias_bytes:
-        policy = from_entry(which, entries(gpu)[key(which, problem, copies_bias=True)])
+    elif policy.engine.asynchronous:
+        policy = from_entry(which, entries(gpu)[key(which, problem, on_wgmma=True)])
     elif in_terms and isinstance(policy, BackwardPolicy) and not policy.engine.asynchronous:
         policy = dataclasses.replace(policy, queries_at_once=16)  # A tile's terms take more room.
     for option in policy.options(footprint):

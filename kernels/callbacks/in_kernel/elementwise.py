@@ -37,6 +37,8 @@ def evaluate(
 
 
 def _widen(x: Array) -> Array:
+    if x.dtype == jnp.bfloat16:
+        return registers.widen(x)
     return x if x.dtype == register_dtype(x.dtype) else x.astype(register_dtype(x.dtype))
 
 

@@ -78,6 +78,11 @@ def _count_from(start: np.ndarray, like: np.ndarray) -> np.ndarray:
     return start + np.arange(len(like))
 
 
+def _aligned_count(start: np.ndarray, like: np.ndarray) -> np.ndarray:
+    require(start >= 0 and start % len(like) == 0, "a count starts off a multiple of its length")
+    return start + np.arange(len(like))
+
+
 def _reduction(function: np.ufunc) -> Callable[..., np.ndarray]:
     return lambda x, *, axes, **params: function.reduce(x, tuple(axes), x.dtype)
 
@@ -150,6 +155,8 @@ RULES: dict[str, Callable[..., ArrayLike]] = {
     "tilemax_add_rows": lambda sums, factors, tile: sums * factors + tile.sum(1),
     "tilemax_join_threads": lambda sums: sums,
     "tilemax_count_from": _count_from,
+    "tilemax_aligned_count": _aligned_count,
+    "tilemax_widen": lambda x: x.astype(np.float32),
     "tilemax_narrow": lambda tile, *, dtype: tile.astype(dtype),
     "tilemax_divide": np.divide,
     "tilemax_exp": lambda x: _exp2_flushing(x * np.float32(math.log2(math.e))),

@@ -18,7 +18,7 @@ from jax.extend.mlir.dialects import math as math_dialect
 
 from tilemax.kernels.jax_internals.mosaic import llvm, lower_as_product
 from tilemax.kernels.mosaic import libdevice, reductions, registers
-from tilemax.kernels.mosaic.lowering import intrinsics
+from tilemax.kernels.mosaic.lowering import intrinsics, words
 from tilemax.kernels.mosaic.lowering.intrinsics import (
     Context,
     Fragments,
@@ -91,6 +91,18 @@ def _narrow(ctx: Context, tile: Fragments, *, dtype: np.dtype) -> Fragments:
     return intrinsics.build(tile, dtype, register_at)
 
 
+def _widen(ctx: Context, x: Fragments) -> Fragments:
+    if x.registers.flat[0].type != ir.VectorType.get((2,), ir.BF16Type.get()):
+        return x.astype(ir.F32Type.get())
+
+    def register_at(at: Register) -> ir.Value:
+        word = mgpu.utils.bitcast(x.registers[at], integer(32))
+        halves = arith.shli(word, constant(16)), arith.andi(word, constant(-(2**16)))
+        return intrinsics.pack([arith.bitcast(ir.F32Type.get(), half) for half in halves])
+
+    return intrinsics.build(x, jnp.float32, register_at)
+
+
 def _truncate(ctx: Context, x: Fragments, *, dtype: np.dtype) -> Fragments:
     name, result = f"llvm.fpto{'s' if dtype.kind == 'i' else 'u'}i.sat", integer(8 * dtype.itemsize)
     return scalarwise(lambda value: llvm.call_intrinsic(result, name, [value], [], []), [x], dtype)
@@ -112,8 +124,8 @@ def _fma(ctx: Context, *args: Fragments) -> Fragments:
 
 def _rounded_tile(ctx: Context, x: Fragments) -> Fragments:
     def pair(at: Register) -> ir.Value:
-        words = mgpu.utils.bitcast(x.registers[at], integer(64)), constant(-(2**63) + 2**31, 64)
-        (word,) = ptx("add.f32x2 $0, $1, $2;", "=l,l,l", words, [integer(64)], pure=True)
+        terms = mgpu.utils.bitcast(x.registers[at], integer(64)), constant(-(2**63) + 2**31, 64)
+        (word,) = ptx("add.f32x2 $0, $1, $2;", "=l,l,l", terms, [integer(64)], pure=True)
         return mgpu.utils.bitcast(word, x.registers[at].type)
 
     return intrinsics.build(x, jnp.float32, pair) if _is_paired(x) else _each(_rounded)(ctx, x)
@@ -159,6 +171,20 @@ def iota(ctx: Context, like: Fragments, *, axis: int, start: Fragments | None = 
     def register_at(at: Register) -> ir.Value:
         first, step = int(np.dot(at, strides)), strides[layout.vector_dim]
         return intrinsics.pack([index(first + lane * step) for lane in range(layout.vector_length)])
+
+    return intrinsics.build(like, jnp.int32, register_at)
+
+
+def _aligned_count(ctx: Context, start: Fragments, like: Fragments) -> Fragments:
+    """The start, the thread's place and the register's have bits of their own."""
+    (length,), steps = like.shape, intrinsics.steps_along(like, 0)
+    high = arith.andi(intrinsics.pinned(intrinsics.scalar(start)), constant(2**31 - length))
+    own = arith.andi(intrinsics.pinned(words.bits_of_thread(0, 2, 2)), constant(6))
+    offset = arith.ori(high, own)
+
+    def register_at(at: Register) -> ir.Value:
+        first = int(np.dot(at, steps))
+        return intrinsics.pack([arith.ori(offset, constant(first + lane)) for lane in (0, 1)])
 
     return intrinsics.build(like, jnp.int32, register_at)
 
@@ -213,6 +239,8 @@ lower(registers.tanh_p, _instruction("tanh.approx.f32"), portable=True)
 lower(registers.sqrt_p, _instruction("sqrt.approx.f32"), portable=True)
 lower(registers.divide_p, _instruction("div.full.f32"), portable=True)
 lower(registers.count_from_p, lambda ctx, start, like: iota(ctx, like, axis=0, start=start))
+lower(registers.aligned_count_p, _aligned_count)
+lower(registers.widen_p, _widen)
 lower(registers.add_rows_p, _add_rows)
 lower(registers.join_threads_p, _each(_joined))
 lower(registers.rounded_p, _rounded_tile)

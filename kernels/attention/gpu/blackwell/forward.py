@@ -28,7 +28,7 @@ from tilemax.kernels.mosaic.lowering.tcgen05 import BAND, HALF, LANES
 from tilemax.kernels.mosaic.memory import Ref
 from tilemax.kernels.mosaic.panels import Matrix
 from tilemax.kernels.mosaic.tensor_memory import FromProducts, FromThreads, Tile
-from tilemax.kernels.tile.online import OnlineSoftmax, ThreadOnlineSoftmax
+from tilemax.kernels.tile.online import OnlineSoftmax, UnboundedOnlineSoftmax
 
 Array = jax.Array
 _States = list[OnlineSoftmax]  # One for each of a warpgroup's halves.
@@ -158,7 +158,7 @@ class Forward(Kernel):
 
     def compute(self, item: Item) -> None:
         rules, zeros, steps = self.plan.rules, layouts.zeros_along(0, HALF), item.visits.total
-        online: OnlineSoftmax = ThreadOnlineSoftmax.init(zeros, scale=rules.factor)
+        online: OnlineSoftmax = UnboundedOnlineSoftmax.init(zeros)
         if rules.bounded_logits:
             lazy = LazyOnlineSoftmax.init(zeros, scale=rules.factor)
             online = dataclasses.replace(lazy, polynomial=self.plan.policy.polynomial)

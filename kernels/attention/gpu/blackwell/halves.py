@@ -47,7 +47,7 @@ class LazyOnlineSoftmax(FusedOnlineSoftmax):
     polynomial: int = dataclasses.field(default=0, kw_only=True, metadata=dict(static=True))
 
     def _shift(self, wanted: Array) -> Array:
-        return jnp.where(wanted <= self.shift + _HEADROOM, self.shift, wanted)
+        return jnp.where(wanted - self.shift <= _HEADROOM, self.shift, wanted)
 
     def _exp2(self, tile: Array) -> Array:
         if not self.polynomial:

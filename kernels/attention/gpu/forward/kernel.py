@@ -38,7 +38,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
@@ -55,9 +54,10 @@ from tilemax.kernels.mosaic.memory import Ref
 from tilemax.kernels.mosaic.panels import Matrix
 from tilemax.kernels.mosaic.pipelines import PingPong, Ring
 from tilemax.kernels.mosaic.sizes import PANEL_WIDTH, PRODUCT_STEP, cdiv, padded
-from tilemax.kernels.tile.online import FusedOnlineSoftmax, OnlineSoftmax, ThreadOnlineSoftmax
+from tilemax.kernels.tile.online import FusedOnlineSoftmax, OnlineSoftmax, UnboundedOnlineSoftmax
 
 Array = jax.Array
+_DROPOUT_RUN = 64  # Columns.
 
 
 class Sums(NamedTuple):
@@ -152,7 +152,7 @@ class Kernel(abc.ABC):
 
     def compute(self, item: Item) -> None:
         rules, rows = self.plan.rules, self.plan.policy.rows
-        softmax = FusedOnlineSoftmax if rules.bounded_logits else ThreadOnlineSoftmax
+        softmax = FusedOnlineSoftmax if rules.bounded_logits else UnboundedOnlineSoftmax
         start = softmax.init(layouts.zeros_along(0, rows), scale=rules.factor)
         first_column, columns = self.own_columns
         online, weighted = self.over_keys(item, Sums(start, layouts.zeros((rows, columns))))
@@ -163,7 +163,7 @@ class Kernel(abc.ABC):
 
     def finish(self, item: Item, online: OnlineSoftmax) -> tuple[OnlineSoftmax, Array]:
         """The rows' statistics, and a gain that their weighted sums are short of."""
-        assert isinstance(online, ThreadOnlineSoftmax)
+        assert isinstance(online, FusedOnlineSoftmax)
         inputs = self.inputs
         online, gain = online.exact(inputs.q.dtype)
         if inputs.v_scale is not None:
@@ -258,7 +258,9 @@ class Kernel(abc.ABC):
             scores = lax.cond(step < item.visits.partial, hide, lambda scores: scores, scores)
         online, weights, correction = online.update(scores)
         if inputs.dropout is not None:
-            weights = jnp.where(tile().evaluate(inputs.dropout), weights, 0)
+            # Beside a mask's code there are registers for only so many random words.
+            run_width = _DROPOUT_RUN if inputs.scheduler.has_partial else weights.shape[1]
+            weights = tile().drop(weights, inputs.dropout, run_width)
         return online, weights, correction
 
     def read_bias(self, item: Item, step: Index) -> dict[int, Array]:

@@ -35,9 +35,10 @@ class Overlapped(Kernel):
         engine, keys, values = self.engine, self.keys, self.values
         q, steps = self.wait_for_queries(item), jnp.asarray(item.visits.total)
         narrow = functools.partial(registers.narrow, dtype=q.ref.dtype)
-        # A wide head's descriptors take the uniform registers that a traced mask or terms need.
+        # A wide head's descriptors take the uniform registers that a traced mask needs.
+        # Terms and Philox's round keys need them at any width.
         is_steady = self.depth <= 128 or not self.inputs.scheduler.is_planned
-        is_steady &= not self.plan.policy.in_terms
+        is_steady &= not (self.plan.policy.in_terms or self.inputs.dropout)
 
         def step(n: Array, state: _State) -> _State:
             (online, weights, weighted), use = state, item.tiles_before + n
