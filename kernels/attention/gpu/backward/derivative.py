@@ -45,9 +45,11 @@ class Derivative:
 
     def d_scores(self, weights: Array, d_weights: Array) -> Array:
         """Short of the rules' `factor`."""
-        if self.inputs.dropout is not None:
-            d_weights = self.dropped(d_weights) * self.rules.dropout_gain
-        return weights * (d_weights - self._statistic(_DELTA))
+        delta = self._statistic(_DELTA)
+        if self.inputs.dropout is None:
+            return weights * (d_weights - delta)
+        gain = registers.expand(jnp.float32(self.rules.dropout_gain), delta)
+        return weights * registers.fma(self.dropped(d_weights), gain, -delta)
 
     def pull(
         self,

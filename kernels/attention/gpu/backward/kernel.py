@@ -258,7 +258,8 @@ class Kernel(abc.ABC):
     def differentiate(self, strip: Strip, products: Products) -> tuple[Array, Array]:
         """A strip's weights after dropout, and the cotangent of its k . q, both in 16 bits."""
         kept, cotangents = [], []
-        for first in range(0, strip.q.shape[0], self.plan.policy.queries_at_once):
+        firsts = range(0, strip.q.shape[0], self.plan.policy.queries_at_once)
+        for first in firsts:
             tile, qk, d_weights = self.start_logits(strip, first, products)
             qk = products.finish(qk)
             weights = tile.weights(qk)
@@ -266,7 +267,8 @@ class Kernel(abc.ABC):
             cotangent = self.d_products(tile, qk, weights, d_scores)
             kept.append(self.narrow(tile.dropped(weights)))
             cotangents.append(self.narrow(cotangent))
-            self.fence(kept[-1], cotangents[-1])
+            if len(firsts) > 1 or not self.plan.rules.is_additive:
+                self.fence(kept[-1], cotangents[-1])
         return jnp.concatenate(kept, 1), jnp.concatenate(cotangents, 1)
 
     def d_products(self, tile: Derivative, qk: Array, weights: Array, d_scores: Array) -> Array:
@@ -283,7 +285,9 @@ class Kernel(abc.ABC):
         def pull(d_scores: Array, wanted: Sequence[int]) -> Array:
             if self.inputs.score is None:
                 return d_scores
-            return tile.pull(qk, weights, d_scores * (plan.rules.factor / plan.scale), wanted, add)
+            cotangent = d_scores * (plan.rules.factor / plan.operand_scale)
+            pulled = tile.pull(qk, weights, cotangent, wanted, add)
+            return d_scores if plan.rules.is_additive else pulled
 
         if self.sums.rows is not None:
             where.add(self.sums.rows, self.warp(d_scores), self.once(d_scores))

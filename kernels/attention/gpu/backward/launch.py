@@ -43,7 +43,8 @@ def backward(
     replicas = min(max(gpu.multiprocessors // key_heads, 1), ranks) if deterministic else ranks
     section = key_heads if deterministic else _section(problem, q.shape[-1], v.shape[-1])
     # float16 has little range, so there the cotangents are kept at the size of the logits' own.
-    scale = rules.slope if q.dtype == jnp.float16 else rules.factor
+    # They are under an additive score too, which then needs no multiplication to pull them back.
+    scale = rules.slope if q.dtype == jnp.float16 or rules.is_additive else rules.factor
     work = splits, key_heads * ranks, key_heads * replicas
     plan = Plan(rules, policy, problem.sizes, tuple(wanted), scale, *work, deterministic)
 
@@ -95,7 +96,7 @@ def backward(
         q=operands.restored(dq if rules.corrected else dq.astype(q.dtype), problem.q),
         k=operands.restored(dk, problem.k),
         v=operands.restored(dv, problem.v),
-        operands=[summed_to(x, operand.shape) * scale for x, operand in pairs],
+        operands=[summed_to(x, operand.shape) * plan.operand_scale for x, operand in pairs],
         row_sums=None if sums.rows is None else sums.rows.sum(0)[..., 0],
     )
 

@@ -37,7 +37,7 @@ class Inputs(NamedTuple):
 
 
 class Sums(NamedTuple):
-    """Short of `Plan.scale`. In deterministic mode, whatever adds concurrently has its own copy."""
+    """Short of `Plan`'s scales. In deterministic mode, what adds concurrently has its own copy."""
 
     dq: Ref  # (copies * batch, T, H, D)
     operands: list[Ref]  # (copies, *an operand's axes), or for the dense bias as `Bias.matrices`.
@@ -97,6 +97,11 @@ class Plan:
     items: int
     blocks: int
     deterministic: bool
+
+    @property
+    def operand_scale(self) -> float:
+        """What the cotangents of the score's operands are short of."""
+        return self.rules.factor if self.rules.is_additive else self.scale
 
     def scratch(self, inputs: Inputs) -> Scratch:
         policy, engine, copies = self.policy, self.policy.engine, len(terms.of(inputs.q))
