@@ -74,6 +74,14 @@ def _varying_axes(array: jax.Array) -> frozenset[int]:
     return frozenset(axis for axis, size in enumerate(array.shape) if size != 1)
 
 
+def _divides_integers(node: Node) -> bool:
+    return node.name in ("div", "rem") and node.aval.dtype.kind in "iu"
+
+
+def _is_constant(node: Node) -> bool:
+    return all(x.eqn is not None or x.literal is not None for x in graph.in_order([node]))
+
+
 class _Splitter:
     def __init__(
         self,
@@ -87,6 +95,7 @@ class _Splitter:
         self.sizes, self.elements, self.native, self.tables = sizes, elements, native, tables
         self.rows, self.columns = map(frozenset, sides)
         self.diagonal: set[Node] = set()
+        self.divided: dict[Node, bool] = {}
         for node in shards.lookups_on_a_mesh(roots, elements):
             if self.as_is(node) is None and (part := shards.peel(node, sizes, self.may_vary)):
                 self.elements.add(part)
@@ -112,9 +121,8 @@ class _Splitter:
             return False
         if node.eqn is None:
             return True
-        divides_integers = node.name in ("div", "rem") and node.aval.dtype.kind in "iu"
-        if (node.name in _CHEAP or divides_integers) and node.is_scalar:
-            return False
+        if (node.name in _CHEAP or _divides_integers(node)) and node.is_scalar:
+            return bool(node.axes) and not self.two_sided(node) and self.needs_long_division(node)
         if not self.two_sided(node):
             return True
         if not node.is_scalar:
@@ -125,6 +133,14 @@ class _Splitter:
         if node in self.diagonal:
             return True
         return view is not None and (not self.tables or self.as_is(node) is not None)
+
+    def needs_long_division(self, node: Node) -> bool:
+        """A constant divisor becomes a multiplication. Any other takes some 20 instructions."""
+        for x in graph.in_order([node], stop=self.divided.__contains__):
+            if x not in self.divided:
+                is_long = _divides_integers(x) and not _is_constant(x.inputs[1])
+                self.divided[x] = is_long or any(self.divided[arg] for arg in x.inputs)
+        return self.divided[node]
 
     def as_is(self, node: Node) -> jax.Array | None:
         """If `node` is `array[ix.a, ix.b, ...]` over a whole captured array: that, on our axes."""

@@ -20,7 +20,7 @@ PER_ROW, SMALL, SQUARE, FULL = (
     jnp.asarray(RNG.normal(size=shape), jnp.float32) for shape in [(2, 16), (8, 2), (8, 8), (8, 16)]
 )
 POINTS, LONG = (jnp.asarray(RNG.normal(size=(16, width)), jnp.float32) for width in (3, 65))
-EDGES = jnp.array([-3.0, -1, 0, 2, 5])
+EDGES, DIVISORS = jnp.array([-3.0, -1, 0, 2, 5]), jnp.array([3, -4])
 
 
 def split(fn, **options):
@@ -77,6 +77,7 @@ LOOKUPS = {
     "buckets": lambda x, i: x * SMALL[jnp.log2(jnp.abs(i[1] - i[2]) + 1.0).astype(jnp.int32), i[0]],
     "blocks": lambda x, i: x + SQUARE[i[1] // 2, i[2] // 2],
     "chained": lambda x, i: x + SQUARE[i[1] * i[2] % 8][i[0]],
+    "unknown divisors": lambda x, i: x * ((i[1] - 5) // DIVISORS[i[0]] == i[2] % DIVISORS[0] - 1),
     "transposed": lambda x, i: x * FULL[i[2], i[1]],
     "take": lambda x, i: x + jnp.take(SMALL[:, 0], i[1] + i[2], mode="fill", fill_value=5.0),
     "by value": lambda x, i: x * SQUARE[3, jnp.abs(x).astype(jnp.int32)],
@@ -123,6 +124,12 @@ def test_values_and_derivatives(name, kernel_backend):
 @pytest.mark.parametrize("name", ["gate", "buckets", "blocks", "chained", "take", "by value"])
 def test_operands_are_linear_in_the_lengths(name):
     assert max(operand.size for operand in split(LOOKUPS[name])[1]) <= 64
+
+
+def test_a_program_divides_an_index_by_constants_alone():
+    for size, is_in_program in ((3, True), (DIVISORS[0], False)):
+        program, _ = split(lambda x, i, size=size: x * ((i[1] - 5) // size == i[2] // size))
+        assert (" div " in program.text) == is_in_program
 
 
 @pytest.mark.parametrize("name", sorted(set(LOOKUPS) - {"by value"}))

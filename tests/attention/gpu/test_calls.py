@@ -27,6 +27,13 @@ def uncopied(label):
     return {"temporary_bytes": at_most(input_bytes(label) // 16)}
 
 
+def loops(forward, backward):
+    return {"forward_loop": at_most(forward), "backward_loop": at_most(backward)}
+
+
+PLAIN = 462, 996  # The loops with no mask. A thread has 64 logits in them.
+# For those, 16 calls of 10 rounds, less the 6 instructions of each that a row's calls share.
+PHILOX = 16 * (10 * 4 - 6)
 EVERY_CALL = dict.fromkeys(("sorts", "host_waits", "spill_bytes", "serialized"), (0,))
 MASKED = {"launches": at_most(14)}
 DECODE = {"launches": at_most(3)}
@@ -42,7 +49,7 @@ SHORT = "100,000 sequences of 16"
 TARGETS = {
     "packed documents": MASKED,
     "a padding mask": MASKED,
-    "a traced table of blocks": MASKED,
+    "a traced table of blocks": MASKED | {"forward_global_accesses": at_most(8)},
     "a traced mask function": MASKED,
     "a window over a million tokens": {"temporary_bytes": range(600 * MIB)},
     "4 layers under jax.checkpoint": {"kernels": [8]},
@@ -53,10 +60,11 @@ TARGETS = {
     "one key head": {"backward_blocks": FULL},
     "prefill of 128": {"forward_blocks": FULL},
     "prefill of 256": {"forward_blocks": FULL},
-    "a trained dense bias": BY_TMA,
+    "a trained dense bias": BY_TMA | loops(PLAIN[0] + 170, PLAIN[1] + 300),
     "ALiBi": {"forward_loop": at_most(600)},
-    "dropout": {"forward_loop": range(1698)},
+    "dropout": {"forward_loop": at_most(PLAIN[0] + PHILOX + 2 * 64 + 40)},
     "T5": {},
+    "Llama 4": {"forward_loop": at_most(1200)},
     "D 80": {"forward_products": [2 * 80]},
     "D 96": {"forward_products": [2 * 96]},
     "D 192": {"forward_products": [2 * 192], "backward_products": [5 * 192]},
