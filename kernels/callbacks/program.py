@@ -20,6 +20,7 @@ from tilemax.kernels.transforms.settings import relaxed_promotion
 
 Array = jax.Array
 Type = ShapedArray | jax.ShapeDtypeStruct
+_TAKING_APART = frozenset({"and", "div", "rem", "shift_right_arithmetic", "shift_right_logical"})
 
 
 class _Lookup(NamedTuple):
@@ -90,6 +91,13 @@ class Program:
         used |= {*map(id, self.jaxpr.outvars)}
         index = self.jaxpr.invars[self.values :][: self.rank]
         return frozenset(axis for axis, var in enumerate(index) if id(var) in used)
+
+    @functools.cached_property
+    def takes_integers_apart(self) -> bool:
+        return any(
+            eqn.primitive.name in _TAKING_APART and graph.result_type(eqn).dtype.kind in "iu"
+            for eqn in self.jaxpr.eqns
+        )
 
     @functools.cached_property
     def obstacle(self) -> str | None:

@@ -96,8 +96,9 @@ def _lower_fence(ctx: Context, *values: Fragments) -> None:
     registers = [register for x in values for register in x.registers.flat]
     words = [mgpu.utils.bitcast(_first_word(x), integer(32)) for x in registers]
     # A branch that might part a warp would take the loop's counters out of uniform registers.
-    test = "setp.eq.b32 never, $0, -1; vote.sync.any.pred never, never, 0xffffffff;"
-    code = f"{{ .reg .pred never; {test} @never nanosleep.u32 0; }}"
+    # On sm_80 the vote makes backward kernels spill.
+    vote = "vote.sync.any.pred never, never, 0xffffffff;" * (mgpu.utils.get_arch().major >= 9)
+    code = f"{{ .reg .pred never; setp.eq.b32 never, $0, -1; {vote} @never nanosleep.u32 0; }}"
     ptx(code, "r", [functools.reduce(arith.andi, words)])
 
 

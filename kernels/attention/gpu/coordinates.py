@@ -39,6 +39,7 @@ class TileCoordinates:
     overhangs: tuple[bool, bool]  # Whether any of the kernel's tiles passes the end of each side.
     transposed: bool = False
     pack: int = 1  # Each query takes this many rows, for as many heads from `head` on.
+    by_bits: bool = False  # See `layouts.count_columns`. Sums and comparisons are better without.
 
     @property
     def like(self) -> Array:
@@ -84,6 +85,8 @@ class TileCoordinates:
         self, callback: Callback, loaded: Mapping[int, Array] | None = None
     ) -> Callable[..., list[Array]]:
         """Loads the other operands. Returns `run(program, *values)`, for it or its pullback."""
+        if callback.program.takes_integers_apart and not self.by_bits:
+            return dataclasses.replace(self, by_bits=True).bind(callback, loaded)
         queries, keys = (self.spread(*line) for line in self.index[-2:])
         refs, given = enumerate(callback.operands), loaded or {}
         operands = [given[i] if i in given else self._operand(ref) for i, ref in refs]
@@ -149,9 +152,9 @@ class TileCoordinates:
         return lambda place: memory.gather(ref, address(ref, [*index, place]), where=inside)
 
     def _count(self, side: int) -> Array:
-        if self.axis(side) == 1:
+        if self.by_bits and self.axis(side) == 1:
             return layouts.count_columns(self.shape[1], self.starts[side])
-        return layouts.count_along(0, self.shape[0], self.starts[side])
+        return layouts.count_along(self.axis(side), self.shape[self.axis(side)], self.starts[side])
 
     def _inside(self, side: int) -> Array:
         return jnp.less(self.index[side - 2].values, self.sizes[side - 2])

@@ -49,7 +49,7 @@ SHORT = "100,000 sequences of 16"
 TARGETS = {
     "packed documents": MASKED,
     "a padding mask": MASKED,
-    "a traced table of blocks": MASKED | {"forward_global_accesses": at_most(8)},
+    "a traced table of blocks": MASKED | {"forward_loop": at_most(PLAIN[0] + 200)},
     "a traced mask function": MASKED,
     "a window over a million tokens": {"temporary_bytes": range(600 * MIB)},
     "4 layers under jax.checkpoint": {"kernels": [8]},

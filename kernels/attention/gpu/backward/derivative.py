@@ -93,5 +93,4 @@ class Derivative:
     @functools.cached_property
     def _survives(self) -> Array:
         assert self.inputs.dropout is not None
-        # With indices that no other code shares, LLVM sees that four elements take one Philox call.
-        return dataclasses.replace(self.coordinates).evaluate(self.inputs.dropout)
+        return self.coordinates.evaluate(self.inputs.dropout)
