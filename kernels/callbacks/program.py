@@ -20,7 +20,6 @@ from tilemax.kernels.transforms.settings import relaxed_promotion
 
 Array = jax.Array
 Type = ShapedArray | jax.ShapeDtypeStruct
-_TAKING_APART = frozenset({"and", "div", "rem", "shift_right_arithmetic", "shift_right_logical"})
 
 
 class _Lookup(NamedTuple):
@@ -93,11 +92,9 @@ class Program:
         return frozenset(axis for axis, var in enumerate(index) if id(var) in used)
 
     @functools.cached_property
-    def takes_integers_apart(self) -> bool:
-        return any(
-            eqn.primitive.name in _TAKING_APART and graph.result_type(eqn).dtype.kind in "iu"
-            for eqn in self.jaxpr.eqns
-        )
+    def picks_bits(self) -> bool:
+        """Whether it masks or shifts an integer, or divides one by a power of two."""
+        return any(map(_picks_bits, self.jaxpr.eqns))
 
     @functools.cached_property
     def obstacle(self) -> str | None:
@@ -276,6 +273,13 @@ def over_axes[Tree](fn: Callable[..., Tree], rank: int, arrays: Sequence[Array])
     squeezed = [jnp.squeeze(x, [i for i in range(rank) if x.shape[i] == 1]) for x in arrays]
     constant_axes = [axis for axis in range(rank) if not any(mapped[axis])]
     return jax.tree.map(lambda result: jnp.expand_dims(result, constant_axes), fn(*squeezed))
+
+
+def _picks_bits(eqn: core.JaxprEqn) -> bool:
+    name = eqn.primitive.name
+    if name in ("div", "rem") and isinstance(divisor := eqn.invars[1], core.Literal):
+        return np.asarray(divisor.val).dtype.kind in "iu" and int(divisor.val).bit_count() == 1
+    return name.startswith(("and", "shift_right")) and graph.result_type(eqn).dtype != bool
 
 
 def _constants(jaxpr: core.Jaxpr) -> Iterator[str]:

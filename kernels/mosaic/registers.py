@@ -125,7 +125,7 @@ difference_p = pure("difference", lambda rows, columns, sign: (rows - columns) *
 count_from_p = pure("count_from", lambda start, like: start + _iota(like, axis=0))
 aligned_count_p = pure("aligned_count", count_from_p.impl)
 narrow_p = pure("narrow", lambda tile, dtype: tile.astype(dtype))
-widen_p = pure("widen", lambda x: x.astype(jnp.float32))
+widen_p = pure("widen_pairs", lambda x: x.astype(jnp.float32))
 add_rows_p = pure("add_rows", lambda sums, factors, tile: sums * factors + tile.sum(1))
 join_threads_p = pure("join_threads", lambda sums: sums)
 fma_p = pure("fma", lambda a, b, c: a * b + c)

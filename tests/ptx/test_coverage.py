@@ -89,9 +89,12 @@ def padded_attention_on_hopper():
         check("pallas", lambda f, *x: f(*x, **options), *qkv(bf16, 70, 136, heads=2))
 
 
+EVEN_BLOCKS = masks.from_function(lambda ix: ix.kv & 16 == 0)
+
+
 def attention_on_tensor_memory():
     with as_on("sm_100"):
-        options = {"mask": masks.valid(kv=coins(130)), "soft_cap": 3.0}
+        options = {"mask": masks.valid(kv=coins(130)) & EVEN_BLOCKS, "soft_cap": 3.0}
         check(
             "pallas", lambda attention, *x: attention(*x, **options), *qkv(bf16, 70, 130, heads=1)
         )

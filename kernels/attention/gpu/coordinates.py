@@ -20,6 +20,10 @@ _SHORT_MASK = 10  # Operations.
 _RUN = 32  # Columns.
 
 
+def is_long(mask: Callback | None) -> bool:
+    return mask is not None and len(mask.program.jaxpr.eqns) > _SHORT_MASK
+
+
 class Line(NamedTuple):
     """Values over a tile: a scalar with no side, or a vector and the side that it runs along."""
 
@@ -85,7 +89,7 @@ class TileCoordinates:
         self, callback: Callback, loaded: Mapping[int, Array] | None = None
     ) -> Callable[..., list[Array]]:
         """Loads the other operands. Returns `run(program, *values)`, for it or its pullback."""
-        if callback.program.takes_integers_apart and not self.by_bits:
+        if callback.program.picks_bits and not self.by_bits:
             return dataclasses.replace(self, by_bits=True).bind(callback, loaded)
         queries, keys = (self.spread(*line) for line in self.index[-2:])
         refs, given = enumerate(callback.operands), loaded or {}
@@ -112,8 +116,7 @@ class TileCoordinates:
         def hide(tile: TileCoordinates, scores: Array) -> Array:
             return jnp.where(tile.visible(mask, sides=sides), scores, -jnp.inf)
 
-        is_short = mask is None or len(mask.program.jaxpr.eqns) <= _SHORT_MASK
-        return hide(self, scores) if is_short else self._in_runs(hide, scores, _RUN)
+        return self._in_runs(hide, scores, _RUN) if is_long(mask) else hide(self, scores)
 
     def drop(self, weights: Array, dropout: Callback, run_width: int) -> Array:
         def drop(tile: TileCoordinates, weights: Array) -> Array:

@@ -156,7 +156,7 @@ RULES: dict[str, Callable[..., ArrayLike]] = {
     "tilemax_join_threads": lambda sums: sums,
     "tilemax_count_from": _count_from,
     "tilemax_aligned_count": _aligned_count,
-    "tilemax_widen": lambda x: x.astype(np.float32),
+    "tilemax_widen_pairs": lambda x: x.astype(np.float32),
     "tilemax_narrow": lambda tile, *, dtype: tile.astype(dtype),
     "tilemax_divide": np.divide,
     "tilemax_exp": lambda x: _exp2_flushing(x * np.float32(math.log2(math.e))),

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from tilemax.kernels.attention.gpu.coordinates import is_long
 from tilemax.kernels.attention.gpu.forward.kernel import Kernel, Sums
 from tilemax.kernels.attention.gpu.forward.plan import Item
 from tilemax.kernels.mosaic import barriers, registers
@@ -18,6 +19,13 @@ _State = tuple[OnlineSoftmax, Array, Array]  # With the last weights and the wei
 
 class Overlapped(Kernel):
     """Each tile's softmax runs while the last tile's weights are multiplied by its values."""
+
+    @property
+    def keeps_descriptors(self) -> bool:
+        """Those of the queries, if nothing else needs the uniform registers that they take."""
+        inputs = self.inputs
+        is_crowded = self.plan.policy.in_terms or inputs.dropout or is_long(inputs.mask)
+        return not (is_crowded or (self.depth > 128 and inputs.scheduler.is_planned))
 
     def over_keys(self, item: Item, sums: Sums) -> Sums:
         if not (self.inputs.scheduler.has_empty_rows or self.plan.streams):
@@ -35,16 +43,12 @@ class Overlapped(Kernel):
         engine, keys, values = self.engine, self.keys, self.values
         q, steps = self.wait_for_queries(item), jnp.asarray(item.visits.total)
         narrow = functools.partial(registers.narrow, dtype=q.ref.dtype)
-        # A wide head's descriptors take the uniform registers that a traced mask needs.
-        # Terms and Philox's round keys need them at any width.
-        is_steady = self.depth <= 128 or not self.inputs.scheduler.is_planned
-        is_steady &= not (self.plan.policy.in_terms or self.inputs.dropout)
 
         def step(n: Array, state: _State) -> _State:
             (online, weights, weighted), use = state, item.tiles_before + n
             k, v = self.wait_for_keys(item, n), self.wait_for_values(item, n - 1)
             with self.ping_pong.turn():
-                products = engine.matmul(q, k.T, steady=is_steady)
+                products = engine.matmul(q, k.T, steady=self.keeps_descriptors)
                 weighted = engine.matmul(weights, v, weighted)
             products = engine.finish(products, later=1)
             keys.release(use)
