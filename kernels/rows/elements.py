@@ -2,6 +2,7 @@
 
 import abc
 import copy
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -31,6 +32,7 @@ class Elements(abc.ABC):
     values: Sequence[jax.Array]
     valid: jax.Array | None = None
     guarded = True
+    by_reciprocals = False
 
     @abc.abstractmethod
     def position(self) -> jax.Array:
@@ -61,13 +63,14 @@ class Elements(abc.ABC):
         narrowed.valid = where if self.valid is None else self.valid & where
         return narrowed
 
-    def once(self) -> Self:
+    def once(self, *, by_reciprocals: bool = False) -> Self:
         """The same, for values that are not differentiated and that nothing has to reproduce.
 
         On XLA a callback then needs no guards, which keep it out of the CPU loop that reads it.
+        It may also divide `by_reciprocals`, which is faster and can change the last digit.
         """
         unguarded = copy.copy(self)
-        unguarded.guarded = False
+        unguarded.guarded, unguarded.by_reciprocals = False, by_reciprocals
         return unguarded
 
     def masked(self, values: jax.Array, fill: ArrayLike) -> jax.Array:
@@ -98,7 +101,8 @@ class WholeArrays(Elements):
         self, program: Program, values: Arrays, index: Mapping[int, jax.Array], operands: Arrays
     ) -> list[jax.Array]:
         if not self.guarded:
-            program = _Unguarded(program.jaxpr, program.text, program.values, program.rank)
+            fields = program.jaxpr, program.text, program.values, program.rank
+            program = _Unguarded(*fields, self.by_reciprocals)
         results = program.on_arrays(values, index, operands, self.valid)
         return [lax.broadcast_to_rank(result, len(self.shape)) for result in results]
 
@@ -106,23 +110,36 @@ class WholeArrays(Elements):
 def rounded(x: jax.Array) -> jax.Array:
     """The same values, whose last product XLA will not fuse into a sum.
 
-    Unlike a select, these two operations can join a CPU's loop for a softmax or a reduction. A
-    minimum with a constant would be cheaper, but JAX 0.11's drops a NaN.
+    It fuses it into this one instead, which costs nothing. Unlike a select, a sum can join a CPU's
+    loop for a softmax or a reduction.
     """
-    return jnp.minimum(x, jnp.abs(x)) if x.dtype in (jnp.float32, jnp.float64) else x
+    if x.dtype not in (jnp.float32, jnp.float64):
+        return x
+    return x + lax.optimization_barrier(jnp.asarray(-0.0, x.dtype))
 
 
+@dataclasses.dataclass(frozen=True)
 class _Unguarded(Program):
     """Its inner products are still rounded, or two copies that XLA makes of it could differ."""
+
+    by_reciprocals: bool
 
     def __call__(
         self, values: Arrays, index: Arrays, operands: Arrays, visible: jax.Array | None = None
     ) -> list[jax.Array]:
         inner = {id(atom) for eqn in self.jaxpr.eqns for atom in eqn.invars}
+        from_values = {*map(id, self.jaxpr.invars[: self.values])}
 
         def step(eqn: core.JaxprEqn, args: Arrays) -> Arrays:
-            results = graph.bind(eqn, args)
-            is_inner_product = eqn.primitive.name == "mul" and id(eqn.outvars[0]) in inner
+            name = eqn.primitive.name
+            if from_values & {*map(id, eqn.invars)}:
+                from_values.update(map(id, eqn.outvars))
+            is_quotient = name == "div" and graph.result_type(eqn).dtype == jnp.float32
+            if self.by_reciprocals and is_quotient and id(eqn.invars[1]) not in from_values:
+                name, results = "mul", [args[0] * lax.reciprocal(args[1])]
+            else:
+                results = [*graph.bind(eqn, args)]
+            is_inner_product = name == "mul" and id(eqn.outvars[0]) in inner
             return [*map(rounded, results)] if is_inner_product else results
 
         return self._run([*values, *index, *operands], step)

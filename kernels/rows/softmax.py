@@ -163,8 +163,9 @@ class Softmax(RowOperation):
     def forward(self, inputs: Arrays, split: Split, *, extras: bool) -> Arrays:
         rows, extras = self.rows(inputs[0].shape, split), extras and not self.from_result
         if not rows.uses_kernel and not rows.split:
-            elements = WholeArrays(inputs, rows.shape)
-            return self.on_whole_rows(elements if extras else elements.once())[: 3 if extras else 1]
+            whole = WholeArrays(inputs, rows.shape)
+            elements = whole if extras else whole.once(by_reciprocals=True)
+            return self.on_whole_rows(elements)[: 3 if extras else 1]
         results, statistics = rows.normalize(
             inputs,
             Exponentials(),
@@ -180,10 +181,11 @@ class Softmax(RowOperation):
     def on_whole_rows(self, elements: WholeArrays) -> Arrays:
         """With no parts to merge, this is the usual formula, which XLA knows how to fuse."""
         x = jnp.broadcast_to(self.read_or(elements, -jnp.inf), elements.shape)
-        maximum = x.max(self.axes, keepdims=True, initial=-jnp.inf)
         # Fused with a prologue's last product, the greatest difference would be that product's
         # rounding error, which for huge values overflows `exp`.
-        shifted = (rounded(x) if self.prologue else x) - maximum
+        x = rounded(x) if self.prologue else x
+        maximum = x.max(self.axes, keepdims=True, initial=-jnp.inf)
+        shifted = x - maximum
         total = jnp.exp(shifted).sum(self.axes, keepdims=True)
         result = self.hide(elements, self.normalized(shifted, total))
         # A row that is all hidden has the total 0, as it has from a kernel, and not NaN.
