@@ -74,11 +74,12 @@ def paged_attention(
     positions = None if q_positions is None else jnp.full(len(q), jnp.asarray(q_positions))[rows]
     padded = attend(q[rows], jnp.diff(offsets), positions)
     owns = (offsets[:-1, None] <= row) & (row < offsets[1:, None])
-    owner = owns.argmax(0)
+    # Rows that no sequence owns go to one more, which has seen no key.
+    owner = jnp.pad(owns, [(0, 1), (0, 0)], constant_values=True).argmax(0)
 
     def flat(result: jax.Array) -> jax.Array:
-        own = result.at[owner, row - offsets[owner]].get(mode="clip")
-        return jnp.where(owns.any(0), own.T, 0 if own.ndim == 3 else -jnp.inf).T
+        unseen = jnp.full((1, *result.shape[1:]), 0 if result.ndim == 4 else -jnp.inf, result.dtype)
+        return jnp.concatenate([result, unseen]).at[owner, row - offsets[owner]].get(mode="clip")
 
     return jax.tree.map(flat, padded)
 

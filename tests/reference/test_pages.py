@@ -41,3 +41,12 @@ def test_ragged_rows_on_8_bit_pages(is_latent):
     (out, lse), parts = both(offsets)
     assert_close((out[:4], lse[:4]), jax.tree.map(lambda *x: np.concatenate(x), *parts))
     assert (out[4:] == 0).all() and (lse[4:] == -np.inf).all()
+
+
+def test_a_ragged_batch_of_no_sequences():
+    q, pages = normal(np.float32, 3, 2, 8), normal(np.float32, 6, 4, 2, 8)
+    out, lse = reference.paged_attention(
+        q, pages, pages, TABLE[:0], LENGTHS[:0], q_offsets=[0], return_lse=True
+    )
+    np.testing.assert_array_equal(out, np.zeros_like(q), strict=True)
+    np.testing.assert_array_equal(lse, np.full((3, 2), -np.inf, np.float32), strict=True)
