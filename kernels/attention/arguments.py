@@ -189,6 +189,7 @@ def state(keywords: Keywords, q: Array, k: Array, sizes: Sizes) -> tuple[Rules, 
         mask=split(mask, "mask"),
         dropout=split(survivors, "dropout"),
         dropout_gain=1 / (1 - rate) if rate < 1 else 0.0,
+        has_own_indices=keywords.q_indices is None and keywords.kv_indices is None,
         pads=(mask is not None and mask.pads("q"), mask is not None and mask.pads("kv")),
         has_sinks=keywords.sinks is not None,
     )

@@ -67,7 +67,8 @@ def key(which: Pass, problem: Problem, *, on_wgmma: bool = False) -> str:
     rules, footprint = problem.rules, Footprint.of(problem)
     size, is_16_bit = footprint.size, footprint.element_bytes == ELEMENT_BYTES
     is_light = rules.bounded_logits or (on_wgmma and footprint.bias_bytes and rules.is_additive)
-    drops_lightly = on_wgmma and is_16_bit and which == "forward" and not rules.score
+    drops_alone = which == "forward" and rules.has_own_indices and not rules.score
+    drops_lightly = on_wgmma and is_16_bit and drops_alone
     is_heavy = not is_light or (rules.dropout and not drops_lightly)
     keeps_products = rules.score and not (rules.is_additive and which == "backward")
     features = is_heavy, keeps_products or rules.dropout, any(rules.pads), rules.mask, True

@@ -32,6 +32,8 @@ class Rules:
     mask: Program | None = None
     dropout: Program | None = None  # Whether a weight survives.
     dropout_gain: float = 1.0
+    # The callbacks take the kernel's own indices, so it sees which weights share random words.
+    has_own_indices: bool = True
     # How steeply a logit grows with q . k, roughly.
     slope: float = 1.0
     # The score is a cap or ALiBi, so it is never huge, infinite or without a derivative.
@@ -131,7 +133,7 @@ class Problem:
 
         score, mask, dropout = callbacks = [*map(shift, (self.score, self.mask, self.dropout))]
         a, b, c = (x.program if x else None for x in callbacks)
-        rules = dataclasses.replace(self.rules, score=a, mask=b, dropout=c)
+        rules = dataclasses.replace(self.rules, score=a, mask=b, dropout=c, has_own_indices=False)
         return dataclasses.replace(self, rules=rules, score=score, mask=mask, dropout=dropout)
 
     @property

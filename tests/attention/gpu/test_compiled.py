@@ -9,6 +9,8 @@ import pytest
 import tilemax
 from bench import attention_cases, catalogue, compiled, launches, programs, sass
 from bench.cases import SCALES
+from tilemax.kernels.attention import api
+from tilemax.kernels.attention.arguments import Keywords
 from tilemax.kernels.attention.plan import policy
 from tilemax.kernels.dispatch import backends, gpus
 from tilemax.kernels.mosaic.engines import hopper
@@ -114,6 +116,25 @@ def test_the_backward_products_of_an_odd_head_have_its_size():
     # Each warpgroup has its own step of 64 x 64 logits.
     columns = sum(map(int, re.findall(r"wgmma\.mma_async\S+m64n(\d+)k16", kernel.ptx)))
     assert 64 * columns * 16 == 2 * 5 * 64 * 64 * 80
+
+
+@pytest.mark.main_jax
+@pytest.mark.parametrize("is_part_of_a_ring", [False, True])
+def test_dropout_fits_beside_a_mask(is_part_of_a_ring):
+    def call(x, ids, key):
+        keywords = Keywords(
+            mask=tilemax.masks.causal() & tilemax.masks.segments(ids),
+            dropout_rate=0.1,
+            dropout_key=jax.random.wrap_key_data(key),
+            **dict.fromkeys(("q_indices", "kv_indices"), ids[0] if is_part_of_a_ring else None),
+        )
+        return api.run(*api.prepare("attention", (x, x, x), keywords, None, "pallas"))[0]
+
+    x = jax.ShapeDtypeStruct((4, 4096, 16, 128), jnp.bfloat16)
+    rest = jax.ShapeDtypeStruct(x.shape[:2], jnp.int32), jax.ShapeDtypeStruct((2,), jnp.uint32)
+    kernel = sass.compile_for("sm_90", call, x, *rest, disassemble=False).kernels[0]
+    assert_fits(kernel, "sm_90", "dropout")
+    assert ("m64n64k16" in kernel.ptx) == is_part_of_a_ring  # Tiles of 64 keys, and not 128.
 
 
 @pytest.mark.every_jax

@@ -267,7 +267,7 @@ class Kernel(abc.ABC):
             cotangent = self.d_products(tile, qk, weights, d_scores)
             kept.append(self.narrow(tile.dropped(weights)))
             cotangents.append(self.narrow(cotangent))
-            if len(firsts) > 1 or not self.plan.rules.is_additive:
+            if len(firsts) > 1 or not (self.plan.rules.is_additive and self.engine.asynchronous):
                 self.fence(kept[-1], cotangents[-1])
         return jnp.concatenate(kept, 1), jnp.concatenate(cotangents, 1)
 
