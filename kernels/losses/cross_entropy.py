@@ -68,7 +68,8 @@ class CrossEntropy(RowLoss):
     @property
     def streamed(self) -> Summary:
         """The exponentials, and if they are wanted the mean logit and the greatest."""
-        optional: dict[str, Summary] = {"uniform": Fold("sum"), "argmax": Extremum("max")}
+        greatest = Extremum("max", self.reads_as_stored)
+        optional: dict[str, Summary] = {"uniform": Fold("sum"), "argmax": greatest}
         wanted = (summary for name, summary in optional.items() if name in self.quantities)
         return Together((self.exponentials, *wanted))
 

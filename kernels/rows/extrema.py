@@ -280,7 +280,8 @@ class ArgMax(_Selection):
 
     def forward(self, inputs: Arrays, split: Split, *, extras: bool) -> Arrays:
         rows = self.rows(inputs[0].shape, split)
-        _, position = rows.reduce(inputs, Extremum(self.kind), self.candidates)
+        extremum = Extremum(self.kind, self.reads_as_stored)
+        _, position = rows.reduce(inputs, extremum, self.candidates)
         return (first_position(position),)
 
     def backward(self, *args: object, **kwargs: object) -> NoReturn:
@@ -288,9 +289,9 @@ class ArgMax(_Selection):
 
     def plain(self, inputs: Arrays) -> Arrays:
         x, where = self.read_plainly(inputs, identity(self.kind, inputs[0].dtype))
-        position = jnp.broadcast_to(WholeArrays([x], x.shape, self.axes).position(), x.shape)
+        position = WholeArrays([x], x.shape, self.axes).position()
         position = position if where is None else jnp.where(where, position, NO_POSITION)
-        _, position = Extremum(self.kind).merge([(x, position)], AlongAxes(self.axes))
+        _, position = Extremum(self.kind).of_arrays((x, position), x.shape, AlongAxes(self.axes))
         return (first_position(position),)
 
 

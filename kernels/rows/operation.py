@@ -79,6 +79,10 @@ class RowOperation(Operation):
         return range(first, first + (len(self.prologue.tables) if self.prologue else 0))
 
     @property
+    def reads_as_stored(self) -> bool:
+        return self.prologue is None and not self.masked
+
+    @property
     def full_axes(self) -> tuple[str, ...]:
         return axis_names(self.rank)
 

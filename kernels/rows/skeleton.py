@@ -58,10 +58,9 @@ class Rows:
             first, *others = terms(WholeArrays(operands, self.shape, self.axes))
             first = jnp.asarray(first)
             rest = (jnp.asarray(x, first.dtype) if isinstance(x, float) else x for x in others)
-            parts = [jnp.broadcast_to(x, self.shape) for x in (first, *rest)]
             narrow = operands[0].dtype in _HALVES and not self.transformed
             over = AlongAxes(self.axes, operands[0].dtype if narrow else None)
-            statistics = summary.merge([parts], over)
+            statistics = summary.of_arrays([first, *rest], self.shape, over)
         return self.across_devices(summary, statistics)
 
     def map(self, operands: Arrays, finish: Finish, dtypes: Sequence[DTypeLike]) -> Arrays:

@@ -7,7 +7,7 @@ whole arrays.
 
 import abc
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 import jax
@@ -15,7 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from tilemax.kernels.mosaic import registers
-from tilemax.kernels.tile.reducers import Kind, Reducer
+from tilemax.kernels.tile.reducers import AlongAxes, Kind, Reducer, identity
+from tilemax.kernels.tile.windows import shortlist
 
 Statistics = tuple[jax.Array, ...]
 Part = Sequence[jax.Array]  # Its statistics.
@@ -31,6 +32,10 @@ class Summary(abc.ABC):
     @abc.abstractmethod
     def empty(self) -> Empty:
         """The statistics of no elements: a NumPy int32 for a position, and otherwise floats."""
+
+    def of_arrays(self, terms: Part, shape: tuple[int, ...], over: AlongAxes) -> Statistics:
+        """On the XLA backend, from each element's statistics, which broadcast to `shape`."""
+        return self.merge([[jnp.broadcast_to(x, shape) for x in terms]], over)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,6 +101,7 @@ class Extremum(Summary):
     """The maximum or minimum, and the first position that has it. NaN beats every number."""
 
     kind: Literal["max", "min"]
+    of_stored: bool = False  # Whether the values are an array's own, with none of them hidden.
 
     @property
     def empty(self) -> Empty:
@@ -108,6 +114,24 @@ class Extremum(Summary):
             jnp.where((value == target) | (value != value), at, NO_POSITION) for value, at in parts
         )
         return best, over.reduce("min", positions)
+
+    def of_arrays(self, terms: Part, shape: tuple[int, ...], over: AlongAxes) -> Statistics:
+        """In one pass: the two of `merge` make a CPU store a position for each element."""
+        values, positions = (jnp.broadcast_to(x, shape) for x in terms)
+        axes = [axis % len(shape) for axis in over.axes]
+        if self.of_stored:
+            values, positions = shortlist(self.kind, values, positions, axes)
+        reaches = jnp.greater_equal if self.kind == "max" else jnp.less_equal
+
+        def better(one: Part, other: Part) -> Statistics:
+            (x, here), (y, there) = one, other
+            x_holds, y_holds = reaches(x, y) | (x != x), reaches(y, x) | (y != y)
+            is_first = x_holds & (~y_holds | (here < there))
+            return jnp.where(x_holds, x, y), jnp.where(is_first, here, there)
+
+        worst = jnp.asarray(identity(self.kind, values.dtype), values.dtype)
+        found = jax.lax.reduce((values, positions), (worst, NO_POSITION), better, axes)
+        return tuple(jnp.expand_dims(x, axes) for x in found)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,11 +162,20 @@ class Together(Summary):
         return tuple(value for member in self.members for value in member.empty)
 
     def merge(self, parts: Sequence[Part], over: Reducer) -> Statistics:
-        merged: Statistics = ()
+        merged = (member.merge([x[own] for x in parts], over) for member, own in self._places())
+        return sum(merged, ())
+
+    def of_arrays(self, terms: Part, shape: tuple[int, ...], over: AlongAxes) -> Statistics:
+        return sum(
+            (member.of_arrays(terms[own], shape, over) for member, own in self._places()), ()
+        )
+
+    def _places(self) -> Iterator[tuple[Summary, slice]]:
+        """Each member, and where its statistics are."""
+        start = 0
         for member in self.members:
-            own = slice(len(merged), len(merged) + len(member.empty))
-            merged += member.merge([part[own] for part in parts], over)
-        return merged
+            yield member, slice(start, start + len(member.empty))
+            start += len(member.empty)
 
 
 def finite(maximum: jax.Array) -> jax.Array:

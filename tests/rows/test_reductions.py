@@ -112,6 +112,29 @@ def test_nan_infinities_and_ties_as_in_numpy(op, backend):
     np.testing.assert_allclose(getattr(tilemax, op)(x, 1, backend=backend), expected, rtol=1e-6)
 
 
+@pytest.mark.every_jax
+@pytest.mark.parametrize(("op", "sign"), [("argmax", 1), ("argmin", -1)])
+def test_on_xla_the_first_extremum_is_found_at_any_position(op, sign):
+    later = np.triu(np.ones((550, 550), bool))
+    pairs = [(1, 0), (np.nan, np.inf), (0, -1), (-np.inf, -np.inf)]
+    x = sign * np.float32([np.where(later, best, other) for best, other in pairs])
+    x[2, :, ::2] *= np.where(later[:, ::2], -1, 1)  # Both zeros are equal.
+    for axis, array in ((2, x), (1, x.swapaxes(1, 2))):
+        found = getattr(tilemax, op)(array, axis, backend="xla")
+        np.testing.assert_array_equal(found, getattr(np, op)(array, axis))
+
+
+@pytest.mark.parametrize("extra", ["nothing", "where", "prologue"])
+def test_on_a_cpu_argmax_stores_no_array_of_positions(extra):
+    def argmax(x, where):
+        options = {"where": where, "prologue": lambda x, ix: x * ix[0]}
+        chosen = {name: option for name, option in options.items() if name == extra}
+        return tilemax.argmax(x, 1, backend="xla", **chosen)
+
+    x, where = (jax.ShapeDtypeStruct((256, 4096), dtype) for dtype in ("f", bool))
+    assert jax.jit(argmax).lower(x, where).compile().memory_analysis().temp_size_in_bytes < x.size
+
+
 def test_ties_share_the_gradient(backend):
     x = np.zeros((2, 9000), np.float32)
     x[0, [1, 700, 8999, 4096]], x[1, 5] = 3, 1
@@ -215,6 +238,7 @@ def test_complex_numbers_follow_jax():
     ]
     for actual, expected in jax.jit(lambda x: [[f(x, 1) for f in pair] for pair in pairs])(x):
         np.testing.assert_allclose(actual, expected, rtol=1e-5)
+    np.testing.assert_array_equal(tilemax.argmax(x, 1), x.argmax(1))
     size, sign = tilemax.logsumexp(x, return_sign=True)
     assert size.dtype == jnp.float32
     np.testing.assert_allclose(sign * np.exp(size), np.exp(x).sum(), rtol=1e-5)
