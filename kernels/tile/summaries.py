@@ -117,7 +117,8 @@ class Extremum(Summary):
 
     def of_arrays(self, terms: Part, shape: tuple[int, ...], over: AlongAxes) -> Statistics:
         """In one pass: the two of `merge` make a CPU store a position for each element."""
-        values, positions = (jnp.broadcast_to(x, shape) for x in terms)
+        values = jnp.broadcast_to(jax.lax.stop_gradient(terms[0]), shape)
+        positions = jnp.zeros_like(values, jnp.int32) + terms[1]  # Sharded as the values are.
         axes = [axis % len(shape) for axis in over.axes]
         if self.of_stored:
             values, positions = shortlist(self.kind, values, positions, axes)

@@ -1,5 +1,6 @@
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -53,6 +54,21 @@ def test_captured_arrays_are_read_at_global_indices(op, axis, specs, backend):
     allowed = ["all-reduce", "all-gather"] if specs[0] == P() else ["all-reduce"]
     sizes = agree_when_sharded(call, backend, args, [BOTH, *specs], allowed=allowed)
     assert max(sizes) <= SHAPE[1]
+
+
+def test_positions_found_in_plain_jax_are_sharded_as_their_rows():
+    def positions(x):
+        def loss(x):
+            return tilemax.cross_entropy(x, np.arange(8), aux=["argmax"])
+
+        (_, found), _ = jax.jvp(loss, (x,), (x,))
+        return found["argmax"], tilemax.argmax(x.astype(jnp.int32), 1)
+
+    x = np.round(1000 * normal((8, 1100)))
+    with jax.set_mesh(mesh()):
+        for found in jax.jit(positions)(jax.device_put(x, BOTH)):
+            assert found.sharding.spec == P("data")
+            np.testing.assert_array_equal(found, x.argmax(1))
 
 
 def test_vmap_over_a_sharded_axis(backend):
