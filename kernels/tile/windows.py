@@ -22,9 +22,8 @@ def shortlist(
 ) -> tuple[jax.Array, jax.Array]:
     """Both, cut along the longest of `axes` to the window that has the first extremum or NaN."""
     shape = values.shape
-    is_sharded = any(jax.typeof(values).sharding.spec)
     # The older XLA overlooks a NaN in a window.
-    if reductions.IS_NEEDED or is_sharded or any(map(jax.export.is_symbolic_dim, shape)):
+    if reductions.IS_NEEDED or any(map(jax.export.is_symbolic_dim, shape)):
         return values, positions
     axis = max(axes, key=shape.__getitem__, default=None)
     if axis is None or shape[axis] < LEAST_LENGTH:
