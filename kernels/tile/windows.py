@@ -3,6 +3,7 @@
 A CPU reduces stored values about ten times as fast as it finds their positions.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Literal
 
@@ -13,8 +14,8 @@ from jax import lax
 from tilemax.kernels.mosaic import reductions
 from tilemax.kernels.tile.reducers import identity
 
-WINDOW = 64
-LEAST_LENGTH = 8 * WINDOW
+LEAST_LENGTH = 128
+LARGEST_WINDOW = 64
 
 
 def shortlist(
@@ -28,13 +29,15 @@ def shortlist(
     axis = max(axes, key=shape.__getitem__, default=None)
     if axis is None or shape[axis] < LEAST_LENGTH:
         return values, positions
-    window = [WINDOW if a == axis else 1 for a in range(len(shape))]
+    # The search goes through the windows and then through one, so the square root is best.
+    width = min(LARGEST_WINDOW, 2 ** int(math.log(shape[axis], 4)))
+    window = [width if a == axis else 1 for a in range(len(shape))]
     padding = [(0, -length % size) for length, size in zip(shape, window, strict=True)]
     worst = identity(kind, values.dtype)
     bests = lax.reduce_window(values, worst, getattr(lax, kind), window, window, padding)
     best = getattr(jnp, f"arg{kind}")(bests, axis, keepdims=True)
     # A last window that is short repeats the row's last element.
-    indices = best * WINDOW + lax.broadcasted_iota(best.dtype, window, axis)
+    indices = best * width + lax.broadcasted_iota(best.dtype, window, axis)
     values, positions = (
         jnp.take_along_axis(x, indices, axis, mode="clip") for x in (values, positions)
     )

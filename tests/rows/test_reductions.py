@@ -115,7 +115,7 @@ def test_nan_infinities_and_ties_as_in_numpy(op, backend):
 @pytest.mark.every_jax
 @pytest.mark.parametrize(("op", "sign"), [("argmax", 1), ("argmin", -1)])
 def test_on_xla_the_first_extremum_is_found_at_any_position(op, sign):
-    later = np.triu(np.ones((550, 550), bool))
+    later = np.triu(np.ones((300, 300), bool))
     pairs = [(1, 0), (np.nan, np.inf), (0, -1), (-np.inf, -np.inf)]
     x = sign * np.float32([np.where(later, best, other) for best, other in pairs])
     x[2, :, ::2] *= np.where(later[:, ::2], -1, 1)  # Both zeros are equal.
