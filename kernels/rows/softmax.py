@@ -203,10 +203,6 @@ class Softmax(RowOperation):
     def probability(self, result: jax.Array) -> jax.Array:
         return result
 
-    def pushed(self, result: jax.Array, centred: jax.Array) -> jax.Array:
-        """The result's tangent, from that of `x` less its mean under the softmax."""
-        return result * centred
-
     def backward(
         self,
         inputs: Arrays,
@@ -268,8 +264,8 @@ class Softmax(RowOperation):
             return super().tangents(inputs, results, tangents, wanted)
         (result,), visible = results, self.visible(WholeArrays(inputs, results[0].shape))
         tangent = visible.masked(tangents[0], 0)
-        mean = jnp.sum(self.probability(result) * tangent, self.axes, keepdims=True)
-        return (visible.masked(self.pushed(result, tangent - mean), 0),)
+        mean = jnp.sum(result * tangent, self.axes, keepdims=True)
+        return (visible.masked(result * (tangent - mean), 0),)
 
     def plain(self, inputs: Arrays) -> Arrays:
         shifted, where = self.shifted_plainly(inputs)
@@ -293,6 +289,10 @@ class LogSoftmax(Softmax):
     reuses_exponentials = False
     hidden_result = -jnp.inf
 
+    def suited_to(self, dtype: DTypeLike) -> Self:
+        """Without a prologue, both passes take the same exponentials of `x`, which XLA shares."""
+        return super().suited_to(dtype) if self.prologue else self
+
     def coefficients(self, row: Statistics, part: Statistics) -> Arrays:
         """The maxima cancel first, as the logarithm would vanish beside a huge one."""
         (maximum, total), shift = row, finite(part[0])
@@ -309,9 +309,6 @@ class LogSoftmax(Softmax):
 
     def probability(self, result: jax.Array) -> jax.Array:
         return jnp.exp(result)
-
-    def pushed(self, result: jax.Array, centred: jax.Array) -> jax.Array:
-        return centred
 
     def plain(self, inputs: Arrays) -> Arrays:
         shifted, where = self.shifted_plainly(inputs)

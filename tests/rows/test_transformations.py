@@ -130,7 +130,7 @@ def test_forward_mode(op, kernel_backend):
 
 
 @pytest.mark.parametrize("op", SOFTMAXES)
-def test_on_xla_a_float32_softmax_saves_its_result_alone(op):
+def test_on_xla_a_float32_softmax_saves_its_result_and_a_log_softmax_its_input(op):
     def derivatives(library, x):
         f = functools.partial(getattr(library, op), where=WHERE)
         return jax.jvp(f, [x], [x + 1]), jax.hessian(scalar(f))(x)
@@ -138,8 +138,9 @@ def test_on_xla_a_float32_softmax_saves_its_result_alone(op):
     run = jax.jit(lambda x: [derivatives(library, x) for library in (On("xla"), reference)])
     assert_close(*run(np.where(WHERE, X, np.nan)), tolerance=1e-4)
     result, pull = jax.vjp(getattr(On("xla"), op), X)
-    (saved,) = jax.tree.leaves(pull)
-    np.testing.assert_array_equal(saved, result)
+    saved, *statistics = jax.tree.leaves(pull)
+    np.testing.assert_array_equal(saved, result if op == "softmax" else X)
+    assert [x.size for x in statistics] == ([] if op == "softmax" else [X[..., 0].size] * 2)
 
 
 @pytest.mark.slow
