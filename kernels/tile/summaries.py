@@ -121,7 +121,9 @@ class Extremum(Summary):
         positions = jnp.zeros_like(values, jnp.int32) + terms[1]  # Sharded as the values are.
         axes = [axis % len(shape) for axis in over.axes]
         if self.of_stored:
-            values, positions = shortlist(self.kind, values, positions, axes)
+            stored = values.astype(over.exact_in or values.dtype)
+            stored, positions = shortlist(self.kind, stored, positions, axes)
+            values = stored.astype(values.dtype)
         reaches = jnp.greater_equal if self.kind == "max" else jnp.less_equal
 
         def better(one: Part, other: Part) -> Statistics:

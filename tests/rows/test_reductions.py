@@ -113,25 +113,27 @@ def test_nan_infinities_and_ties_as_in_numpy(op, backend):
 
 
 @pytest.mark.every_jax
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
 @pytest.mark.parametrize(("op", "sign"), [("argmax", 1), ("argmin", -1)])
-def test_on_xla_the_first_extremum_is_found_at_any_position(op, sign):
+def test_on_xla_the_first_extremum_is_found_at_any_position(op, sign, dtype):
     later = np.triu(np.ones((300, 300), bool))
     pairs = [(1, 0), (np.nan, np.inf), (0, -1), (-np.inf, -np.inf)]
     x = sign * np.float32([np.where(later, best, other) for best, other in pairs])
     x[2, :, ::2] *= np.where(later[:, ::2], -1, 1)  # Both zeros are equal.
     for axis, array in ((2, x), (1, x.swapaxes(1, 2))):
-        found = getattr(tilemax, op)(array, axis, backend="xla")
+        found = getattr(tilemax, op)(array.astype(dtype), axis, backend="xla")
         np.testing.assert_array_equal(found, getattr(np, op)(array, axis))
 
 
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
 @pytest.mark.parametrize("extra", ["nothing", "where", "prologue"])
-def test_on_a_cpu_argmax_stores_no_array_of_positions(extra):
+def test_on_a_cpu_argmax_stores_nothing_of_its_inputs_size(extra, dtype):
     def argmax(x, where):
         options = {"where": where, "prologue": lambda x, ix: x * ix[0]}
         chosen = {name: option for name, option in options.items() if name == extra}
         return tilemax.argmax(x, 1, backend="xla", **chosen)
 
-    x, where = (jax.ShapeDtypeStruct((256, 4096), dtype) for dtype in ("f", bool))
+    x, where = (jax.ShapeDtypeStruct((256, 4096), kind) for kind in (dtype, bool))
     assert jax.jit(argmax).lower(x, where).compile().memory_analysis().temp_size_in_bytes < x.size
 
 
