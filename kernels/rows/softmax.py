@@ -262,6 +262,7 @@ class Softmax(RowOperation):
     ) -> Arrays:
         if self.prologue or not self.from_result:
             return super().tangents(inputs, results, tangents, wanted)
+        # No log-softmax comes this far: it starts from its result only under a prologue.
         (result,), visible = results, self.visible(WholeArrays(inputs, results[0].shape))
         tangent = visible.masked(tangents[0], 0)
         mean = jnp.sum(result * tangent, self.axes, keepdims=True)

@@ -91,9 +91,12 @@ class AlongAxes(Reducer):
     # A narrower type that holds the values. Comparing in it spares a CPU a widened copy.
     exact_in: DTypeLike | None = None
 
+    def narrow(self, values: jax.Array) -> jax.Array:
+        return values.astype(self.exact_in or values.dtype)
+
     def upper_bound(self, parts: Iterable[jax.Array]) -> jax.Array:
         values = jax.lax.stop_gradient(functools.reduce(jnp.maximum, parts))
-        narrow = values.astype(self.exact_in or values.dtype)
+        narrow = self.narrow(values)
         return narrow.max(self.axes, keepdims=True, initial=-jnp.inf).astype(values.dtype)
 
     def within(self, kind: Kind, values: jax.Array) -> jax.Array:

@@ -2,7 +2,7 @@
 
 A single element is a part too, so `merge` is all there is to a reduction: it runs over a thread's
 registers, a warp's lanes, the blocks of a cluster, the devices of a mesh and, on the XLA backend,
-whole arrays.
+whole arrays. There `of_arrays` may take a faster way to the same statistics.
 """
 
 import abc
@@ -121,8 +121,7 @@ class Extremum(Summary):
         positions = jnp.zeros_like(values, jnp.int32) + terms[1]  # Sharded as the values are.
         axes = [axis % len(shape) for axis in over.axes]
         if self.of_stored:
-            stored = values.astype(over.exact_in or values.dtype)
-            stored, positions = shortlist(self.kind, stored, positions, axes)
+            stored, positions = shortlist(self.kind, over.narrow(values), positions, axes)
             values = stored.astype(values.dtype)
         reaches = jnp.greater_equal if self.kind == "max" else jnp.less_equal
 
