@@ -1,9 +1,9 @@
-"""`explain`: what each operation in a function would run, and why."""
+"""The records of `explain`, and how an operation tells a running `explain` of itself."""
 
 import contextlib
 import dataclasses
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -20,6 +20,14 @@ class Record:
     tiles: Any = None
     tiles_visited: int | None = None
     tiles_total: int | None = None
+    backward: str | None = None
+    backward_reason: str = ""  # Why the backward pass leaves the forward pass's backend.
+
+    def add_backward(self, backend: str, reason: str = "") -> None:
+        """A call may be differentiated several times. If one of them runs on XLA, that is told."""
+        if self.backward != "xla":
+            self.backward = backend
+            self.backward_reason = reason
 
     def __str__(self) -> str:
         text = f"{self.op}: {self.backend} ({self.reason})"
@@ -27,6 +35,9 @@ class Record:
             text += f"\n  {self.tiles}"
         if self.tiles_total is not None:
             text += f"\n  visits {self.tiles_visited} of {self.tiles_total} tiles"
+        if self.backward is not None:
+            reason = f" ({self.backward_reason})" if self.backward_reason else ""
+            text += f"\n  backward: {self.backward}{reason}"
         return text
 
 
@@ -43,6 +54,25 @@ class _Listener:
 
 # Each `explain` sets a new value, so functions that jit has cached are traced again and heard.
 _listener = jax.make_user_context(None)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StandIn(backends.Choice):
+    """XLA, which takes the place of a call's `real` choice while the call is explained.
+
+    Neither field is compared, so equal layers still share one trace.
+    """
+
+    real: backends.Choice = dataclasses.field(compare=False)
+    record: Record = dataclasses.field(compare=False)
+
+
+@contextlib.contextmanager
+def listening(*, counts_tiles: bool) -> Iterator[Records]:
+    """Yields a list that gains a record for each operation traced in the `with` block."""
+    listener = _Listener(Records(), counts_tiles)
+    with _listener(listener):
+        yield listener.records
 
 
 def explain(fn: Callable[..., Any], *args: Any, gpu: str | None = None) -> Records:
@@ -74,16 +104,15 @@ def explain(fn: Callable[..., Any], *args: Any, gpu: str | None = None) -> Recor
     def discard_results(traced: dict[int, Any]) -> None:
         fn(*tree.unflatten(traced.get(i, leaf) for i, leaf in enumerate(leaves)))
 
-    listener = _Listener(Records(), concrete)
     with (
-        _listener(listener),
+        listening(counts_tiles=concrete) as records,
         backends.assumed_gpu(gpus.named(gpu)) if gpu is not None else contextlib.nullcontext(),
     ):
         program = jax.jit(discard_results).trace(traced)
         if concrete:
             program.lower().compile()(traced)
             jax.effects_barrier()
-    return listener.records
+    return records
 
 
 def report(
@@ -113,4 +142,4 @@ def report(
 
     if visited is not None and listener.counts_tiles:
         jax.debug.callback(count, visited())
-    return backends.Choice("xla")
+    return StandIn("xla", real=choice, record=record)

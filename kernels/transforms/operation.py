@@ -11,7 +11,7 @@ Differentiation yields a linear primitive. Transposing it (reverse mode) runs th
 import abc
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, cast
 
 import jax
@@ -22,6 +22,7 @@ from jax.extend import core
 from jax.extend.mlir import ir
 from jax.interpreters import ad, batching, mlir
 
+from tilemax.kernels.dispatch import explain
 from tilemax.kernels.dispatch.backends import Choice, NoKernelError, warn_once
 from tilemax.kernels.transforms import sharding, unchecked
 from tilemax.kernels.transforms.debugging import opaque
@@ -33,6 +34,10 @@ Arrays = tuple[jax.Array, ...]
 _Avals = tuple[ShapedArray, ...]
 # What a batching rule gives: the results, and where each has its mapped axis.
 _Batched = tuple[Sequence[jax.Array], Sequence[int | None]]
+# A watcher runs each call on each shard in place of `Call.run`, so that `check` and `benchmark` see
+# the operands that the call really gets. It may use `jax.debug.callback`.
+Watcher = Callable[["Call", Split, Arrays], Arrays]
+watching = jax.make_user_context(None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,11 +116,11 @@ class Operation(abc.ABC):
         return jax.jvp(of_wanted, tuple(inputs[i] for i in wanted), tangents)[1]
 
     def __call__(self, *inputs: jax.Array) -> Arrays:
-        return tuple(_bind(_Call(self, "forward"), sharding.vary_alike(inputs)))
+        return tuple(_bind(Call(self, "forward"), sharding.vary_alike(inputs)))
 
 
 @dataclasses.dataclass(frozen=True)
-class _Call:
+class Call:
     """One of an operation's three functions, over flat arrays.
 
     `tangents` and `backward` take the saved arrays first, then the tangents of `wanted` or the
@@ -130,6 +135,7 @@ class _Call:
     # On an automatic mesh, a shard is traced while XLA compiles, when the caller's `with` blocks
     # have ended.
     settings: Settings = dataclasses.field(default_factory=Settings.current)
+    watcher: Watcher | None = dataclasses.field(default_factory=lambda: watching.value)
 
     def __repr__(self) -> str:
         return f"{type(self.operation).__name__}.{self.kind}"
@@ -179,6 +185,10 @@ class _Call:
         return every[:count], every[count:], arrays[len(saved) :]
 
     def local(self, split: Split, *arrays: jax.Array) -> Arrays:
+        return self.watcher(self, split, arrays) if self.watcher else self.run(split, *arrays)
+
+    def run(self, split: Split, *arrays: jax.Array) -> Arrays:
+        """Runs the forward or the backward pass on one device's shards."""
         if self.kind == "forward":
             return self.operation.forward(arrays, split, extras=self.extras)
         inputs, outputs, linear = self.unpack(arrays)
@@ -203,7 +213,7 @@ class _Call:
 
 
 @functools.lru_cache(maxsize=1024)
-def _jitted(call: _Call) -> jax.stages.Wrapped:
+def _jitted(call: Call) -> jax.stages.Wrapped:
     def run(*arrays: jax.Array) -> list[jax.Array]:
         return list(sharding.on_shards(call.local, call.layout, arrays))
 
@@ -211,7 +221,7 @@ def _jitted(call: _Call) -> jax.stages.Wrapped:
     return jax.jit(run)
 
 
-def _trace(call: _Call, avals: Sequence[ShapedArray]) -> core.Jaxpr:
+def _trace(call: Call, avals: Sequence[ShapedArray]) -> core.Jaxpr:
     """The call's jaxpr.
 
     Which mesh axes a value varies over is the primitive's concern, so it is left out here.
@@ -222,18 +232,24 @@ def _trace(call: _Call, avals: Sequence[ShapedArray]) -> core.Jaxpr:
         return _jitted(call).trace(*map(sharding.without_variation, avals)).lojax.jaxpr
 
 
-def _bind(call: _Call, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
+def _bind(call: Call, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
     return _call_p.bind(*arrays, call=call, jaxpr=_trace(call, [jax.typeof(x) for x in arrays]))
 
 
-def _on_xla(call: _Call) -> _Call:
-    operation = dataclasses.replace(call.operation, choice=Choice("xla"))
+def on_backend(call: Call, choice: Choice) -> Call:
+    operation = dataclasses.replace(call.operation, choice=choice)
     return dataclasses.replace(call, operation=operation)
 
 
-def _bind_or_fall_back(call: _Call, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
+def _on_xla(call: Call) -> Call:
+    return on_backend(call, Choice("xla"))
+
+
+def _bind_or_fall_back(call: Call, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
     """The backends save the same arrays, so XLA's backward pass can follow a kernel's forward."""
     try:
+        if isinstance(stand_in := call.operation.choice, explain.StandIn):
+            _explain_backward(call, stand_in, arrays)
         return _bind(call, arrays)
     except NoKernelError as obstacle:
         if not call.operation.choice.automatic:
@@ -242,17 +258,35 @@ def _bind_or_fall_back(call: _Call, arrays: Sequence[jax.Array]) -> Sequence[jax
         return _bind(_on_xla(call), arrays)
 
 
-def _call_avals(*avals: ShapedArray, call: _Call, jaxpr: core.Jaxpr) -> list[ShapedArray]:
-    return [sharding.varying_as(aval, avals[0]) for aval in jaxpr.out_avals]
+def _explain_backward(call: Call, stand_in: explain.StandIn, arrays: Sequence[jax.Array]) -> None:
+    """Traces the real backward kernel, as some obstacles show only then."""
+    real = stand_in.real
+    try:
+        if real.uses_kernel:
+            _trace(on_backend(call, real), [jax.typeof(x) for x in arrays])
+    except NoKernelError as obstacle:
+        if not real.automatic:
+            raise
+        stand_in.record.add_backward("xla", str(obstacle))
+    else:
+        stand_in.record.add_backward(real.backend)
 
 
-def _call_impl(*arrays: jax.Array, call: _Call, jaxpr: core.Jaxpr) -> Sequence[jax.Array]:
+def _call_avals(
+    *avals: ShapedArray, call: Call, jaxpr: core.Jaxpr
+) -> tuple[list[ShapedArray], set[core.Effect]]:
+    """A watcher's callbacks count as effects, so that JAX keeps the call and waits for them."""
+    effects = {x for x in jaxpr.effects if call.watcher and isinstance(x, jax.debug.DebugEffect)}
+    return [sharding.varying_as(aval, avals[0]) for aval in jaxpr.out_avals], set(effects)
+
+
+def _call_impl(*arrays: jax.Array, call: Call, jaxpr: core.Jaxpr) -> Sequence[jax.Array]:
     with jax.disable_jit(False):
         return _eager(call, jaxpr)(*arrays)
 
 
 @functools.lru_cache(maxsize=1024)
-def _eager(call: _Call, jaxpr: core.Jaxpr) -> Callable[..., Sequence[jax.Array]]:
+def _eager(call: Call, jaxpr: core.Jaxpr) -> Callable[..., Sequence[jax.Array]]:
     """On finding a NaN, `jit` itself would look for its source by coming back here."""
 
     def run(*arrays: jax.Array) -> Sequence[jax.Array]:
@@ -263,7 +297,7 @@ def _eager(call: _Call, jaxpr: core.Jaxpr) -> Callable[..., Sequence[jax.Array]]
 
 
 def _lower_call(
-    ctx: mlir.LoweringRuleContext, *args: ir.Value, call: _Call, jaxpr: core.Jaxpr
+    ctx: mlir.LoweringRuleContext, *args: ir.Value, call: Call, jaxpr: core.Jaxpr
 ) -> Sequence[ir.Value]:
     choice, platforms = call.operation.choice, ctx.module_context.platforms
     if choice.backend == "pallas" and tuple(ctx.platforms or platforms) != ("cuda",):
@@ -278,7 +312,8 @@ def _lower_call(
     if sharding.is_left_to_xla(ctx):
         from tilemax.kernels.transforms import partitioning
 
-        return partitioning.lower(ctx, args, call, on_host=choice.backend == "interpret")
+        on_host = choice.backend == "interpret" or call.watcher is not None
+        return partitioning.lower(ctx, args, call, on_host=on_host)
     with relaxed_promotion():
         return unchecked.lower(ctx, *args, jaxpr=jaxpr)
 
@@ -291,7 +326,7 @@ def _zero_like(x: jax.Array) -> ad.Zero:
     return ad.Zero(jax.typeof(x).to_tangent_aval())
 
 
-def _plainly(call: _Call, arrays: Sequence[jax.Array]) -> Arrays:
+def _plainly(call: Call, arrays: Sequence[jax.Array]) -> Arrays:
     def plain(*arrays: jax.Array) -> Arrays:
         return sharding.automatically(call.plain, call.layout, arrays)
 
@@ -299,7 +334,7 @@ def _plainly(call: _Call, arrays: Sequence[jax.Array]) -> Arrays:
 
 
 def _jvp_of_plain(
-    call: _Call, primals: Sequence[jax.Array], tangents: Sequence[Tangent]
+    call: Call, primals: Sequence[jax.Array], tangents: Sequence[Tangent]
 ) -> list[jax.Array]:
     moving = unchecked.nonzero(tangents)
 
@@ -311,9 +346,11 @@ def _jvp_of_plain(
 
 
 def _call_jvp(
-    primals: Sequence[jax.Array], tangents: Sequence[Tangent], *, call: _Call, jaxpr: core.Jaxpr
+    primals: Sequence[jax.Array], tangents: Sequence[Tangent], *, call: Call, jaxpr: core.Jaxpr
 ) -> tuple[Sequence[jax.Array], Sequence[Tangent]]:
     if call.kind == "backward":
+        if isinstance(stand_in := call.operation.choice, explain.StandIn):
+            stand_in.record.add_backward("xla", "higher derivatives have no kernel")
         outputs = _call_p.bind(*primals, call=call, jaxpr=jaxpr)
         return outputs, _jvp_of_plain(call, primals, tangents)
     outputs = _bind(dataclasses.replace(call, extras=True), primals)
@@ -324,7 +361,7 @@ def _call_jvp(
     given = tuple(i for i, result in enumerate(results) if _is_inexact(result))
     pushed = {}
     if wanted and given:
-        linear = _Call(call.operation, "tangents", wanted=wanted, given=given)
+        linear = Call(call.operation, "tangents", wanted=wanted, given=given)
         saved = [(*primals, *outputs)[i] for i in linear.saved]
         avals = tuple(jax.typeof(results[i]) for i in given)
         found = _tangents_p.bind(*saved, *(tangents[i] for i in wanted), call=linear, avals=avals)
@@ -333,19 +370,29 @@ def _call_jvp(
     return outputs, [pushed[i] if i in pushed else _zero_like(x) for i, x in enumerate(outputs)]
 
 
-def _tangents_impl(*arrays: jax.Array, call: _Call, avals: _Avals) -> list[jax.Array]:
+def calls_in(jaxpr: core.Jaxpr) -> Iterator[Call]:
+    """Yields the calls in a jaxpr, and in the loops, branches and functions inside it."""
+    for eqn in jaxpr.eqns:
+        if eqn.primitive in (_call_p, _tangents_p):
+            yield eqn.params["call"]
+        else:
+            for inner in core.jaxprs_in_params(eqn.params):
+                yield from calls_in(inner)
+
+
+def _tangents_impl(*arrays: jax.Array, call: Call, avals: _Avals) -> list[jax.Array]:
     return list(_plainly(call, arrays))
 
 
 def _tangents_jvp(
-    primals: Sequence[jax.Array], tangents: Sequence[Tangent], *, call: _Call, avals: _Avals
+    primals: Sequence[jax.Array], tangents: Sequence[Tangent], *, call: Call, avals: _Avals
 ) -> tuple[Sequence[jax.Array], Sequence[Tangent]]:
     outputs = _tangents_p.bind(*primals, call=call, avals=avals)
     return outputs, _jvp_of_plain(call, primals, tangents)
 
 
 def _tangents_transpose(
-    cotangents: Sequence[Tangent], *args: jax.Array | ad.UndefinedPrimal, call: _Call, avals: _Avals
+    cotangents: Sequence[Tangent], *args: jax.Array | ad.UndefinedPrimal, call: Call, avals: _Avals
 ) -> list[jax.Array | None]:
     saved = cast(Arrays, args[: len(call.saved)])
     linear = zip(call.wanted, args[len(saved) :], strict=True)
@@ -353,14 +400,14 @@ def _tangents_transpose(
     given = {call.given[n]: x for n, x in unchecked.nonzero(cotangents).items()}
     pulled = {}
     if given:
-        backward = _Call(call.operation, "backward", wanted=tuple(wanted), given=tuple(given))
+        backward = Call(call.operation, "backward", wanted=tuple(wanted), given=tuple(given))
         found = zip(wanted, _bind_or_fall_back(backward, [*saved, *given.values()]), strict=True)
         pulled = {i: sharding.as_cotangent_of(wanted[i], x) for i, x in found}
     return [*[None] * len(saved), *map(pulled.get, call.wanted)]
 
 
 def _with_batch_axis(
-    axis: MappedAxis, call: _Call, args: Arrays, dims: Sequence[int | None]
+    axis: MappedAxis, call: Call, args: Arrays, dims: Sequence[int | None]
 ) -> list[jax.Array]:
     """Gives every array a new first axis, of size 1 where the operation can broadcast it."""
     expanded = [full or dim is not None for full, dim in zip(call.layout.full, dims, strict=True)]
@@ -380,7 +427,7 @@ def _with_batch_axis(
 
 
 def _call_batch(
-    axis: MappedAxis, args: Arrays, dims: Sequence[int | None], *, call: _Call, jaxpr: core.Jaxpr
+    axis: MappedAxis, args: Arrays, dims: Sequence[int | None], *, call: Call, jaxpr: core.Jaxpr
 ) -> _Batched:
     if all(dim is None for dim in dims):
         return _call_p.bind(*args, call=call, jaxpr=jaxpr), [None] * len(jaxpr.out_avals)
@@ -389,7 +436,7 @@ def _call_batch(
 
 
 def _tangents_batch(
-    axis: MappedAxis, args: Arrays, dims: Sequence[int | None], *, call: _Call, avals: _Avals
+    axis: MappedAxis, args: Arrays, dims: Sequence[int | None], *, call: Call, avals: _Avals
 ) -> _Batched:
     if all(dim is None for dim in dims):
         return _tangents_p.bind(*args, call=call, avals=avals), [None] * len(avals)
@@ -401,7 +448,7 @@ def _tangents_batch(
 
 _call_p = core.Primitive("tilemax_call")
 _call_p.multiple_results = True
-_call_p.def_abstract_eval(_call_avals)
+_call_p.def_effectful_abstract_eval(_call_avals)
 _call_p.def_impl(_call_impl)
 mlir.register_lowering(_call_p, _lower_call)
 ad.primitive_jvps[_call_p] = _call_jvp
