@@ -101,10 +101,10 @@ def entries(scale: str, backend: str, gpu: gpus.Gpu) -> list[Entry]:
                     timed, *jax.eval_shape(before, *case.inputs), gpu=gpu
                 )
             for request in requests:
-                candidates = tuple(row_tuning.candidates(request))
+                candidates = tuple(request.candidates())
                 found.setdefault(
-                    request.key,
-                    Entry(request.key, direction, candidates, scale, backend, gpu, case.name),
+                    request.key.entry,
+                    Entry(request.key.entry, direction, candidates, scale, backend, gpu, case.name),
                 )
     return list(found.values())
 

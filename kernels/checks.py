@@ -1,6 +1,9 @@
 """The checks that operations share, on the values that users pass. Those may be traced."""
 
 import inspect
+import os
+import pathlib
+import warnings
 from collections.abc import Callable, Sequence
 
 import jax
@@ -13,6 +16,12 @@ _KINDS: dict[DTypeLike, str] = {
     jnp.floating: "a floating-point",
     jnp.bool_: "the bool",
 }
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Issues a warning at the line that called into the library."""
+    package = str(pathlib.Path(__file__).parents[1]) + os.sep
+    warnings.warn(message, category, skip_file_prefixes=(package,), stacklevel=2)
 
 
 def is_known(tree: object) -> bool:

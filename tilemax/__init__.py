@@ -17,6 +17,7 @@ from tilemax.kernels.attention.pages import append_to_pages
 from tilemax.kernels.attention.ring import ring_attention
 from tilemax.kernels.dispatch.backends import Backend, FallbackWarning, deterministic, use_backend
 from tilemax.kernels.dispatch.explain import explain
+from tilemax.kernels.dispatch.tuning import use_tuning
 from tilemax.kernels.losses.api import cross_entropy, linear_cross_entropy, linear_kl_divergence
 from tilemax.kernels.rows.extrema import argmax, argmin, max, min
 from tilemax.kernels.rows.folds import prod, sum
@@ -60,6 +61,7 @@ __all__ = [
     "sum",
     "tile",
     "use_backend",
+    "use_tuning",
 ]
 
 if _typing.TYPE_CHECKING:

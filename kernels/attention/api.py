@@ -16,7 +16,7 @@ from tilemax.kernels.attention.masking.masks import MaskLike
 from tilemax.kernels.attention.masking.scores import ScoreLike
 from tilemax.kernels.attention.masking.variants import Variant
 from tilemax.kernels.attention.operation import Attention
-from tilemax.kernels.attention.plan import policy, schedule
+from tilemax.kernels.attention.plan import keys, policy, schedule
 from tilemax.kernels.attention.plan.problem import Problem, key_length
 from tilemax.kernels.attention.xla import blockwise, sizes
 from tilemax.kernels.dispatch import backends, explain
@@ -158,10 +158,11 @@ def prepare(
     q, k, v = (x if x.dtype.itemsize == 1 else x.astype(dtype) for x in (q, k, v))
     inputs = [q, k, v, *jax.tree.leaves(paging), *operands]
     problem = Problem.of(rules, inputs)
-    choice = backends.choose(op, backend, functools.partial(policy.obstacle, problem))
+    obstacle = functools.partial(policy.obstacle, problem)
+    choice = backends.choose(op, backend, obstacle, arrays=inputs, features=keys.features(problem))
     if not _is_empty(problem):
         choice = _report(op, problem, choice, counts=keywords.key_shards == 1 and not rules.ragged)
-    return Attention(choice, rules, backends.is_deterministic(), policy.forced()), inputs
+    return Attention(choice, rules, backends.is_deterministic()), inputs
 
 
 def _report(op: str, problem: Problem, choice: backends.Choice, *, counts: bool) -> backends.Choice:
@@ -169,7 +170,7 @@ def _report(op: str, problem: Problem, choice: backends.Choice, *, counts: bool)
     if choice.uses_kernel:
         from tilemax.kernels.attention.gpu.forward import launch  # It imports Pallas.
 
-        tiles = policy.choose(policy.forward_pass(problem), problem, choice.gpu, policy.forced())
+        tiles = policy.choose(policy.forward_pass(problem), problem, choice.gpu)
         kinds = functools.partial(launch.kinds, policy=tiles)
     else:
         block = sizes.blocks(problem)

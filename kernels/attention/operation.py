@@ -36,7 +36,6 @@ class Attention(Operation):
 
     rules: Rules
     deterministic: bool = False
-    forced: policy.Forced = ()
 
     @property
     def signature(self) -> Signature:
@@ -141,7 +140,7 @@ class Attention(Operation):
             return pages.forward(problem) if self.rules.paged else blockwise.forward(problem)
         from tilemax.kernels.attention.gpu.forward.launch import forward  # It imports Pallas.
 
-        tiles = policy.choose(policy.forward_pass(problem), problem, self.choice.gpu, self.forced)
+        tiles = policy.choose(policy.forward_pass(problem), problem, self.choice.gpu)
         return forward(problem, tiles, self.choice)
 
     def pull(
@@ -151,7 +150,7 @@ class Attention(Operation):
             return blockwise.backward(problem, rows, d_out, operands)
         from tilemax.kernels.attention.gpu.backward.launch import backward
 
-        tiles = policy.choose("backward", problem, self.choice.gpu, self.forced)
+        tiles = policy.choose("backward", problem, self.choice.gpu)
         return backward(problem, tiles, self.choice, rows, d_out, operands, self.deterministic)
 
     def plain(self, inputs: Arrays) -> Arrays:

@@ -1,1 +1,1 @@
-"""Which code runs a call: the backends, the GPUs and `explain`."""
+"""Which code runs a call: backends, GPUs, policies, the user's tuning and `explain`."""

@@ -3,16 +3,14 @@
 import contextlib
 import dataclasses
 import os
-import pathlib
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, cast, get_args
 
 import jax
 
-from tilemax import kernels
 from tilemax.kernels import jax_internals
-from tilemax.kernels.dispatch import gpus
+from tilemax.kernels.checks import warn
+from tilemax.kernels.dispatch import gpus, selection, tuning
 
 Backend = Literal["pallas", "interpret", "xla"]
 
@@ -33,6 +31,44 @@ class NoKernelError(ValueError):
 
 
 @dataclasses.dataclass(frozen=True)
+class Preference:
+    """The policy of a whole call, for all its passes: whether it keeps to its kernels."""
+
+    backend: Literal["kernel", "xla"]
+
+
+KERNEL = Preference("kernel")
+XLA = Preference("xla")
+
+
+@dataclasses.dataclass(frozen=True)
+class CallKey(tuning.Key):
+    """Describes a call that a kernel can take, with its arrays as the caller sees them."""
+
+    kind = "call"
+    op: str
+    arrays: str
+    features: str
+    gpu: str
+
+    @property
+    def policy_type(self) -> type[Preference]:
+        return Preference
+
+
+@dataclasses.dataclass(frozen=True)
+class _CallRequest(selection.Request[Preference]):
+    call: CallKey
+
+    @property
+    def key(self) -> CallKey:
+        return self.call
+
+    def policies(self) -> Iterator[Preference]:
+        return iter((KERNEL, XLA))
+
+
+@dataclasses.dataclass(frozen=True)
 class Choice:
     """The backend of one call, and the GPU whose policies it follows."""
 
@@ -40,6 +76,9 @@ class Choice:
     gpu: gpus.Gpu = gpus.HOPPER
     automatic: bool = False
     reason: str = dataclasses.field(default="", compare=False)
+    # The key under which a tuning file may prefer XLA. It is None if no kernel was on offer.
+    call: CallKey | None = None
+    overrides: selection.Overrides = dataclasses.field(default_factory=selection.Overrides.current)
 
     @property
     def uses_kernel(self) -> bool:
@@ -86,13 +125,21 @@ def choose(
     backend: str | None,
     obstacle: Callable[[gpus.Gpu], str | None],
     *,
+    arrays: Sequence[jax.Array | jax.ShapeDtypeStruct] = (),
+    features: str = "",
     xla_is_as_fast: str | None = None,
 ) -> Choice:
     """Picks the backend for a call of `op`.
 
     `obstacle(gpu)` says why no kernel can take the call on that GPU and what to do about it, or
-    None if one can. `xla_is_as_fast` is a reason to prefer XLA without a warning.
+    None if one can. `arrays` and `features` tell this call from others in a tuning file.
+    `xla_is_as_fast` is a reason to prefer XLA without a warning.
     """
+
+    def key(gpu: gpus.Gpu) -> CallKey:
+        types = " ".join(f"{x.dtype}[{','.join(map(str, x.shape))}]" for x in arrays)
+        return CallKey(op, types, features, gpu.name)
+
     gpu = assumed_gpu.value or gpus.present()
     if gpu is not None and not _wants_tcgen05():
         gpu = dataclasses.replace(gpu, portable=True)
@@ -105,7 +152,7 @@ def choose(
             gpu = gpus.HOPPER
         if cause := obstacle(gpu) or jax_internals.obstacle("mosaic"):
             raise ValueError(f'{op} cannot run on backend="{name}": {cause}, or use backend="xla"')
-        return Choice(name, gpu, reason=source)
+        return Choice(name, gpu, reason=source, call=key(gpu))
     if gpu is None:
         return Choice("xla", automatic=True, reason="there is no NVIDIA GPU")
     if xla_is_as_fast:
@@ -114,19 +161,18 @@ def choose(
         if assumed_gpu.value is None:
             warn_once(f"{op} runs on XLA, not on a kernel: {cause}")
         return Choice("xla", automatic=True, reason=cause)
-    return Choice("pallas", gpu, automatic=True, reason=f"a kernel takes this call on {gpu.name}")
+    call = key(gpu)
+    if selection.select(_CallRequest(call)) == XLA:
+        reason = f"XLA was faster when {tuning.current().path} was tuned"
+        return Choice("xla", gpu, automatic=True, reason=reason, call=call)
+    reason = f"a kernel takes this call on {gpu.name}"
+    return Choice("pallas", gpu, automatic=True, reason=reason, call=call)
 
 
 def warn_once(message: str) -> None:
     if message not in _warned:
         _warned.add(message)
         warn(message, FallbackWarning)
-
-
-def warn(message: str, category: type[Warning] = UserWarning) -> None:
-    """At the line that called into the library."""
-    package = str(pathlib.Path(kernels.__file__).parents[1]) + os.sep
-    warnings.warn(message, category, skip_file_prefixes=(package,), stacklevel=2)
 
 
 def symbolic_obstacle(*shapes: tuple[int, ...]) -> str | None:

@@ -70,11 +70,17 @@ def named(name: str) -> Gpu:
     return KNOWN[name.removesuffix("a")]
 
 
-def present() -> Gpu | None:
-    """The NVIDIA GPU that JAX computes on by default, if there is one."""
+def default_device() -> jax.Device:
+    """Returns the device that JAX computes on unless it is told otherwise."""
     device = jax.config.jax_default_device  # type: ignore[attr-defined]
     if device is None or isinstance(device, str):
-        device = jax.local_devices(backend=device)[0]
+        return jax.local_devices(backend=device)[0]
+    return device
+
+
+def present() -> Gpu | None:
+    """The NVIDIA GPU that JAX computes on by default, if there is one."""
+    device = default_device()
     major, dot, minor = str(getattr(device, "compute_capability", "")).partition(".")
     if not dot:  # Other makers' GPUs have a name here, not a version.
         return None

@@ -116,8 +116,12 @@ def choose(
     tiles: Callable[[backends.Choice], Tiling | None],
     *,
     as_fast: str | None = None,
+    others: Sequence[jax.Array] = (),
 ) -> backends.Choice:
-    """The backend for an operation along `axes` of `x`, which may have an `obstacle` of its own."""
+    """The backend for an operation along `axes` of `x`, which may have an `obstacle` of its own.
+
+    Its `others`, the rest of its inputs, tell it from like calls in a tuning file.
+    """
 
     def first_obstacle(gpu: Gpu) -> str | None:
         if cause := backends.symbolic_obstacle(x.shape):
@@ -131,7 +135,10 @@ def choose(
             return f"{limit}, too few for shape {x.shape}; reshape or split it"
         return obstacle
 
-    choice = backends.choose(op, backend, first_obstacle, xla_is_as_fast=as_fast)
+    features = f"axes {','.join(map(str, axes))}" if axes else ""
+    choice = backends.choose(
+        op, backend, first_obstacle, arrays=[x, *others], features=features, xla_is_as_fast=as_fast
+    )
     return explain.report(op, choice, tiles=tiles(choice))
 
 
@@ -162,7 +169,10 @@ def apply(
     def tiles(choice: backends.Choice) -> Tiling | None:
         return on(choice).tiling(inputs)
 
-    operation = on(choose(kind.name, backend, x, axes, obstacle, tiles, as_fast=as_fast))
+    choice = choose(
+        kind.name, backend, x, axes, obstacle, tiles, as_fast=as_fast, others=inputs[1:]
+    )
+    operation = on(choice)
     if jnp.issubdtype(x.dtype, jnp.floating):
         return operation(*inputs)
     with relaxed_promotion():

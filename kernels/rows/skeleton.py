@@ -14,7 +14,7 @@ from tilemax.kernels.callbacks.in_kernel.conversions import loadable
 from tilemax.kernels.dispatch.backends import Choice
 from tilemax.kernels.mosaic.indices import INDEX_LIMIT, Index
 from tilemax.kernels.rows.elements import Arrays, Coefficients, Elements, Finish, Terms, WholeArrays
-from tilemax.kernels.rows.plan import policy, tuning
+from tilemax.kernels.rows.plan import policy
 from tilemax.kernels.rows.plan.problem import Problem, Shape
 from tilemax.kernels.tile.reducers import AlongAxes
 from tilemax.kernels.tile.summaries import NO_POSITION, Statistics, Summary
@@ -158,7 +158,6 @@ class Rows:
         if request.problem.rows >= INDEX_LIMIT:
             limit = f"{self.name} counts rows in 32 bits"
             raise ValueError(f"{limit}, too few for shape {self.shape}: split the batch")
-        tuning.announce(request)
         tiling = request.tiling()
         assert tiling is not None
         return Pass(self.name, self.choice, request.problem, tiling)

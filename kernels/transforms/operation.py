@@ -189,12 +189,13 @@ class Call:
 
     def run(self, split: Split, *arrays: jax.Array) -> Arrays:
         """Runs the forward or the backward pass on one device's shards."""
-        if self.kind == "forward":
-            return self.operation.forward(arrays, split, extras=self.extras)
-        inputs, outputs, linear = self.unpack(arrays)
-        given = dict(zip(self.given, linear, strict=True))
-        cotangents = [given.get(i) for i in range(len(self.operation.signature.results))]
-        return self.operation.backward(inputs, outputs, cotangents, self.wanted, split)
+        with self.operation.choice.overrides.restored():
+            if self.kind == "forward":
+                return self.operation.forward(arrays, split, extras=self.extras)
+            inputs, outputs, linear = self.unpack(arrays)
+            given = dict(zip(self.given, linear, strict=True))
+            cotangents = [given.get(i) for i in range(len(self.operation.signature.results))]
+            return self.operation.backward(inputs, outputs, cotangents, self.wanted, split)
 
     def plain(self, *arrays: jax.Array) -> Arrays:
         """A derivative in plain JAX."""
@@ -242,7 +243,7 @@ def on_backend(call: Call, choice: Choice) -> Call:
 
 
 def _on_xla(call: Call) -> Call:
-    return on_backend(call, Choice("xla"))
+    return on_backend(call, Choice("xla", overrides=call.operation.choice.overrides))
 
 
 def _bind_or_fall_back(call: Call, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:

@@ -235,7 +235,7 @@ def test_each_device_holds_a_quarter(monkeypatch):
 
     A CPU takes the same few at a time, however many it has.
     """
-    monkeypatch.setattr(sizes, "heads_at_once", lambda problem: problem.batch * problem.heads)
+    monkeypatch.setattr(sizes, "heads_at_once", lambda problem, _: problem.batch * problem.heads)
     whole, *quarters = (
         traced(kind, shape, "xla").lower().compile().memory_analysis().temp_size_in_bytes
         for kind, shape in [("auto", (1, 1)), ("auto", (2, 2)), ("explicit", (2, 2))]

@@ -7,6 +7,7 @@ import pytest
 
 from bench import programs, tune
 from tilemax.kernels.attention.plan import policy as attention_policy
+from tilemax.kernels.attention.plan.keys import Entry
 from tilemax.kernels.dispatch import gpus
 from tilemax.kernels.rows.plan import policy as row_policy
 
@@ -35,7 +36,7 @@ def test_each_attention_entry_is_timed_on_a_call_that_uses_it(monkeypatch, key):
     entry, used, choose = entries()[f"attention {key}"], {}, attention_policy.choose
 
     def listen(which, problem, *rest):
-        return used.setdefault(attention_policy.key(which, problem), choose(which, problem, *rest))
+        return used.setdefault(str(Entry.of(which, problem)), choose(which, problem, *rest))
 
     monkeypatch.setattr(attention_policy, "choose", listen)
     trace(entry, repr(entry.candidates[0]))

@@ -1,7 +1,9 @@
-"""Which policy a call gets.
+"""Which policy a pass of attention gets on a GPU.
 
-`policies.json` holds the choices for 16-bit heads up to 256, and a tuning run changes that file
-alone. Any other call takes the first of the nearest entry's `options` that fits in shared memory.
+A `Request` lists a pass's candidates, and `dispatch.selection.select` picks among them. The first
+is the default. It comes from `tcgen05` if those kernels take the call, and otherwise from the GPU's
+table in `policies.json`. The table is for 16-bit heads up to 256, so any other call takes the first
+of its entry's `options` that fits in shared memory. The remaining candidates are `variations`.
 """
 
 import contextlib
@@ -9,45 +11,33 @@ import dataclasses
 import functools
 import json
 import pathlib
+from collections.abc import Iterator
 from typing import Any, Literal, overload
 
-import jax
 import jax.numpy as jnp
 
 from tilemax.kernels import jax_internals
-from tilemax.kernels.attention.plan import tcgen05
+from tilemax.kernels.attention.plan import tcgen05, variations
+from tilemax.kernels.attention.plan.keys import Entry, ForwardPass, KernelKey, Pass
 from tilemax.kernels.attention.plan.problem import DECODE_QUERIES, Problem
 from tilemax.kernels.attention.plan.tiles import WIDEST, BackwardPolicy, Footprint, ForwardPolicy
-from tilemax.kernels.dispatch import backends
+from tilemax.kernels.dispatch import backends, selection
 from tilemax.kernels.dispatch.gpus import HOPPER, Gpu
-from tilemax.kernels.mosaic.sizes import ELEMENT_BYTES
+from tilemax.kernels.mosaic.sizes import ELEMENT_BYTES, PANEL_WIDTH
 
 TABLE = pathlib.Path(__file__).with_name("policies.json")
-ForwardPass = Literal["forward", "decode"]
-Pass = Literal[ForwardPass, "backward"]
-# Forward, the keys may be wider, for latent attention.
-MAX_WIDTH, MAX_KEY_WIDTH = 512, 576
-# Dropout, a bias or a score; a cap or ALiBi alone; a mask that pads; any other mask; nothing.
-LOADS = ("heavy", "capped", "padded", "masked", "plain")
+MAX_WIDTH = 512
+MAX_KEY_WIDTH = 576  # Forward, the keys may be wider than the values, for latent attention.
 # From this many queries and keys on, by the counts in docs/performance.md, a chip's own products
 # make up for splitting float32 into terms.
 TERMS_FROM = {"wgmma": 1024, "tcgen05": 256}
 
 Policy = ForwardPolicy | BackwardPolicy
-Forced = tuple[tuple[Pass, Policy], ...]
-_forced = jax.make_user_context(())
 
 
 def force(which: Pass, policy: Policy) -> contextlib.AbstractContextManager[None]:
-    """Has the calls made in a `with` block use this policy for one pass.
-
-    It is for tuning and for tests.
-    """
-    return _forced((*_forced.value, (which, policy)))
-
-
-def forced() -> Forced:
-    return _forced.value
+    """Has the calls made in a `with` block use this policy for one pass, whatever their sizes."""
+    return selection.forcing(policy, KernelKey, which=which)
 
 
 def forward_pass(problem: Problem) -> ForwardPass:
@@ -57,23 +47,6 @@ def forward_pass(problem: Problem) -> ForwardPass:
         length = length * problem.heads // max(problem.kv_heads * problem.batch_shape[-1], 1)
     is_short = problem.rules.shorter_side <= DECODE_QUERIES  # Gathered queries have no terms.
     return "decode" if is_short and length <= DECODE_QUERIES else "forward"
-
-
-def key(which: Pass, problem: Problem, *, on_wgmma: bool = False) -> str:
-    """A problem's entry in a GPU's table: the pass, the heads' size, and the heaviest feature.
-
-    On wgmma, a bias that is copied, or dropout alone when going forward, takes no more than a cap.
-    """
-    rules, footprint = problem.rules, Footprint.of(problem)
-    size, is_16_bit = footprint.size, footprint.element_bytes == ELEMENT_BYTES
-    is_light = rules.bounded_logits or (on_wgmma and footprint.bias_bytes and rules.is_additive)
-    drops_alone = which == "forward" and rules.has_own_indices and not rules.score
-    drops_lightly = on_wgmma and is_16_bit and drops_alone
-    is_heavy = not is_light or (rules.dropout and not drops_lightly)
-    keeps_products = rules.score and not (rules.is_additive and which == "backward")
-    features = is_heavy, keeps_products or rules.dropout, any(rules.pads), rules.mask, True
-    load = next(name for name, present in zip(LOADS, features, strict=True) if present)
-    return f"{which} {next((n for n in (64, 128) if size <= n), WIDEST)} {load}"
 
 
 @functools.cache
@@ -91,50 +64,104 @@ def from_entry(which: Pass, fields: dict[str, Any]) -> Policy:
     return (BackwardPolicy if which == "backward" else ForwardPolicy)(**fields)
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Request(selection.Request[Policy]):
+    """One pass of a kernel over one device's problem."""
+
+    which: Pass
+    problem: Problem
+    gpu: Gpu
+
+    @functools.cached_property
+    def key(self) -> KernelKey:
+        return KernelKey.of(self.which, self.problem, gpu=self.gpu.name)
+
+    @functools.cached_property
+    def footprint(self) -> Footprint:
+        return Footprint.of(self.problem)
+
+    @property
+    def in_terms(self) -> bool:
+        """Whether each float32 operand is split into two bfloat16 parts: see `mosaic.terms`."""
+        return _takes_terms(self.problem, self.gpu)
+
+    def policies(self) -> Iterator[Policy]:
+        """Yields only policies that fit in shared memory."""
+        if self._is_too_wide:
+            return
+        entry = Entry.of(self.which, self.problem)
+        if best := tcgen05.default(entry, self.problem, self.gpu, self.in_terms):
+            yield best
+            yield from tcgen05.others(best, self.problem, self.gpu, self.in_terms)
+        entry, listed = self.table_entry()
+        if default := self._fitted(listed):
+            yield default
+        for variation in variations.of_table(listed, entry):
+            if (fitted := self._fitted(variation)) and self._is_worth_timing(fitted):
+                yield fitted
+
+    def table_entry(self) -> tuple[Entry, Policy]:
+        """Returns the entry of the table that this pass follows, and the policy to start from."""
+        entry = Entry.of(self.which, self.problem)
+        policy = from_entry(self.which, entries(self.gpu)[str(entry)])
+        if not policy.engine.asynchronous:
+            if self.in_terms and isinstance(policy, BackwardPolicy):
+                policy = dataclasses.replace(policy, queries_at_once=16)  # Terms take more room.
+            return entry, policy
+        if self.footprint.element_bytes != ELEMENT_BYTES and not self.in_terms:
+            # Only `mma.sync` transposes TF32.
+            return entry, from_entry(self.which, table()["sm_80"][str(entry)])
+        entry = Entry.of(self.which, self.problem, on_wgmma=True)
+        return entry, from_entry(self.which, entries(self.gpu)[str(entry)])
+
+    def why_none_fits(self) -> str:
+        """Returns the reason why this pass has no policy, and the remedy."""
+        footprint = self.footprint
+        sizes = f"D {footprint.width} and Dv {footprint.value_width}"
+        if self._is_too_wide:
+            return (
+                f"the kernels take head sizes up to {MAX_WIDTH}, and forward D up to "
+                f"{MAX_KEY_WIDTH}, not {sizes}; use smaller heads"
+            )
+        is_16_bit = footprint.element_bytes == ELEMENT_BYTES and not footprint.is_narrow
+        remedy = "smaller heads" if is_16_bit else "16-bit arrays or smaller heads"
+        return (
+            f"the {self.which} kernel cannot hold heads of {sizes} in {self.problem.q.dtype} in "
+            f"the {self.gpu.shared_bytes // 1024} KiB of shared memory of {self.gpu.name}; "
+            f"use {remedy}"
+        )
+
+    @property
+    def _is_too_wide(self) -> bool:
+        most = MAX_WIDTH if self.which == "backward" else MAX_KEY_WIDTH
+        return self.footprint.width > most or self.footprint.value_width > MAX_WIDTH
+
+    def _fitted(self, policy: Policy) -> Policy | None:
+        """Returns the first of a policy's ever smaller options that fits in shared memory."""
+        options = policy.options(self.footprint)
+        room = self.gpu.shared_bytes
+        return next((x for x in options if x.shared_bytes(self.footprint) <= room), None)
+
+    def _is_worth_timing(self, policy: Policy) -> bool:
+        """Whether a variation is valid for this problem, and unlikely to spill registers."""
+        if policy.keys > PANEL_WIDTH and policy.keys % PANEL_WIDTH and self.problem.rules.paged:
+            return False  # Such a tile would break a page's copy into many small ones.
+        return policy.is_valid and variations.fits_registers(policy, self.footprint)
+
+
 @overload
-def choose(
-    which: Literal["backward"], problem: Problem, gpu: Gpu, forced: Forced
-) -> BackwardPolicy: ...
+def choose(which: Literal["backward"], problem: Problem, gpu: Gpu) -> BackwardPolicy: ...
 @overload
-def choose(which: ForwardPass, problem: Problem, gpu: Gpu, forced: Forced) -> ForwardPolicy: ...
-def choose(which: Pass, problem: Problem, gpu: Gpu, forced: Forced) -> Policy:
-    policy = dict(forced).get(which) or _fitting(which, problem, gpu)
-    if isinstance(policy, str):
-        raise backends.NoKernelError(policy)
+def choose(which: ForwardPass, problem: Problem, gpu: Gpu) -> ForwardPolicy: ...
+def choose(which: Pass, problem: Problem, gpu: Gpu) -> Policy:
+    """Returns the policy of one pass, or raises `NoKernelError` with the reason why it has none."""
+    request = Request(which, problem, gpu)
+    policy = selection.select(request)
+    if policy is None:
+        raise backends.NoKernelError(request.why_none_fits())
     if not policy.is_valid:
         raise ValueError(f"the {which} kernel cannot divide its tiles as {policy} asks")
-    return dataclasses.replace(policy, in_terms=_takes_terms(problem, gpu))
-
-
-def _fitting(which: Pass, problem: Problem, gpu: Gpu) -> Policy | str:
-    """Or else why there is none, and the remedy."""
-    footprint, name = Footprint.of(problem), key(which, problem)
-    sizes = f"D {footprint.width} and Dv {footprint.value_width}"
-    most = MAX_WIDTH if which == "backward" else MAX_KEY_WIDTH
-    if footprint.width > most or footprint.value_width > MAX_WIDTH:
-        return (
-            f"the kernels take head sizes up to {MAX_WIDTH}, and forward D up to {MAX_KEY_WIDTH}, "
-            f"not {sizes}; use smaller heads"
-        )
-    in_terms = _takes_terms(problem, gpu)
-    if footprint.size <= WIDEST and (entry := tcgen05.entry(name, problem, gpu, in_terms)):
-        return from_entry(which, entry)
-    policy = from_entry(which, entries(gpu)[name])
-    if policy.engine.asynchronous and footprint.element_bytes != ELEMENT_BYTES and not in_terms:
-        policy = from_entry(which, table()["sm_80"][name])  # Only `mma.sync` transposes TF32.
-    elif policy.engine.asynchronous:
-        policy = from_entry(which, entries(gpu)[key(which, problem, on_wgmma=True)])
-    elif in_terms and isinstance(policy, BackwardPolicy) and not policy.engine.asynchronous:
-        policy = dataclasses.replace(policy, queries_at_once=16)  # A tile's terms take more room.
-    for option in policy.options(footprint):
-        if option.shared_bytes(footprint) <= gpu.shared_bytes:
-            return option
-    is_16_bit = footprint.element_bytes == ELEMENT_BYTES and not footprint.is_narrow
-    remedy = "smaller heads" if is_16_bit else "16-bit arrays or smaller heads"
-    return (
-        f"the {which} kernel cannot hold heads of {sizes} in {problem.q.dtype} in the "
-        f"{gpu.shared_bytes // 1024} KiB of shared memory of {gpu.name}; use {remedy}"
-    )
+    return dataclasses.replace(policy, in_terms=request.in_terms)
 
 
 def _takes_terms(problem: Problem, gpu: Gpu) -> bool:
@@ -160,6 +187,9 @@ def obstacle(problem: Problem, gpu: Gpu) -> str | None:
         found = f"{gpu.name} with {gpu.shared_bytes // 1024} KiB"
         needed = "sm_80 or later with 99 KiB of shared memory"
         return f"the kernels need {needed}, and this GPU is {found}; use a later one"
-    fit = jax_internals.obstacle("mosaic") or _fitting(forward_pass(problem), problem, gpu)
-    causes = (x.obstacle for x in problem.rules.programs if x and x.obstacle)
-    return fit if isinstance(fit, str) else next(causes, None)
+    if cause := jax_internals.obstacle("mosaic"):
+        return cause
+    request = Request(forward_pass(problem), problem, gpu)
+    if request.default() is None:
+        return request.why_none_fits()
+    return next((x.obstacle for x in problem.rules.programs if x and x.obstacle), None)

@@ -1,53 +1,93 @@
-"""Which calls Blackwell's own kernels take, and with what policy. The rest follow the table."""
+"""Which calls Blackwell's own kernels take, and with what policies. The rest follow the table."""
 
+import dataclasses
+
+from tilemax.kernels.attention.plan import variations
+from tilemax.kernels.attention.plan.keys import Entry
 from tilemax.kernels.attention.plan.problem import Problem, Rules
+from tilemax.kernels.attention.plan.tiles import WIDEST, BackwardPolicy, Footprint, ForwardPolicy
 from tilemax.kernels.dispatch import gpus
 from tilemax.kernels.mosaic.sizes import ELEMENT_BYTES
 
-_ENGINE = {"engine_name": "blackwell", "warpgroups": 2, "stages": 2}
-# By the widest head. At 256 the sums of one tile fill half of tensor memory.
+# By the table's width. At 256 the sums of one tile fill half of tensor memory.
 _FORWARD = {
-    "64": {"rows": 128, "keys": 128, "stages": 4, "query_stages": 2},
-    "128": {"rows": 128, "keys": 128},
-    "256": {"rows": 64, "keys": 64},
+    64: ForwardPolicy(2, 4, "blackwell", keys=128, rows=128, query_stages=2),
+    128: ForwardPolicy(2, 2, "blackwell", keys=128, rows=128),
+    256: ForwardPolicy(2, 2, "blackwell", keys=64, rows=64),
 }
-# At 256, dK and dV would fill it all.
-_BACKWARD = {"64": {"cotangent_stages": 2}, "128": {"cotangent_stages": 1}}
+# At 256, dK and dV would fill all of tensor memory.
+_BACKWARD = {
+    64: BackwardPolicy(2, 2, "blackwell", queries=128, queries_at_once=32, cotangent_stages=2),
+    128: BackwardPolicy(2, 2, "blackwell", queries=128, queries_at_once=32, cotangent_stages=1),
+}
 
 
 def runs_on(gpu: gpus.Gpu) -> bool:
     return gpu.products == "tcgen05" and gpu.can_run(gpus.KNOWN["sm_100"]) and not gpu.portable
 
 
-def entry(key: str, problem: Problem, gpu: gpus.Gpu, in_terms: bool) -> dict[str, object] | None:
-    """The fields of the policy for a problem with this key, if the kernels take it."""
-    which, width, load = key.split()
-    if not (runs_on(gpu) and (in_terms or _is_supported(problem))):
+def default(
+    entry: Entry, problem: Problem, gpu: gpus.Gpu, in_terms: bool
+) -> ForwardPolicy | BackwardPolicy | None:
+    """Returns the best policy for one pass of a problem, or None if these kernels leave it."""
+    rules = problem.rules
+    is_taken = runs_on(gpu) and (in_terms or _is_supported(problem))
+    if not is_taken or Footprint.of(problem).size > WIDEST:
         return None
-    if which == "forward" and width in _FORWARD:
-        polynomial = 0 if width == "256" or in_terms else _polynomial(problem.rules, gpu)
+    if entry.which == "forward":
+        policy = _FORWARD[entry.width]
         # Philox needs the registers, and so do weights that stay in float32.
-        short = {"keys": 64} if problem.rules.dropout or in_terms else {}
-        short |= {"stages": 4} if in_terms and width == "128" else {}
-        return {**_ENGINE, **_FORWARD[width], **short, "polynomial": polynomial}
-    if which == "backward" and width in _BACKWARD:
-        is_heavy = load == "heavy" or problem.rules.corrected or (in_terms and load == "capped")
-        at_once = 16 if is_heavy else 32
-        return {**_ENGINE, **_BACKWARD[width], "queries": 128, "queries_at_once": at_once}
+        if rules.dropout or in_terms:
+            policy = dataclasses.replace(policy, keys=64)
+        if in_terms and entry.width == 128:
+            policy = dataclasses.replace(policy, stages=4)
+        if entry.width < WIDEST and not in_terms:
+            policy = dataclasses.replace(policy, polynomial=_polynomial(rules, gpu))
+        return policy
+    if entry.which == "backward" and entry.width in _BACKWARD:
+        is_heavy = entry.load == "heavy" or rules.corrected or (in_terms and entry.load == "capped")
+        return dataclasses.replace(_BACKWARD[entry.width], queries_at_once=16 if is_heavy else 32)
     return None
 
 
+def others(
+    policy: ForwardPolicy | BackwardPolicy, problem: Problem, gpu: gpus.Gpu, in_terms: bool
+) -> list[ForwardPolicy] | list[BackwardPolicy]:
+    """Returns the variations of `default`'s policy that fit in shared memory.
+
+    Tensor memory fixes the queries of a tile and bounds its keys, so the pipelines vary most.
+    """
+    if isinstance(policy, BackwardPolicy):
+        # The backward kernel has its own buffers, which leave no room for a deeper pipeline.
+        stages = tuple(range(1, policy.cotangent_stages + 1))
+        return variations.varied(policy, {"queries_at_once": (16, 32), "cotangent_stages": stages})
+    may_approximate = problem.rules.bounded_logits and not in_terms
+    choices: variations.Choices = {
+        "keys": tuple(keys for keys in (64, 128) if keys <= policy.keys),
+        "stages": (2, 3, 4),
+        "query_stages": (1, 2),
+        "polynomial": (0, 8, 16) if may_approximate else (0,),
+    }
+    footprint = Footprint.of(problem)
+    every = variations.varied(policy, choices)
+    return [x for x in every if x.shared_bytes(footprint) <= gpu.shared_bytes]
+
+
 def _polynomial(rules: Rules, gpu: gpus.Gpu) -> int:
-    """It relieves the exponential unit, which a B300 has twice of, and costs instructions."""
+    """Returns how many of every 32 exponentials the FMA units compute, as a polynomial.
+
+    That relieves the exponential unit, which a B300 has twice of, and costs instructions.
+    """
     if gpu.capability == 103 or rules.dropout or not rules.bounded_logits:
         return 0
     if rules.score is None:
         return 8
-    return 16 if "tanh" in rules.score.text else 0  # That is on the same unit.
+    return 0 if rules.is_additive else 16  # That leaves a cap, whose tanh runs on that unit too.
 
 
 def _is_supported(problem: Problem) -> bool:
-    """Contiguous keys and values, all in 16 bits."""
-    rules, arrays = problem.rules, (problem.q, problem.k, problem.v)
+    """Whether the keys and values are contiguous, and all three arrays have 16 bits."""
+    rules = problem.rules
     serves = rules.paged or rules.ragged or rules.value_size is not None or any(rules.scaled)
+    arrays = problem.q, problem.k, problem.v
     return not serves and all(x.dtype.itemsize == ELEMENT_BYTES for x in arrays)

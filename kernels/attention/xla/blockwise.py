@@ -61,8 +61,8 @@ def _visit[Carry](
     return carry
 
 
-def _divisions(problem: Problem) -> tuple[int, ...]:
-    heads = sizes.heads_at_once(problem)
+def _divisions(problem: Problem, tile: Pair) -> tuple[int, ...]:
+    heads = sizes.heads_at_once(problem, tile)
     return (1,) * (problem.q.ndim - 2) if heads is None else parts.divisions(problem, heads)
 
 
@@ -86,24 +86,27 @@ def _zeroed_cotangents(problem: Problem, rows: Rows, wanted: Sequence[int]) -> C
 
 def forward(problem: Problem) -> Attended:
     """The output, and each row's maximum and total."""
+    tile = sizes.blocks(problem)
 
     def attend(part: parts.Part, wholes: Attended) -> Attended:
-        own = _forward(part.of(problem), sizes.blocks(problem))
+        own = _forward(part.of(problem), tile)
         out = part.put(wholes.out, own.out, by_token=True)
         return Attended(out, *part.put(wholes[1:], own[1:]))
 
-    return parts.fold(_divisions(problem), attend, _zeroed_results(problem))
+    return parts.fold(_divisions(problem, tile), attend, _zeroed_results(problem))
 
 
 def backward(problem: Problem, rows: Rows, d_out: Array, wanted: Sequence[int]) -> Cotangents:
+    tile = sizes.blocks(problem, backward=True)
+
     def pull(part: parts.Part, wholes: Cotangents) -> Cotangents:
         given = part.cut(rows), part.cut(d_out, by_token=True)
-        own = _backward(part.of(problem), sizes.blocks(problem), *given, wanted)
+        own = _backward(part.of(problem), tile, *given, wanted)
         q, k, v = part.put(wholes[:3], own[:3], by_token=True)
         operands = part.add(wholes.operands, own.operands)
         return Cotangents(q, k, v, operands, part.put(wholes.row_sums, own.row_sums))
 
-    return parts.fold(_divisions(problem), pull, _zeroed_cotangents(problem, rows, wanted))
+    return parts.fold(_divisions(problem, tile), pull, _zeroed_cotangents(problem, rows, wanted))
 
 
 def _forward(problem: Problem, tile: Pair) -> Attended:

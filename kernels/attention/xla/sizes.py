@@ -1,34 +1,97 @@
 """How large a block of logits the XLA backend takes at once."""
 
+import dataclasses
+import functools
+import itertools
 import math
 import os
+from collections.abc import Iterator
 
 import jax
 import numpy as np
 
 from tilemax.kernels.attention.plan import schedule
+from tilemax.kernels.attention.plan.keys import Pass, PassKey
 from tilemax.kernels.attention.plan.policy import forward_pass
 from tilemax.kernels.attention.plan.problem import Problem
+from tilemax.kernels.dispatch import selection
 from tilemax.kernels.mosaic.sizes import cdiv, padded
 
 # On a CPU, enough to pay for waking a thread, and few enough to stay in its cache.
 _LOGITS_PER_CORE = 2**17
+_QUERIES = 128, 256, 512, 1024
+_KEYS = 128, 256, 512, 1024, 2048
 
 
-def blocks(problem: Problem) -> tuple[int, int]:
-    """Queries and keys. Larger blocks multiply faster, and smaller ones skip more of a mask."""
-    # A block of keys is copied, which is most of the work when decoding.
-    queries = keys = 256 if problem.mask or forward_pass(problem) == "decode" else 1024
-    if jax.default_backend() != "cpu":  # Each step has launches to pay for, and takes all heads.
-        queries, keys = max(queries, 512), 512
-    elif queries == 256 and _hardly_more_is_visited(problem, 256, 512):
-        queries = keys = 512
+@dataclasses.dataclass(frozen=True)
+class Blocks:
+    """The XLA backend's policy. Larger blocks multiply faster, and smaller ones skip more."""
 
-    def fitted(size: int, length: int) -> int:
+    queries: int
+    keys: int
+
+
+@dataclasses.dataclass(frozen=True)
+class BlocksKey(PassKey):
+    kind = "attention on xla"
+
+    @property
+    def policy_type(self) -> type[Blocks]:
+        return Blocks
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Request(selection.Request[Blocks]):
+    """One pass of the XLA backend over one device's problem."""
+
+    which: Pass
+    problem: Problem
+
+    @functools.cached_property
+    def key(self) -> BlocksKey:
+        return BlocksKey.of(self.which, self.problem)
+
+    def policies(self) -> Iterator[Blocks]:
+        """Yields the default, and then the others by how little they differ from it."""
+        best = _default(self.problem)
+        yield best
+
+        def distance(other: Blocks) -> float:
+            ratios = other.queries / best.queries, other.keys / best.keys
+            return sum(abs(math.log2(ratio)) for ratio in ratios)
+
+        yield from sorted(
+            itertools.starmap(Blocks, itertools.product(_QUERIES, _KEYS)), key=distance
+        )
+
+    def outcome(self, policy: Blocks) -> tuple[int, int]:
         """Without a mask to line up with, blocks divide a length evenly, so few rows repeat."""
-        return min(length, size if problem.mask else padded(cdiv(length, cdiv(length, size)), 16))
 
-    return fitted(queries, problem.lengths[0]), fitted(keys, problem.lengths[1])
+        def fitted(size: int, length: int) -> int:
+            if self.problem.mask:
+                return min(length, size)
+            return min(length, padded(cdiv(length, cdiv(length, size)), 16))
+
+        queries, keys = self.problem.lengths
+        return fitted(policy.queries, queries), fitted(policy.keys, keys)
+
+
+def blocks(problem: Problem, *, backward: bool = False) -> tuple[int, int]:
+    """Returns how many queries and keys a block of one pass has."""
+    request = Request("backward" if backward else forward_pass(problem), problem)
+    policy = selection.select(request)
+    assert policy is not None
+    return request.outcome(policy)
+
+
+def _default(problem: Problem) -> Blocks:
+    # A block of keys is copied, which is most of the work when decoding.
+    size = 256 if problem.mask or forward_pass(problem) == "decode" else 1024
+    if jax.default_backend() != "cpu":  # Each step has launches to pay for, and takes all heads.
+        return Blocks(max(size, 512), 512)
+    if size == 256 and _hardly_more_is_visited(problem, 256, 512):
+        return Blocks(512, 512)
+    return Blocks(size, size)
 
 
 def _hardly_more_is_visited(problem: Problem, small: int, large: int) -> bool:
@@ -42,14 +105,14 @@ def _hardly_more_is_visited(problem: Problem, small: int, large: int) -> bool:
     return visited * ratio**2 <= 1.1 * len(rows)
 
 
-def heads_at_once(problem: Problem) -> int | None:
+def heads_at_once(problem: Problem, block: tuple[int, int]) -> int | None:
     """How many of the batch's heads to take together, or None for all.
 
     Fewer need a copy of keys.
     """
     if jax.default_backend() != "cpu" or forward_pass(problem) == "decode" or problem.rules.paged:
         return None
-    return cdiv(_LOGITS_PER_CORE * _cores(), math.prod(blocks(problem)))
+    return cdiv(_LOGITS_PER_CORE * _cores(), math.prod(block))
 
 
 def _cores() -> int:

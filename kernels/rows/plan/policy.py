@@ -1,18 +1,20 @@
 """How many threads share a row, and how much of it each holds.
 
-`policies.json` has the entries that a tuning run measured, by GPU and `Request.key`. The rest
-follow the defaults here.
+A `Request` lists a kernel's candidates, and `dispatch.selection.select` picks among them. First
+comes the measured entry in `policies.json`, by GPU and `RowKey.entry`, if there is one. The
+defaults here follow, and then the other policies that a tuner should time.
 """
 
 import contextlib
 import dataclasses
 import functools
+import itertools
 import json
 import pathlib
+from collections.abc import Iterator
 from typing import Literal
 
-import jax
-
+from tilemax.kernels.dispatch import selection, tuning
 from tilemax.kernels.dispatch.gpus import HOPPER, Gpu
 from tilemax.kernels.mosaic.sizes import WARP, WARPGROUP, cdiv
 from tilemax.kernels.rows.plan.problem import Problem
@@ -47,17 +49,43 @@ _WIDTH = 8
 _SMALLEST_TEAM = 4
 # A long row is split until there are this many blocks to a multiprocessor, but a block keeps a few
 # steps, over which to spread the cost of its partial result.
-_BLOCKS_PER_MULTIPROCESSOR, _FEWEST_STEPS = 32, 4
+_BLOCKS_PER_MULTIPROCESSOR = 32
+_FEWEST_STEPS = 4
 
-_forced = jax.make_user_context(None)
+
+@dataclasses.dataclass(frozen=True)
+class RowKey(tuning.Key):
+    """Describes one row kernel on one device. `length` and `rows` are `tuning.bucket`s."""
+
+    kind = "rows"
+    kernel: str
+    mode: Kind
+    held: int  # How many operands vary along a row.
+    bits: int  # Of the main operand's elements.
+    columns: bool  # Whether a row's elements lie apart in memory.
+    length: int
+    rows: int
+    gpu: str
+
+    @property
+    def policy_type(self) -> type[Policy]:
+        return Policy
+
+    @property
+    def entry(self) -> str:
+        """Its name in `policies.json`, where one entry serves any number of rows."""
+        lines = f"{'columns' if self.columns else 'rows'} of {self.length}"
+        return f"{self.kernel} {self.mode}, {self.held} x {self.bits}-bit, {lines}"
 
 
-def force(policy: Policy, key: str | None = None) -> contextlib.AbstractContextManager[None]:
-    """Makes the row kernels traced in a `with` block follow `policy`: all, or those of a `key`.
+def force(policy: Policy, entry: str | None = None) -> contextlib.AbstractContextManager[None]:
+    """Makes the row kernels in a `with` block follow `policy`: all, or those of a table's `entry`.
 
     Rows that it cannot hold in registers take two passes.
     """
-    return _forced((policy, key))
+    if entry is None:
+        return selection.forcing(policy, RowKey)
+    return selection.forcing(policy, RowKey, entry=entry)
 
 
 @functools.cache
@@ -96,7 +124,7 @@ class Tiling:
 
 
 @dataclasses.dataclass(frozen=True)
-class Request:
+class Request(selection.Request[Policy]):
     """One kernel that needs a tiling."""
 
     name: str
@@ -106,17 +134,32 @@ class Request:
     gpu: Gpu
 
     @property
-    def key(self) -> str:
-        """Rows count as the next power of two in length."""
-        problem = self.problem
-        lines = f"{'columns' if problem.sideways else 'rows'} of {_power_of_two(problem.length)}"
-        return f"{self.name} {self.kind}, {self.held} x {128 // problem.full_vector}-bit, {lines}"
+    def key(self) -> RowKey:
+        return RowKey(
+            kernel=self.name,
+            mode=self.kind,
+            held=self.held,
+            bits=128 // self.problem.full_vector,
+            columns=self.problem.sideways,
+            length=tuning.bucket(self.problem.length),
+            rows=tuning.bucket(self.problem.rows),
+            gpu=self.gpu.name,
+        )
+
+    def policies(self) -> Iterator[Policy]:
+        measured = table().get(self.gpu.name, {}).get(self.key.entry)
+        defaults = RESIDENT if self.kind == "resident" else (STREAMING,)
+        cluster = self.largest_cluster if self.kind == "resident" else 1
+        grid = itertools.starmap(Policy, itertools.product((16, 32, 64), (1, 2, 4), [cluster]))
+        every = itertools.chain([measured] if measured else [], defaults, grid)
+        return (policy for policy in every if policy.warpgroups <= self.most_warpgroups)
 
     def tiling(self) -> Tiling | None:
-        """None if the rows should be resident, and cannot be."""
-        return next(filter(None, map(self.tiling_for, self._policies())), None)
+        """Returns the selected policy's tiling, or None if it cannot keep the rows resident."""
+        policy = selection.select(self)
+        return self.outcome(policy) if policy else None
 
-    def tiling_for(self, policy: Policy) -> Tiling | None:
+    def outcome(self, policy: Policy) -> Tiling | None:
         if self.kind == "resident":
             tiling = self._smallest_team(policy, min(policy.cluster, self.largest_cluster))
             return tiling if tiling.steps == 1 else None
@@ -134,7 +177,7 @@ class Request:
         # in at most 8 groups, so some group has 16. Below that only 8 is promised, and only if the
         # chip or its slice has as many.
         count = self.gpu.multiprocessors
-        limit = 16 if count >= HOPPER.multiprocessors else min(8, _power_of_two(count + 1) // 2)
+        limit = 16 if count >= HOPPER.multiprocessors else min(8, tuning.bucket(count + 1) // 2)
         return 1 if self.problem.sideways else min(self.gpu.largest_cluster, limit)
 
     @property
@@ -142,31 +185,19 @@ class Request:
         """With 4, a thread's 128 registers cannot hold a vector of statistics and the values."""
         return 2 if self.problem.sideways else 4
 
-    def _policies(self) -> list[Policy]:
-        if _forced.value and _forced.value[1] in (None, self.key):
-            return [_forced.value[0]]
-        tuned = table().get(self.gpu.name, {}).get(self.key)
-        defaults = RESIDENT if self.kind == "resident" else (STREAMING,)
-        return [x for x in (tuned, *defaults) if x and x.warpgroups <= self.most_warpgroups]
-
     def _smallest_team(self, policy: Policy, cluster: int) -> Tiling:
         """The smallest team that takes a row in one step, or else the largest."""
         problem, width = self.problem, 1
         if problem.sideways:
             across = min(_WIDTH * problem.full_vector // problem.vector, WARP)
-            width = min(across, _power_of_two(problem.inner.size // problem.vector))
+            width = min(across, tuning.bucket(problem.inner.size // problem.vector))
         # Narrow accesses each need a predicate and an address, and so more registers to a value.
         most = max(1, policy.values // max(1, self.held) // max(problem.vector, 4))
-        smallest = min(max(1, _SMALLEST_TEAM // width), _power_of_two(problem.vectors))
+        smallest = min(max(1, _SMALLEST_TEAM // width), tuning.bucket(problem.vectors))
         largest = WARPGROUP * policy.warpgroups * cluster // width
-        team = min(max(_power_of_two(cdiv(problem.vectors, most)), smallest), largest)
+        team = min(max(tuning.bucket(cdiv(problem.vectors, most)), smallest), largest)
         steps = cdiv(problem.vectors, team * most)
         warpgroups = min(policy.warpgroups, cdiv(team * width, WARPGROUP))
         blocks = cdiv(team * width, WARPGROUP * warpgroups)
         vectors = cdiv(problem.vectors, team * steps)
         return Tiling(team, vectors, width, warpgroups, blocks, steps=steps)
-
-
-def _power_of_two(n: int) -> int:
-    """The least that is at least `n`."""
-    return 1 << (n - 1).bit_length()

@@ -15,6 +15,7 @@ from tests.helpers.chips import as_on
 from tilemax import masks
 from tilemax.kernels.attention.gpu import coordinates
 from tilemax.kernels.attention.plan import policy, tuning
+from tilemax.kernels.attention.plan.keys import LOADS
 from tilemax.kernels.dispatch import gpus
 from tilemax.kernels.mosaic import pipelines
 from tilemax.kernels.mosaic.interpreter import accesses, evaluator
@@ -50,7 +51,7 @@ def test_heads_are_taken_in_sections_that_do_not_divide_them(kernel_backend, mon
 @pytest.mark.parametrize("gpu", policy.table())
 def test_every_entry_of_the_table_fits(gpu):
     passes, widths = ("forward", "decode", "backward"), (64, 128, 256)
-    keys = {" ".join(map(str, key)) for key in itertools.product(passes, widths, policy.LOADS)}
+    keys = {" ".join(map(str, key)) for key in itertools.product(passes, widths, LOADS)}
     assert set(policy.table()[gpu]) == keys
     for key, fields in policy.table()[gpu].items():
         which, width, load = key.split()

@@ -10,7 +10,7 @@ import tilemax
 from tests.helpers.attention import Case, bf16, qkv
 from tests.helpers.chips import as_on
 from tilemax import masks
-from tilemax.kernels.attention.plan import policy
+from tilemax.kernels.attention.plan import keys, policy
 
 TRAINING, DECODING = ("forward", "backward"), ("decode",)
 
@@ -46,7 +46,7 @@ def check_regime(backend, monkeypatch, passes, gpu, width, load, q_len, kv_len):
     used, choose = set(), policy.choose
 
     def listen(which, problem, *rest):
-        used.add(policy.key(which, problem))
+        used.add(str(keys.Entry.of(which, problem)))
         return choose(which, problem, *rest)
 
     monkeypatch.setattr(policy, "choose", listen)

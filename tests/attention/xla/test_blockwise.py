@@ -19,7 +19,7 @@ def test_parts_keep_their_own_heads_and_examples(monkeypatch, heads, divisions):
         set(),
         parts.fold,
     )
-    monkeypatch.setattr(sizes, "heads_at_once", lambda problem: heads)
+    monkeypatch.setattr(sizes, "heads_at_once", lambda problem, _: heads)
     monkeypatch.setattr(
         parts, "fold", lambda counts, *rest: seen.add(counts) or fold(counts, *rest)
     )

@@ -105,16 +105,14 @@ def test_a_sweep_lists_forces_and_saves_policies(tmp_path, monkeypatch, request)
     forward, backward = tuning.requests(
         jax.grad(lambda x: tilemax.softmax(x)[0, 0]), x, gpu=gpus.HOPPER
     )[-2:]
-    assert (
-        forward.key == "softmax resident, 1 x 16-bit, rows of 16384"
-        and backward.name == "softmax_backward"
-    )
-    default, candidates = tiling("sm_90", 16384), tuning.candidates(forward)
-    tilings = [forward.tiling_for(candidate) for candidate in candidates]
-    assert default in tilings[1:] and len(set(tilings)) == len(candidates)
-    with policy.force(candidates[0], forward.key):
-        assert tiling("sm_90", 16384) == tilings[0] and backward.tiling() != backward.tiling_for(
-            candidates[0]
-        )
-    tuning.save(gpus.HOPPER, {forward.key: candidates[0]})
-    assert tiling("sm_90", 16384) == tilings[0] and tiling("sm_100", 16384) == default
+    entry = forward.key.entry
+    assert entry == "softmax resident, 1 x 16-bit, rows of 16384"
+    assert backward.name == "softmax_backward"
+    default, candidates = tiling("sm_90", 16384), forward.candidates()
+    tilings = [forward.outcome(candidate) for candidate in candidates]
+    assert default == tilings[0] and len(set(tilings)) == len(candidates)
+    untouched = backward.tiling()
+    with policy.force(candidates[1], entry):
+        assert tiling("sm_90", 16384) == tilings[1] and backward.tiling() == untouched
+    tuning.save(gpus.HOPPER, {entry: candidates[1]})
+    assert tiling("sm_90", 16384) == tilings[1] and tiling("sm_100", 16384) == default

@@ -1,0 +1,129 @@
+"""The keys under which attention's policies are looked up, in the table and in a tuning file."""
+
+import dataclasses
+from typing import Literal, NamedTuple, Self
+
+import jax
+import numpy as np
+
+from tilemax.kernels.attention.plan import schedule
+from tilemax.kernels.attention.plan.problem import Problem
+from tilemax.kernels.attention.plan.tiles import WIDEST, BackwardPolicy, Footprint, ForwardPolicy
+from tilemax.kernels.dispatch import tuning
+from tilemax.kernels.mosaic.sizes import ELEMENT_BYTES
+
+ForwardPass = Literal["forward", "decode"]
+Pass = Literal[ForwardPass, "backward"]
+# A call's load is its heaviest feature. In order, those are: dropout, a bias or a score; a cap or
+# ALiBi alone; a mask that pads; any other mask; nothing.
+LOADS = ("heavy", "capped", "padded", "masked", "plain")
+# A mask's reach is counted in tiles of this many queries and keys.
+_TILE = 128, 128
+
+
+class Entry(NamedTuple):
+    """Names one entry of a GPU's table in `policies.json`, whose own keys are its `str`."""
+
+    which: Pass
+    width: int  # 64, 128 or 256: the least of them that holds the heads, counted in 16 bits.
+    load: str
+
+    def __str__(self) -> str:
+        return f"{self.which} {self.width} {self.load}"
+
+    @classmethod
+    def of(cls, which: Pass, problem: Problem, *, on_wgmma: bool = False) -> Self:
+        """Returns the entry that serves one pass of a problem.
+
+        On wgmma, a bias that is copied, or dropout alone in the forward pass, weighs no more than
+        a cap.
+        """
+        rules = problem.rules
+        footprint = Footprint.of(problem)
+        is_16_bit = footprint.element_bytes == ELEMENT_BYTES
+        is_light = rules.bounded_logits or (on_wgmma and footprint.bias_bytes and rules.is_additive)
+        drops_alone = which == "forward" and rules.has_own_indices and not rules.score
+        drops_lightly = on_wgmma and is_16_bit and drops_alone
+        is_heavy = not is_light or (rules.dropout and not drops_lightly)
+        keeps_products = rules.score and not (rules.is_additive and which == "backward")
+        features = is_heavy, keeps_products or rules.dropout, any(rules.pads), rules.mask, True
+        load = next(name for name, present in zip(LOADS, features, strict=True) if present)
+        return cls(which, next((n for n in (64, 128) if footprint.size <= n), WIDEST), load)
+
+
+@dataclasses.dataclass(frozen=True)
+class PassKey(tuning.Key):
+    """Describes one pass over one device's arrays. The last four sizes are `tuning.bucket`s."""
+
+    which: Pass
+    features: str
+    dtype: str
+    kv_dtype: str
+    head_size: int
+    value_size: int
+    group: int  # Query heads to a key head.
+    page_size: int  # It is 0 without pages.
+    heads: int  # In the whole batch.
+    queries: int
+    keys: int
+    # How many keys the busiest tile of queries visits. It tells a window from a causal mask.
+    reach: int
+
+    @classmethod
+    def of(cls, which: Pass, problem: Problem, **others: str) -> Self:
+        return cls(
+            which=which,
+            features=features(problem),
+            dtype=problem.q.dtype.name,
+            kv_dtype=problem.k.dtype.name,
+            head_size=problem.q.shape[-1],
+            value_size=problem.value_size,
+            group=problem.group,
+            page_size=problem.k.shape[-3] if problem.rules.paged else 0,
+            heads=tuning.bucket(problem.batch * problem.heads),
+            queries=tuning.bucket(problem.lengths[0]),
+            keys=tuning.bucket(problem.lengths[1]),
+            reach=tuning.bucket(_reach(problem)),
+            **others,
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class KernelKey(PassKey):
+    kind = "attention"
+    gpu: str
+
+    @property
+    def policy_type(self) -> type[ForwardPolicy | BackwardPolicy]:
+        return BackwardPolicy if self.which == "backward" else ForwardPolicy
+
+
+def features(problem: Problem) -> str:
+    """Returns a word for each feature of a problem that changes what its tiles cost."""
+    rules = problem.rules
+    present = {
+        "mask": rules.mask,
+        "mask_arrays": problem.mask and problem.mask.operands,
+        "padding": any(rules.pads),
+        "bounded_score": rules.score and rules.bounded_logits,
+        "score": rules.score and not rules.bounded_logits,
+        "additive": rules.score and rules.is_additive,
+        "dense_bias": problem.dense_bias is not None,
+        "dropout": rules.dropout,
+        "ragged": rules.ragged,
+        "latent": rules.value_size is not None,
+        "corrected": rules.corrected,
+    }
+    return " ".join(name for name, is_present in present.items() if is_present)
+
+
+def _reach(problem: Problem) -> int:
+    """Returns the most keys that a tile of queries visits, or all if arrays decide that."""
+    mask = problem.mask
+    keys = problem.lengths[1]
+    if mask is None or any(map(jax.export.is_symbolic_dim, problem.lengths)):
+        return keys
+    if not schedule.is_known(mask, problem.lengths, _TILE):
+        return keys
+    is_visited = np.asarray(schedule.classify(mask, problem.lengths, _TILE)) != schedule.EMPTY
+    return min(keys, _TILE[1] * int(is_visited.sum(-1).max()))
