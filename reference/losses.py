@@ -133,7 +133,7 @@ def linear_kl_divergence(
         hidden: The student's, `(*B, features)`.
         weight: The student's, `(features, classes)`, or `(classes, features)` with `vocab_axis=0`.
         teacher_hidden: For the same tokens.
-        teacher_weight: For the same classes.
+        teacher_weight: For the same classes. With `vocab_size`, its padding may differ.
         vocab_axis: Both weights' axis of classes.
         vocab_size: How many of the classes are not padding.
         where: `(*B,)`: the tokens that count.

@@ -22,6 +22,7 @@ from tilemax.kernels.rows import arguments as row_arguments
 from tilemax.kernels.rows.plan.policy import Tiling
 from tilemax.kernels.rows.skeleton import Rows
 from tilemax.kernels.tile.reducers import wide_dtype
+from tilemax.kernels.transforms import sharding
 from tilemax.kernels.transforms.debugging import opaque
 from tilemax.kernels.transforms.settings import Settings
 
@@ -111,8 +112,8 @@ def linear_cross_entropy(
 ) -> Any:  # An array or a pair, as `aux` says.
     """`cross_entropy(hidden @ weight + bias, labels, ...)`, without ever storing the logits.
 
-    With a `reduction`, the loss and its gradients take three matmuls, as the plain loss does.
-    Without one they take four, and less memory.
+    With a `reduction` and many more tokens than features, the loss and its gradients take three
+    matmuls, as the plain loss does. Otherwise they take up to four, and less memory.
 
     Args:
         hidden: `(*B, features)`.
@@ -183,7 +184,7 @@ def linear_kl_divergence(
         hidden: The student's, `(*B, features)`.
         weight: The student's, `(features, classes)`, or `(classes, features)` with `vocab_axis=0`.
         teacher_hidden: For the same tokens. It may have another number of features.
-        teacher_weight: For the same classes.
+        teacher_weight: For the same classes. With `vocab_size`, its padding may differ.
         vocab_axis: Both weights' axis of classes.
         vocab_size: A static number of classes. Those from there on are padding, and take no part.
         where: Booleans, or 0 and 1, `(*B,)`. A token that is False gives 0, whatever it holds.
@@ -207,7 +208,11 @@ def linear_kl_divergence(
     """
     student = Head.checked(hidden, weight, vocab_axis)
     teacher = Head.checked(teacher_hidden, teacher_weight, vocab_axis, "teacher_")
-    student.check_teacher(teacher)
+    student.check_teacher(teacher, vocab_size)
+    if sharding.spans_devices(student.weight, teacher.weight):
+        # A device needs the same classes of both models, so the teacher's shards have to move.
+        weight = linear.with_classes(teacher.weight, student.logits_shape[-1], teacher.vocab_axis)
+        teacher = dataclasses.replace(teacher, weight=weight)
     call = _LinearCall.of([student, teacher], vocab_size)
     tokens = Tokens.checked(call.logits.shape[:-1], where, reduction, "hidden without its features")
     program, operands = arguments.prologue(call.logits, soft_cap, temperature)
@@ -251,7 +256,9 @@ class _LinearCall:
     def operation(self, loss: RowLoss, precision: lax.PrecisionLike) -> linear.LinearLoss:
         # The backward pass is traced later, perhaps outside the caller's default precision.
         precision = Settings.current().matmul_precision if precision is None else precision
-        return linear.LinearLoss(loss.choice, loss, self.heads[0].vocab_axis, self.block, precision)
+        settings = self.heads[0].vocab_axis, self.block, precision
+        is_uneven = self.heads[-1].logits_shape != self.logits.shape
+        return linear.LinearLoss(loss.choice, loss, *settings, is_uneven=is_uneven)
 
     def factors(self, tokens: Tokens) -> list[jax.Array]:
         """An ignored token may hold NaN, which would reach the weight's gradient."""

@@ -164,17 +164,23 @@ class Head:
             raise ValueError(f"bias must have {expected}, got shape {bias.shape}")
         return arguments.with_rank_of(shape, bias, "bias")
 
-    def check_teacher(self, teacher: "Head") -> None:
+    def check_teacher(self, teacher: "Head", vocab_size: int | None) -> None:
         (*tokens, classes), (*their_tokens, their_classes) = self.logits_shape, teacher.logits_shape
         if tokens != their_tokens:
             raise ValueError(
                 "hidden and teacher_hidden must have the same tokens, "
                 f"got shapes {self.hidden.shape} and {teacher.hidden.shape}"
             )
-        if classes != their_classes:
+        if vocab_size is None and classes != their_classes:
             raise ValueError(
                 f"weight and teacher_weight must have the same classes, got {classes} in shape "
-                f"{self.weight.shape} and {their_classes} in shape {teacher.weight.shape}"
+                f"{self.weight.shape} and {their_classes} in shape {teacher.weight.shape}; "
+                "if they differ only in padding, pass vocab_size"
+            )
+        if vocab_size is not None and self.classes(vocab_size) > their_classes:
+            raise ValueError(
+                f"vocab_size must be at most teacher_weight's {their_classes} classes, "
+                f"got {vocab_size}"
             )
 
 

@@ -6,6 +6,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from tilemax.kernels.dispatch.backends import Choice
 from tilemax.kernels.losses.operation import Pulled, RowLoss, Shares
@@ -117,12 +118,11 @@ class CrossEntropy(RowLoss):
         if "nll" not in shares or labels.shape[-1] == 1:
             return shares
         each = shares["nll"]
-        is_same = labels[..., None] == labels[..., None, :]
         return shares | {
             "nll": each.sum(-1, keepdims=True),
             "first label": each[..., :1],
             "other labels": each.at[..., 0].set(0),
-            "each label's class": jnp.where(is_same, each[..., None, :], 0).sum(-1),
+            "each label's class": _summed_over_repeats(labels, each),
         }
 
     def gradients(self, elements: Elements, shares: Shares, kept: Statistics) -> Pulled:
@@ -187,6 +187,18 @@ class CrossEntropy(RowLoss):
         x, where = self.read_plainly(inputs, -jnp.inf)
         bare = dataclasses.replace(self, choice=Choice("xla"), prologue=None)
         return self.results(bare.statistics((x, inputs[1], *([] if where is None else [where]))))
+
+
+@functools.partial(jnp.vectorize, signature="(k),(k)->(k)")
+def _summed_over_repeats(labels: jax.Array, shares: jax.Array) -> jax.Array:
+    """Returns, for each of a row's labels, the sum of the shares of those that equal it."""
+    # A scatter would be shorter, but on a GPU it adds in a different order each time.
+
+    def add_within_runs(left: Arrays, right: Arrays) -> Arrays:
+        return right[0], right[1] + jnp.where(left[0] == right[0], left[1], 0)
+
+    ordered, sums = lax.associative_scan(add_within_runs, lax.sort_key_val(labels, shares))
+    return sums[jnp.searchsorted(ordered, labels, side="right", method="scan_unrolled") - 1]
 
 
 def _labels_shape(inputs: Arrays) -> tuple[int, ...]:

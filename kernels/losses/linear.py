@@ -4,6 +4,7 @@ The backward pass makes each block again.
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Collection, Sequence
 
 import jax
@@ -11,14 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from tilemax.kernels.losses.footprint import Footprint
 from tilemax.kernels.losses.operation import Dtypes, Pulled, RowLoss
 from tilemax.kernels.rows.operation import Cotangents
+from tilemax.kernels.rows.skeleton import Rows
 from tilemax.kernels.tile.reducers import Reducer, wide_dtype
 from tilemax.kernels.tile.summaries import NO_POSITION, Statistics
 from tilemax.kernels.transforms.operation import Arrays, Operation, Signature
 from tilemax.kernels.transforms.sharding import Split
 
-HIDDEN, WEIGHT = 0, 1  # Their numbers among the inputs.
+HIDDEN, WEIGHT, TEACHER_WEIGHT = 0, 1, 3  # Their numbers among the inputs.
 # A block is this share of the classes, within these limits: wide enough for the matmuls to be bound
 # by arithmetic.
 _SHARE, _NARROWEST, _WIDEST = 16, 512, 8192
@@ -38,6 +41,13 @@ def logits_dtype(factors: Sequence[jax.Array]) -> np.dtype:
     return max((wide_dtype(x.dtype) for x in factors), key=lambda dtype: dtype.itemsize)
 
 
+def with_classes(x: jax.Array, classes: int, axis: int) -> jax.Array:
+    """Returns a weight or logits with as much padding as makes this many classes."""
+    widths = [(0, 0, 0)] * x.ndim
+    widths[axis] = 0, classes - x.shape[axis], 0
+    return x if x.shape[axis] == classes else lax.pad(x, jnp.zeros((), x.dtype), widths)
+
+
 @dataclasses.dataclass(frozen=True)
 class LinearLoss(Operation):
     """The inputs are each model's hidden states and weight, and those of `loss` after its logits.
@@ -47,8 +57,10 @@ class LinearLoss(Operation):
 
     loss: RowLoss
     vocab_axis: int  # Of a weight, counted from the end.
-    block: int
+    block: int  # The most classes in a block, unless one block is to take them all.
     precision: lax.PrecisionLike
+    # Whether the teacher's weight has more or fewer padding classes than the student's.
+    is_uneven: bool = dataclasses.field(default=False, kw_only=True)
 
     @property
     def factors(self) -> int:
@@ -60,7 +72,8 @@ class LinearLoss(Operation):
         """The features have no name, so a device gathers them if they are sharded."""
         signature, (*tokens, classes) = self.loss.signature, self.loss.full_axes
         model = (*tokens, None), (None, classes) if self.vocab_axis == -1 else (classes, None)
-        inputs = model * self.loss.models + signature.inputs[self.loss.models :]
+        teacher = (model[0], (None, None)) if self.is_uneven else model
+        inputs = model + teacher * (self.loss.models - 1) + signature.inputs[self.loss.models :]
         deciding = frozenset(range(WEIGHT, self.factors))
         return dataclasses.replace(signature, inputs=inputs, deciding=deciding)
 
@@ -71,6 +84,7 @@ class LinearLoss(Operation):
     def forward(self, inputs: Arrays, split: Split, *, extras: bool) -> Arrays:
         loss, shape = self.of_logits, self.logits_shape(inputs)
         rows = loss.rows(shape, split)
+        inputs = self.lined_up(inputs, rows)
 
         def of_block(start: jax.Array, size: int) -> Statistics:
             block = self.with_logits(self._block(inputs, start, size))
@@ -88,7 +102,7 @@ class LinearLoss(Operation):
         empty = tuple(
             jnp.full(x.shape, y, x.dtype) for x, y in zip(like, summary.empty, strict=True)
         )
-        statistics = self._over_blocks(shape[-1], add_block, empty)
+        statistics = self._over_blocks(inputs, add_block, empty, differentiated=extras)
         return loss.outputs(rows.across_devices(summary, statistics), extras=extras)
 
     def backward(
@@ -101,6 +115,7 @@ class LinearLoss(Operation):
     ) -> Arrays:
         loss, shape = self.of_logits, self.logits_shape(inputs)
         rows, wide = loss.rows(shape, split), logits_dtype(inputs[: self.factors])
+        inputs = self.lined_up(inputs, rows)
         shares = loss.shares(inputs[loss.models :], cotangents)
         kept, dtypes = outputs[len(cotangents) :], self.wanted_of_loss(inputs, wanted)
 
@@ -115,7 +130,7 @@ class LinearLoss(Operation):
         # A block has all the tokens, so its part of the weight's gradient is rounded only once.
         types = dict.fromkeys(wanted, wide) | {WEIGHT: inputs[WEIGHT].dtype}
         totals = {i: jnp.zeros(inputs[i].shape, types[i]) for i in wanted}
-        totals = self._over_blocks(shape[-1], add_block, totals)
+        totals = self._over_blocks(inputs, add_block, totals, differentiated=True)
         if HIDDEN in wanted and rows.split:
             totals[HIDDEN] = lax.psum(totals[HIDDEN], rows.split[-1])
         return tuple(totals[i].astype(inputs[i].dtype) for i in wanted)
@@ -125,6 +140,32 @@ class LinearLoss(Operation):
 
     def logits_shape(self, inputs: Arrays) -> tuple[int, ...]:
         return *inputs[HIDDEN].shape[:-1], inputs[WEIGHT].shape[self.vocab_axis]
+
+    def footprint(self, inputs: Arrays, tokens: int, classes: int) -> Footprint:
+        """Returns the sizes for a device that has this many of the tokens and classes."""
+        weights, features = inputs[WEIGHT : self.factors : 2], -3 - self.vocab_axis
+        gradient = jnp.dtype(self.wanted_of_loss(inputs, [HIDDEN])[0])
+        logit_bytes = logits_dtype(inputs[: self.factors]).itemsize
+        return Footprint(
+            tokens=tokens,
+            classes=classes,
+            features=inputs[HIDDEN].shape[-1],
+            token_bytes=self.loss.models * logit_bytes + gradient.itemsize,
+            class_bytes=sum(x.shape[features] * x.dtype.itemsize for x in weights),
+            copies_weight=self.loss.masked or inputs[WEIGHT].dtype != gradient,
+        )
+
+    def lined_up(self, inputs: Arrays, rows: Rows) -> Arrays:
+        """Gives a shard of the classes its part of an uneven teacher, which each device has whole.
+
+        That happens only where tracing saw no mesh. Otherwise the call evens the weights out first.
+        """
+        if not (self.is_uneven and rows.split):
+            return inputs
+        own, axis = self.logits_shape(inputs)[-1], self.vocab_axis
+        whole = with_classes(inputs[TEACHER_WEIGHT], own * lax.axis_size(rows.split[-1]), axis)
+        part = lax.dynamic_slice_in_dim(whole, rows.offset(-1), own, axis)
+        return *inputs[:TEACHER_WEIGHT], part, *inputs[TEACHER_WEIGHT + 1 :]
 
     def without_padding(self, inputs: Arrays) -> Arrays:
         """With 0 for the padding classes' weight, as a gradient of 0 would not stop a NaN there."""
@@ -142,7 +183,8 @@ class LinearLoss(Operation):
             self._product(weight, "logits", wide, hidden=hidden, weight=weight)
             for hidden, weight in zip(factors[::2], factors[1::2], strict=True)
         )
-        return *logits, *inputs[self.factors :]
+        classes = self.logits_shape(inputs)[-1]
+        return *(with_classes(x, classes, -1) for x in logits), *inputs[self.factors :]
 
     def wanted_of_loss(self, inputs: Arrays, wanted: Collection[int]) -> Dtypes:
         """The cotangents of `loss` from which those of the `wanted` inputs follow."""
@@ -165,23 +207,37 @@ class LinearLoss(Operation):
         return found
 
     def _over_blocks[State](
-        self, classes: int, step: Callable[[jax.Array, int, State], State], state: State
+        self,
+        inputs: Arrays,
+        step: Callable[[jax.Array, int, State], State],
+        state: State,
+        *,
+        differentiated: bool,
     ) -> State:
-        whole, rest = divmod(classes, self.block)
+        # A class that only one of the models stores is padding.
+        classes = min(x.shape[self.vocab_axis] for x in inputs[WEIGHT : self.factors : 2])
+        tokens, block = math.prod(inputs[HIDDEN].shape[:-1]), self.block
+        if not any(jax.export.is_symbolic_dim(n) for x in inputs for n in x.shape):
+            footprint = self.footprint(inputs, tokens, classes)
+            block = footprint.block(block, differentiated=differentiated)
+        whole, rest = divmod(classes, block)
 
         def advance(number: jax.Array, state: State) -> State:
-            return step(jnp.int32(number) * self.block, self.block, state)
+            return step(jnp.int32(number) * block, block, state)
 
-        state = lax.fori_loop(0, whole, advance, state) if whole else state
-        return step(jnp.int32(whole * self.block), rest, state) if rest else state
+        # Without a loop, XLA sees that both passes make the same logits.
+        state = lax.fori_loop(0, whole, advance, state, unroll=whole == 1) if whole else state
+        return step(jnp.int32(whole * block), rest, state) if rest else state
 
     def _class_axis(self, number: int, x: jax.Array) -> int | None:
         """Of an input, if it varies over the classes."""
+        if number < self.factors:
+            return self.vocab_axis if number % 2 else None
         axes, classes = self.signature.inputs[number], self.loss.full_axes[-1]
         if classes not in axes:
             return None
         axis = axes.index(classes) - len(axes)
-        return axis if number < self.factors or x.shape[axis] != 1 else None
+        return axis if x.shape[axis] != 1 else None
 
     def _block(self, inputs: Arrays, start: jax.Array, size: int) -> Arrays:
         """The inputs for `size` classes from `start` in this shard."""

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tilemax.kernels.losses.linear import FEWEST_LOGITS, HIDDEN, LinearLoss, logits_dtype
+from tilemax.kernels.losses.linear import FEWEST_LOGITS, HIDDEN, WEIGHT, LinearLoss, logits_dtype
 from tilemax.kernels.losses.operation import Pulled, Shares
 from tilemax.kernels.mosaic.sizes import cdiv
 from tilemax.kernels.tile.summaries import Fold, Statistics, Together
@@ -57,6 +57,7 @@ class OnePass(LinearLoss):
     def forward(self, inputs: Arrays, split: Split, *, extras: bool) -> Arrays:
         loss, shape, wanted = self.of_logits, self.logits_shape(inputs), dict(self.wanted)
         rows, count = loss.rows(shape, split), len(inputs) - len(self.given)
+        inputs = self.lined_up(inputs, rows)
         batch, tokens = shape[: -loss.rank], shape[-loss.rank : -1]
         size = chunk_size(math.prod(tokens), shape[-1], self.most_logits)
         chunks = _Chunks(len(batch), tokens, size)
@@ -100,10 +101,10 @@ class OnePass(LinearLoss):
         """The inputs that all chunks share, and the others cut up. Tokens run along one axis."""
         shared, stacked = {}, {}
         for i, (x, axes) in enumerate(zip(arrays, self.signature.inputs, strict=False)):
-            if self.loss.full_axes[-1] not in axes:
-                stacked[i] = chunks.cut(x)
-            elif i < self.factors:
+            if i in range(WEIGHT, self.factors, 2):
                 shared[i] = x
+            elif self.loss.full_axes[-1] not in axes:
+                stacked[i] = chunks.cut(x)
             else:
                 shared[i] = x.reshape(*x.shape[: chunks.batch_axes], 1, x.shape[-1])
         return shared, stacked

@@ -7,6 +7,7 @@ under `vmap` it would keep a gradient of the weight for each example.
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 import jax
@@ -14,7 +15,7 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from tilemax.kernels.losses.linear import WEIGHT, LinearLoss, logits_dtype
+from tilemax.kernels.losses.linear import HIDDEN, WEIGHT, LinearLoss, logits_dtype
 from tilemax.kernels.losses.one_pass import OnePass
 from tilemax.kernels.transforms import sharding, unchecked
 from tilemax.kernels.transforms.operation import Arrays
@@ -74,12 +75,21 @@ class _Total:
         terms = (weighted(x, results[i]).sum() for i, x in zip(self.given, shares, strict=True))
         return functools.reduce(jnp.add, terms)
 
-    def suits_one_pass(self, arrays: Sequence[jax.Array], wanted: Collection[int]) -> bool:
+    def logits_in_a_chunk(self, arrays: Sequence[jax.Array], wanted: Collection[int]) -> int:
+        """Returns how many logits one pass may hold at a time, or 0 if it is not to be used."""
         shape, weight = self.operation.logits_shape(tuple(arrays)), arrays[WEIGHT]
         if not wanted or any(map(jax.export.is_symbolic_dim, shape + weight.shape)) or 0 in shape:
-            return False
+            return 0
         is_narrow = WEIGHT in wanted and weight.dtype.itemsize < 4
-        return not is_narrow or weight.size <= self.budget.narrow_weight
+        if is_narrow and weight.size > self.budget.narrow_weight:
+            return 0
+        # XLA has yet to decide on the automatic axes. At worst, they all split the tokens.
+        mesh = sharding.mesh_of(arrays)
+        devices = math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
+        tokens = math.prod(_shard_shape(arrays[HIDDEN])[:-1]) // devices
+        classes = _shard_shape(weight)[self.operation.vocab_axis]
+        footprint = self.operation.footprint(tuple(arrays), tokens, classes)
+        return footprint.logits_in_a_chunk(self.budget.logits, trains_weight=WEIGHT in wanted)
 
     def in_one_pass(self, wanted: Sequence[int], *arrays: jax.Array) -> Arrays:
         """The operation's results, and the sum's gradients for the `wanted` inputs."""
@@ -91,7 +101,8 @@ class _Total:
 
         settings = linear.choice, linear.loss, linear.vocab_axis, linear.block, linear.precision
         named = tuple((i, axes(i)) for i in wanted)
-        return OnePass(*settings, self.given, named, self.budget.logits)(*arrays)
+        most = self.logits_in_a_chunk(arrays, wanted)
+        return OnePass(*settings, self.given, named, most, is_uneven=linear.is_uneven)(*arrays)
 
     def in_two_passes(self, wanted: Sequence[int], *arrays: jax.Array) -> Arrays:
         """The same, in a form that can be differentiated."""
@@ -104,6 +115,10 @@ class _Total:
         gradients, results = jax.grad(of_wanted, has_aux=True)({i: inputs[i] for i in wanted})
         wide = logits_dtype(inputs[: self.operation.factors])
         return *results, *(gradients[i].astype(wide) for i in wanted)
+
+
+def _shard_shape(x: jax.Array) -> tuple[int, ...]:
+    return jax.typeof(x).sharding.shard_shape(x.shape)
 
 
 def _jvp_of(
@@ -125,7 +140,7 @@ def _total_jvp(
 ) -> tuple[Sequence[jax.Array], Sequence[Tangent]]:
     moving = _moving(tangents)
     wanted = [i for i in moving if i < call.inputs]
-    if not call.suits_one_pass(primals, wanted):
+    if not call.logits_in_a_chunk(primals, wanted):
         return _jvp_of(core.jaxpr_as_fun(jaxpr), primals, moving)
     fast, slow = (functools.partial(f, wanted) for f in (call.in_one_pass, call.in_two_passes))
     outputs = _in_place_of(slow, fast, primals)

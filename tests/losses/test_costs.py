@@ -65,6 +65,14 @@ def test_distilling_takes_under_1000_mb(features):
     assert on_an_h100(loss, *models)[1] < 1000e6
 
 
+@pytest.mark.slow
+@pytest.mark.compiles
+def test_a_small_batch_takes_three_matmuls_and_less_than_its_logits():
+    loss = step(tilemax.linear_cross_entropy, reduction="mean")
+    counts, temporaries = on_an_h100(loss, *model(512), LABELS.update(shape=(512,)))
+    assert counts["matmuls"] == 3 and temporaries < 512 * CLASSES * 4
+
+
 def test_temporaries_on_xla_are_under_a_sixth_of_the_logits():
     loss = step(tilemax.linear_cross_entropy, backend="xla")
     program = jax.jit(loss).lower(*model(TOKENS, 2048, 131072), LABELS).compile()

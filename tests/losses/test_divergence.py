@@ -80,6 +80,26 @@ def test_every_option_traced_beside_garbage(reduction, reverse, backend):
     agree(call, backend, [np.where(keep, x, np.nan) for keep, x in pairs], numbers)
 
 
+@pytest.mark.parametrize(
+    ("stored", "their_stored", "vocab_size", "reduction", "vocab_axis"),
+    [(160, 300, 150, None, 1), (300, 160, 150, "mean", 0), (150, 160, 150, "sum", 1)],
+)
+def test_a_teacher_that_is_padded_differently(
+    stored, their_stored, vocab_size, reduction, vocab_axis, backend
+):
+    def call(library, *arrays):
+        options = dict(vocab_size=vocab_size, vocab_axis=vocab_axis, reduction=reduction)
+        return library.linear_kl_divergence(*arrays, **options)
+
+    def spoiled(weight):
+        weight = np.where(np.arange(weight.shape[1]) < vocab_size, weight, np.nan)
+        return np.moveaxis(weight, 1, vocab_axis)
+
+    hidden, weight = models((20,), stored)[:2]
+    their_hidden, their_weight = models((20,), their_stored)[2:]
+    agree(call, backend, hidden, spoiled(weight), their_hidden, spoiled(their_weight))
+
+
 @pytest.mark.parametrize("reduction", [None, "sum"])
 def test_it_is_exact_when_the_models_are_close(reduction, backend):
     """The divergence is 1e-8 or so, where the dense formula's error in float32 is 1e-7."""
@@ -134,6 +154,7 @@ def test_float64_stays_float64():
     ("changes", "message"),
     [
         (dict(teacher_weight=np.zeros((6, 9))), r"classes, got 8 in shape \(4, 8\) and 9 in"),
+        (dict(teacher_weight=np.zeros((6, 5)), vocab_size=7), "at most teacher_weight's 5 classes"),
         (dict(teacher_hidden=np.zeros((3, 6))), r"same tokens, got shapes \(2, 4\) and \(3, 6\)"),
         (
             dict(teacher_weight=np.zeros((4, 8))),

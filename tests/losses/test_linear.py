@@ -61,6 +61,22 @@ def test_weighted_labels(backend, small_pieces):
     agree(call, backend, *arrays)
 
 
+def test_labels_that_repeat_many_times():
+    labels, weights = labels_for((6, 37, 5)), normal((6, 37))
+
+    def call(library, hidden, weight):
+        return library.linear_cross_entropy(hidden, weight, labels, label_weights=weights)
+
+    agree(call, "xla", normal((6, 16)), normal((16, 40), seed=1))
+
+
+def test_few_tokens_take_all_classes_in_one_block(backend, small_pieces):
+    def call(library, hidden, weight):
+        return library.linear_cross_entropy(hidden, weight, [3, 2000], reduction="mean")
+
+    agree(call, backend, normal((2, 40)), normal((40, 2100), seed=1, scale=0.3))
+
+
 def test_garbage_in_padding_classes_and_ignored_rows(backend, small_pieces):
     where, real = coins(8), np.arange(400) < 130
     labels = np.where(where, labels_for((8, 130)), -100)

@@ -121,6 +121,18 @@ def test_distilling_never_moves_logits(kind, backend, reduction, small_pieces):
     assert {size for _, size in moved if size > 24} == {teacher[1].size // 2, WEIGHT.size // 2}
 
 
+@pytest.mark.parametrize(
+    ("kind", "stored", "reduction"),
+    [("unseen", 640, None), ("explicit", 592, "sum"), ("auto", 640, None), ("unseen", 592, "sum")],
+)
+def test_a_teacher_whose_shards_hold_other_classes(kind, stored, reduction, small_pieces):
+    def call(library, *models):
+        return library.linear_kl_divergence(*models, vocab_size=590, reduction=reduction).ravel()
+
+    teacher = normal((TOKENS, 10), seed=2), normal((10, stored), seed=3)
+    meshes.agree(call, "xla", (HIDDEN, WEIGHT, *teacher), [P("data"), P(None, "model")] * 2, kind)
+
+
 @pytest.mark.parametrize("how", ["shard_map", "vmap", "vmap of grad"])
 def test_a_reduced_loss_for_each_shard(how):
     def one(library, hidden, weight, labels):

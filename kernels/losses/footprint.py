@@ -1,0 +1,56 @@
+"""Keeps a linear loss within the memory of the plain one, which holds all the logits in float32.
+
+With few tokens the weight is far larger than the logits, so a copy of part of it, or its gradient
+in float32, may cost more than the loss was meant to save.
+"""
+
+import dataclasses
+
+# A block of classes may always take this much, as narrower ones would be bound by their launches.
+_BLOCK_BYTES = 2**25
+# One pass may always keep this much for the backward pass. A scan keeps it for each step.
+_KEPT_BYTES = 2**18
+# With fewer tokens in a chunk, the passes over the weight take longer than a fourth matmul.
+_FEWEST_TOKENS = 512
+_WIDE = 4  # The bytes of a float32.
+
+
+@dataclasses.dataclass(frozen=True)
+class Footprint:
+    """The sizes of one device's share of a call."""
+
+    tokens: int
+    classes: int
+    features: int  # Of the model that learns.
+    token_bytes: int  # For one class and one token: each model's logit, and the gradient.
+    class_bytes: int  # For one class: each model's weights.
+    copies_weight: bool  # Whether a weight is cleaned or widened before it is multiplied.
+
+    @property
+    def logit_bytes(self) -> int:
+        return _WIDE * self.tokens * self.classes
+
+    def block(self, widest: int, *, differentiated: bool) -> int:
+        """Returns how many classes two passes take at a time.
+
+        A block's weights are copied out, and the gradient of `hidden` is summed over the blocks.
+        Where either outweighs the logits, all the classes are one block, which needs neither. XLA
+        then also shares the logits between the passes.
+        """
+        has_few_tokens = self.tokens * (4 if differentiated else 16) <= self.features
+        has_few_classes = differentiated and self.classes <= 2 * self.features
+        needs_large_copy = self.copies_weight and self.class_bytes > self.tokens
+        if (has_few_tokens or has_few_classes) and not needs_large_copy:
+            return max(self.classes, 1)
+        each = self.tokens * self.token_bytes + self.class_bytes + _WIDE * self.features
+        fitting = max(self.logit_bytes // 2, _BLOCK_BYTES) // max(each, 1)
+        return min(widest, max(fitting // 128, 1) * 128)
+
+    def logits_in_a_chunk(self, most: int, *, trains_weight: bool) -> int:
+        """Returns how many logits one pass may hold at a time, or 0 if two passes suit better."""
+        kept = _WIDE * self.features * (self.tokens + self.classes * trains_weight)
+        if kept <= _KEPT_BYTES:
+            return most
+        copied = self.class_bytes * self.classes * self.copies_weight
+        fitting = (self.logit_bytes - kept - copied) // self.token_bytes
+        return min(most, fitting) if fitting >= _FEWEST_TOKENS * self.classes else 0
