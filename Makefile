@@ -1,15 +1,18 @@
 # Every target builds the environment it needs under .venvs/. Pass pytest arguments with ARGS="tests/rows -x".
-# The newest JAX that has a compiler plugin, and the ends of the range that pyproject.toml allows.
+# The newest and the oldest JAX that pyproject.toml allows, and whatever an install with no pins gets.
 MAIN := .venvs/jax-0.12.1
 OLDEST := .venvs/jax-0.11.2
-NEWEST := .venvs/no-compiler-0.12.2
+NEWEST := .venvs/unpinned
 UV := .venvs/uv/bin/uv
 INSTALL := $(UV) pip install --quiet --compile-bytecode
 
 # `make test PLATFORM=cpu` leaves a GPU out.
+CUDA :=
 PLATFORM := $(if $(shell command -v nvidia-smi),cuda,cpu)
 ifeq ($(PLATFORM),cuda)
-CUDA := "jax[cuda13]"
+# The extra that suits the driver. CUDA 13 needs 580 or later.
+DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader | grep -m 1 '^[0-9]')
+CUDA := $(shell [ "$(firstword $(subst ., ,$(DRIVER)))" -lt 580 ] 2>/dev/null && echo cuda12 || echo cuda)
 # The workers share the GPU.
 export XLA_PYTHON_CLIENT_PREALLOCATE := false
 else
@@ -21,39 +24,55 @@ ON_CPU := JAX_PLATFORMS=cpu
 # The tests' arrays are small, so LLVM's optimizer costs more than it saves. The main JAX keeps it.
 UNOPTIMIZED := XLA_FLAGS=--xla_backend_optimization_level=0
 
-.PHONY: demo test test-rest test-extras test-oldest test-newest quick lint docs clean
+# JAX starts on the CPU if it cannot use the GPU, and everything would then pass without touching it.
+REQUIRE_GPU = -c 'import jax; assert jax.default_backend() == "gpu", "JAX started on the CPU"' \
+	|| { echo 'JAX did not start on the GPU (driver: $(DRIVER); extra: $(CUDA)). Mend that, or pass PLATFORM=cpu.' >&2; exit 1; }
 
-demo: .venvs/demo/ready-$(PLATFORM)
-	.venvs/demo/bin/python -m tilemax
+.PHONY: demo test test-gpu test-rest test-extras test-oldest test-newest test-install quick lint docs clean
 
-# tests/helpers/shares.py says which run takes which cases. Exit status 5 means that ARGS left none for the GPU.
-test: $(MAIN)/ready-$(PLATFORM) lint
+demo: .venvs/demo$(CUDA:%=-%)/ready
 ifeq ($(PLATFORM),cuda)
-	$(MAIN)/bin/python $(PYTEST) $(ARGS) || [ $$? = 5 ]
+	@$(<D)/bin/python $(REQUIRE_GPU)
 endif
+	$(<D)/bin/python -m tilemax
+
+# tests/helpers/shares.py says which run takes which cases.
+test: $(MAIN)/ready lint $(if $(CUDA),test-gpu)
 	$(ON_CPU) $(MAIN)/bin/python $(PYTEST) --share=main $(ARGS)
 
-test-rest: test-extras test-oldest test-newest
+# It has its own environment, as the main one's compiler is CUDA 13's. Exit status 5 means that ARGS left it no case.
+test-gpu: .venvs/gpu-$(or $(CUDA),cuda)/ready
+	@$(<D)/bin/python $(REQUIRE_GPU)
+	$(<D)/bin/python $(PYTEST) $(ARGS) || [ $$? = 5 ]
 
-test-extras: $(MAIN)/ready-$(PLATFORM)
+test-rest: test-extras test-oldest test-newest test-install
+
+test-extras: $(MAIN)/ready
 	$(ON_CPU) $(MAIN)/bin/python $(PYTEST) --share=extras $(ARGS)
 
-test-oldest: $(OLDEST)/ready-$(PLATFORM)
+test-oldest: $(OLDEST)/ready
 	$(ON_CPU) $(UNOPTIMIZED) $(OLDEST)/bin/python $(PYTEST) --share=oldest --unfused $(ARGS)
 
 test-newest: $(NEWEST)/ready
-	$(ON_CPU) $(UNOPTIMIZED) $(NEWEST)/bin/python $(PYTEST) --share=newest --ignore=tests/layers --ignore=tests/examples $(ARGS)
+	$(ON_CPU) $(UNOPTIMIZED) $(NEWEST)/bin/python $(PYTEST) --share=newest $(ARGS)
 
-quick: $(MAIN)/ready-$(PLATFORM)
+# What a new user gets today: no pins and no extras, in a new environment, outside the checkout.
+test-install: | $(UV)
+	$(UV) venv --quiet --clear .venvs/install
+	$(UV) pip install --quiet --python .venvs/install --refresh .
+	cd .venvs/install && $(ON_CPU) bin/python -c 'from tilemax import *; import tilemax.layers.linen'
+	cd .venvs/install && $(ON_CPU) bin/python -m tilemax
+
+quick: $(MAIN)/ready
 	$(ON_CPU) $(MAIN)/bin/python $(PYTEST) --share=main -m "not slow and not compiles and not model" $(ARGS)
 
-lint: $(MAIN)/ready-$(PLATFORM)
+lint: $(MAIN)/ready
 	$(MAIN)/bin/ruff check .
 	$(MAIN)/bin/ruff format --check .
 	$(MAIN)/bin/mypy
 
 # The API page and the gallery's images.
-docs: $(MAIN)/ready-$(PLATFORM)
+docs: $(MAIN)/ready
 	$(ON_CPU) $(MAIN)/bin/python -m docs.generate
 
 clean:
@@ -63,17 +82,22 @@ $(UV):
 	python3 -m venv .venvs/uv
 	.venvs/uv/bin/pip install --quiet uv
 
-.venvs/demo/ready-$(PLATFORM): pyproject.toml | $(UV)
+.venvs/demo/ready .venvs/demo-cuda/ready .venvs/demo-cuda12/ready: pyproject.toml | $(UV)
 	$(UV) venv --quiet --clear $(@D)
-	$(INSTALL) --python $(@D) --editable . $(CUDA)
+	$(INSTALL) --python $(@D) --editable ".$(CUDA:%=[%])"
 	@touch $@
 
-.venvs/jax-%/ready-$(PLATFORM): pyproject.toml | $(UV)
+.venvs/gpu-%/ready: pyproject.toml | $(UV)
 	$(UV) venv --quiet --clear $(@D)
-	$(INSTALL) --python $(@D) --editable ".[dev]" $(CUDA) jax==$* jaxlib==$* "jax-cuda13-plugin==$*; sys_platform == 'linux'"
+	$(INSTALL) --python $(@D) --editable ".[test,$*]"
 	@touch $@
 
-.venvs/no-compiler-%/ready: pyproject.toml | $(UV)
+.venvs/jax-%/ready: pyproject.toml | $(UV)
 	$(UV) venv --quiet --clear $(@D)
-	$(INSTALL) --python $(@D) --editable ".[test]" jax==$* jaxlib==$*
+	$(INSTALL) --python $(@D) --editable ".[dev]" jax==$* jaxlib==$* "jax-cuda13-plugin==$*; sys_platform == 'linux'"
+	@touch $@
+
+$(NEWEST)/ready: pyproject.toml | $(UV)
+	$(UV) venv --quiet --clear $(@D)
+	$(INSTALL) --python $(@D) --editable ".[test]"
 	@touch $@

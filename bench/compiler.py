@@ -92,6 +92,8 @@ def _start(gpu: gpus.Gpu, disassemble: bool) -> subprocess.Popen[bytes]:
 
 
 def _serve() -> None:
+    # This loads the runtime that kernels link to. It has no effect once XLA has compiled something.
+    importlib.import_module("jax.experimental.mosaic.gpu")
     (device,) = absent_devices(pickle.load(sys.stdin.buffer))
     options = compiler.get_compile_options(1, 1, device_assignment=[[device.id]])
     answers = os.fdopen(os.dup(1), "wb")

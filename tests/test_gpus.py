@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 import tilemax
+from tests.helpers import chips
 from tilemax.kernels.dispatch import backends, gpus
 
 Q = jax.ShapeDtypeStruct((1, 1024, 2, 128), jnp.bfloat16)
@@ -53,3 +54,11 @@ def test_a_new_gpu_is_asked_for_its_shared_memory(monkeypatch, reported, shared_
     monkeypatch.setattr(jax, "local_devices", lambda backend: [device])
     with jax.default_device("cpu"):
         assert gpus.present() == gpus.Gpu("sm_130", 7, shared_bytes)
+
+
+@pytest.mark.parametrize(("present", "cluster"), [("sm_80", 1), ("sm_90", 8)])
+def test_another_gpu_s_kernels_are_tested_with_clusters_that_can_run(monkeypatch, present, cluster):
+    monkeypatch.setattr(gpus, "present", lambda: gpus.named(present))
+    with chips.as_on("sm_120"):
+        (record,) = tilemax.explain(tilemax.softmax, jax.ShapeDtypeStruct((2**17,), jnp.float32))
+    assert record.tiles.cluster == cluster

@@ -23,6 +23,6 @@ def test_each_case_runs_and_a_sampled_one_on_xla_and_on_a_kernel():
         cells, taken = list(itertools.product(backends, range(7))), collections.defaultdict(set)
         dealt = shares.deal([item(marks, *cell) for cell in cells])
         for (backend, number), runs in zip(cells, dealt, strict=True):
-            assert shares.NEWEST not in runs or (backend != "ptx" and "flax" not in marks)
+            assert shares.NEWEST not in runs or backend != "ptx"
             taken[number] |= {backend} if runs else set()
         assert all(taken.values()) and taken[0] > {"xla"} and taken[6] > {"xla"}, (marks, taken)

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import jax
 
 from bench.running import processes
-from tilemax.kernels.dispatch import gpus
+from tilemax.kernels.dispatch import gpus, ptxas
 
 RESULTS = pathlib.Path(__file__).parents[1] / "results"
 
@@ -87,7 +87,8 @@ def _room_for_jobs() -> int:
 
 def machine() -> dict[str, str]:
     device = jax.local_devices()[0]
-    wanted = re.compile(r"jax|jaxlib|tokamax|nvidia-cudnn.*|nvidia-cuda-nvcc.*")
+    gpu = gpus.present()
+    wanted = re.compile(r"jax|jaxlib|tokamax|nvidia-cudnn.*")
     versions = sorted(
         {
             f"{x.name} {x.version}"
@@ -99,5 +100,5 @@ def machine() -> dict[str, str]:
         "device": device.device_kind,
         "host": f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}",
         "runtime": " ".join(device.client.platform_version.split()),
-        "versions": ", ".join(versions),
+        "versions": ", ".join([*versions, f"ptxas {ptxas.in_use(gpu)}"] if gpu else versions),
     }

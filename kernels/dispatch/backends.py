@@ -10,7 +10,7 @@ import jax
 
 from tilemax.kernels import jax_internals
 from tilemax.kernels.checks import warn
-from tilemax.kernels.dispatch import gpus, selection, tuning
+from tilemax.kernels.dispatch import gpus, ptxas, selection, tuning
 
 Backend = Literal["pallas", "interpret", "xla"]
 
@@ -150,14 +150,14 @@ def choose(
         gpu = gpu or gpus.HOPPER
         if name == "interpret" and assumed_gpu.value is None:
             gpu = gpus.HOPPER
-        if cause := obstacle(gpu) or jax_internals.obstacle("mosaic"):
+        if cause := obstacle(gpu) or _toolchain_obstacle(name):
             raise ValueError(f'{op} cannot run on backend="{name}": {cause}, or use backend="xla"')
         return Choice(name, gpu, reason=source, call=key(gpu))
     if gpu is None:
         return Choice("xla", automatic=True, reason="there is no NVIDIA GPU")
     if xla_is_as_fast:
         return Choice("xla", automatic=True, reason=xla_is_as_fast)
-    if cause := obstacle(gpu) or jax_internals.obstacle("mosaic"):
+    if cause := obstacle(gpu) or _toolchain_obstacle("pallas"):
         if assumed_gpu.value is None:
             warn_once(f"{op} runs on XLA, not on a kernel: {cause}")
         return Choice("xla", automatic=True, reason=cause)
@@ -167,6 +167,12 @@ def choose(
         return Choice("xla", gpu, automatic=True, reason=reason, call=call)
     reason = f"a kernel takes this call on {gpu.name}"
     return Choice("pallas", gpu, automatic=True, reason=reason, call=call)
+
+
+def _toolchain_obstacle(backend: Backend) -> str | None:
+    """Returns why the installed JAX and CUDA cannot run any kernel, and the remedy."""
+    present = gpus.present() if backend == "pallas" else None
+    return jax_internals.obstacle("mosaic") or (ptxas.obstacle(present) if present else None)
 
 
 def warn_once(message: str) -> None:

@@ -10,6 +10,7 @@ from tilemax.kernels.jax_internals import explained
 with explained():
     from jax._src.callback import _callback_op_sharding as callback_sharding
     from jax._src.config import explicit_x64_dtypes
+    from jax._src.lib import cuda_path
     from jax._src.pallas.mosaic_gpu.core import BarrierType
     from jax._src.pallas.mosaic_gpu.core import _memory_effect as memory_effect
     from jax._src.pallas.mosaic_gpu.lowering import (
@@ -32,6 +33,7 @@ __all__ = [
     "WriteEffect",
     "as_fragments",
     "callback_sharding",
+    "cuda_path",
     "explicit_x64_dtypes",
     "fragments",
     "llvm",

@@ -9,7 +9,7 @@ import pytest
 
 import tilemax
 from tests.helpers.attention import Case, bf16, normal, quick_jit
-from tests.helpers.chips import as_on
+from tests.helpers.chips import as_on, refused_by_chips_smaller_than
 from tilemax import masks, scores
 from tilemax.kernels.attention.gpu.forward import loader
 
@@ -87,7 +87,9 @@ CASES = {
 @pytest.mark.compile_each
 @pytest.mark.parametrize("name", CASES)
 def test_against_the_reference(backend, name):
-    CASES[name]().check(backend)
+    least = "sm_80" if name == "ragged, latent and 8 bits" else "sm_89"
+    with refused_by_chips_smaller_than(least, backend):
+        CASES[name]().check(backend)
 
 
 @pytest.mark.other_gpus

@@ -8,7 +8,7 @@ import pytest
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from bench import sass
+from bench import compiler, sass
 
 pytestmark = [pytest.mark.compiles, pytest.mark.tooling]
 
@@ -62,3 +62,13 @@ def test_a_subroutine_under_a_product_in_flight_is_reported(calls):
     call = plgpu.kernel(body, out_type=shape, scratch_types=scratch, compiler_params=LANES)
     (kernel,) = sass.compile_for("sm_90", call, shape).kernels
     assert kernel.serialized_wgmma == calls
+
+
+@pytest.mark.slow
+def test_a_kernel_compiles_after_a_first_program_that_has_none(monkeypatch):
+    monkeypatch.setattr(compiler, "_children", {})
+    monkeypatch.setattr(sass, "dumps", {})
+    kernel, shape = holding_kernel(8)
+    plain = sass.compile_for("sm_90", jnp.sin, shape, disassemble=False)
+    assert "sine" in plain.whole.hlo and not plain.kernels
+    assert len(sass.compile_for("sm_90", kernel, shape, disassemble=False).kernels) == 1

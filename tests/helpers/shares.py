@@ -12,8 +12,8 @@ import pytest
 
 # `make test`; other GPUs and the real model, on the same JAX; the oldest JAX; the newest.
 SHARES = MAIN, EXTRAS, OLDEST, NEWEST = "main", "extras", "oldest", "newest"
-# The newest JAX has no compiler plugin yet, and Flax cannot be imported with it.
-_NOT_ON_THE_NEWEST = {"compiles", "flax"}
+# The newest JAX is whichever an install with no pins gets, and that has no compiler.
+_NOT_ON_THE_NEWEST = {"compiles"}
 _KERNELS = {"interpret", "ptx"}
 _SAMPLE = 6
 # Of the five cases after a sampled one, those that run on XLA and not on a kernel.

@@ -9,7 +9,7 @@ import pytest
 
 import tilemax
 from tests.helpers.attention import Case, bf16, check, normal, qkv
-from tests.helpers.chips import as_on
+from tests.helpers.chips import as_on, refused_by_chips_smaller_than
 from tilemax import masks, scores
 from tilemax.kernels.attention.gpu.forward import merge
 from tilemax.kernels.attention.gpu.forward.streams import Streams
@@ -34,7 +34,8 @@ def test_heads(kernel_backend, size, value_size):
     def call(attention, *arrays):
         return attention(*arrays[:3], mask=PADDED, score=scores.alibi(arrays[3]))
 
-    check(kernel_backend, call, *with_padding(size, value_size), np.float32([0.05]))
+    with refused_by_chips_smaller_than("sm_90" if size > 256 else "sm_89", kernel_backend):
+        check(kernel_backend, call, *with_padding(size, value_size), np.float32([0.05]))
 
 
 @pytest.mark.slow
