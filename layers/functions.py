@@ -159,13 +159,14 @@ class AttentionFunction:
         if self.slots is not None:
             rules.append(masks.causal())
         given = None if positions is None else checked_positions(positions, q)
+        of_keys = given if self.slots is None else jnp.arange(k.shape[-3])
         return dense.LogitOptions(
             mask=None if mask is None or callable(mask) else jnp.array(mask, bool, ndmin=q.ndim),
             bias=None if bias is None else jnp.array(bias, ndmin=q.ndim),
             scale=self.scale,
             variant=compose(self.variant, *(Variant(logits_mask=rule) for rule in rules)),
             q_positions=given if self.slots is None else self.slots,
-            kv_positions=given if self.slots is None and q.shape[:-2] == k.shape[:-2] else None,
+            kv_positions=of_keys if q.shape[:-2] == k.shape[:-2] else None,
         )
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
-from tilemax.kernels.attention import arguments, precisions
+from tilemax.kernels.attention import arguments, positions, precisions
 from tilemax.kernels.attention.arguments import Keywords
 from tilemax.kernels.attention.masking.masks import MaskLike
 from tilemax.kernels.attention.masking.scores import ScoreLike
@@ -61,13 +61,14 @@ def attention(
         mask: A `Mask`, a function of `ix`, or booleans `(*B, H, T, S)` with 1 on any axis.
         bias: `(*B, H, T, S)` with 1 on any axis, added to the logits. It is never expanded.
         score: `fn(s, ix)`, elementwise `jnp` code that may index the arrays it closes over.
-        scale: A scalar, `D ** -0.5` by default. It may be traced and trained.
+        scale: A finite scalar, `D ** -0.5` by default. It may be traced and trained.
         soft_cap: A positive scalar that bounds the scaled products.
         sinks: `(H,)`, one more logit for each head, which has no value.
         variant: Hooks that come before `score`, and beside `mask` and `soft_cap`.
         q_positions: Integers `(*B, T)` in any order, for `ix.q_pos`. A mask or score that reads
             positions needs them if `T` is not `S`.
-        kv_positions: Integers `(*B, S)`, for `ix.kv_pos`. The keys' indices by default.
+        kv_positions: Integers `(*B, S)`, for `ix.kv_pos`. They are the keys' indices by default.
+            If `T` is `S`, `q_positions` other than a known 0, 1, 2, ... need them.
         dropout_rate: The share of the weights to drop. It must not be traced.
         dropout_key: A PRNG key, needed if `dropout_rate` is above 0.
         dropout_broadcast: Shares one `(T, S)` pattern among batch entries and heads.
@@ -104,11 +105,9 @@ def attention(
         dropout_broadcast=dropout_broadcast,
     )
     q, k, v = arguments.checked_arrays(q, k, v)
-    if kv_positions is None and q.shape[-3] == k.shape[-3]:
-        arguments.warn_if_restarting(q_positions)
+    faults = positions.faults(keywords, q, k)
     call = prepare("attention", (q, k, v), keywords, precision, backend, returns_max=return_max)
-    positions = dict(q_positions=q_positions, kv_positions=kv_positions)
-    out, lse, *greatest = arguments.unless_positions_overflow(run(*call), **positions)
+    out, lse, *greatest = positions.with_nan(run(*call), faults)
     extras = *[lse] * bool(return_lse), *jax.lax.stop_gradient(greatest)
     return (out.astype(q.dtype), *extras) if extras else out.astype(q.dtype)
 

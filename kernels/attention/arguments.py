@@ -22,12 +22,11 @@ from tilemax.kernels.attention.masking.formulas import (
     reals,
     typed_array,
 )
-from tilemax.kernels.attention.masking.masks import MaskLike, as_mask
+from tilemax.kernels.attention.masking.masks import Mask, MaskLike, as_mask
 from tilemax.kernels.attention.masking.scores import Score, ScoreLike, as_score, before_scale
 from tilemax.kernels.attention.masking.variants import Variant, known_scalar
 from tilemax.kernels.attention.plan.problem import Rules, arithmetic_dtype
 from tilemax.kernels.checks import beyond_int32, is_known, saturated
-from tilemax.kernels.dispatch import backends
 from tilemax.kernels.mosaic import registers
 from tilemax.kernels.mosaic.indices import INDEX_LIMIT
 
@@ -84,18 +83,6 @@ def check_keys_and_values(q: Array, k: Array, v: Array, suffix: str = "") -> Non
         raise ValueError(
             f"q and k{suffix} must have fewer than {INDEX_LIMIT:,} tokens, "
             f"got {q.shape} and {k.shape}"
-        )
-
-
-def warn_if_restarting(q_positions: ArrayLike | None) -> None:
-    """For self-attention whose keys have no positions. Traced positions cannot be checked."""
-    if q_positions is None or not is_known(q_positions):
-        return
-    positions = np.atleast_1d(q_positions)
-    if (positions[..., 1:] < positions[..., :-1]).any():
-        backends.warn(
-            "q_positions restart, but the keys count 0, 1, 2, ... as kv_positions was not given; "
-            "for packed documents, pass the same array as kv_positions"
         )
 
 
@@ -177,6 +164,11 @@ def state(keywords: Keywords, q: Array, k: Array, sizes: Sizes) -> tuple[Rules, 
         _Splitter(keywords, sizes, heads // k.shape[-2] if heads else 1),
         hooks.logits_mask,
     )
+    if mask is not None and (is_impossible := mask.has_impossible_size()) is not None:
+        # A sink of NaN spoils every row, without a pass over the results. One of -inf is no sink.
+        sinks = inputs[0] if inputs else jnp.full((1,) * (len(sizes) - 2), -jnp.inf, dtype)
+        inputs = [jnp.where(is_impossible, jnp.nan, sinks)]
+    has_sinks = bool(inputs)
 
     def split(formula: Formula | None, name: str, *values: np.dtype) -> callbacks.Program | None:
         program, operands = (None, []) if formula is None else splitter.split(formula, values, name)
@@ -191,9 +183,16 @@ def state(keywords: Keywords, q: Array, k: Array, sizes: Sizes) -> tuple[Rules, 
         dropout_gain=1 / (1 - rate) if rate < 1 else 0.0,
         has_own_indices=keywords.q_indices is None and keywords.kv_indices is None,
         pads=(mask is not None and mask.pads("q"), mask is not None and mask.pads("kv")),
-        has_sinks=keywords.sinks is not None,
+        has_sinks=has_sinks,
     )
     return rules, inputs
+
+
+def mask_program(
+    mask: Mask, keywords: Keywords, sizes: Sizes, group: int
+) -> tuple[callbacks.Program, list[Array]]:
+    """Traces a mask with the positions in `keywords`, for `group` heads on each key head."""
+    return _Splitter(keywords, sizes, group).split(mask, (), "mask")
 
 
 def _checked_rate(rate: float) -> float:
@@ -207,6 +206,8 @@ def _checked_rate(rate: float) -> float:
 def _logits(keywords: Keywords, hooks: Variant, default_scale: float) -> tuple[Rules, Score | None]:
     """Folds what it can into the softmax's factor: a known, positive scale, or the cap over it."""
     scale = default_scale if keywords.scale is None else known_scalar(keywords.scale, "scale")
+    if isinstance(scale, float) and not np.isfinite(scale):
+        raise ValueError(f"scale must be finite, got {scale}")
     cap = None if hooks.soft_cap is None else known_scalar(hooks.soft_cap, "soft_cap")
     transform, foldable = hooks.logits_transform, isinstance(scale, float) and 1e-30 < scale < 1e30
     slope = float(scale) if foldable else default_scale
@@ -239,6 +240,11 @@ def _logit(
     bias: Array | None,
     transform: ScoreLike | None,
 ) -> ArrayLike:
+    # What would raise if it were known gives NaN if it is traced.
+    if isinstance(scale, jax.Array):
+        scale = jnp.where(jnp.abs(scale) < jnp.inf, scale, jnp.nan)
+    if isinstance(cap, jax.Array):
+        cap = jnp.where(cap > 0, cap, jnp.nan)
     scale = jnp.asarray(scale, product.dtype)
     if cap is None:
         logit = product * scale

@@ -10,11 +10,12 @@ import numpy as np
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
-from tilemax.kernels.attention import api, arguments, pages
+from tilemax.kernels.attention import api, arguments, lookahead, pages, positions
 from tilemax.kernels.attention.arguments import Keywords
 from tilemax.kernels.attention.masking import masks
 from tilemax.kernels.attention.masking.formulas import Indices, Parameter, integers
 from tilemax.kernels.attention.masking.masks import Mask, MaskLike
+from tilemax.kernels.attention.masking.reading import Order, Reading
 from tilemax.kernels.attention.masking.scores import ScoreLike
 from tilemax.kernels.attention.masking.variants import Variant
 from tilemax.kernels.attention.plan.problem import Problem, places_per_page
@@ -51,8 +52,9 @@ def paged_attention(
     """`attention` over a paged cache, which is read in place. It has no gradient.
 
     No mask is implied, so pass `masks.causal()` if T is above 1. Whatever lies past a length has no
-    effect. If a query would see a page that the table does not name, the call raises, or under
-    `jit` gives that sequence NaN.
+    effect. The call raises, or under `jit` gives that sequence NaN, if its append was refused, if a
+    query would see a page that the table does not name, or if the sequence ends inside a part that
+    a causal mask lets see itself, such as a prefix.
 
     Args:
         q: `(B, T, H, D)`, or `(tokens, H, D)` with `q_offsets`.
@@ -65,7 +67,7 @@ def paged_attention(
             `q_offsets[b]:q_offsets[b + 1]`, and rows that none owns give 0. `ix.q` counts from a
             sequence's first row, and `T` is the number of rows in all.
         k_scale, v_scale: A scalar or `(Hkv,)`, by which the numbers in 8-bit pages are multiplied.
-            It is 1 by default for float8, and int8 needs one.
+            It is 1 by default for float8, and int8 needs one. It must be positive and finite.
         value_size: Without `v_pages`, how many of the keys' first features are the values.
         mask: As for `attention`, with `S = max_pages * page_size` keys.
         q_positions: `(B, T)`, or `(tokens,)` with `q_offsets`. A sequence's last ones by default.
@@ -96,14 +98,19 @@ def paged_attention(
     queries = q if q_offsets is None else q[None]
 
     sizes = table.shape[0], queries.shape[2], queries.shape[1]
+    capacity = table.shape[1] * k.shape[1]
+    faults = positions.overflows(q_positions=q_positions)
+    if q_positions is not None:
+        positions.check_one_for_each(q_positions, sizes[-1])
+    positions.refuse_rows_as_places(hooks, 1, sizes[-1], capacity, is_ragged=q_offsets is not None)
+    paging = _refusing_early_cuts(hooks.logits_mask, keywords, paging, (*sizes, capacity), k)
     keywords = _spread_out(keywords, sizes, table.shape[1], k.shape[1])
     arrays, serving = (queries, k[None], v[None]), (precision, backend)
     operation, inputs = api.prepare(
         "paged_attention", arrays, keywords, *serving, paging=paging, value_size=value_size
     )
     _refuse_missing_pages(Problem.of(operation.rules, inputs))
-    results = api.run(operation, inputs)
-    out, lse = arguments.unless_positions_overflow(results, q_positions=q_positions)
+    out, lse = positions.with_nan(api.run(operation, inputs), faults)
     if paging.q_offsets is not None:
         row, (first, end) = jnp.arange(q.shape[0])[:, None], paging.q_offsets[0, np.array([0, -1])]
         out, lse = out[0], jnp.where((first <= row) & (row < end), lse[0], -jnp.inf)
@@ -158,18 +165,34 @@ def _made_ragged(
     is_wrong = (ordered != offsets) | (jnp.where(is_earlier, tokens, others).min(1) < offsets)
     overgrown = paging.table.shape[1] * page_size + 1
     lengths = jnp.where(is_wrong[:-1] | is_wrong[1:], overgrown, paging.lengths)
-    counts, positions = jnp.diff(ordered), keywords.q_positions
-    if positions is not None:
-        flat = integers(positions, "q_positions", "nothing").array
+    counts, q_positions = jnp.diff(ordered), keywords.q_positions
+    if q_positions is not None:
+        flat = integers(q_positions, "q_positions", "nothing").array
         if flat.shape != (tokens,):
             raise ValueError(
                 f"q_positions must have shape {(tokens,)} with q_offsets, got {flat.shape}"
             )
-        positions = flat.at[ordered[:-1, None] + jnp.arange(tokens)[None]].get(mode="clip")
+        q_positions = flat.at[ordered[:-1, None] + jnp.arange(tokens)[None]].get(mode="clip")
     assert keywords.mask is not None
     mask = Mask.of(_is_own_row, Parameter(counts, "q_offsets", "batch")) & keywords.mask
-    keywords = dataclasses.replace(keywords, mask=mask, q_positions=positions, counts=counts)
+    keywords = dataclasses.replace(keywords, mask=mask, q_positions=q_positions, counts=counts)
     return keywords, paging._replace(lengths=lengths, q_offsets=ordered[None])
+
+
+def _refusing_early_cuts(
+    mask: Mask | None, places: Keywords, paging: api.Paging, sizes: tuple[int, ...], k: jax.Array
+) -> api.Paging:
+    """Marks a sequence as refused if a causal mask's exceptions show it the key that comes next."""
+    if mask is None or 0 in sizes or Reading.of(mask, 1).order is not Order.EXCEPTIONS:
+        return paging
+    lengths = paging.lengths
+    if places.counts is not None:
+        mask &= Mask.of(_is_own_row, Parameter(places.counts, "q_offsets", "batch"))
+    sees_next = lookahead.visible(mask, places, sizes, sizes[1] // k.shape[2], lengths[:, None])
+    is_early = sees_next.any((1, 2)) & (lengths > 0) & (lengths < sizes[-1])
+    if is_known(is_early) and is_early.any():
+        raise ValueError(f"in sequence {is_early.argmax()}, {lookahead.CUT_TOO_EARLY}")
+    return paging._replace(lengths=jnp.where(is_early, ~lengths, lengths))
 
 
 def _is_own_row(ix: Indices, count: jax.Array) -> jax.Array:
@@ -190,8 +213,10 @@ def _checked_table(
         )
     capacity = table.shape[1] * page_size
     if is_known(lengths) and (((given := np.asarray(lengths)) < 0) | (given > capacity)).any():
+        note = "; a negative one marks a refused append" if (given < 0).any() else ""
         raise ValueError(
-            f"kv_lengths must be between 0 and max_pages * page_size = {capacity}, got {given}"
+            f"kv_lengths must be between 0 and max_pages * page_size = {capacity}, "
+            f"got {given}{note}"
         )
     return table, lengths
 

@@ -20,6 +20,8 @@ _REFUSALS = (
     "page_table names a page that does not exist where the new tokens go; allocate one first",
     "page_table sends the new tokens to slots that are in use, or that another append needs; "
     "give it a page of its own",
+    "k_scale or v_scale is not positive and finite",
+    "its new keys or values hold NaN, which int8 pages cannot store",
 )
 
 
@@ -68,7 +70,8 @@ def append_to_pages(
     A live entry is never overwritten. If a sequence has no free slots for all its new tokens, or
     its offsets are out of order, concrete arguments raise a `ValueError`. Under `jit` nothing of
     that sequence is written, and its length comes back negative, as `~length`. Later appends refuse
-    it too, until the length is restored.
+    it too, until the length is restored. A traced scale that is not positive and finite refuses all
+    sequences that bring tokens. NaN refuses its sequence if the pages are `int8`, which has none.
 
     Args:
         k_pages: `(pages, page_size, Hkv, D)`, in the dtype of `k`, or in `float8_e4m3fn`,
@@ -103,14 +106,22 @@ def append_to_pages(
         )
     k = as_array(k, "k")
     rows = _rows(k, table.shape[0], is_flat=offsets is not None)
+    sides = [(k, k_pages, k_scale, "k")]
     k = _as_stored(k, k_pages, k_scale, rows, "k")
     if v_pages is not None:
-        v = _as_stored(as_array(v, "v"), v_pages, v_scale, rows, "v")
+        v = as_array(v, "v")
+        sides.append((v, v_pages, v_scale, "v"))
+        v = _as_stored(v, v_pages, v_scale, rows, "v")
     if offsets is not None:
         offsets = _replicated(checked_offsets(offsets, "offsets", table.shape[0], k.shape[0]))
 
     pages, page_size = k_pages.shape[:2]
-    whole = _replicated(table), _replicated(lengths), offsets
+    # int8 has no NaN, so the 0 that is stored in its place must never be read.
+    lost = [
+        jnp.isnan(x).any((-2, -1)) for x, pool, _, _ in sides if x.dtype != pool.dtype == jnp.int8
+    ]
+    traced = [checked_scale(x, pool, name) for _, pool, x, name in sides if not is_known(x)]
+    whole = jax.tree.map(_replicated, (table, lengths, offsets, traced, lost))
     page, place, new_lengths, refusals = _place(*whole, pages, page_size, rows[-1])
     if is_known(refusals):
         for b, refusal in np.argwhere(np.asarray(refusals)):
@@ -178,16 +189,21 @@ def checked_scale(scale: ArrayLike | None, pages: jax.Array, name: str) -> jax.A
     return array.astype(jnp.float32)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5))
+@functools.partial(jax.jit, static_argnums=(5, 6, 7))
 def _place(
     table: jax.Array,
     lengths: jax.Array,
     offsets: jax.Array | None,
+    scales: list[jax.Array],
+    lost: list[jax.Array],
     pages: int,
     page_size: int,
     tokens: int,
 ) -> tuple[jax.Array, ...]:
-    """Each new token's page and place in it, the new lengths, and each sequence's `_REFUSALS`."""
+    """Each new token's page and place in it, the new lengths, and each sequence's `_REFUSALS`.
+
+    Each of `lost` flags the new tokens that hold a number which the pages cannot.
+    """
     table, start = saturated(table), saturated(lengths)
     # Every missing page becomes one past the last, where nothing is written.
     table = jnp.where((table >= 0) & (table < pages), table, pages)
@@ -195,6 +211,7 @@ def _place(
     if offsets is None:
         ordered, counts = jnp.ones(start.shape, bool), jnp.full(start.shape, tokens, jnp.int32)
         sequence, step = jnp.arange(batch)[:, None], row[None]
+        owns = jnp.ones((batch, tokens), bool)
     else:
         ordered = in_order(offsets, tokens)
         counts = jnp.where(ordered, jnp.diff(offsets), 0)
@@ -205,18 +222,25 @@ def _place(
         sequence = jnp.min(jnp.where(owns, numbers, batch), 0, initial=batch)
         step = jnp.where(owns, steps, 0).sum(0, dtype=jnp.int32)
 
-    refusals = _refusals(table, start, counts, pages, page_size)
-    refused = refusals.any(1) | ~ordered
+    has_bad_scale = has_lost = jnp.zeros(start.shape, bool)
+    for scale in scales:
+        has_bad_scale |= (counts > 0) & ~((scale > 0) & (scale < jnp.inf)).all()
+    for flags in lost:
+        has_lost |= (owns & jnp.atleast_2d(flags)).any(1)
+    reasons = [*_lacks_room(table, start, counts, pages, page_size), has_bad_scale]
+    refused = functools.reduce(jnp.logical_or, reasons, ~ordered)
     slot = jnp.pad(start, (0, 1))[sequence] + step
     open_pages = jnp.where(refused[:, None], pages, table)
     page = jnp.pad(open_pages, (0, 1), constant_values=pages)[sequence, slot // page_size]
-    new_lengths = jnp.where(refused, jnp.minimum(start, ~start), start + counts)
-    return page, slot % page_size, new_lengths, refusals
+    # The writes need not wait for `lost`: their slots are free, and stay past the length.
+    new_lengths = jnp.where(refused | has_lost, jnp.minimum(start, ~start), start + counts)
+    return page, slot % page_size, new_lengths, jnp.stack([*reasons, has_lost], axis=1)
 
 
-def _refusals(
+def _lacks_room(
     table: jax.Array, start: jax.Array, counts: jax.Array, pages: int, page_size: int
-) -> jax.Array:
+) -> list[jax.Array]:
+    """For each of the first four `_REFUSALS`, the sequences that it applies to."""
     first_slots = page_size * jnp.arange(table.shape[1], dtype=jnp.int32)[None]
 
     def slots_filled(length: jax.Array) -> jax.Array:
@@ -228,13 +252,12 @@ def _refusals(
     per_page = jnp.zeros(pages + 1, jnp.int32)
     in_use = per_page.at[table].max(filled)
     writers = per_page.at[table].add(receives.astype(jnp.int32))
-    reasons = [
+    return [
         start < 0,
         start > table.shape[1] * page_size - counts,
         (receives & (table == pages)).any(1),
         (receives & ((in_use[table] > filled) | (writers[table] > 1))).any(1),
     ]
-    return jnp.stack(reasons, axis=1)
 
 
 def _as_stored(

@@ -171,15 +171,6 @@ def test_a_derivative_that_no_kernel_can_run_is_refused_or_runs_on_xla(monkeypat
             assert lowered(None).count("@mosaic_gpu") == 1
 
 
-@pytest.mark.filterwarnings("error")
-def test_restarting_positions_need_those_of_the_keys():
-    restarting = np.arange(8) % 4
-    with pytest.warns(UserWarning, match="kv_positions"):
-        trace("xla", mask=masks.causal(), q_positions=restarting)
-    trace("xla", mask=masks.causal(), q_positions=restarting, kv_positions=restarting)
-    trace("xla", mask=masks.causal(), q_positions=np.arange(8) + 3)
-
-
 def test_zeros_and_ones_are_booleans():
     keep, x = np.int32([[1, 1, 0, 1, 0, 0, 1, 0]] * 2), Q[:, :, 0].astype(np.float32)
 

@@ -116,9 +116,10 @@ def segments_across_two_sequences():
 @case
 def a_function_of_every_index():
     allowed = jnp.asarray(normal(float, 2, 2, 70) > 0)
+    kinds = jnp.arange(30)
 
     def mask(ix):
-        return allowed[ix.batch[0], ix.kv_head, ix.kv] | ((ix.q + ix.head) % 3 == 0) & (
+        return allowed[ix.batch[0], ix.kv_head, ix.kv] | ((kinds[ix.q] + ix.head) % 3 == 0) & (
             ix.kv_pos < ix.q_pos
         )
 

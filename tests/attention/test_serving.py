@@ -62,7 +62,7 @@ CASES = {
         [100, 31],
         heads=3,
         shape={"page_size": 5},
-        mask=masks.causal(window_size=60) | (lambda ix: ix.kv < ix.batch[0] + ix.q % 2),
+        mask=masks.causal(window_size=60) | (lambda ix: ix.kv < ix.batch[0] + ix.q_pos % 2),
         score=scores.alibi([0.01, 0.1, 0.0]),
         sinks=[1.0, 3.0, -1.0],
         soft_cap=2.0,

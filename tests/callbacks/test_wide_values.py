@@ -44,9 +44,8 @@ def test_a_length_beyond_int32_hides_nothing():
 
 def test_traced_positions_beyond_int32_give_nan():
     def attend(positions):
-        return tilemax.attention(
-            *qkv("f", T, T, batch=(2,)), mask=masks.causal(), q_positions=positions, backend="xla"
-        )
+        options = dict(mask=masks.causal(), q_positions=positions, kv_positions=np.arange(T))
+        return tilemax.attention(*qkv("f", T, T, batch=(2,)), **options, backend="xla")
 
     first, second = quick_jit(attend)(np.arange(T) + np.int64([[0], [2**32]]))
     assert np.isfinite(first).all() and np.isnan(second).all()

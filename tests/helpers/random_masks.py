@@ -34,7 +34,7 @@ def random_mask(rng, batch, q_len, kv_len, depth):
         lambda: masks.dense(runs(q_len, 3)[:, None, :, None] >= runs(kv_len, 3)[:, None, None, :]),
         lambda: masks.from_function(lambda ix: (ix.q_pos + ix.kv_pos + ix.head) // size % 2 == 0),
         lambda: masks.from_function(
-            lambda ix: table[ix.batch[0], ix.kv] * size > jnp.abs(ix.q - ix.kv)
+            lambda ix: table[ix.batch[0], ix.kv] * size > jnp.abs(ix.q_pos - ix.kv)
         ),
     ]
     return rng.choice(makers)()

@@ -55,8 +55,10 @@ class PageTable:
         page, _ = self._entry(batch, key)
         return (page < 0) | (page >= self.pages)
 
-    def is_overgrown(self, batch: Index) -> Array:
-        return memory.element(self.lengths, batch) > self.capacity
+    def has_impossible_length(self, batch: Index) -> Array:
+        """A refused append leaves a negative one."""
+        length = memory.element(self.lengths, batch)
+        return (length < 0) | (length > self.capacity)
 
     def places_in_use(self, batch: Index) -> Array:
         length = jnp.clip(memory.element(self.lengths, batch), 0, self.capacity)

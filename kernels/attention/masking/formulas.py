@@ -22,8 +22,10 @@ class Indices:
     Attributes:
         batch: A tuple with an index for each batch axis.
         head, kv_head: The query head and its key head.
-        q, kv: The query's and the key's indices.
-        q_pos, kv_pos: Their positions, which are the indices unless the call gives others.
+        q, kv: The query's and the key's indices into this call's arrays. In decoding `q` starts
+            from 0 in each call, so it may then only index an array of this call's queries.
+        q_pos, kv_pos: Their positions, which are the indices unless the call gives others. Use
+            these for distances, and for arrays of the whole sequence.
 
     Example:
         >>> def every_other(ix: tilemax.Indices) -> jax.Array:
@@ -79,10 +81,15 @@ class Parameter:
             size not in (1, full) for size, full in zip(shape[::-1], expected[::-1], strict=False)
         ):
             names = ", ".join(_axes(self.along, ("*B",), "H", "T", "S"))
-            wanted = (
-                f"have shape ({names}) = {expected}, or 1 on any axis" if axes else "be a scalar"
-            )
+            ones = "a batch axis" if self.along == "kv" else "any axis"
+            wanted = f"have shape ({names}) = {expected}, or 1 on {ones}" if axes else "be a scalar"
             raise ValueError(f"{self.name} must {wanted}, got shape {shape}")
+        # In decoding, an array of one token is the new token's, and says nothing of the cache.
+        if self.along == "kv" and shape[-1:] in ((), (1,)) and sizes[-1] != 1:
+            raise ValueError(
+                f"{self.name} must have an entry for each of the {sizes[-1]} keys, "
+                f"got shape {shape}"
+            )
         return jnp.expand_dims(
             self.array, [axis for axis in range(rank) if axis not in axes[len(axes) - len(shape) :]]
         )
@@ -136,6 +143,13 @@ class Formula:
                 yield from part.parameters()
             elif isinstance(part, Parameter):
                 yield part
+
+    def formulas(self) -> Iterator["Formula"]:
+        """This formula, and all those that it is made of."""
+        yield self
+        for part in self.parts:
+            if isinstance(part, Formula):
+                yield from part.formulas()
 
     def given(self, elements: Iterator[Any]) -> Callable[..., Any]:
         """The formula as a function, taking an element for each of its `parameters()`."""

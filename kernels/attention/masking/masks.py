@@ -1,6 +1,7 @@
 """Which keys each query may see."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import jax
@@ -8,7 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from tilemax.kernels.attention.masking.formulas import Along, Formula, Indices, Parameter, integers
+from tilemax.kernels.attention.masking.formulas import (
+    Along,
+    Formula,
+    Indices,
+    Parameter,
+    integers,
+    released,
+)
 from tilemax.kernels.checks import beyond_int32, from_zeros_and_ones, is_known, taking, typed_array
 from tilemax.kernels.transforms.debugging import opaque
 
@@ -67,6 +75,22 @@ class Mask(Formula):
         if self.rule is _dense:
             return self.parts[0].array.shape[-1 if side == "q" else -2] == 1
         return self.rule is _padded_segments or (self.rule is _prefix and side == "kv")
+
+    def conjuncts(self) -> list["Mask"]:
+        """The masks that `&` joined to make this one."""
+        if self.rule is not _both:
+            return [self]
+        return [mask for part in self.parts for mask in part.conjuncts()]
+
+    @property
+    def is_plain_causal(self) -> bool:
+        return self.rule is _causal and released(self.parts[0]) is None
+
+    def has_impossible_size(self) -> Array | None:
+        """Whether a traced window or chunk is below 1, or None if there is no traced one."""
+        sizes = [x.parts[0] for x in self.formulas() if x.rule in (_causal, _chunked)]
+        traced = [x.array for x in sizes if isinstance(x, Parameter) and not is_known(x)]
+        return functools.reduce(jnp.logical_or, ((x < 1).any() for x in traced)) if traced else None
 
 
 def as_mask(mask: MaskLike, name: str = "mask") -> Mask:
@@ -144,7 +168,7 @@ def segments(
 
     Args:
         q_ids: Integers `(*B, T)`.
-        kv_ids: Integers `(*B, S)`, `q_ids` by default.
+        kv_ids: Integers `(*B, S)`. It is `q_ids` by default, if the keys are the queries' tokens.
         pad_id: An id that matches nothing.
 
     Example:
@@ -154,7 +178,7 @@ def segments(
         · · ■ ·
         · · · ·
     """
-    keys = (q_ids, "q_ids, used for the keys too,") if kv_ids is None else (kv_ids, "kv_ids")
+    keys = (q_ids, "q_ids, which stands in for kv_ids,") if kv_ids is None else (kv_ids, "kv_ids")
     ids = [_ids(q_ids, "q_ids", "q"), _ids(*keys, "kv")]
     if pad_id is not None:
         ids.append(_ids(pad_id, "pad_id", "nothing"))
@@ -253,7 +277,11 @@ def _count(value: ArrayLike, name: str, *, least: int, along: Along = "nothing")
 # overflow.
 def _causal(ix: Indices, window_size: Array | int | None) -> Array:
     before = ix.kv_pos <= ix.q_pos
-    return before if window_size is None else before & (ix.q_pos - ix.kv_pos < window_size)
+    if window_size is None:
+        return before
+    # A row must see a key to come out as NaN: see `has_impossible_size`.
+    size = window_size if isinstance(window_size, int) else jnp.maximum(window_size, 1)
+    return before & (ix.q_pos - ix.kv_pos < size)
 
 
 def _window(ix: Indices, left: Array | int | None, right: Array | int | None) -> Array:

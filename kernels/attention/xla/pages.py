@@ -40,8 +40,11 @@ def pages_seen(problem: Problem) -> Array:
 
 def _is_broken(problem: Problem) -> Array:
     assert problem.page_table is not None and problem.kv_lengths is not None
-    is_overgrown = problem.kv_lengths > problem.page_table.shape[-1] * problem.k.shape[-3]
-    return (problem.missing_pages & pages_seen(problem)).any(-1) | is_overgrown
+    capacity = problem.page_table.shape[-1] * problem.k.shape[-3]
+    is_broken = (problem.kv_lengths < 0) | (problem.kv_lengths > capacity)
+    for scale in jax.tree.leaves((problem.k_scale, problem.v_scale)):
+        is_broken |= ~((scale > 0) & (scale < jnp.inf)).all(-1)
+    return (problem.missing_pages & pages_seen(problem)).any(-1) | is_broken
 
 
 def _unless(is_broken: Array, results: Attended) -> Attended:

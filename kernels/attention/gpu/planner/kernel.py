@@ -12,6 +12,7 @@ inside Mosaic's reductions.
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -38,6 +39,7 @@ class Inputs(NamedTuple):
     ranges: list[Interval | None]
     pages: PageTable | None
     pieces: Ref | None
+    scales: Sequence[Ref]  # Of 8-bit pages, each (batch, key heads).
 
 
 class Outputs(NamedTuple):
@@ -46,7 +48,8 @@ class Outputs(NamedTuple):
     # (batch, heads, keys), if one tile holds all the queries: whether any of them sees the key.
     # It is written for the partial tiles alone.
     keys_in_use: Ref | None
-    # For each sequence of a paged batch, NaN if it sees a missing page and otherwise 0.
+    # For each sequence of a paged batch, NaN if it sees a missing page, or has an impossible
+    # length or scale. Otherwise 0.
     poison: Ref | None
 
 
@@ -91,12 +94,26 @@ def plan(tiling: Tiling, inputs: Inputs, outputs: Outputs, poison_sums: Ref | No
     memory.put(outputs.lists.partial, place, total - full)
 
     if inputs.pages is not None:
-        is_broken = ((tally.missing > 0) | inputs.pages.is_overgrown(strip.batch)) & strip.is_owned
+        is_broken = (tally.missing > 0) | inputs.pages.has_impossible_length(strip.batch)
+        for scales in inputs.scales:
+            is_broken |= _has_impossible_scale(scales, strip.batch)
+        is_broken &= strip.is_owned
         poison = registers.expand(jnp.where(is_broken, jnp.nan, 0.0), layouts.zeros_along(0, 64))
         ref = poison_sums if outputs.poison is None else outputs.poison
         assert ref is not None
         write = memory.scatter_add if outputs.poison is None else memory.scatter
         write(ref, memory.address(ref, [strip.batch]), poison, where=layouts.count_along(0, 64) < 1)
+
+
+def _has_impossible_scale(scales: Ref, batch: Index) -> Array:
+    """Whether any head's is not positive and finite."""
+    count = jnp.int32(0)
+    for first in range(0, scales.shape[1], 64):
+        heads = layouts.count_along(0, 64, first)
+        exists = heads < scales.shape[1]
+        values = memory.gather(scales, memory.address(scales, (batch, heads)), where=exists)
+        count += jnp.where(exists & ~((values > 0) & (values < jnp.inf)), 1, 0).sum()
+    return count > 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,7 +149,7 @@ class _Row:
 
     def bound(self, columns: Array) -> Interval:
         """A tile that hangs over an end, or has a missing page, is left in doubt."""
-        tiling, strip, (mask, ranges, pages, _) = self.tiling, self.strip, self.inputs
+        tiling, strip, (mask, ranges, pages, *_) = self.tiling, self.strip, self.inputs
         bounds = Bounds(tiling, mask, ranges, strip, self.head, self.row)
         sure, maybe = bounds.of_mask(columns)
         if tiling.overhangs[not tiling.transposed]:
