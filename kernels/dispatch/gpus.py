@@ -19,12 +19,12 @@ class Gpu:
 
     @property
     def products(self) -> str:
-        """Its fastest matrix instruction. Later chips keep `mma`, but need not keep the others."""
+        """The chip's fastest matrix instruction. Later chips keep `mma`, but maybe no other."""
         return {9: "wgmma", 10: "tcgen05", 11: "tcgen05"}.get(self.capability // 10, "mma")
 
     @property
     def largest_cluster(self) -> int:
-        """Every chip with clusters has them of 8 blocks. Those for data centres go further."""
+        """The most blocks in a cluster: 16 on chips for data centres, 8 on others that have any."""
         return 16 if self.capability // 10 in (9, 10) else 8 if self.capability >= 90 else 1
 
     def can_run(self, other: "Gpu") -> bool:
@@ -33,7 +33,7 @@ class Gpu:
         return has_products and other.shared_bytes <= self.shared_bytes
 
     def nearest(self, names: Iterable[str]) -> str | None:
-        """The GPU among `names` whose kernels suit this one best, if it can run any."""
+        """Returns the GPU among `names` whose kernels suit this one best, if it can run any."""
         names = list(names)
         if self.name in names:
             return self.name
@@ -64,7 +64,7 @@ KNOWN = {
 
 
 def named(name: str) -> Gpu:
-    """The flagship GPU of an architecture, such as "sm_90"."""
+    """Returns the flagship GPU of an architecture, such as "sm_90"."""
     if not isinstance(name, str) or name.removesuffix("a") not in KNOWN:
         raise ValueError(f"gpu must be one of {', '.join(KNOWN)}, got {name!r}")
     return KNOWN[name.removesuffix("a")]
@@ -79,13 +79,13 @@ def default_device() -> jax.Device:
 
 
 def present() -> Gpu | None:
-    """The NVIDIA GPU that JAX computes on by default, if there is one."""
+    """Returns the NVIDIA GPU that JAX computes on by default, if there is one."""
     device = default_device()
     major, dot, minor = str(getattr(device, "compute_capability", "")).partition(".")
     if not dot:  # Other makers' GPUs have a name here, not a version.
         return None
     name = f"sm_{major}{minor.rstrip('af')}"
-    # If the device does not say: the least that any has granted since sm_80, or before it.
+    # A device that does not report its shared memory is given the least of its generation.
     least = 101376 if int(major) >= 8 else 49152
     listed = KNOWN[name].shared_bytes if name in KNOWN else least
     shared_bytes = getattr(device, "shared_memory_per_block_optin", listed)

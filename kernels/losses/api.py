@@ -19,7 +19,7 @@ from tilemax.kernels.losses.objective import Objective
 from tilemax.kernels.losses.operation import RowLoss
 from tilemax.kernels.losses.totals import Budget
 from tilemax.kernels.rows import arguments as row_arguments
-from tilemax.kernels.rows.plan.policy import Tiling
+from tilemax.kernels.rows.plan.policy import RowTiling
 from tilemax.kernels.rows.skeleton import Rows
 from tilemax.kernels.tile.reducers import wide_dtype
 from tilemax.kernels.transforms import sharding
@@ -277,7 +277,7 @@ def _choose(
     logits: jax.Array | jax.ShapeDtypeStruct,
     dtypes: Sequence[DTypeLike],
 ) -> Choice:
-    def tiles(choice: Choice) -> Tiling | None:
+    def tiles(choice: Choice) -> RowTiling | None:
         return Rows(kind.name, choice, logits.shape, (-1,)).tiling([logits] * kind.models)
 
     obstacle = next(filter(None, map(row_arguments.dtype_obstacle, dtypes)), None)

@@ -14,7 +14,7 @@ from tilemax.kernels.dispatch import backends, explain
 from tilemax.kernels.dispatch.gpus import Gpu
 from tilemax.kernels.mosaic.indices import INDEX_LIMIT
 from tilemax.kernels.rows.operation import RowOperation
-from tilemax.kernels.rows.plan.policy import Tiling
+from tilemax.kernels.rows.plan.policy import RowTiling
 from tilemax.kernels.tile.reducers import wide_dtype
 from tilemax.kernels.transforms import sharding
 from tilemax.kernels.transforms.settings import relaxed_promotion
@@ -33,7 +33,7 @@ def array(value: ArrayLike, argument: str) -> jax.Array:
 
 
 def inexact(value: ArrayLike, argument: str) -> jax.Array:
-    """Integers and booleans become floats, as they do in `jnp.exp`."""
+    """Returns an array in which integers and booleans have become floats, as in `jnp.exp`."""
     x = array(value, argument)
     if jnp.issubdtype(x.dtype, jnp.inexact):
         return x
@@ -41,7 +41,7 @@ def inexact(value: ArrayLike, argument: str) -> jax.Array:
 
 
 def reduced_axes(axis: Axis, rank: int) -> tuple[int, ...]:
-    """In order, and counted from the end."""
+    """Checks an `axis` argument, and returns its axes in order, counted from the end."""
     if axis is None:
         return tuple(range(-rank, 0))
     try:
@@ -59,7 +59,7 @@ def reduced_axes(axis: Axis, rank: int) -> tuple[int, ...]:
 
 
 def with_rank_of(shape: tuple[int, ...], x: jax.Array, argument: str) -> jax.Array:
-    """`x` with leading axes of size 1, once it is known to broadcast to `shape`."""
+    """Checks that `x` broadcasts to `shape`, and gives it that rank with leading axes of size 1."""
     pairs = zip(x.shape[::-1], shape[::-1], strict=False)
     if x.ndim > len(shape) or any(n not in (1, size) for n, size in pairs):
         raise ValueError(f"{argument} must broadcast to shape {shape}, got shape {x.shape}")
@@ -88,9 +88,9 @@ def trace(
     arrays: Sequence[jax.Array],
     name: str,
 ) -> tuple[callbacks.Program, list[jax.Array]]:
-    """Splits `fn(*values, ix)`, a callback over `arrays`.
+    """Splits a callback `fn(*values, ix)` over `arrays` into a program and the operands it reads.
 
-    A shard cannot count its own indices, so it loads them.
+    If the arrays span devices, the indices become operands too, as a shard would count its own.
     """
     rank = len(shape)
     native = () if sharding.spans_devices(*arrays) else range(rank)
@@ -113,14 +113,15 @@ def choose(
     x: jax.Array | jax.ShapeDtypeStruct,
     axes: tuple[int, ...],
     obstacle: str | None,
-    tiles: Callable[[backends.Choice], Tiling | None],
+    tiles: Callable[[backends.Choice], RowTiling | None],
     *,
     as_fast: str | None = None,
     others: Sequence[jax.Array] = (),
 ) -> backends.Choice:
-    """The backend for an operation along `axes` of `x`, which may have an `obstacle` of its own.
+    """Chooses the backend for an operation along `axes` of `x`, and reports it to `explain`.
 
-    Its `others`, the rest of its inputs, tell it from like calls in a tuning file.
+    `obstacle` is the operation's own reason why no kernel can take it, if it has one. `others` are
+    the rest of its inputs, which tell this call from similar ones in a tuning file.
     """
 
     def first_obstacle(gpu: Gpu) -> str | None:
@@ -166,7 +167,7 @@ def apply(
     def on(choice: backends.Choice) -> RowOperation:
         return kind(choice, x.ndim, axes, where is not None, program, **settings).suited_to(x.dtype)
 
-    def tiles(choice: backends.Choice) -> Tiling | None:
+    def tiles(choice: backends.Choice) -> RowTiling | None:
         return on(choice).tiling(inputs)
 
     choice = choose(
@@ -188,7 +189,7 @@ def reduce(
     prologue: Prologue | None,
     backend: str | None,
 ) -> jax.Array:
-    """`apply`, with the arguments of a `jnp` reduction."""
+    """Runs a reduction that takes `axis` and `keepdims` as those of `jnp` do."""
     x = array(x, "x") if prologue is None else inexact(x, "x")
     axes = reduced_axes(axis, x.ndim)
     return without(axes, apply(kind, [x], axes, where, prologue, backend)[0], keepdims)

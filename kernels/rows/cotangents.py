@@ -1,4 +1,4 @@
-"""Brings each element's contribution to a gradient home to the operand that the element read."""
+"""Sums the elements' contributions to a gradient into the shapes of the operands they read."""
 
 import dataclasses
 import functools
@@ -23,7 +23,7 @@ Contributions = Callable[[Elements], Sequence[jax.Array]]
 
 
 def count_lookups(program: Program | None, numbers: Sequence[int]) -> dict[int, int]:
-    """How often the program reads each table, by its operands' `numbers` among the inputs."""
+    """Returns how often the program looks up each table, keyed by that operand's input number."""
     if program is None:
         return {}
     tables = [n for n, is_table in enumerate(program.tables) if is_table]
@@ -37,7 +37,7 @@ def of_program(
     operands: Sequence[jax.Array],
     wanted: Sequence[int],
 ) -> list[list[jax.Array]]:
-    """The contributions to each `wanted` argument of a callback.
+    """Returns the elements' contributions to the gradient of each `wanted` argument of a callback.
 
     The last of `values` is its result's cotangent.
     """
@@ -85,7 +85,7 @@ def _or_zero(contributions: Contributions, elements: Elements) -> list[jax.Array
 def _into_table(
     rows: Rows, operands: Arrays, contributions: Contributions, number: int, lookups: int
 ) -> jax.Array:
-    """A kernel writes each element's index and value, and XLA adds them up."""
+    """Returns a table's gradient. A kernel writes each look-up's index and value; XLA adds them."""
     *leading, length = operands[number].shape
     dtype = jnp.float32 if rows.uses_kernel else wide_dtype(operands[number].dtype)
     pairs = rows.map(operands, contributions, [jnp.int32, dtype] * lookups)

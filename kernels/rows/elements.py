@@ -27,7 +27,10 @@ Finish = Callable[..., Arrays]
 
 
 class Elements(abc.ABC):
-    """`values` has the elements of each operand. Those that are not `valid` hold anything."""
+    """The elements that an operation is working on: a kernel's tile, or whole arrays on XLA.
+
+    `values` has an array for each operand. Elements that are not `valid` may hold anything.
+    """
 
     values: Sequence[jax.Array]
     valid: jax.Array | None = None
@@ -36,11 +39,11 @@ class Elements(abc.ABC):
 
     @abc.abstractmethod
     def position(self) -> jax.Array:
-        """Each element's int32 index in its row, which counts through the reduced axes in order."""
+        """Returns each element's int32 index in its row, with the reduced axes flattened."""
 
     @abc.abstractmethod
     def index(self, axis: int) -> jax.Array:
-        """Each element's int32 index along an axis, counted from the end, that was kept `apart`."""
+        """Returns each element's int32 index along a negative axis that is in `Rows.apart`."""
 
     def is_at(self, axis: int, index: jax.Array) -> jax.Array:
         return self.index(axis) == index
@@ -53,24 +56,25 @@ class Elements(abc.ABC):
     def run(
         self, program: Program, values: Sequence[jax.Array], operands: Sequence[jax.Array]
     ) -> list[jax.Array]:
-        """A user's callback on these elements."""
+        """Evaluates a user's callback on these elements."""
         index = {axis: self.index(axis - program.rank) for axis in program.axes}
         return self._evaluate(program, values, index, operands)
 
     def only(self, where: jax.Array) -> Self:
-        """The same elements, of which fewer are valid."""
+        """Returns the same elements, but valid only where `where` holds too."""
         narrowed = copy.copy(self)
         narrowed.valid = where if self.valid is None else self.valid & where
         return narrowed
 
     def once(self, *, by_reciprocals: bool = False) -> Self:
-        """The same, for values that are not differentiated and that nothing has to reproduce.
+        """Returns the same elements, for a result that is neither differentiated nor recomputed.
 
         On XLA a callback then needs no guards, which keep it out of the CPU loop that reads it.
         It may also divide `by_reciprocals`, which is faster and can change the last digit.
         """
         unguarded = copy.copy(self)
-        unguarded.guarded, unguarded.by_reciprocals = False, by_reciprocals
+        unguarded.guarded = False
+        unguarded.by_reciprocals = by_reciprocals
         return unguarded
 
     def masked(self, values: jax.Array, fill: ArrayLike) -> jax.Array:
@@ -80,12 +84,14 @@ class Elements(abc.ABC):
 
 
 class WholeArrays(Elements):
-    """Each of these broadcasts to `shape`, and so does whatever is computed from them."""
+    """The XLA backend's elements. The operands, and all results, broadcast to `shape`."""
 
     def __init__(
         self, values: Sequence[jax.Array], shape: tuple[int, ...], axes: Sequence[int] = ()
     ) -> None:
-        self.values, self.shape, self.axes = values, shape, axes
+        self.values = values
+        self.shape = shape
+        self.axes = axes
 
     def position(self) -> jax.Array:
         sizes = [self.shape[axis] for axis in self.axes]
@@ -108,10 +114,10 @@ class WholeArrays(Elements):
 
 
 def rounded(x: jax.Array) -> jax.Array:
-    """The same values, whose last product XLA will not fuse into a sum.
+    """Returns `x`, and keeps XLA from fusing the product that made it into a later sum.
 
-    It fuses it into this one instead, which costs nothing. Unlike a select, a sum can join a CPU's
-    loop for a softmax or a reduction.
+    XLA fuses the product into this sum with -0 instead, which rounds it and costs nothing. Unlike a
+    select, a sum can join a CPU's loop for a softmax or a reduction.
     """
     if x.dtype not in (jnp.float32, jnp.float64):
         return x
@@ -120,7 +126,10 @@ def rounded(x: jax.Array) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class _Unguarded(Program):
-    """Its inner products are still rounded, or two copies that XLA makes of it could differ."""
+    """A program that runs on XLA without guards: see `Elements.once`.
+
+    Its intermediate products are still rounded, or two copies that XLA makes of it could differ.
+    """
 
     by_reciprocals: bool
 
@@ -136,7 +145,8 @@ class _Unguarded(Program):
                 from_values.update(map(id, eqn.outvars))
             is_quotient = name == "div" and graph.result_type(eqn).dtype == jnp.float32
             if self.by_reciprocals and is_quotient and id(eqn.invars[1]) not in from_values:
-                name, results = "mul", [args[0] * lax.reciprocal(args[1])]
+                name = "mul"
+                results = [args[0] * lax.reciprocal(args[1])]
             else:
                 results = [*graph.bind(eqn, args)]
             is_inner_product = name == "mul" and id(eqn.outvars[0]) in inner

@@ -162,7 +162,7 @@ def argmin(
 
 
 def first_position(position: jax.Array) -> jax.Array:
-    """What users get from an `Extremum`."""
+    """Returns an `Extremum`'s position as users get it, which is 0 for an empty row."""
     return jnp.where(position == NO_POSITION, 0, position)
 
 
@@ -183,7 +183,7 @@ class _Selection(RowOperation):
             raise ValueError(f"{limit}, too few for {length:,}: reduce fewer axes at once")
 
     def candidates(self, elements: Elements) -> Arrays:
-        """The terms of an `Extremum`."""
+        """Returns each element's value and position, for an `Extremum` to choose among."""
         position = self.visible(elements).masked(elements.position(), NO_POSITION)
         return self.read_or(elements, identity(self.kind, float)), position
 
@@ -215,7 +215,8 @@ class Max(_Selection, Reduction):
         return super().indexed_axes.union(self.axes if self.prologue else ())
 
     def forward(self, inputs: Arrays, split: Split, *, extras: bool) -> Arrays:
-        rows, dtype = self.rows(inputs[0].shape, split), inputs[0].dtype
+        rows = self.rows(inputs[0].shape, split)
+        dtype = inputs[0].dtype
         if not extras:
             (best,) = rows.reduce(
                 inputs, Fold(self.kind), lambda at: self.candidates(at.once())[:1]

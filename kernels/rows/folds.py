@@ -114,10 +114,10 @@ class Sum(Reduction):
 
 @dataclasses.dataclass(frozen=True)
 class Prod(Reduction):
-    """An element's gradient is the others' product, and a zero or infinity cannot be divided out.
+    """The product of each row. An element's gradient is the product of the other elements.
 
-    So those are counted instead, NaN as one of each. The product of the rest is kept as a logarithm
-    too, for when it leaves the range of floats.
+    A zero or an infinity cannot be divided out, so those are counted, with NaN as one of each. The
+    product of the rest is kept as a logarithm too, for when it leaves the range of floats.
     """
 
     name = "prod"
@@ -127,8 +127,9 @@ class Prod(Reduction):
         return self.signature_with([self.row_axes], extras=4)
 
     def factors(self, x: jax.Array) -> Arrays:
-        """What can be divided out, its logarithm, and whether `x` counts as zero and infinite."""
-        positive, finite = jnp.abs(x) > 0, jnp.abs(x) < jnp.inf
+        """Returns the divisible part of `x`, its logarithm, and flags for zero and infinity."""
+        positive = jnp.abs(x) > 0
+        finite = jnp.abs(x) < jnp.inf
         ordinary = jnp.where(positive & finite, x, 1 - 2 * indicator(x < 0, x.dtype))
         logarithm = registers.log2(jnp.abs(ordinary))
         return ordinary, logarithm, *(1 - indicator(y, x.dtype) for y in (positive, finite))
@@ -146,7 +147,8 @@ class Prod(Reduction):
     def coefficients(
         self, rows: Rows, extras: Arrays, cotangents: Cotangents
     ) -> Sequence[jax.Array]:
-        (product, logarithm, zeros, infinities), cotangent = extras, sole(cotangents)
+        product, logarithm, zeros, infinities = extras
+        cotangent = sole(cotangents)
         in_range = (jnp.abs(product) >= jnp.finfo(product.dtype).tiny) & jnp.isfinite(product)
         signed = jnp.where(jnp.signbit(product), -cotangent, cotangent)
         return signed, jnp.where(in_range, jnp.abs(product), 0), logarithm, zeros, infinities
@@ -170,5 +172,5 @@ class Prod(Reduction):
 
 
 def _narrowed(result: jax.Array, x: jax.Array) -> jax.Array:
-    """Floats keep their dtype. Integers are promoted, as `jnp` promotes them."""
+    """Casts a result to the dtype of `x`, unless that is an integer, which `jnp` would promote."""
     return result.astype(x.dtype) if jnp.issubdtype(x.dtype, jnp.inexact) else result

@@ -24,7 +24,7 @@ from tilemax.kernels.rows.operation import (
     sole,
     splittable,
 )
-from tilemax.kernels.rows.plan.policy import Tiling
+from tilemax.kernels.rows.plan.policy import RowTiling
 from tilemax.kernels.rows.skeleton import Rows
 from tilemax.kernels.tile.reducers import wide_dtype, widen
 from tilemax.kernels.transforms import sharding
@@ -62,7 +62,8 @@ def for_each(
         raise TypeError("for_each needs at least one array, to give the result its shape")
     taking(fn, "fn", *(f"x{i}" for i in range(len(arrays))), "ix")
     named = {f"arrays[{i}]": arguments.array(x, f"arrays[{i}]") for i, x in enumerate(arrays)}
-    shape, given = arguments.common_shape(named), list(named.values())
+    shape = arguments.common_shape(named)
+    given = list(named.values())
     # The largest comes first, as it decides the sharding and the width of the accesses.
     order = sorted(range(len(given)), key=lambda i: given[i].size != math.prod(shape))
     values = [arguments.with_rank_of(shape, given[i], "arrays") for i in order]
@@ -77,13 +78,14 @@ def for_each(
     dtype = _result_dtype(fn, given, len(shape))
     refused = [x.dtype for x in values if x.dtype not in _LOADED]
     obstacle = arguments.dtype_obstacle(refused[0]) if refused else program.obstacle
-    inputs, whole = (*values, *operands), jax.ShapeDtypeStruct(shape, values[0].dtype)
+    inputs = *values, *operands
+    whole = jax.ShapeDtypeStruct(shape, values[0].dtype)
     full = sum(x.shape == shape for x in values)
 
-    def tiles(choice: Choice) -> Tiling | None:
+    def tiles(choice: Choice) -> RowTiling | None:
         return ForEach(choice, program, dtype, full).rows(inputs).tiling(inputs)
 
-    choice = arguments.choose("for_each", backend, whole, (), obstacle, tiles)
+    choice = arguments.choose("for_each", backend, whole, (), obstacle, tiles, others=inputs[1:])
     operation = ForEach(choice, program, dtype, full)
     if any(jnp.issubdtype(x, jnp.complexfloating) for x in (dtype, *refused)):
         return operation.plain(inputs)[0]
@@ -99,7 +101,10 @@ def _result_dtype(fn: Callable[..., ArrayLike], arrays: Sequence[jax.Array], ran
 
 @dataclasses.dataclass(frozen=True)
 class ForEach(Operation):
-    """The inputs are the program's values, the first `full` in the result's shape, and operands."""
+    """Maps a program over its inputs: the user's arrays, and then the program's operands.
+
+    The first `full` arrays have the result's shape, and the others are broadcast.
+    """
 
     program: Program
     dtype: DTypeLike
@@ -125,14 +130,16 @@ class ForEach(Operation):
         return Rows("for_each", self.choice, self.shape(inputs), (), indexed_axes(self.program))
 
     def arguments(self, elements: Elements) -> tuple[list[jax.Array], Sequence[jax.Array]]:
-        count, given = self.program.values, elements.values[: len(self.program.arguments)]
+        count = self.program.values
+        given = elements.values[: len(self.program.arguments)]
         return [widen(x) for x in given[:count]], given[count:]
 
     def evaluate(self, elements: Elements) -> list[jax.Array]:
         return elements.run(self.program, *self.arguments(elements))
 
     def forward(self, inputs: Arrays, split: Split, *, extras: bool) -> Arrays:
-        rows, stored = self.rows(inputs), self.dtype
+        rows = self.rows(inputs)
+        stored = self.dtype
         if rows.uses_kernel and stored not in arguments.KERNEL_DTYPES:
             stored = jnp.int32 if stored == jnp.bool_ else register_dtype(stored)
         return (rows.map(inputs, self.evaluate, [stored])[0].astype(self.dtype),)

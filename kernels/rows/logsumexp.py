@@ -67,7 +67,8 @@ def logsumexp(
 
 
 def _with_weights(a: ArrayLike, b: ArrayLike) -> list[jax.Array]:
-    a, b = arguments.array(a, "a"), arguments.array(b, "b")
+    a = arguments.array(a, "a")
+    b = arguments.array(b, "b")
     shape = arguments.common_shape({"a": a, "b": b})
     a = arguments.inexact(a.astype(jnp.result_type(a, b)), "a")
     return [jnp.broadcast_to(a, shape), arguments.with_rank_of(shape, b.astype(a.dtype), "b")]

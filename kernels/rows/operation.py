@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 from tilemax.kernels.callbacks import Program
 from tilemax.kernels.rows import cotangents
 from tilemax.kernels.rows.elements import Elements, WholeArrays
-from tilemax.kernels.rows.plan.policy import Tiling
+from tilemax.kernels.rows.plan.policy import RowTiling
 from tilemax.kernels.rows.skeleton import Rows, with_coefficients
 from tilemax.kernels.tile.reducers import widen
 from tilemax.kernels.transforms.operation import Arrays, Operation, Signature
@@ -25,7 +25,7 @@ UNSEEN_MESH = "a callback reads indices along it, so show the mesh to tracing wi
 
 
 def sole(cotangents: Cotangents) -> jax.Array:
-    """That of an operation's one result. Were it zero, there would be no backward pass."""
+    """Returns the cotangent of an operation's only result. In a backward pass it is never None."""
     (cotangent,) = cotangents
     assert cotangent is not None
     return cotangent
@@ -40,18 +40,24 @@ def operand_axes(program: Program | None, axes: Axes) -> tuple[Axes, ...]:
 
 
 def indexed_axes(program: Program | None) -> frozenset[int]:
-    """Counted from the end."""
+    """Returns the axes whose index a program reads, counted from the end."""
     return frozenset(axis - program.rank for axis in program.axes) if program else frozenset()
 
 
 def splittable(program: Program | None, axes: tuple[str, ...]) -> frozenset[str]:
-    """A program traced with no mesh in sight counts indices, which on a shard would be local."""
+    """Returns the axes that may be sharded: all but those along which a program counts indices.
+
+    A program that was traced without a mesh counts its own, and on a shard they would be local.
+    """
     return frozenset(axes) - {axes[axis] for axis in indexed_axes(program)}
 
 
 @dataclasses.dataclass(frozen=True)
 class RowOperation(Operation):
-    """The inputs are `x`, the subclass's own, `where` if `masked`, and the prologue's operands."""
+    """An operation along some axes of `x`.
+
+    Its inputs are `x`, any of the subclass's own, `where` if `masked`, and the prologue's operands.
+    """
 
     name: ClassVar[str]
     resident: ClassVar[bool] = False  # Whether the forward pass keeps a row in registers if it can.
@@ -65,7 +71,7 @@ class RowOperation(Operation):
         """Raises if the operation has no result for such an input."""
 
     def suited_to(self, dtype: DTypeLike) -> Self:
-        """With any settings that follow from the backend and the dtype of `x`."""
+        """Returns the operation with the settings that suit its backend and the dtype of `x`."""
         return self
 
     @property
@@ -110,18 +116,19 @@ class RowOperation(Operation):
     def rows(self, shape: tuple[int, ...], split: Split) -> Rows:
         names = {axis: self.full_axes[axis] for axis in self.axes}
         shared = {axis: split[name] for axis, name in names.items() if name in split}
-        apart, transformed = self.indexed_axes, self.prologue is not None
+        apart = self.indexed_axes
+        transformed = self.prologue is not None
         return Rows(self.name, self.choice, shape, self.axes, apart, shared, transformed)
 
-    def tiling(self, inputs: Arrays) -> Tiling | None:
-        """Of the forward pass on one device, for `explain`."""
+    def tiling(self, inputs: Arrays) -> RowTiling | None:
+        """Returns the tiling of the forward pass on one device, for `explain`."""
         return self.rows(inputs[0].shape, {}).tiling(inputs, resident=self.resident)
 
     def visible(self, elements: Elements) -> Elements:
         return elements.only(elements.values[self.own_inputs]) if self.masked else elements
 
     def read(self, elements: Elements) -> jax.Array:
-        """`x` after the prologue."""
+        """Returns the elements of `x`, widened and after the prologue."""
         x = widen(elements.values[0])
         if self.prologue is None:
             return x
@@ -133,7 +140,7 @@ class RowOperation(Operation):
         return self.visible(elements).masked(self.read(elements), fill)
 
     def read_plainly(self, inputs: Arrays, fill: ArrayLike) -> tuple[jax.Array, jax.Array | None]:
-        """The whole of `x` after the prologue, and `where`.
+        """Returns the whole of `x` after the prologue, with `fill` where hidden, and `where`.
 
         A hidden NaN reaches no derivative of any order.
         """
@@ -147,7 +154,10 @@ class RowOperation(Operation):
     def through_prologue(
         self, gradients: Gradients, wanted: Sequence[int]
     ) -> Callable[..., list[jax.Array]]:
-        """Carries `gradients`, whose entry 0 is for what `read` gave, on to the `wanted` inputs."""
+        """Extends `gradients` through the prologue, so that it gives those of the `wanted` inputs.
+
+        Entry 0 of what `gradients` returns is the gradient of `read`'s result.
+        """
         arguments = [0, *self.operand_numbers]
         pulled = [i for i in wanted if i in arguments]
 
@@ -173,7 +183,7 @@ class RowOperation(Operation):
         wanted: Sequence[int],
         dtypes: Mapping[int, DTypeLike] | None = None,
     ) -> Arrays:
-        """The cotangents of the `wanted` inputs, which are the first of `operands`."""
+        """Returns the cotangents of the `wanted` inputs. `operands` starts with the inputs."""
 
         def contributions(numbers: Sequence[int]) -> Callable[[Elements], Sequence[jax.Array]]:
             return with_coefficients(self.through_prologue(gradients, numbers), len(coefficients))

@@ -15,12 +15,12 @@ from tilemax.kernels.dispatch.backends import Choice
 from tilemax.kernels.mosaic.indices import INDEX_LIMIT, Index
 from tilemax.kernels.rows.elements import Arrays, Coefficients, Elements, Finish, Terms, WholeArrays
 from tilemax.kernels.rows.plan import policy
-from tilemax.kernels.rows.plan.problem import Problem, Shape
+from tilemax.kernels.rows.plan.geometry import Geometry, Shape
 from tilemax.kernels.tile.reducers import AlongAxes
 from tilemax.kernels.tile.summaries import NO_POSITION, Statistics, Summary
 
 if TYPE_CHECKING:
-    from tilemax.kernels.rows.gpu.passes import Pass
+    from tilemax.kernels.rows.gpu.passes import RowKernel
 
 Shaped = jax.Array | jax.ShapeDtypeStruct
 _HALVES = (jnp.bfloat16, jnp.float16)
@@ -84,7 +84,8 @@ class Rows:
     ) -> tuple[Arrays, Statistics]:
         """Reduces each row and then maps it: in one pass if it fits in registers, or else two."""
         if self.uses_kernel and not self.split and self._request("resident", operands).tiling():
-            kernel, loaded = self._pass("resident", operands), _loadable(operands)
+            kernel = self._pass("resident", operands)
+            loaded = _loadable(operands)
             return kernel.resident(
                 loaded, summary, terms, coefficients, finish, dtypes, keep_statistics, recompute
             )
@@ -93,8 +94,10 @@ class Rows:
         results = self.map([*operands, *per_row], with_coefficients(finish, len(per_row)), dtypes)
         return results, statistics if keep_statistics else ()
 
-    def tiling(self, operands: Sequence[Shaped], *, resident: bool = False) -> policy.Tiling | None:
-        """How the first pass over the operands is tiled, for `explain`."""
+    def tiling(
+        self, operands: Sequence[Shaped], *, resident: bool = False
+    ) -> policy.RowTiling | None:
+        """Returns how the first pass over the operands is tiled, for `explain`."""
         if not self.uses_kernel:
             return None
         in_registers = self._request("resident", operands).tiling() if resident else None
@@ -113,14 +116,14 @@ class Rows:
         return tuple(x[0] for x in summary.merge([shards], AlongAxes((0,))))
 
     def offset(self, axis: int) -> Index:
-        """The global index of the shard's first element along one of `axes`."""
+        """Returns the global index of the shard's first element along one of `axes`."""
         return lax.axis_index(self.split[axis]) * self.shape[axis] if axis in self.split else 0
 
     def global_size(self, axis: int) -> int:
         return self.shape[axis] * (lax.axis_size(self.split[axis]) if axis in self.split else 1)
 
     def local_indices(self, position: jax.Array) -> list[jax.Array]:
-        """This shard's index along each of `axes` for a global position.
+        """Converts a global position in a row to this shard's index along each of `axes`.
 
         They are out of range in other shards.
         """
@@ -137,30 +140,32 @@ class Rows:
             flat = flat * self.global_size(axis) + index.astype(jnp.int32) + self.offset(axis)
         return jnp.where(position == NO_POSITION, position, flat)
 
-    def _request(self, kind: policy.Kind, operands: Sequence[Shaped]) -> policy.Request:
+    def _request(self, mode: policy.Mode, operands: Sequence[Shaped]) -> policy.Request:
         rank = len(self.shape)
         axes, apart = ({axis % rank for axis in group} for group in (self.axes, self.apart))
         itemsize = 2 if operands[0].dtype in _HALVES else 4
-        problem = Problem.of(self.shape, axes, [x.shape for x in operands], itemsize, apart)
-        if kind == "map" and not self.axes:
-            problem = problem.along_memory()
-        if kind != "resident":
-            problem = problem.with_indexable_rows()
+        geometry = Geometry.of(self.shape, axes, [x.shape for x in operands], itemsize, apart)
+        if mode == "map" and not self.axes:
+            geometry = geometry.along_memory()
+        if mode != "resident":
+            geometry = geometry.with_indexable_rows()
         # Masks take next to no registers.
-        held = sum(problem.varies_along_rows(x.shape) and x.dtype != jnp.bool_ for x in operands)
-        return policy.Request(self.name, kind, problem, max(held, self.least_held), self.choice.gpu)
+        held = sum(geometry.varies_along_rows(x.shape) and x.dtype != jnp.bool_ for x in operands)
+        return policy.Request(
+            self.name, mode, geometry, max(held, self.least_held), self.choice.gpu
+        )
 
-    def _pass(self, kind: policy.Kind, operands: Arrays) -> "Pass":
-        from tilemax.kernels.rows.gpu.passes import Pass  # It imports Pallas.
+    def _pass(self, mode: policy.Mode, operands: Arrays) -> "RowKernel":
+        from tilemax.kernels.rows.gpu.passes import RowKernel  # It imports Pallas.
 
-        request = self._request(kind, operands)
+        request = self._request(mode, operands)
         # The call itself was checked, but `vmap` may have added rows since.
-        if request.problem.rows >= INDEX_LIMIT:
+        if request.geometry.rows >= INDEX_LIMIT:
             limit = f"{self.name} counts rows in 32 bits"
             raise ValueError(f"{limit}, too few for shape {self.shape}: split the batch")
         tiling = request.tiling()
         assert tiling is not None
-        return Pass(self.name, self.choice, request.problem, tiling)
+        return RowKernel(self.name, self.choice, request.geometry, tiling)
 
     def _merge_partials(self, summary: Summary, partials: Statistics) -> Statistics:
         axes = (0, *self.axes)
@@ -170,7 +175,7 @@ class Rows:
 
 
 def with_coefficients(finish: Finish, count: int) -> Finish:
-    """`finish`, for when its coefficients are the last `count` operands."""
+    """Wraps `finish` so that it takes its coefficients from the last `count` operands."""
 
     def of_elements(elements: Elements) -> Arrays:
         return finish(elements, *elements.values[len(elements.values) - count :])

@@ -102,7 +102,7 @@ def normalizer(maximum: jax.Array, total: jax.Array) -> jax.Array:
 
 
 def _nan_unless_finite(maximum: jax.Array) -> jax.Array:
-    """Otherwise 0: a row whose maximum is infinite has no softmax."""
+    """Returns 0, or NaN if the maximum is not finite, as such a row has no softmax."""
     return maximum - maximum
 
 
@@ -139,7 +139,7 @@ class Softmax(RowOperation):
 
     @property
     def registers_per_element(self) -> int:
-        """An exponential takes its element's place, unless there is more to do."""
+        """It is 1 if an element's exponential can take its register, and otherwise 2."""
         return 1 if self.reuses_exponentials and not (self.masked or self.prologue) else 2
 
     def rows(self, shape: tuple[int, ...], split: Split) -> Rows:
@@ -147,7 +147,10 @@ class Softmax(RowOperation):
         return dataclasses.replace(rows, least_held=self.registers_per_element)
 
     def coefficients(self, row: Statistics, part: Statistics) -> Arrays:
-        """The exponentials in the part's total, relative to its own maximum, are used again."""
+        """Returns a shift and a scale for `finish`.
+
+        The shift is the part's own maximum, so the exponentials in its total are used again.
+        """
         maximum, total = row
         return finite(part[0]), registers.exp(part[0] - maximum) * normalizer(maximum, total)
 
@@ -161,7 +164,8 @@ class Softmax(RowOperation):
         return jnp.where(elements.values[self.own_inputs], result, self.hidden_result)
 
     def forward(self, inputs: Arrays, split: Split, *, extras: bool) -> Arrays:
-        rows, extras = self.rows(inputs[0].shape, split), extras and not self.from_result
+        rows = self.rows(inputs[0].shape, split)
+        extras = extras and not self.from_result
         if not rows.uses_kernel and not rows.split:
             whole = WholeArrays(inputs, rows.shape)
             elements = whole if extras else whole.once(by_reciprocals=True)
@@ -179,7 +183,7 @@ class Softmax(RowOperation):
         return *results, *statistics
 
     def on_whole_rows(self, elements: WholeArrays) -> Arrays:
-        """With no parts to merge, this is the usual formula, which XLA knows how to fuse."""
+        """Computes the result, maximum and total by the usual formula, which XLA can fuse."""
         x = jnp.broadcast_to(self.read_or(elements, -jnp.inf), elements.shape)
         # Fused with a prologue's last product, the greatest difference would be that product's
         # rounding error, which for huge values overflows `exp`.
@@ -193,11 +197,11 @@ class Softmax(RowOperation):
         return result.astype(elements.values[0].dtype), maximum, total
 
     def normalized(self, shifted: jax.Array, total: jax.Array) -> jax.Array:
-        """A product with the reciprocal would split XLA's one loop on a CPU into several."""
+        """Divides by the total, as multiplying by its reciprocal would split a CPU's one loop."""
         return jnp.exp(shifted) / total
 
     def pulled(self, probability: jax.Array, cotangent: jax.Array) -> jax.Array:
-        """The gradient is this, less the probability times its sum over the row."""
+        """Returns `g`, where the gradient is `g - probability * sum(g)` over the row."""
         return probability * cotangent
 
     def probability(self, result: jax.Array) -> jax.Array:
@@ -216,7 +220,8 @@ class Softmax(RowOperation):
         scaled = jnp.multiply if rows.uses_kernel else jnp.divide
         if self.from_result:
             # Without a prologue `x` was not kept, and only its shape and dtype matter.
-            saved, inputs = outputs, inputs if self.prologue else (*outputs, *inputs[1:])
+            saved = outputs
+            inputs = inputs if self.prologue else (*outputs, *inputs[1:])
         else:
             saved = outputs[1], 1 / outputs[2] if rows.uses_kernel else outputs[2]
         operands = (*inputs, sole(cotangents), *saved)
@@ -263,7 +268,8 @@ class Softmax(RowOperation):
         if self.prologue or not self.from_result:
             return super().tangents(inputs, results, tangents, wanted)
         # No log-softmax comes this far: it starts from its result only under a prologue.
-        (result,), visible = results, self.visible(WholeArrays(inputs, results[0].shape))
+        (result,) = results
+        visible = self.visible(WholeArrays(inputs, result.shape))
         tangent = visible.masked(tangents[0], 0)
         mean = jnp.sum(result * tangent, self.axes, keepdims=True)
         return (visible.masked(result * (tangent - mean), 0),)
@@ -291,12 +297,13 @@ class LogSoftmax(Softmax):
     hidden_result = -jnp.inf
 
     def suited_to(self, dtype: DTypeLike) -> Self:
-        """Without a prologue, both passes take the same exponentials of `x`, which XLA shares."""
+        """Starts from `x` if there is no prologue, so that XLA shares both passes' exponentials."""
         return super().suited_to(dtype) if self.prologue else self
 
     def coefficients(self, row: Statistics, part: Statistics) -> Arrays:
-        """The maxima cancel first, as the logarithm would vanish beside a huge one."""
-        (maximum, total), shift = row, finite(part[0])
+        """Returns two values to subtract in turn, as a huge maximum would absorb the logarithm."""
+        maximum, total = row
+        shift = finite(part[0])
         return shift, maximum - shift + jnp.log(total) + _nan_unless_finite(maximum)
 
     def finish(self, elements: Elements, shift: jax.Array, scale: jax.Array) -> Arrays:

@@ -18,7 +18,7 @@ from tests.helpers.rows import (
     with_gradients,
 )
 from tilemax import reference
-from tilemax.kernels.rows.plan import problem
+from tilemax.kernels.rows.plan import geometry
 
 
 @pytest.mark.parametrize(
@@ -247,7 +247,7 @@ def test_complex_numbers_follow_jax():
 
 
 def test_rows_too_long_for_32_bit_positions_are_reduced_in_parts(kernel_backend, monkeypatch):
-    monkeypatch.setattr(problem, "INDEX_LIMIT", 1000)
+    monkeypatch.setattr(geometry, "INDEX_LIMIT", 1000)
     agree(
         lambda library, x: (library.logsumexp(x), library.max(x)),
         kernel_backend,

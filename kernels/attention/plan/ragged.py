@@ -9,7 +9,10 @@ Array = jax.Array
 
 
 class Pieces(NamedTuple):
-    """Each field is (*batch axes before the sequences, pieces). A piece may have no rows."""
+    """Where the pieces of a ragged batch lie. A piece may have no rows.
+
+    Each field has the shape (*batch axes before the sequences, pieces).
+    """
 
     sequence: Array  # -1 for the queries before the first offset and after the last.
     first_row: Array  # Within the sequence.
@@ -18,31 +21,32 @@ class Pieces(NamedTuple):
 
 
 def piece_count(sequences: int, rows: int, height: int) -> int:
-    """Enough for any offsets: each sequence, and each end, may leave one piece partly empty."""
+    """Bounds the pieces for any offsets: each sequence, and each end, may leave one part-filled."""
     return rows // height + sequences + 2
 
 
 def edges_of(offsets: Array, tokens: int) -> Array:
-    """From (..., 1, B + 1), the offsets with 0 before them and `tokens` after."""
+    """Returns offsets of shape (..., 1, B + 1) as (..., B + 3), between 0 and `tokens`."""
     offsets = offsets[..., 0, :]
     ends = [jnp.full_like(offsets[..., :1], x) for x in (0, tokens)]
     return jnp.concatenate([ends[0], offsets, ends[1]], -1)
 
 
 def first_pieces(edges: Array, height: int, pack: int = 1) -> Array:
-    """Of the range that starts at each edge. No running sum is needed."""
+    """Returns the first piece of the range that starts at each edge, without a running sum."""
     return edges * pack // height + jnp.arange(edges.shape[-1], dtype=jnp.int32)
 
 
 def last_at_most(sorted_values: Array, count: int) -> Array:
-    """For each number below `count`, the index of the last value that is at most that number."""
+    """Returns, for each number below `count`, the index of the last value that is at most it."""
     numbers = jnp.arange(count, dtype=jnp.int32)[:, None]
     return (sorted_values[..., None, 1:-1] <= numbers).sum(-1, dtype=jnp.int32)
 
 
 def pieces(offsets: Array, tokens: int, height: int, pack: int = 1) -> Pieces:
-    """For offsets that do not decrease, where each query takes `pack` of a piece's rows."""
-    edges, sequences = edges_of(offsets, tokens), offsets.shape[-1] - 1
+    """Cuts a batch into pieces of `height` rows, `pack` to a query. Offsets must not decrease."""
+    edges = edges_of(offsets, tokens)
+    sequences = offsets.shape[-1] - 1
     firsts = first_pieces(edges, height, pack)
     count = piece_count(sequences, tokens * pack, height)
     owner = last_at_most(firsts, count)

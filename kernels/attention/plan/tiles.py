@@ -43,13 +43,13 @@ class Footprint(NamedTuple):
 
     @property
     def size(self) -> int:
-        """That of 16-bit heads which take as much room."""
+        """The 16-bit head size that needs as much shared memory as these heads."""
         return padded(max(self.width, self.value_width)) * self.element_bytes // ELEMENT_BYTES
 
 
 @dataclasses.dataclass(frozen=True)
 class _Policy:
-    warpgroups: int  # That compute.
+    warpgroups: int  # Those that compute. An engine may add others that load.
     stages: int
     engine_name: str  # In `mosaic.engines.ENGINES`.
     # Whether float32 is multiplied as `mosaic.terms`, and not as TF32.
@@ -93,12 +93,13 @@ class ForwardPolicy(_Policy):
         return padded(width, PANEL_WIDTH * (self.warpgroups if self.split_columns else 1))
 
     def staged_columns(self, width: int) -> int:
-        """How many columns of the output leave at once."""
+        """Returns how many columns of the output a warpgroup stages in shared memory at once."""
         own = self.value_columns(width) // (self.warpgroups if self.split_columns else 1)
         return 128 if own % 128 == 0 and not self.in_terms else 64
 
     def shared_bytes(self, footprint: Footprint) -> int:
-        width, value_width = padded(footprint.width), self.value_columns(footprint.value_width)
+        width = padded(footprint.width)
+        value_width = self.value_columns(footprint.value_width)
         widths = [max(width, value_width)] if footprint.is_latent else [width, value_width]
         rings = self.query_stages * self.queries * width + self.stages * self.keys * sum(widths)
         narrow = self.narrow_stages * self.keys * sum(padded(x, PANEL_BYTES) for x in widths)
@@ -112,8 +113,9 @@ class ForwardPolicy(_Policy):
         return self.rows * (padded(value_width) + self.keys // self.parts + weights) // 128
 
     def options(self, footprint: Footprint) -> Iterator["ForwardPolicy"]:
-        """This policy for a footprint that the table does not cover, and then ever smaller ones."""
-        best, overlaps = self, self.engine.asynchronous
+        """Yields this policy adapted to a footprint, and then ones that take ever less memory."""
+        best = self
+        overlaps = self.engine.asynchronous
         if footprint.size > WIDEST:
             parts = 1 if overlaps else 2
             best = ForwardPolicy(2, 2, self.engine_name, 64, parts=parts, split_columns=True)
@@ -152,7 +154,8 @@ class BackwardPolicy(_Policy):
         return 64 if self.split_columns else 64 * self.warpgroups
 
     def width(self, width: int) -> int:
-        """Of a buffer. dQ is transposed for under 64 queries, and then takes whole panels."""
+        """Returns the padded width of a head's buffers."""
+        # With under 64 queries dQ is computed transposed, and then takes whole panels.
         step = self.engine.column_step if self.queries >= 64 else PANEL_WIDTH
         return padded(width, step * self.warpgroups * self.passes if self.split_columns else 64)
 
@@ -163,7 +166,7 @@ class BackwardPolicy(_Policy):
 
     @property
     def exchange_shape(self) -> tuple[int, int, int]:
-        """Of the buffer for the logits' cotangents, and with split columns the weights."""
+        """The shape of the shared buffer for dS, which with split columns holds the weights too."""
         if self.split_columns:
             return 1, 2 * self.queries, self.keys
         return 2, self.keys, self.queries
@@ -180,7 +183,8 @@ class BackwardPolicy(_Policy):
         return self.warpgroups > 1 and not self.split_columns and pieces % self.warpgroups == 0
 
     def shared_bytes(self, footprint: Footprint) -> int:
-        keys, queries = self.keys, self.queries
+        keys = self.keys
+        queries = self.queries
         rings = (keys + self.stages * queries) * self.width(footprint.width)
         rings += (keys + self.cotangent_stages * queries) * self.width(footprint.value_width)
         rings += 0 if self.exchanges_in_values else math.prod(self.exchange_shape)
@@ -194,7 +198,7 @@ class BackwardPolicy(_Policy):
         return sums // 2 + 32 + self.queries_at_once // 2
 
     def options(self, footprint: Footprint) -> Iterator["BackwardPolicy"]:
-        """This policy for a footprint that the table does not cover, and then ever smaller ones."""
+        """Yields this policy adapted to a footprint, and then ones that take ever less memory."""
         passes = cdiv(max(footprint.width, footprint.value_width), WIDEST)
         smallest = BackwardPolicy(2, 2, self.engine_name, 32, 16, split_columns=True, passes=passes)
         if footprint.bias_bytes and self.engine.asynchronous and footprint.size <= WIDEST:

@@ -14,8 +14,8 @@ from tilemax.kernels.mosaic.indices import Index, divide
 from tilemax.kernels.mosaic.memory import Ref
 from tilemax.kernels.mosaic.sizes import WARP, WARPGROUP
 from tilemax.kernels.rows.gpu.threads import Threads
-from tilemax.kernels.rows.plan.policy import Tiling
-from tilemax.kernels.rows.plan.problem import Problem
+from tilemax.kernels.rows.plan.geometry import Geometry
+from tilemax.kernels.rows.plan.policy import RowTiling
 from tilemax.kernels.tile.reducers import PAIRWISE, Kind, Reducer
 from tilemax.kernels.tile.summaries import Statistics, Summary
 
@@ -34,15 +34,15 @@ class AcrossLanes(Reducer):
 
 
 def dtypes(summary: Summary) -> list[DTypeLike]:
-    """Of the statistics in a kernel."""
+    """Returns the dtypes that a summary's statistics have in a kernel."""
     return [jnp.int32 if isinstance(value, np.integer) else jnp.float32 for value in summary.empty]
 
 
-def mailboxes(summary: Summary, problem: Problem, tiling: Tiling) -> list[Ref]:
-    """Shared memory for each statistic of each row of each warp, if a team has several warps."""
+def mailboxes(summary: Summary, geometry: Geometry, tiling: RowTiling) -> list[Ref]:
+    """Allocates shared memory for each warp's statistics, if a team has several warps."""
     if tiling.team * tiling.width <= WARP:
         return []
-    size = tiling.warpgroups * WARPGROUP // WARP * tiling.width * problem.rows_per_vector
+    size = tiling.warpgroups * WARPGROUP // WARP * tiling.width * geometry.rows_per_vector
     return [memory.shared((size,), dtype) for dtype in dtypes(summary)]
 
 
@@ -73,7 +73,7 @@ def merged(
 
 
 def _address(threads: Threads, warp: Index) -> memory.Address:
-    rows = threads.problem.rows_per_vector
+    rows = threads.geometry.rows_per_vector
     return [(warp, threads.tiling.width * rows), (threads.side, rows), (threads.row_in_vector, 1)]
 
 
@@ -82,7 +82,7 @@ def _post(
 ) -> None:
     address = _address(threads, divide(threads.in_block, WARP)[0])
     first_lane = threads.member & (lanes.count - 1) == 0
-    vector = (0, threads.problem.rows_per_vector)
+    vector = (0, threads.geometry.rows_per_vector)
     for box, values in zip(boxes, statistics, strict=True):
         memory.scatter(box, address, values, where=first_lane, vector=vector)
 
@@ -90,11 +90,12 @@ def _post(
 def _collect(
     summary: Summary, threads: Threads, boxes: Sequence[Ref], lanes: AcrossLanes
 ) -> Statistics:
-    """The lanes of every warp share out the mailboxes of the team's warps.
+    """Reads the mailboxes of the team's warps, and returns their merged statistics.
 
-    All merge in one order, to one result.
+    Each warp divides the mailboxes among its lanes. All warps merge in one order, so they agree.
     """
-    tiling, vector = threads.tiling, (0, threads.problem.rows_per_vector)
+    tiling = threads.tiling
+    vector = (0, threads.geometry.rows_per_vector)
     warps = tiling.team // lanes.count
     readers = AcrossLanes(min(warps, lanes.count), lanes.step)
     first = (divide(threads.in_cluster, WARP)[0] & -warps) + (threads.member & (readers.count - 1))

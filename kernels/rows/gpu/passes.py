@@ -39,9 +39,9 @@ from tilemax.kernels.mosaic import launch, registers
 from tilemax.kernels.mosaic.memory import Ref
 from tilemax.kernels.rows.elements import Arrays, Coefficients, Finish, Terms
 from tilemax.kernels.rows.gpu import exchange
-from tilemax.kernels.rows.gpu.threads import Threads, Tile
-from tilemax.kernels.rows.plan.policy import Kind, Tiling
-from tilemax.kernels.rows.plan.problem import Problem
+from tilemax.kernels.rows.gpu.threads import StepTile, Threads
+from tilemax.kernels.rows.plan.geometry import Geometry
+from tilemax.kernels.rows.plan.policy import Mode, RowTiling
 from tilemax.kernels.tile.reducers import Reducer
 from tilemax.kernels.tile.summaries import Statistics, Summary
 
@@ -49,19 +49,19 @@ Refs = Sequence[Ref]
 
 
 @dataclasses.dataclass(frozen=True)
-class Pass:
+class RowKernel:
     name: str
     choice: Choice
-    problem: Problem
-    tiling: Tiling
+    geometry: Geometry
+    tiling: RowTiling
 
     def reduce(self, operands: Arrays, summary: Summary, terms: Terms) -> Statistics:
-        """The statistics of each split of each row, with the splits along a new first axis."""
+        """Returns the statistics of each split of each row, with the splits on a new first axis."""
 
         def body(refs: Refs, partials: Refs, _: object, boxes: Refs) -> None:
-            threads = Threads(self.problem, self.tiling)
+            threads = Threads(self.geometry, self.tiling)
 
-            def of_tile(tile: Tile) -> Statistics:
+            def of_tile(tile: StepTile) -> Statistics:
                 return _merged(summary, terms(tile), threads)
 
             def advance(step: jax.Array, so_far: Statistics) -> Statistics:
@@ -81,11 +81,11 @@ class Pass:
 
     def map(self, operands: Arrays, finish: Finish, dtypes: Sequence[DTypeLike]) -> Arrays:
         def body(refs: Refs, outputs: Refs, *_: object) -> None:
-            def write(tile: Tile) -> None:
+            def write(tile: StepTile) -> None:
                 for ref, values in zip(outputs, finish(tile), strict=True):
                     tile.store(ref, values)
 
-            Threads(self.problem, self.tiling).visit(refs, 0, write)
+            Threads(self.geometry, self.tiling).visit(refs, 0, write)
 
         return self._launch(body, "map", operands, self._results(dtypes), None)
 
@@ -100,15 +100,15 @@ class Pass:
         keep_statistics: bool,
         recompute: bool,
     ) -> tuple[Arrays, Statistics]:
-        """A reduction and a map in one, with the row in registers in between.
+        """Reduces each row and maps it in one kernel, which keeps the row in registers.
 
-        To `recompute` saves registers, so that a multiprocessor has room for more of the larger
-        blocks.
+        With `recompute`, the map widens the loaded values again. That saves registers, so that a
+        multiprocessor has room for more of the larger blocks.
         """
 
         def body(refs: Refs, outputs: tuple[Refs, Refs], _: object, boxes: Refs) -> None:
-            threads = Threads(self.problem, self.tiling)
-            tile = Tile(threads, refs)
+            threads = Threads(self.geometry, self.tiling)
+            tile = StepTile(threads, refs)
             own = _merged(summary, terms(tile), threads)
             with exchange.merged(summary, own, threads, boxes) as statistics:
                 if recompute and self.tiling.warpgroups > 1:
@@ -124,36 +124,36 @@ class Pass:
         return results, tuple(x[0] for x in statistics)
 
     def _results(self, dtypes: Sequence[DTypeLike]) -> list[jax.ShapeDtypeStruct]:
-        return [jax.ShapeDtypeStruct(self.problem.shape, dtype) for dtype in dtypes]
+        return [jax.ShapeDtypeStruct(self.geometry.shape, dtype) for dtype in dtypes]
 
     def _statistics(self, summary: Summary) -> list[jax.ShapeDtypeStruct]:
-        shape = (self.tiling.splits, *self.problem.reduced_shape)
+        shape = (self.tiling.splits, *self.geometry.reduced_shape)
         return [jax.ShapeDtypeStruct(shape, dtype) for dtype in exchange.dtypes(summary)]
 
     def _launch(
         self,
         body: Callable[..., None],
-        kind: Kind,
+        mode: Mode,
         operands: Arrays,
         outputs: object,
         summary: Summary | None,
     ) -> Any:
-        """The results have the tree of `outputs`."""
-        boxes = [] if summary is None else exchange.mailboxes(summary, self.problem, self.tiling)
+        """Launches `body`, and returns its results in the structure of `outputs`."""
+        boxes = [] if summary is None else exchange.mailboxes(summary, self.geometry, self.tiling)
         return launch.launch(
             body,
             self.choice,
-            name=f"{self.name}_{kind}",
+            name=f"{self.name}_{mode}",
             inputs=list(operands),
             outputs=outputs,
             accumulators=(),
             scratch=boxes,
-            blocks=self.tiling.groups(self.problem) * self.tiling.splits,
+            blocks=self.tiling.groups(self.geometry) * self.tiling.splits,
             warpgroups=self.tiling.warpgroups,
             cluster=self.tiling.cluster,
         )[0]
 
 
 def _merged(summary: Summary, terms: Sequence[jax.Array | float], threads: Threads) -> Statistics:
-    """Over a thread's own elements. A term that is a constant stays one, and takes no register."""
+    """Merges the terms of a thread's own elements. A constant term takes no register."""
     return summary.merge([cast(Statistics, terms)], threads.own)

@@ -17,18 +17,18 @@ from typing import Literal
 from tilemax.kernels.dispatch import selection, tuning
 from tilemax.kernels.dispatch.gpus import HOPPER, Gpu
 from tilemax.kernels.mosaic.sizes import WARP, WARPGROUP, cdiv
-from tilemax.kernels.rows.plan.problem import Problem
+from tilemax.kernels.rows.plan.geometry import Geometry
 
 TABLE = pathlib.Path(__file__).with_name("policies.json")
-Kind = Literal["resident", "reduce", "map"]
+Mode = Literal["resident", "reduce", "map"]
 
 
 @dataclasses.dataclass(frozen=True)
 class Policy:
-    """Upper limits that hold for any shape. A short row uses less."""
+    """A row kernel's upper limits, which hold for any shape. A short row uses less."""
 
-    values: int  # That a thread holds at once, over all the operands that vary along a row.
-    warpgroups: int  # To a block.
+    values: int  # How many a thread holds at once, over all the operands that vary along a row.
+    warpgroups: int  # In a block.
     cluster: int = 1  # Blocks that may share a row.
 
     def __post_init__(self) -> None:
@@ -59,7 +59,7 @@ class RowKey(tuning.Key):
 
     kind = "rows"
     kernel: str
-    mode: Kind
+    mode: Mode
     held: int  # How many operands vary along a row.
     bits: int  # Of the main operand's elements.
     columns: bool  # Whether a row's elements lie apart in memory.
@@ -98,7 +98,7 @@ def table() -> dict[str, dict[str, Policy]]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Tiling:
+class RowTiling:
     """A `team` takes a row, or one of its `splits`, in `steps` of `vectors` accesses per thread.
 
     Threads are numbered by team, then by member, and last by the `width` of teams that work side by
@@ -115,12 +115,12 @@ class Tiling:
 
     @property
     def threads(self) -> int:
-        """To a cluster."""
+        """The number of threads in a cluster."""
         return WARPGROUP * self.warpgroups * self.cluster
 
-    def groups(self, problem: Problem) -> int:
+    def groups(self, geometry: Geometry) -> int:
         """How many clusters it takes to give every row a team."""
-        return cdiv(problem.rows // problem.rows_per_vector, self.threads // self.team)
+        return cdiv(geometry.rows // geometry.rows_per_vector, self.threads // self.team)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,8 +128,8 @@ class Request(selection.Request[Policy]):
     """One kernel that needs a tiling."""
 
     name: str
-    kind: Kind
-    problem: Problem
+    mode: Mode
+    geometry: Geometry
     held: int  # Registers to an element: one for each operand that varies along a row.
     gpu: Gpu
 
@@ -137,37 +137,37 @@ class Request(selection.Request[Policy]):
     def key(self) -> RowKey:
         return RowKey(
             kernel=self.name,
-            mode=self.kind,
+            mode=self.mode,
             held=self.held,
-            bits=128 // self.problem.full_vector,
-            columns=self.problem.sideways,
-            length=tuning.bucket(self.problem.length),
-            rows=tuning.bucket(self.problem.rows),
+            bits=128 // self.geometry.full_vector,
+            columns=self.geometry.sideways,
+            length=tuning.bucket(self.geometry.length),
+            rows=tuning.bucket(self.geometry.rows),
             gpu=self.gpu.name,
         )
 
     def policies(self) -> Iterator[Policy]:
         measured = table().get(self.gpu.name, {}).get(self.key.entry)
-        defaults = RESIDENT if self.kind == "resident" else (STREAMING,)
-        cluster = self.largest_cluster if self.kind == "resident" else 1
+        defaults = RESIDENT if self.mode == "resident" else (STREAMING,)
+        cluster = self.largest_cluster if self.mode == "resident" else 1
         grid = itertools.starmap(Policy, itertools.product((16, 32, 64), (1, 2, 4), [cluster]))
         every = itertools.chain([measured] if measured else [], defaults, grid)
         return (policy for policy in every if policy.warpgroups <= self.most_warpgroups)
 
-    def tiling(self) -> Tiling | None:
+    def tiling(self) -> RowTiling | None:
         """Returns the selected policy's tiling, or None if it cannot keep the rows resident."""
         policy = selection.select(self)
         return self.outcome(policy) if policy else None
 
-    def outcome(self, policy: Policy) -> Tiling | None:
-        if self.kind == "resident":
+    def outcome(self, policy: Policy) -> RowTiling | None:
+        if self.mode == "resident":
             tiling = self._smallest_team(policy, min(policy.cluster, self.largest_cluster))
             return tiling if tiling.steps == 1 else None
         tiling = self._smallest_team(policy, cluster=1)
         steps = 1
-        if self.kind == "reduce":
+        if self.mode == "reduce":
             blocks = _BLOCKS_PER_MULTIPROCESSOR * self.gpu.multiprocessors
-            wanted = cdiv(blocks, tiling.groups(self.problem))
+            wanted = cdiv(blocks, tiling.groups(self.geometry))
             steps = cdiv(tiling.steps, max(1, min(wanted, tiling.steps // _FEWEST_STEPS)))
         return dataclasses.replace(tiling, steps=steps, splits=cdiv(tiling.steps, steps))
 
@@ -177,27 +177,33 @@ class Request(selection.Request[Policy]):
         # in at most 8 groups, so some group has 16. Below that only 8 is promised, and only if the
         # chip or its slice has as many.
         count = self.gpu.multiprocessors
-        limit = 16 if count >= HOPPER.multiprocessors else min(8, tuning.bucket(count + 1) // 2)
-        return 1 if self.problem.sideways else min(self.gpu.largest_cluster, limit)
+        limit = 16 if count >= HOPPER.multiprocessors else min(8, _power_of_two(count + 1) // 2)
+        return 1 if self.geometry.sideways else min(self.gpu.largest_cluster, limit)
 
     @property
     def most_warpgroups(self) -> int:
-        """With 4, a thread's 128 registers cannot hold a vector of statistics and the values."""
-        return 2 if self.problem.sideways else 4
+        """Columns get 2, as with 4 a thread's 128 registers cannot hold statistics and values."""
+        return 2 if self.geometry.sideways else 4
 
-    def _smallest_team(self, policy: Policy, cluster: int) -> Tiling:
-        """The smallest team that takes a row in one step, or else the largest."""
-        problem, width = self.problem, 1
-        if problem.sideways:
-            across = min(_WIDTH * problem.full_vector // problem.vector, WARP)
-            width = min(across, tuning.bucket(problem.inner.size // problem.vector))
+    def _smallest_team(self, policy: Policy, cluster: int) -> RowTiling:
+        """Tiles a row with the smallest team that takes it in one step, or else the largest."""
+        geometry = self.geometry
+        width = 1
+        if geometry.sideways:
+            across = min(_WIDTH * geometry.full_vector // geometry.vector, WARP)
+            width = min(across, _power_of_two(geometry.inner.size // geometry.vector))
         # Narrow accesses each need a predicate and an address, and so more registers to a value.
-        most = max(1, policy.values // max(1, self.held) // max(problem.vector, 4))
-        smallest = min(max(1, _SMALLEST_TEAM // width), tuning.bucket(problem.vectors))
+        most = max(1, policy.values // max(1, self.held) // max(geometry.vector, 4))
+        smallest = min(max(1, _SMALLEST_TEAM // width), _power_of_two(geometry.vectors))
         largest = WARPGROUP * policy.warpgroups * cluster // width
-        team = min(max(tuning.bucket(cdiv(problem.vectors, most)), smallest), largest)
-        steps = cdiv(problem.vectors, team * most)
+        team = min(max(_power_of_two(cdiv(geometry.vectors, most)), smallest), largest)
+        steps = cdiv(geometry.vectors, team * most)
         warpgroups = min(policy.warpgroups, cdiv(team * width, WARPGROUP))
         blocks = cdiv(team * width, WARPGROUP * warpgroups)
-        vectors = cdiv(problem.vectors, team * steps)
-        return Tiling(team, vectors, width, warpgroups, blocks, steps=steps)
+        vectors = cdiv(geometry.vectors, team * steps)
+        return RowTiling(team, vectors, width, warpgroups, blocks, steps=steps)
+
+
+def _power_of_two(n: int) -> int:
+    """Returns the least power of two that is at least `n`."""
+    return 1 << (n - 1).bit_length()

@@ -21,7 +21,7 @@ class Dimension:
 
 
 @dataclasses.dataclass(frozen=True)
-class Problem:
+class Geometry:
     """A row is the elements that share their coordinates in the dimensions that are kept."""
 
     shape: Shape
@@ -36,8 +36,8 @@ class Problem:
         operands: Sequence[Shape],
         itemsize: int,
         apart: Collection[int] = (),
-    ) -> "Problem":
-        """Joins axes where it can, but not those whose own index is needed, which stay `apart`."""
+    ) -> "Geometry":
+        """Joins neighbouring axes into dimensions, except those `apart`, whose index is needed."""
 
         def pattern(axis: int) -> tuple[object, ...]:
             broadcast = (operand[axis] == 1 for operand in operands)
@@ -54,14 +54,14 @@ class Problem:
                 joined.insert(0, Dimension((axis,), size, axis in axes))
         return cls(shape, tuple(joined) or (Dimension((), 1, True),), 16 // itemsize)
 
-    def along_memory(self) -> "Problem":
-        """The rows that suit an elementwise pass, for which any would do."""
+    def along_memory(self) -> "Geometry":
+        """Takes the innermost dimension as the rows, which suits an elementwise pass best."""
         *outer, inner = (dataclasses.replace(x, reduced=False) for x in self.dimensions)
         inner = dataclasses.replace(inner, reduced=True)
         return dataclasses.replace(self, dimensions=(*outer, inner))
 
-    def with_indexable_rows(self) -> "Problem":
-        """Keeps the outermost reduced dimensions if need be, to be merged afterwards."""
+    def with_indexable_rows(self) -> "Geometry":
+        """Shortens rows that int32 cannot index, by leaving outer dimensions to a later merge."""
         if self.length < INDEX_LIMIT or len(self.reduced) == 1:
             return self
         outermost = self.reduced[0]
@@ -88,7 +88,7 @@ class Problem:
 
     @property
     def reduced_shape(self) -> Shape:
-        """Of an array with one value to a row."""
+        """The shape of an array that has one value for each row."""
         axes = {axis for dimension in self.reduced for axis in dimension.axes}
         return tuple(1 if axis in axes else size for axis, size in enumerate(self.shape))
 
@@ -129,7 +129,7 @@ class Problem:
         return -(-(self.length + overhang) // self.positions_per_vector)
 
     def stride(self, operand: Shape, dimension: Dimension) -> int:
-        """In elements. It is 0 where the operand is broadcast."""
+        """Returns an operand's stride along a dimension, in elements, or 0 if it is broadcast."""
         if not dimension.axes or operand[dimension.axes[-1]] == 1:
             return 0
         return math.prod(operand[dimension.axes[-1] + 1 :])
