@@ -161,7 +161,7 @@ def merge_attention(
     out, lse = jnp.stack(list(outs)), jnp.stack(list(lses))
     share, total = _softmax(lse.astype(jnp.promote_types(lse.dtype, jnp.float32)), axis=0)
     terms = share[..., None] * jnp.where(lse[..., None] == -jnp.inf, 0, out)
-    return terms.sum(0).astype(out.dtype), total
+    return terms.sum(0).astype(out.dtype), total.astype(lse.dtype)
 
 
 @jax.numpy_dtype_promotion("standard")

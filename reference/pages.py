@@ -133,7 +133,8 @@ def append_to_pages(
         return pages
 
     values = None if v_pages is None or v is None else write(v_pages, v, v_scale)
-    return write(k_pages, k, k_scale), values, lengths + jnp.diff(starts)
+    grown = (lengths + jnp.diff(starts)).astype(jnp.asarray(kv_lengths).dtype)
+    return write(k_pages, k, k_scale), values, grown
 
 
 def _read(pages: ArrayLike, table: jax.Array, scale: ArrayLike | None) -> jax.Array:

@@ -55,6 +55,11 @@ def checked_queries(q: ArrayLike, axes: str = "*B, T") -> jax.Array:
     return q
 
 
+def dtypes_beside(q: Array) -> tuple[np.dtype, ...]:
+    """Those that keys and values may have. A norm or a rotation often leaves q in float32."""
+    return _DTYPES[:3] if q.dtype == jnp.float32 else (q.dtype,)
+
+
 def checked_arrays(q: ArrayLike, k: ArrayLike, v: ArrayLike) -> tuple[Array, Array, Array]:
     q, k, v = (
         checked_queries(q),
@@ -62,8 +67,9 @@ def checked_arrays(q: ArrayLike, k: ArrayLike, v: ArrayLike) -> tuple[Array, Arr
         typed_array(v, "v", jnp.floating),
     )
     for name, x in (("k", k), ("v", v)):
-        if x.dtype != q.dtype:
-            raise ValueError(f"{name} must have q's dtype, {q.dtype}, got {x.dtype}")
+        if x.dtype not in dtypes_beside(q):
+            others = ", or 16 bits" if len(dtypes_beside(q)) > 1 else ""
+            raise ValueError(f"{name} must have q's dtype, {q.dtype}{others}, got {x.dtype}")
     if k.ndim != q.ndim or k.shape[-1] != q.shape[-1] or k.shape[:-3] != q.shape[:-3]:
         shape = ", ".join(map(str, (*q.shape[:-3], "S", "Hkv", q.shape[-1])))
         raise ValueError(f"k must have shape ({shape}) to match q {q.shape}, got {k.shape}")

@@ -74,7 +74,8 @@ def dot_product_attention(
     parts: list[masks.Mask] = [masks.causal()] if is_causal else []
     if window is not None:
         parts.append(masks.window(left=window[0], right=window[1]))
-    q_positions = np.arange(q_len, dtype=np.int32) if parts and q_len != kv_len else None
+    count = jnp.arange if jax.export.is_symbolic_dim(q_len) else np.arange
+    q_positions = count(q_len, dtype=np.int32) if parts and q_len != kv_len else None
     if live_q is not None or live_kv is not None:
         parts.append(masks.valid(q=live_q, kv=live_kv))
     if mask is not None:
@@ -138,7 +139,9 @@ def fill_blind_rows(
         return jnp.zeros_like(v[..., 0, :, :], lse.dtype)
 
     # A branch makes the host wait. That pays only where reading a whole cache would cost more.
-    is_decoding = out.shape[-3] <= DECODE_QUERIES < v.shape[-3] // 8
+    is_decoding = _surely_at_most(out.shape[-3], DECODE_QUERIES) and not _surely_at_most(
+        v.shape[-3] // 8, DECODE_QUERIES
+    )
     means = jax.lax.cond(blind.any(), mean, unneeded, v) if is_decoding else mean(v)
     *batch, kv_heads, size = means.shape
     grouped = (*batch, kv_heads, out.shape[-2] // kv_heads, size)
@@ -181,7 +184,12 @@ def _reaches_every_row(window: tuple[ArrayLike, ArrayLike] | None, q_len: int, k
     if window is None:
         return True
     sides = [side for side in window if isinstance(side, int | np.integer) and side >= 0]
-    return len(sides) == 2 and bool(q_len - kv_len <= sides[0])
+    return len(sides) == 2 and _surely_at_most(q_len - kv_len, int(sides[0]))
+
+
+def _surely_at_most(size: int, limit: int) -> bool:
+    """A symbolic size may turn out to be anything."""
+    return not jax.export.is_symbolic_dim(size) and size <= limit
 
 
 def _backend(implementation: str | None, backend: Backend | None) -> Backend | None:

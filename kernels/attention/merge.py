@@ -26,7 +26,7 @@ def merge_attention(
         lses: Each part's log-sum-exp, `(*B, T, H)`.
 
     Returns:
-        `(out, lse)`, in those shapes.
+        `(out, lse)`, in those shapes and dtypes, so that a loop can carry them.
 
     Example:
         >>> outs = [jnp.full((1, 1, 1), 2.0), jnp.full((1, 1, 1), 4.0)]
@@ -66,4 +66,5 @@ def _merge(outs: list[jax.Array], lses: list[jax.Array]) -> tuple[jax.Array, jax
 
     weighted, maximum, total = partials.merge([*map(part, outs, lses)])
     total = jnp.where(maximum == -jnp.inf, 1, total)
-    return (weighted / total[..., None]).astype(outs[0].dtype), maximum + jnp.log(total)
+    lse = (maximum + jnp.log(total)).astype(jnp.result_type(*lses))
+    return (weighted / total[..., None]).astype(outs[0].dtype), lse

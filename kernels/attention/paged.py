@@ -58,8 +58,8 @@ def paged_attention(
 
     Args:
         q: `(B, T, H, D)`, or `(tokens, H, D)` with `q_offsets`.
-        k_pages: `(pages, page_size, Hkv, D)`, in the dtype of `q` or in 8 bits: `float8_e4m3fn`,
-            `float8_e5m2` or `int8`.
+        k_pages: `(pages, page_size, Hkv, D)`, in a dtype that `attention` takes beside `q`, or in
+            8 bits: `float8_e4m3fn`, `float8_e5m2` or `int8`.
         v_pages: `(pages, page_size, Hkv, Dv)`, or None if the values are part of the keys.
         page_table: `(B, max_pages)`, the pages of each sequence in order.
         kv_lengths: `(B,)`, counting the new tokens.
@@ -109,8 +109,9 @@ def paged_attention(
     operation, inputs = api.prepare(
         "paged_attention", arrays, keywords, *serving, paging=paging, value_size=value_size
     )
-    _refuse_missing_pages(Problem.of(operation.rules, inputs))
-    out, lse = positions.with_nan(api.run(operation, inputs), faults)
+    problem = Problem.of(operation.rules, inputs)
+    _refuse_missing_pages(problem)
+    out, lse = positions.with_nan(api.run(operation, _with_a_page(problem).inputs), faults)
     if paging.q_offsets is not None:
         row, (first, end) = jnp.arange(q.shape[0])[:, None], paging.q_offsets[0, np.array([0, -1])]
         out, lse = out[0], jnp.where((first <= row) & (row < end), lse[0], -jnp.inf)
@@ -124,7 +125,7 @@ def _checked_pages(
     k = typed_array(k_pages, "k_pages", jnp.generic)
     v = k if v_pages is None else typed_array(v_pages, "v_pages", jnp.generic)
     for name, x in (("k_pages", k), ("v_pages", v)):
-        if x.dtype != q.dtype and x.dtype not in pages.EIGHT_BITS:
+        if x.dtype not in (*arguments.dtypes_beside(q), *pages.EIGHT_BITS):
             raise ValueError(
                 f"{name} must have q's dtype, {q.dtype}, or be float8_e4m3fn, float8_e5m2 or int8, "
                 f"got {x.dtype}"
@@ -238,6 +239,15 @@ def _refuse_missing_pages(problem: Problem) -> None:
             f"page_table must name pages from 0 to {pages - 1} wherever a query sees a key, "
             f"got {table[sequence, place]} at [{sequence}, {place}]"
         )
+
+
+def _with_a_page(problem: Problem) -> Problem:
+    """The backends read some page in place of a missing one, so an empty pool is given one."""
+    if problem.k.shape[1] != 0:
+        return problem
+    k, v = (jnp.pad(x, [(0, 0), (0, 1), (0, 0), (0, 0), (0, 0)]) for x in (problem.k, problem.v))
+    assert problem.page_table is not None
+    return dataclasses.replace(problem, k=k, v=v, page_table=jnp.full_like(problem.page_table, -1))
 
 
 def _spread_out(keywords: Keywords, sizes: tuple[int, ...], pages: int, page_size: int) -> Keywords:

@@ -6,13 +6,16 @@ from typing import overload
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import ArrayLike
 
 from tilemax.kernels.checks import as_array, is_known, saturated
 from tilemax.kernels.tile.casts import cast
 from tilemax.kernels.transforms.debugging import opaque
+from tilemax.kernels.transforms.sharding import spans_devices
 
-EIGHT_BITS = tuple(map(jnp.dtype, (jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.int8)))
+_FLOAT8 = jnp.dtype(jnp.float8_e4m3fn), jnp.dtype(jnp.float8_e5m2)
+EIGHT_BITS = *_FLOAT8, jnp.dtype(jnp.int8)
 
 _REFUSALS = (
     "its length is negative, which marks an earlier refusal",
@@ -88,7 +91,8 @@ def append_to_pages(
             float8, and int8 needs one. Numbers that have the pages' dtype already take none.
 
     Returns:
-        The new `k_pages`, `v_pages` and `kv_lengths`.
+        The new `k_pages`, `v_pages` and `kv_lengths`, each in the dtype that it had. Only lengths
+        whose dtype is too narrow for a full sequence and its `~length` come back as int32.
 
     Example:
         >>> pages, new = jnp.zeros((2, 2, 1, 1)), jnp.ones((1, 2, 1, 1))
@@ -121,7 +125,9 @@ def append_to_pages(
         jnp.isnan(x).any((-2, -1)) for x, pool, _, _ in sides if x.dtype != pool.dtype == jnp.int8
     ]
     traced = [checked_scale(x, pool, name) for _, pool, x, name in sides if not is_known(x)]
-    whole = jax.tree.map(_replicated, (table, lengths, offsets, traced, lost))
+    signed = _signed_lengths(lengths, table.shape[1] * page_size)
+    starts = lengths if signed is None else signed
+    whole = jax.tree.map(_replicated, (table, starts, offsets, traced, lost))
     page, place, new_lengths, refusals = _place(*whole, pages, page_size, rows[-1])
     if is_known(refusals):
         for b, refusal in np.argwhere(np.asarray(refusals)):
@@ -133,8 +139,10 @@ def append_to_pages(
             )
 
     def write(old: jax.Array, new: ArrayLike) -> jax.Array:
-        return old.at[page, place].set(new, mode="drop", out_sharding=_explicit_sharding(old))
+        return _written(old, page, place, jnp.asarray(new))
 
+    if signed is not None:
+        new_lengths = new_lengths.astype(signed.dtype).view(lengths.dtype)
     if (sharding := _explicit_sharding(lengths)) is not None:
         new_lengths = jax.reshard(new_lengths, sharding)
     values = None if v_pages is None or v is None else write(v_pages, v)
@@ -258,6 +266,41 @@ def _lacks_room(
         (receives & (table == pages)).any(1),
         (receives & ((in_use[table] > filled) | (writers[table] > 1))).any(1),
     ]
+
+
+def _signed_lengths(lengths: jax.Array, capacity: int) -> jax.Array | None:
+    """Returns the same bits as signed integers, or None if those cannot hold every length."""
+    signed = jnp.dtype(f"int{8 * lengths.itemsize}")
+    has_room = lengths.itemsize >= 4 or (
+        isinstance(capacity, int) and capacity <= jnp.iinfo(signed).max
+    )
+    return lengths.view(signed) if has_room else None
+
+
+def _written(pool: jax.Array, page: jax.Array, place: jax.Array, new: jax.Array) -> jax.Array:
+    """Returns the pool with each new token at its place, unless its page is past the last."""
+    sharding = _explicit_sharding(pool)
+
+    def scatter(pool: jax.Array) -> jax.Array:
+        return pool.at[page, place].set(new, mode="drop", out_sharding=sharding)
+
+    def one_by_one(pool: jax.Array) -> jax.Array:
+        pages, places = (x.ravel().astype(jnp.int32) for x in jnp.broadcast_arrays(page, place))
+        rows, is_dropped = lax.collapse(new, 0, -2), pages >= pool.shape[0]
+        order = jnp.argsort(is_dropped)
+
+        def write(n: jax.Array, pool: jax.Array) -> jax.Array:
+            corner = pages[order[n]], places[order[n]], jnp.int32(0), jnp.int32(0)
+            return lax.dynamic_update_slice(pool, rows[order[n]][None, None], corner)
+
+        return lax.fori_loop(0, (~is_dropped).sum(), write, pool)
+
+    if pool.size == 0 or new.size == 0:
+        return pool
+    if pool.dtype not in _FLOAT8 or spans_devices(pool):
+        return scatter(pool)
+    # To scatter float8 on a CPU, XLA would widen the whole pool and narrow it again.
+    return lax.platform_dependent(pool, cpu=one_by_one, default=scatter)
 
 
 def _as_stored(

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import jax
 import numpy as np
 
 from tilemax.kernels.callbacks.graph import Node
@@ -10,7 +11,9 @@ _COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 
 
 def on_diagonals(nodes: Sequence[Node], sizes: Sequence[int], row: int, column: int) -> set[Node]:
-    """Those of the ordered `nodes`."""
+    """Those of the ordered `nodes`. With a symbolic size, nothing bounds an index: none count."""
+    if jax.export.is_symbolic_dim(sizes[row]) or jax.export.is_symbolic_dim(sizes[column]):
+        return set()
     # How much a value grows when both indices grow by 1, where that is constant.
     drifts: dict[Node, int | None] = {}
     sizes_of: dict[Node, float] = {}  # A bound on each value, were it not to wrap.
@@ -37,7 +40,7 @@ def _is_wide_integer(node: Node) -> bool:
 
 def _size(node: Node, sizes: Sequence[int], args: Sequence[float]) -> float:
     if node.index is not None:
-        return sizes[node.index]
+        return np.inf if jax.export.is_symbolic_dim(sizes[node.index]) else sizes[node.index]
     if node.literal is not None and node.is_scalar and _is_wide_integer(node):
         return abs(np.asarray(node.literal).item())
     keeps_size = node.name in ("add", "sub", "neg", "max", "min", "convert_element_type", "pvary")

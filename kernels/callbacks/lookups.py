@@ -21,6 +21,11 @@ def tilemax_lookup(table: jax.Array, index: jax.Array) -> jax.Array:
     return lax.dynamic_index_in_dim(table, index, keepdims=False, allow_negative_indices=False)
 
 
+def can_be_flat(size: int) -> bool:
+    """Whether an int32 can index a table of this size. A symbolic one is taken to be small."""
+    return jax.export.is_symbolic_dim(size) or size < TABLE_LIMIT
+
+
 def is_lookup(eqn: core.JaxprEqn) -> bool:
     return eqn.primitive.name == "jit" and eqn.params["name"] == "tilemax_lookup"
 
@@ -50,7 +55,7 @@ class View:
     def read(self, flat_table: jax.Array, value_of: Callable[[Node], jax.Array]) -> jax.Array:
         indices = [jnp.reshape(value_of(term.index), ()) for term in self.terms]
         clamped = [
-            jnp.clip(x, 0, min(term.last, jnp.iinfo(x.dtype).max))
+            jnp.clip(x, 0, jax.core.min_dim(term.last, jnp.iinfo(x.dtype).max))
             for term, x in zip(self.terms, indices, strict=True)
         ]
         flat_index = jnp.int32(self.offset)

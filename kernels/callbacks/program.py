@@ -287,6 +287,9 @@ def _constants(jaxpr: core.Jaxpr) -> Iterator[str]:
 
     Its text shows their types alone.
     """
+    sizes = (size for aval in graph.types(*jaxpr.invars) for size in aval.shape)
+    # Two exports may give their sizes one name, and JAX refuses to mix them.
+    yield from (str(id(size.scope)) for size in sizes if jax.export.is_symbolic_dim(size))
     atoms = [atom for eqn in jaxpr.eqns for atom in eqn.invars]
     literals = [x.val for x in atoms if isinstance(x, core.Literal) and np.ndim(x.val)]
     for constant in (*jaxpr.consts, *literals):

@@ -169,7 +169,7 @@ class _Splitter:
         operands = [self.widened(self.compute(node)) for node in hoisted]
 
         def is_flat(node: Node) -> bool:
-            return node in hoisted and node.aval.size < lookups.TABLE_LIMIT
+            return node in hoisted and lookups.can_be_flat(node.aval.size)
 
         def program(
             values: list[jax.Array], index: list[jax.Array], given: list[jax.Array]

@@ -245,7 +245,10 @@ class _LinearCall:
     def block(self) -> int:
         """Two models share the room that one would have."""
         *tokens, stored = self.logits.shape
-        return linear.block_size(math.prod(tokens), stored // len(self.heads))
+        is_fixed = isinstance(stored, int)  # A symbolic number of classes is one block.
+        return (
+            linear.block_size(math.prod(tokens), stored // len(self.heads)) if is_fixed else stored
+        )
 
     def choose(self, op: str, kind: type[RowLoss], backend: Backend | None) -> Choice:
         *tokens, stored = self.logits.shape

@@ -31,6 +31,16 @@ def test_merging_empty_parts(merge):
         np.testing.assert_array_equal(cotangent, 0)
 
 
+def test_a_loop_carries_16_bit_results():
+    outs, lses = normal(bf16, 3, 2, 4), normal(bf16, 3, 2)
+
+    def step(state, part):
+        return tilemax.merge_attention(*zip(state, part, strict=True)), None
+
+    merged, _ = jax.lax.scan(step, (outs[0], lses[0]), (outs[1:], lses[1:]))
+    assert_close(merged, reference.merge_attention(outs, lses), 2**-6)
+
+
 def test_nan_in_a_part_that_counts_is_not_hidden():
     out, lse = tilemax.merge_attention([[[1.0]], [[2.0]]], [[np.nan], [0.0]])
     assert np.isnan(out).all() and np.isnan(lse).all()

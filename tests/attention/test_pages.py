@@ -188,10 +188,28 @@ def test_heads_may_be_sharded(axis_type, batch):
     assert batch or "all-gather" not in program.as_text()
 
 
+@pytest.mark.parametrize("dtype", [np.uint32, np.int16, np.uint8, np.int64])
+def test_a_loop_carries_the_lengths_in_their_own_dtype(dtype):
+    """The second sequence is refused at the second step, and stays so."""
+    k_pages, v_pages, table, lengths, k, v = arguments([[0, 1], [2, 3]], [1, 5], 2)
+
+    def step(_, state):
+        return append_to_pages(*state[:2], table, state[2], k, v)
+
+    with jax.enable_x64(dtype == np.int64):
+        *_, lengths = jax.lax.fori_loop(0, 3, step, (k_pages, v_pages, lengths.astype(dtype)))
+    np.testing.assert_array_equal(lengths, np.array([7, ~7]).astype(dtype), strict=True)
+
+
+def test_lengths_that_their_dtype_cannot_hold_are_widened():
+    k_pages, v_pages, table, lengths, k, v = arguments([[0, 1]], [255], 2, page_size=200)
+    assert jitted(k_pages, v_pages, table, lengths.astype(np.uint8), k, v)[2].tolist() == [257]
+
+
 @pytest.mark.parametrize("x64", [False, True])
 def test_strict_promotion_and_wide_integers(x64):
     k_pages, v_pages, table, lengths, k, v = args = arguments([[0, 1]], [3], 2)
-    expected = reference.append_to_pages(*args)
+    expected = reference.append_to_pages(*args[:3], lengths.astype(np.uint8), k, v)
     with jax.enable_x64(x64), jax.numpy_dtype_promotion("strict"):
         assert_same(
             jitted(k_pages, v_pages, table.astype(np.int64), lengths.astype(np.uint8), k, v),

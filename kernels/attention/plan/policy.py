@@ -14,6 +14,7 @@ import pathlib
 from collections.abc import Iterator
 from typing import Any, Literal, overload
 
+import jax
 import jax.numpy as jnp
 
 from tilemax.kernels import jax_internals
@@ -31,6 +32,7 @@ MAX_KEY_WIDTH = 576  # Forward, the keys may be wider than the values, for laten
 # From this many queries and keys on, by the counts in docs/performance.md, a chip's own products
 # make up for splitting float32 into terms.
 TERMS_FROM = {"wgmma": 1024, "tcgen05": 256}
+_TMA_ROW_BYTES = 16  # The rows of an array that TMA reads are a multiple of this long.
 
 Policy = ForwardPolicy | BackwardPolicy
 
@@ -45,8 +47,15 @@ def forward_pass(problem: Problem) -> ForwardPass:
     length = problem.lengths[0]
     if problem.rules.ragged:
         length = length * problem.heads // max(problem.kv_heads * problem.batch_shape[-1], 1)
+    if jax.export.is_symbolic_dim(length):
+        return "forward"
     is_short = problem.rules.shorter_side <= DECODE_QUERIES  # Gathered queries have no terms.
     return "decode" if is_short and length <= DECODE_QUERIES else "forward"
+
+
+def reads_a_cache(problem: Problem) -> bool:
+    """Whether the keys and values dwarf the rest of a call, so that they must not be copied."""
+    return problem.rules.paged or forward_pass(problem) == "decode"
 
 
 @functools.cache
@@ -108,8 +117,9 @@ class Request(selection.Request[Policy]):
             if self.in_terms and isinstance(policy, BackwardPolicy):
                 policy = dataclasses.replace(policy, queries_at_once=16)  # Terms take more room.
             return entry, policy
-        if self.footprint.element_bytes != ELEMENT_BYTES and not self.in_terms:
-            # Only `mma.sync` transposes TF32.
+        # Only `mma.sync` transposes TF32, and only its engine's copies take any cache as it is.
+        is_tf32 = self.footprint.element_bytes != ELEMENT_BYTES and not self.in_terms
+        if is_tf32 or self._is_beyond_tma:
             return entry, from_entry(self.which, table()["sm_80"][str(entry)])
         entry = Entry.of(self.which, self.problem, on_wgmma=True)
         return entry, from_entry(self.which, entries(self.gpu)[str(entry)])
@@ -130,6 +140,18 @@ class Request(selection.Request[Policy]):
             f"the {self.gpu.shared_bytes // 1024} KiB of shared memory of {self.gpu.name}; "
             f"use {remedy}"
         )
+
+    @property
+    def _is_beyond_tma(self) -> bool:
+        """Whether this pass reads a cache that TMA could take only after XLA had copied it."""
+        problem = self.problem
+
+        def suits(x: jax.Array) -> bool:
+            needs_no_cast = x.dtype == problem.q.dtype or x.dtype.itemsize == 1
+            return needs_no_cast and x.shape[-1] * x.dtype.itemsize % _TMA_ROW_BYTES == 0
+
+        is_cache = self.which != "backward" and reads_a_cache(problem)
+        return is_cache and not (suits(problem.k) and suits(problem.v))
 
     @property
     def _is_too_wide(self) -> bool:
@@ -172,7 +194,7 @@ def _takes_terms(problem: Problem, gpu: Gpu) -> bool:
 
 def obstacle(problem: Problem, gpu: Gpu) -> str | None:
     """Why no kernel can take a problem, and the remedy."""
-    if cause := backends.symbolic_obstacle(problem.q.shape, problem.k.shape):
+    if cause := backends.symbolic_obstacle(problem.q.shape, problem.k.shape, problem.sizes):
         return cause
     if problem.q.dtype == jnp.float64:
         return "the kernels take bfloat16, float16 and float32, not float64; cast q, k and v"

@@ -30,6 +30,11 @@ _ELEMENTS_PER_TOKEN = 128
 _CONSTANT_TILES = 2**18
 
 
+def is_symbolic(lengths: Pair) -> bool:
+    """Whether a length is left open, by `jax.export`. Intervals alone then settle the tiles."""
+    return any(map(jax.export.is_symbolic_dim, lengths))
+
+
 def check_size(mask: Callback | None, lengths: Pair, tile: Pair) -> None:
     variants = math.prod(leading_shape(mask.program, mask.operands)) if mask else 1
     tiles = variants * math.prod(_counts(lengths, tile))
@@ -49,7 +54,7 @@ def classify(mask: Callback | None, lengths: Pair, tile: Pair) -> Table:
     """
     check_size(mask, lengths, tile)
     if mask is None:
-        return np.full(_counts(lengths, tile), FULL, np.int8)
+        return (jnp if is_symbolic(lengths) else np).full(_counts(lengths, tile), FULL, np.int8)
     if is_known(mask, lengths, tile):
         return _classify_now(mask.program, lengths, tile)
     return _classify(mask.program, mask.operands, lengths, tile)
@@ -57,6 +62,8 @@ def classify(mask: Callback | None, lengths: Pair, tile: Pair) -> Table:
 
 def is_known(mask: Callback | None, lengths: Pair, tile: Pair) -> bool:
     """Whether the tiles are classified while tracing."""
+    if is_symbolic(lengths):
+        return False
     return mask is None or (
         not mask.operands and math.prod(_counts(lengths, tile)) <= _CONSTANT_TILES
     )
@@ -64,13 +71,13 @@ def is_known(mask: Callback | None, lengths: Pair, tile: Pair) -> bool:
 
 def with_ragged_edges(kinds: Any, lengths: Pair, tile: Pair) -> Any:
     """Makes the tiles that hang over an end partial."""
+    xp = jnp if is_symbolic(lengths) else np
     overhangs = [
-        (np.arange(n) + 1) * size > length
+        (xp.arange(n) + 1) * size > length
         for n, size, length in zip(kinds.shape[-2:], tile, lengths, strict=True)
     ]
-    most = np.array(
-        np.where(overhangs[0][:, None] | overhangs[1], PARTIAL, FULL), np.int8, ndmin=kinds.ndim
-    )
+    either = overhangs[0][:, None] | overhangs[1][None]
+    most = xp.array(xp.where(either, PARTIAL, FULL), np.int8, ndmin=kinds.ndim)
     return _library(kinds).minimum(kinds, most)
 
 
@@ -142,7 +149,7 @@ def _counts(lengths: Pair, tile: Pair) -> Pair:
 
 
 def _is_small(lengths: Pair) -> bool:
-    return math.prod(lengths) <= _ELEMENTS_PER_TOKEN * sum(lengths)
+    return not is_symbolic(lengths) and math.prod(lengths) <= _ELEMENTS_PER_TOKEN * sum(lengths)
 
 
 @functools.lru_cache(maxsize=256)
@@ -155,7 +162,9 @@ def _classify(
     program: Program, operands: Sequence[jax.Array], lengths: Pair, tile: Pair
 ) -> jax.Array:
     kinds = _kind(_bounds(program, operands, lengths, tile))
-    return kinds if _is_small(lengths) else _refine(program, operands, lengths, tile, kinds)
+    if is_symbolic(lengths) or _is_small(lengths):
+        return kinds
+    return _refine(program, operands, lengths, tile, kinds)
 
 
 def _kind(visible: Interval) -> jax.Array:
@@ -209,8 +218,13 @@ def _table(operand: jax.Array) -> intervals.Table | None:
 def over_tiles(array: jax.Array, tile: Pair) -> Interval | None:
     """The extremes of each tile of the last two axes, either of which may be broadcast."""
     lengths = array.shape[-2], array.shape[-1]
-    tile = min(tile[0], lengths[0]), min(tile[1], lengths[1])
+    tile = jax.core.min_dim(tile[0], lengths[0]), jax.core.min_dim(tile[1], lengths[1])
     rows, columns = _counts(lengths, tile)
+    if is_symbolic(lengths):
+        # `jnp.pad` would have to know that the overhang is not negative.
+        for axis, count, size in ((-2, rows, tile[0]), (-1, columns, tile[1])):
+            array = jnp.take(array, jnp.arange(count * size), axis, mode="clip")
+        lengths = array.shape[-2], array.shape[-1]
     overhang = [(0, 0)] * (array.ndim - 2) + [
         (0, rows * tile[0] - lengths[0]),
         (0, columns * tile[1] - lengths[1]),

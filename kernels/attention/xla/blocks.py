@@ -37,7 +37,7 @@ class Block:
         return jnp.minimum(self.numbers[side] * size, self.problem.lengths[side] - size)
 
     def cut(self, array: Array, axis: int, side: int) -> Array:
-        if array.shape[axis] <= self.tile[side]:
+        if array.shape[axis] in (1, self.tile[side]):
             return array
         return lax.dynamic_slice_in_dim(array, self.start(side), self.tile[side], axis % array.ndim)
 
@@ -53,7 +53,7 @@ class Block:
         starts = {
             axis: self.start(side)
             for side, axis in enumerate(axes)
-            if axis and array.shape[axis] > 1
+            if axis and array.shape[axis] != 1
         }
         corner = [jnp.int32(starts.get(axis - array.ndim, 0)) for axis in range(array.ndim)]
         total = lax.dynamic_slice(array, corner, part.shape) + part
@@ -78,7 +78,13 @@ class Block:
             return self.cut(array, -3, 1)
         page, row = jnp.divmod(self.index(1).ravel(), self.problem.page_size)
         examples = jnp.indices(array.shape[:-4], sparse=True)
-        keys = array[(*(i[..., None] for i in examples), table[..., page], row)]
+        stored = array
+        if array.dtype in (jnp.float8_e4m3fn, jnp.float8_e5m2):
+            # To gather float8 on a CPU, XLA would first widen the whole pool. The barrier keeps the
+            # view inside the loops, where it is fused and costs nothing.
+            stored, row = lax.optimization_barrier((array, row))
+            stored = stored.view(jnp.uint8)
+        keys = stored[(*(i[..., None] for i in examples), table[..., page], row)].view(array.dtype)
         return jnp.broadcast_to(keys, self.problem.batch_shape + keys.shape[-3:])
 
     def k(self) -> Array:
@@ -113,7 +119,7 @@ class Block:
         problem = self.problem
         visible = jnp.bool_(True) if problem.mask is None else self.test(problem.mask)
         for side in (0, 1):
-            if problem.lengths[side] % self.tile[side]:
+            if problem.lengths[side] % self.tile[side] != 0:
                 visible &= self.index(side) >= self.numbers[side] * self.tile[side]
         return visible
 

@@ -68,6 +68,8 @@ class Request(selection.Request[Blocks]):
         """Without a mask to line up with, blocks divide a length evenly, so few rows repeat."""
 
         def fitted(size: int, length: int) -> int:
+            if jax.export.is_symbolic_dim(length):
+                return jax.core.min_dim(length, size)
             if self.problem.mask:
                 return min(length, size)
             return min(length, padded(cdiv(length, cdiv(length, size)), 16))
@@ -97,7 +99,7 @@ def _default(problem: Problem) -> Blocks:
 def _hardly_more_is_visited(problem: Problem, small: int, large: int) -> bool:
     """With large square blocks than with small ones, as under a long causal mask."""
     mask, lengths, tile = problem.mask, problem.lengths, (small, small)
-    if min(lengths) < 4 * large or not schedule.is_known(mask, lengths, tile):
+    if not schedule.is_known(mask, lengths, tile) or min(lengths) < 4 * large:
         return False
     kinds, ratio = schedule.classify(mask, lengths, tile), large // small
     rows, columns = np.nonzero(kinds != schedule.EMPTY)
@@ -111,6 +113,8 @@ def heads_at_once(problem: Problem, block: tuple[int, int]) -> int | None:
     Fewer need a copy of keys.
     """
     if jax.default_backend() != "cpu" or forward_pass(problem) == "decode" or problem.rules.paged:
+        return None
+    if schedule.is_symbolic(block):
         return None
     return cdiv(_LOGITS_PER_CORE * _cores(), math.prod(block))
 

@@ -20,7 +20,8 @@ from tilemax.kernels.mosaic.barriers import Barriers
 from tilemax.kernels.mosaic.engines import direct
 from tilemax.kernels.mosaic.engines.protocol import Corner, Engine
 from tilemax.kernels.mosaic.indices import Index, int32s
-from tilemax.kernels.mosaic.lowering import widening, words
+from tilemax.kernels.mosaic.lowering import chunks, widening, words
+from tilemax.kernels.mosaic.lowering.chunks import CHUNK_BYTES
 from tilemax.kernels.mosaic.lowering.intrinsics import (
     Context,
     Fragments,
@@ -43,8 +44,7 @@ from tilemax.kernels.mosaic.sizes import (
 
 Array = jax.Array
 
-_CHUNK_BYTES = 16  # What a thread copies at once.
-_CHUNKS = PANEL_BYTES // _CHUNK_BYTES
+_CHUNKS = PANEL_BYTES // CHUNK_BYTES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,7 +96,10 @@ class Portable(Engine):
     def copy_in(
         self, array: Ref, corner: Corner, matrix: Matrix, filled: Barriers, n: Index
     ) -> None:
-        """Each warpgroup copies a share, and arrives."""
+        """Each warpgroup copies a share, and arrives.
+
+        The array's rows may have any width, and its floats another size than the matrix's.
+        """
         for source, target in zip(terms.of(array), matrix.terms, strict=True):
             operands = source, filled, *int32s(n), *target.operands, *int32s(*corner)
             _copy_in_p.bind(*operands, form=matrix.form, warpgroups=self.warpgroups)
@@ -218,13 +221,6 @@ def _lower_matmul(
     return [product]
 
 
-def _start_copy(target: ir.Value, source: ir.Value, inside: ir.Value, wanted: ir.Value) -> None:
-    """Copies a chunk, or zeros if it is not `inside` its array."""
-    size = arith.select(inside, constant(_CHUNK_BYTES), constant(0))
-    code = f"@$3 cp.async.cg.shared.global [$0], [$1], {_CHUNK_BYTES}, $2;"
-    ptx(code, "r,l,r,b", [target, source, size, wanted])
-
-
 def _arrive_when_copied(filled: mgpu.BarrierRef, index: Fragments) -> None:
     ptx("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", "r", [barriers.address(filled, index)])
 
@@ -259,8 +255,10 @@ def _lower_copy_in(
     window, (batch, row, head, column) = Window.of(form, operands), map(scalar, operands[4:])
     (_, length, heads, width), (rows, columns) = ctx.avals_in[0].shape, form.shape
     _, buffer_rows, buffer_columns = ctx.avals_in[3].shape
-    size = ctx.avals_in[0].dtype.itemsize
-    column_bytes, row_bytes = size * buffer_rows, size * heads * width
+    transfer = chunks.Transfer(ctx.avals_in[0].dtype, ctx.avals_in[3].dtype, width)
+    size = transfer.source.itemsize
+    column_bytes = transfer.target.itemsize * buffer_rows
+    row_bytes = size * heads * width
 
     thread, rows_at_once = mgpu.utils.thread_idx(), WARPGROUP * warpgroups // _CHUNKS
     own_row, chunk = arith.divui(thread, constant(_CHUNKS)), arith.remui(thread, constant(_CHUNKS))
@@ -269,9 +267,9 @@ def _lower_copy_in(
         (window.slot, column_bytes * buffer_columns),
         (window.column, column_bytes),
         (arith.addi(window.row, own_row), PANEL_BYTES),
-        (arith.xori(chunk, arith.remui(own_row, constant(SWIZZLE_ROWS))), _CHUNK_BYTES),
+        (arith.xori(chunk, arith.remui(own_row, constant(SWIZZLE_ROWS))), CHUNK_BYTES),
     )
-    row, column = arith.addi(row, own_row), _sum(column, (chunk, _CHUNK_BYTES // size))
+    row, column = arith.addi(row, own_row), _sum(column, (chunk, transfer.elements))
     source = _sum(
         _start(array, 64),
         (batch, length * row_bytes),
@@ -284,14 +282,18 @@ def _lower_copy_in(
         # Copies start at multiples of their height.
         in_rows = _below(arith.addi(row, constant(down)), length, surely=length % rows == 0)
         for across in range(0, columns, window.panel_width):
-            inside = _below(arith.addi(column, constant(across)), width, surely=width == columns)
-            _start_copy(
+            firsts = (arith.addi(column, constant(across + x)) for x in transfer.pieces)
+            inside = (_below(x, width, surely=width == columns) for x in firsts)
+            transfer.copy(
                 arith.addi(target, constant(down * PANEL_BYTES + across * column_bytes)),
                 arith.addi(source, constant(down * row_bytes + across * size, 64)),
-                arith.andi(in_rows, inside),
+                [arith.andi(in_rows, x) for x in inside],
                 wanted,
             )
-    _arrive_when_copied(filled, index)
+    if transfer.is_asynchronous:
+        _arrive_when_copied(filled, index)
+    else:
+        filled[scalar(index)].arrive()
 
 
 @with_pinned_threads
@@ -306,12 +308,12 @@ def _lower_copy_slot_in(
     warpgroups: int,
 ) -> None:
     itemsize, thread = ctx.avals_in[1].dtype.itemsize, mgpu.utils.thread_idx()
-    size, own = math.prod(ctx.avals_in[1].shape[1:]) * itemsize, (thread, _CHUNK_BYTES)
-    assert size <= WARPGROUP * warpgroups * _CHUNK_BYTES
+    size, own = math.prod(ctx.avals_in[1].shape[1:]) * itemsize, (thread, CHUNK_BYTES)
+    assert size <= WARPGROUP * warpgroups * CHUNK_BYTES
     terms = ((scalar(i), stride * itemsize) for i, stride in zip(indices, strides, strict=True))
     source = _sum(_start(array, 64), *terms, own)
     target = _sum(_start(buffer, 32), (scalar(slot), size), own)
-    _start_copy(target, source, constant(1, 1), _below(thread, size // _CHUNK_BYTES))
+    chunks.start_copy(target, source, constant(1, 1), _below(thread, size // CHUNK_BYTES))
     _arrive_when_copied(filled, slot)
 
 

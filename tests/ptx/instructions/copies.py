@@ -1,6 +1,6 @@
 """Asynchronous copies: TMA's boxes, plain bulk copies and `cp.async`.
 
-All move chunks of 16 bytes.
+All move chunks of 16 bytes, except that `cp.async.ca` may move 4 or 8.
 """
 
 import functools
@@ -188,7 +188,9 @@ def _store_bytes(instruction: Instruction) -> Step:
 @meaning(r"cp\.async\.c[ag]\.shared(?:::cta)?\.global")
 def _small_copy(instruction: Instruction) -> Step:
     target, source, size, taken, *_ = *instruction.operands, str(CHUNK)
-    require(int(size, 0) == CHUNK, "unknown size of a cp.async")
+    size = int(size, 0)
+    sizes = (4, 8, CHUNK) if ".ca." in instruction.opcode else (CHUNK,)
+    require(size in sizes, "unknown size of a cp.async")
     readers = [
         address_reader(instruction, target),
         address_reader(instruction, source),
@@ -198,16 +200,14 @@ def _small_copy(instruction: Instruction) -> Step:
     def step(group: Warpgroup) -> None:
         threads, memory, shared = group.active_threads(), group.cluster.memory, group.block.memory
         targets, sources, taken = (read(group.registers)[threads] for read in readers)
-        data, some = np.zeros((len(threads), CHUNK), np.uint8), taken > 0
-        data[some] = memory.bytes.reshape(-1, CHUNK)[
-            memory.offsets(sources[some], CHUNK, writes=False) // CHUNK
+        data, some = np.zeros((len(threads), size), np.uint8), taken > 0
+        data[some] = memory.bytes.reshape(-1, size)[
+            memory.offsets(sources[some], size, writes=False) // size
         ]
         shared.write(
-            shared.words(targets, CHUNK), group.access(threads // WARP, Stream.SMALL_COPIES)
+            shared.words(targets, size), group.access(threads // WARP, Stream.SMALL_COPIES)
         )
-        shared.bytes.reshape(-1, CHUNK)[targets // CHUNK] = data * (
-            np.arange(CHUNK) < taken[:, None]
-        )
+        shared.bytes.reshape(-1, size)[targets // size] = data * (np.arange(size) < taken[:, None])
 
     return step
 
