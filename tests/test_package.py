@@ -23,7 +23,7 @@ OPERATIONS = """
     cross_entropy linear_cross_entropy linear_kl_divergence
     attention merge_attention dot_product_attention paged_attention append_to_pages ring_attention
 """
-SETTINGS = " FallbackWarning deterministic explain use_backend use_tuning "
+SETTINGS = " FallbackWarning deterministic explain use_backend use_tuning check benchmark tune "
 # A public name is for ever: these lists only grow.
 PUBLIC = {
     "tilemax": OPERATIONS + SETTINGS + "Variant Mask Score Indices Backend __version__",

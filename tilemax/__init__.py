@@ -16,9 +16,12 @@ from tilemax.kernels.attention.paged import paged_attention
 from tilemax.kernels.attention.pages import append_to_pages
 from tilemax.kernels.attention.ring import ring_attention
 from tilemax.kernels.dispatch.backends import Backend, FallbackWarning, deterministic, use_backend
-from tilemax.kernels.dispatch.explain import explain
 from tilemax.kernels.dispatch.tuning import use_tuning
 from tilemax.kernels.losses.api import cross_entropy, linear_cross_entropy, linear_kl_divergence
+from tilemax.kernels.measure.benchmark import benchmark
+from tilemax.kernels.measure.check import check
+from tilemax.kernels.measure.explain import explain
+from tilemax.kernels.measure.tune import tune
 from tilemax.kernels.rows.extrema import argmax, argmin, max, min
 from tilemax.kernels.rows.folds import prod, sum
 from tilemax.kernels.rows.for_each import for_each
@@ -39,6 +42,8 @@ __all__ = [
     "argmax",
     "argmin",
     "attention",
+    "benchmark",
+    "check",
     "cross_entropy",
     "deterministic",
     "dot_product_attention",
@@ -60,6 +65,7 @@ __all__ = [
     "softmax",
     "sum",
     "tile",
+    "tune",
     "use_backend",
     "use_tuning",
 ]

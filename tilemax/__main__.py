@@ -1,4 +1,4 @@
-"""`python -m tilemax`: runs the kernels on this machine and compares them with `jax.nn`."""
+"""With no command, runs a few small kernels on this machine and compares them with `jax.nn`."""
 
 import argparse
 import dataclasses
@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import get_args
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 import tilemax
+from tilemax import _commands
 from tilemax.kernels.dispatch import gpus
 from tilemax.kernels.dispatch.backends import Backend
 
@@ -91,17 +92,25 @@ def run(check: Check) -> tuple[str, float, float]:
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m tilemax", description=__doc__)
-    parser.add_argument(
-        "--backend",
+    option: dict[str, Any] = dict(
         choices=get_args(Backend),
         default=os.environ.get("TILEMAX_BACKEND") or None,
-        help="by default the automatic choice on an NVIDIA GPU, and interpret elsewhere",
+        help="by default the automatic choice, but with no NVIDIA GPU a check takes interpret",
     )
-    backend, gpu = parser.parse_args(argv).backend, gpus.present()
+    parser.add_argument("--backend", **option)
+    _commands.add_to(parser, option)
+    args = parser.parse_args(argv)
+    # JAX reads this when it first uses the GPU. The programs that are timed run in another process.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    if args.command and (platforms := os.environ.get("JAX_PLATFORMS")) and "cpu" not in platforms:
+        jax.config.update("jax_platforms", f"{platforms},cpu")  # Callbacks get their arrays there.
+    backend, gpu = args.backend, gpus.present()
     if backend == "pallas" and gpu is None:
         parser.error(
             'JAX sees no NVIDIA GPU, which the pallas backend needs: install the "cuda" extra'
         )
+    if args.command:
+        return _commands.run(args, parser)
     device = jax.devices()[0].device_kind + (f" ({gpu.name})" if gpu else "")
     print(f"JAX {jax.__version__} on {device}")
     if backend is None and gpu is None:

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from tilemax.kernels.dispatch import backends, gpus
+from tilemax.kernels.dispatch import backends
 
 
 @dataclasses.dataclass
@@ -73,46 +73,6 @@ def listening(*, counts_tiles: bool) -> Iterator[Records]:
     listener = _Listener(Records(), counts_tiles)
     with _listener(listener):
         yield listener.records
-
-
-def explain(fn: Callable[..., Any], *args: Any, gpu: str | None = None) -> Records:
-    """Traces `fn(*args)` and returns one record per tilemax operation in it.
-
-    Args:
-        fn: A function that calls tilemax.
-        *args: Its arguments, which may be `jax.ShapeDtypeStruct`s. If none is, attention's records
-            also count the tiles that it visits, for which only the masks are computed.
-        gpu: An architecture such as "sm_90", to answer for a GPU that is not here.
-
-    Returns:
-        A list that prints readably. Each record has `op`, `backend`, `reason`, the policy as
-        `tiles`, and `tiles_visited` of `tiles_total`.
-
-    Example:
-        >>> x = jax.ShapeDtypeStruct((8, 1024), jnp.bfloat16)
-        >>> [(record.op, record.backend) for record in tilemax.explain(tilemax.sum, x, gpu="sm_90")]
-        [('sum', 'pallas')]
-    """
-    leaves, tree = jax.tree.flatten(args)
-    traced = {
-        i: x
-        for i, x in enumerate(leaves)
-        if isinstance(x, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
-    }
-    concrete = not any(isinstance(x, jax.ShapeDtypeStruct | jax.core.Tracer) for x in leaves)
-
-    def discard_results(traced: dict[int, Any]) -> None:
-        fn(*tree.unflatten(traced.get(i, leaf) for i, leaf in enumerate(leaves)))
-
-    with (
-        listening(counts_tiles=concrete) as records,
-        backends.assumed_gpu(gpus.named(gpu)) if gpu is not None else contextlib.nullcontext(),
-    ):
-        program = jax.jit(discard_results).trace(traced)
-        if concrete:
-            program.lower().compile()(traced)
-            jax.effects_barrier()
-    return records
 
 
 def report(

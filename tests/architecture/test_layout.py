@@ -17,6 +17,7 @@ SOURCES = [*ROOT.glob("tilemax/*.py"), *(x for p in PACKAGES for x in (ROOT / p)
 LEVELS = [
     {"layers"},
     {"tilemax"},
+    {"measure"},
     {"attention", "losses"},
     {"rows"},
     {"callbacks", "tile"},

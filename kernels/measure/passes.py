@@ -1,0 +1,187 @@
+"""A pass: one direction of one call on one device. It is what is checked, timed and tuned."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tilemax.kernels.attention.operation import Attention
+from tilemax.kernels.attention.ring import Ring
+from tilemax.kernels.losses.linear import LinearLoss
+from tilemax.kernels.losses.one_pass import OnePass
+from tilemax.kernels.rows.for_each import ForEach
+from tilemax.kernels.rows.operation import RowOperation
+from tilemax.kernels.transforms.operation import Arrays, Call, Operation
+from tilemax.kernels.transforms.sharding import Split
+
+Shaped = jax.Array | np.ndarray | jax.ShapeDtypeStruct | jax.core.ShapedArray
+Direction = Literal["forward", "backward"]
+# An operation's results as a function of its inputs.
+Formula = Callable[[Arrays], Sequence[jax.Array]]
+
+NO_OPERATION = "fn runs no tilemax operation on these arguments, so there is nothing to {}"
+
+
+class Operands(NamedTuple):
+    inputs: Arrays  # An input that the backward pass did not keep is None.
+    cotangents: Arrays  # Those of the pass's `given` results.
+
+
+def types_of(arrays: Sequence[Shaped]) -> tuple[jax.ShapeDtypeStruct, ...]:
+    return tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays)
+
+
+@dataclasses.dataclass(frozen=True)
+class Pass:
+    """Passes are equal if they do the same work, as the layers of a model do.
+
+    A pass gives the operation's results, or the gradients of the `wanted` inputs. A linear loss
+    that is summed gives both at once.
+    """
+
+    call: Call
+    inputs: tuple[jax.ShapeDtypeStruct, ...]
+    cotangents: tuple[jax.ShapeDtypeStruct, ...]
+    # Whether a forward pass also saves arrays for a backward one. `call.extras` is always False.
+    extras: bool = dataclasses.field(default=False, compare=False)
+
+    @classmethod
+    def of(cls, call: Call, arrays: Arrays) -> tuple[Self, Operands]:
+        """Returns the pass that a call makes on a shard's arrays, and its operands among them."""
+        if call.kind == "backward":
+            inputs, _, cotangents = call.unpack(arrays)
+        else:
+            shares = len(call.operation.given) if isinstance(call.operation, OnePass) else 0
+            inputs, cotangents = arrays[: len(arrays) - shares], arrays[len(arrays) - shares :]
+        # An input is left out only if it has the type of the result.
+        types = types_of([cotangents[0] if x is None else x for x in inputs])
+        bare = dataclasses.replace(call, extras=False, watcher=None)
+        return cls(bare, types, types_of(cotangents), call.extras), Operands(inputs, cotangents)
+
+    @property
+    def operation(self) -> Operation:
+        return self.call.operation
+
+    @property
+    def backend(self) -> str:
+        return self.operation.choice.backend
+
+    @property
+    def has_results(self) -> bool:
+        return self.call.kind == "forward"
+
+    @property
+    def wanted(self) -> tuple[int, ...]:
+        """The inputs whose gradients it gives."""
+        if isinstance(self.operation, OnePass):
+            return tuple(number for number, _ in self.operation.wanted)
+        return self.call.wanted
+
+    @property
+    def given(self) -> tuple[int, ...]:
+        """The results whose cotangents it takes."""
+        return self.operation.given if isinstance(self.operation, OnePass) else self.call.given
+
+    @property
+    def direction(self) -> Direction:
+        return "backward" if self.wanted else "forward"
+
+    @property
+    def main_inputs(self) -> list[int]:
+        """The large inputs, such as q, k and v, as opposed to masks, labels, scales and biases."""
+        match self.operation:
+            case Attention():
+                return [0, 1, 2]
+            case LinearLoss():
+                return [*range(self.operation.factors)]
+            case ForEach():
+                values = self.inputs[: self.operation.program.values]
+                return [i for i, x in enumerate(values) if jnp.issubdtype(x.dtype, jnp.floating)]
+        return [0]
+
+    @property
+    def op(self) -> str:
+        """The public name of the operation."""
+        match self.operation:
+            case Ring():
+                return "ring_attention"
+            case Attention():
+                return "paged_attention" if self.operation.rules.paged else "attention"
+            case LinearLoss():
+                return f"linear_{self.operation.loss.name}"
+            case RowOperation():
+                return self.operation.name
+        return "for_each"
+
+    @property
+    def label(self) -> str:
+        """The shapes, dtypes and features that tell it from the function's other calls."""
+        shown = self.inputs[: 2 if isinstance(self.operation, Attention | LinearLoss) else 1]
+        parts = [" by ".join(str(x.shape).replace(" ", "") for x in shown)]
+        parts += dict.fromkeys(x.dtype.name for x in shown)
+        if isinstance(self.operation, Attention):
+            names = "score", "mask", "dropout"
+            parts += [name for name in names if getattr(self.operation.rules, name)]
+        elif isinstance(self.operation, RowOperation):
+            parts += [f"axes {self.operation.axes}"] * (self.operation.axes != (-1,))
+            parts += ["where"] * self.operation.masked
+            parts += ["prologue"] * (self.operation.prologue is not None)
+        return ", ".join(parts)
+
+    def __str__(self) -> str:
+        return f"{self.op} {self.direction}, {self.label}"
+
+    def on(self, operation: Operation) -> Self:
+        """Returns the same pass of an operation with other settings."""
+        return dataclasses.replace(self, call=dataclasses.replace(self.call, operation=operation))
+
+    def arguments(self, operands: Operands, split: Split) -> Arrays:
+        """Returns what `run` takes. For a backward pass, that means running the forward one."""
+        if self.has_results:
+            return *operands.inputs, *operands.cotangents
+        forward = dataclasses.replace(self.call, kind="forward", extras=True, wanted=(), given=())
+        every = *operands.inputs, *forward.run(split, *operands.inputs)
+        return *(every[i] for i in self.call.saved), *operands.cotangents
+
+    def run(self, split: Split, *arguments: jax.Array) -> Arrays:
+        return dataclasses.replace(self.call, extras=self.extras).run(split, *arguments)
+
+    def without_extras[Output](self, outputs: Sequence[Output]) -> tuple[Output, ...]:
+        count = len(self.operation.signature.results) if self.has_results else len(outputs)
+        return tuple(outputs[:count])
+
+    def linearized(
+        self, formula: Formula, inputs: Arrays
+    ) -> tuple[Arrays, Callable[[Arrays], tuple[Arrays]], Arrays]:
+        """Returns a formula's `given` results, their pullback to `wanted`, and all its results."""
+
+        def of_wanted(values: Arrays) -> tuple[Arrays, Arrays]:
+            replaced = dict(zip(self.wanted, values, strict=True))
+            results = tuple(formula(tuple(replaced.get(i, x) for i, x in enumerate(inputs))))
+            return tuple(results[i] for i in self.given), results
+
+        return jax.vjp(of_wanted, tuple(inputs[i] for i in self.wanted), has_aux=True)
+
+    def by_formula(self, formula: Formula, operands: Operands) -> Arrays:
+        """Returns what the pass gives, less any extras, by differentiating a formula."""
+        if not self.wanted:
+            return tuple(formula(operands.inputs))
+        given, pull_back, results = self.linearized(formula, self._for_each_example(operands))
+        pairs = zip(operands.cotangents, given, strict=True)
+        (gradients,) = pull_back(
+            tuple(jnp.broadcast_to(x, y.shape).astype(y.dtype) for x, y in pairs)
+        )
+        return *(results if self.has_results else ()), *gradients
+
+    def _for_each_example(self, operands: Operands) -> Arrays:
+        """Under `vmap`, a summed loss gives each example a gradient of its own."""
+        if not isinstance(self.operation, OnePass):
+            return operands.inputs
+        batch = operands.inputs[0].shape[: -self.operation.loss.rank]
+        return tuple(
+            jnp.broadcast_to(x, batch + x.shape[len(batch) :]) if i in self.wanted else x
+            for i, x in enumerate(operands.inputs)
+        )

@@ -1,0 +1,74 @@
+"""The one timing method, for `benchmark`, `tune` and the project's own catalogue."""
+
+import dataclasses
+import math
+import statistics
+import time
+from collections.abc import Callable, Generator, Mapping
+
+import jax
+
+SAMPLES = 7
+SAMPLE_SECONDS = 0.02
+
+
+@dataclasses.dataclass(frozen=True)
+class Timing:
+    samples: tuple[float, ...]  # Seconds per call.
+
+    @property
+    def seconds(self) -> float:
+        return statistics.median(self.samples)
+
+    @property
+    def spread(self) -> float:
+        """The samples' range over their median."""
+        return (max(self.samples) - min(self.samples)) / self.seconds
+
+    def beats(self, other: "Timing", least_gain: float) -> bool:
+        """Whether it is faster by that share, and by more than the noise.
+
+        The samples were taken in turn, so they are compared in pairs. One pair may disagree.
+        """
+        losses = sum(x >= y for x, y in zip(self.samples, other.samples, strict=True))
+        return self.seconds * (1 + least_gain) < other.seconds and losses <= len(self.samples) // 6
+
+
+def burst(call: Callable[[], object], length: int) -> float:
+    """Returns the seconds per call of `length` calls that queue up on the device.
+
+    Only the first launch and the last wait are not hidden behind the device's work.
+    """
+    start = time.perf_counter()
+    for _ in range(length - 1):
+        call()
+    jax.block_until_ready(call())
+    return (time.perf_counter() - start) / length
+
+
+def sample[Name](
+    bursts: Mapping[Name, Callable[[int], float]],
+) -> Generator[None, None, dict[Name, Timing]]:
+    """Times calls that have run before, each given as its `burst`. It pauses before each round.
+
+    The calls alternate, so a drifting clock rate falls on all alike.
+    """
+    lengths = {name: math.ceil(SAMPLE_SECONDS / run(1)) for name, run in bursts.items()}
+    samples: dict[Name, list[float]] = {name: [] for name in bursts}
+    for _ in range(SAMPLES):
+        yield
+        for name, run in bursts.items():
+            if lengths[name] > 1:
+                run(1)  # The device comes back from another call's work, or from idling.
+            samples[name].append(run(lengths[name]))
+    return {name: Timing(tuple(each)) for name, each in samples.items()}
+
+
+def measure[Name](bursts: Mapping[Name, Callable[[int], float]]) -> dict[Name, Timing]:
+    """Is `sample` without the pauses."""
+    rounds = sample(bursts)
+    while True:
+        try:
+            next(rounds)
+        except StopIteration as end:
+            return end.value
