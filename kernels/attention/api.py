@@ -106,7 +106,15 @@ def attention(
     )
     q, k, v = arguments.checked_arrays(q, k, v)
     faults = positions.faults(keywords, q, k)
-    call = prepare("attention", (q, k, v), keywords, precision, backend, returns_max=return_max)
+    call = prepare(
+        "attention",
+        (q, k, v),
+        keywords,
+        precision,
+        backend,
+        returns_lse=return_lse,
+        returns_max=return_max,
+    )
     out, lse, *greatest = positions.with_nan(run(*call), faults)
     extras = *[lse] * bool(return_lse), *jax.lax.stop_gradient(greatest)
     return (out.astype(q.dtype), *extras) if extras else out.astype(q.dtype)
@@ -129,6 +137,7 @@ def prepare(
     precision: PrecisionLike,
     backend: Backend | None,
     *,
+    returns_lse: bool = False,
     returns_max: bool = False,
     paging: Paging | None = None,
     value_size: int | None = None,
@@ -148,7 +157,9 @@ def prepare(
         allows_tf32=allows_tf32,
         shorter_side=min(sizes[-2:]) if may_take_terms else 0,
         corrected=dtype.itemsize == 2 and precisions.is_highest(precision),
+        returns_lse=bool(returns_lse),
         returns_max=bool(returns_max),
+        is_16_bit=dtype.itemsize == 2,
         value_size=value_size,
     )
     if paging is not None:

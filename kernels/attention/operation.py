@@ -19,7 +19,8 @@ from tilemax.kernels.attention.plan.problem import (
     log_total,
     summed_to,
 )
-from tilemax.kernels.attention.xla import blockwise, pages
+from tilemax.kernels.attention.xla import blockwise, factors, pages
+from tilemax.kernels.mosaic import registers, terms
 from tilemax.kernels.tile.online import origin
 from tilemax.kernels.transforms.operation import Arrays, Operation, Signature
 from tilemax.kernels.transforms.sharding import Axes, Split
@@ -47,6 +48,7 @@ class Attention(Operation):
         inputs = [queries, keys, keys, *itertools.compress(optional, rules.optional_inputs)]
         for program in filter(None, rules.programs):
             inputs += [("head", "query", "key") + (None,) * table for table in program.tables]
+        has_remainder = rules.is_16_bit and not rules.paged
         first_scale = 3 + sum(rules.optional_inputs[:3])
         remedy = "split a long sequence with ring_attention"
         if rules.paged:
@@ -54,7 +56,7 @@ class Attention(Operation):
         return Signature(
             inputs=tuple(first + axes for axes in inputs),
             results=(first + queries, *[first + rows] * (1 + rules.returns_max)),
-            extras=((*first, "head", "query"),) * 2,
+            extras=((*first, "head", "query"),) * 2 + (first + queries,) * has_remainder,
             full=1 if rules.paged else 3,
             deciding=frozenset({1, 2}),
             grouped=frozenset({1, 2, *range(first_scale, first_scale + sum(rules.scaled))}),
@@ -77,12 +79,18 @@ class Attention(Operation):
         return problem.with_queries_from(jnp.full((1,) * len(problem.sizes), first, jnp.int32))
 
     def forward(self, inputs: Arrays, split: Split, *, extras: bool) -> Arrays:
-        """The extras are each row's origin and total. They are finite, for `jax_debug_infs`."""
-        rules, problem = self.rules, self.problem(inputs, split)
-        out, maximum, total = self.attend(problem)
+        """The extras are each row's origin and total, and a 16-bit output's remainder.
+
+        They are finite, for `jax_debug_infs`.
+        """
+        problem = self.problem(inputs, split)
+        rules = dataclasses.replace(
+            problem.rules, is_differentiated=extras and not self.rules.paged
+        )
+        out, maximum, total, remainder = self.attend(dataclasses.replace(problem, rules=rules))
         lse = log_sum_exp(rules, maximum, log_total(rules, maximum, total, problem.sinks))
         greatest = [(maximum * rules.factor).mT] if rules.returns_max else []
-        return out, lse, *greatest, *(origin(maximum), total) * extras
+        return out, lse, *greatest, *jax.tree.leaves((origin(maximum), total, remainder)) * extras
 
     def backward(
         self,
@@ -98,11 +106,15 @@ class Attention(Operation):
                 "paged_attention is forward only: to train, call attention on contiguous keys "
                 "and values"
             )
-        (out, *_, maximum, total), (d_out, given, *_) = outputs, cotangents
-        d_out = jnp.zeros_like(out) if d_out is None else d_out
+        saved, (d_out, given, *_) = (
+            Attended(outputs[0], *outputs[2 + rules.returns_max :]),
+            cotangents,
+        )
+        _, maximum, total, _ = saved
+        d_out = jnp.zeros_like(saved.out) if d_out is None else d_out
         d_lse = 0 if given is None else given.mT
         empty, logarithm = total == 0, log_total(rules, maximum, total, problem.sinks)
-        delta = jnp.where(empty, 0, (out.astype(problem.dtype) * d_out).sum(-1).mT) - d_lse
+        delta = jnp.where(empty, 0, self.mean_d_weight(problem, saved, d_out)) - d_lse
         to_sink = _weight_of_sink(problem, maximum, logarithm)
         expected_sum = jnp.where(empty, 0, delta * to_sink + d_lse)
         finite_delta = jnp.where(empty, 0, delta)
@@ -134,6 +146,27 @@ class Attention(Operation):
             gradients[i].astype(inputs[i].dtype) if i in gradients else jnp.zeros_like(inputs[i])
             for i in wanted
         )
+
+    def mean_d_weight(self, problem: Problem, saved: Attended, d_out: jax.Array) -> jax.Array:
+        """`dO . out`. It cancels most of `dO . v`, so it must be rounded as that product is."""
+        out, choice = saved.unrounded(problem.dtype), self.choice
+        if not choice.uses_kernel:
+            products = out * factors.as_factor(problem, d_out)
+        elif problem.rules.is_16_bit:
+            products = out * d_out
+        elif policy.choose("backward", problem, choice.gpu).in_terms:
+            # That leaves out the product of the low terms, which matters where one key has nearly
+            # all of a row's weight. Its value is then the output times the total.
+            total = jnp.maximum(saved.total, 1).mT[..., None]
+            high, low, _, low_of_value = (
+                term.astype(out.dtype)
+                for x in (d_out, jnp.nan_to_num(out * total))
+                for term in terms.split_array(x)
+            )
+            products = out * (high + low) - low * low_of_value / total
+        else:
+            products = out * registers.as_tf32(d_out, ties_away=choice.gpu.capability < 90)
+        return products.sum(-1).mT
 
     def attend(self, problem: Problem) -> Attended:
         if not self.choice.uses_kernel:

@@ -29,8 +29,8 @@ class Partial(NamedTuple):
         """Once it covers all the keys."""
         sinks = None if problem.sinks is None else problem.sinks[..., None, :]
         gain = output_gain(problem.rules, OnlineSoftmax(self.maximum, self.total), sinks)
-        out = (self.weighted * gain[..., None]).astype(problem.q.dtype)
-        return Attended(out, self.maximum.mT, self.total.mT)
+        out = self.weighted * gain[..., None]
+        return Attended.rounded(problem, out, self.maximum.mT, self.total.mT)
 
 
 def merge(parts: Sequence[Partial], scale: float = 1.0) -> Partial:

@@ -113,7 +113,9 @@ def ring_attention(
         key_shards=devices,
     )
     q, _ = sharding.vary_alike([q, device])
-    step, inputs = api.prepare("ring_attention", (q, k, v), keywords, precision, backend)
+    step, inputs = api.prepare(
+        "ring_attention", (q, k, v), keywords, precision, backend, returns_lse=return_lse
+    )
     results = api.run(Ring(**vars(step), axes=axes) if devices > 1 else step, inputs)
     positions = dict(q_positions=q_positions, kv_positions=kv_positions)
     out, lse = arguments.unless_positions_overflow(results, **positions)
@@ -148,7 +150,8 @@ class Ring(Attention):
 
     def attend(self, problem: Problem) -> Attended:
         def add(step: Problem, so_far: Partial) -> Partial:
-            out, maximum, total = Partial.of(*Attention.attend(self, step))
+            found = Attention.attend(self, step)
+            out, maximum, total = Partial.of(found.unrounded(step.dtype), *found[1:3])
             own = Partial(out * total[..., None], maximum, total)
             return partials.merge([so_far, own], self.rules.factor)
 
@@ -160,7 +163,7 @@ class Ring(Attention):
         nothing = Partial(weighted, zeros - jnp.inf, zeros)
         merged, _ = Route.of(problem, self.axes).fold(step, nothing, {})
         # Each step's output has dropout's gain in it already.
-        rules = dataclasses.replace(self.rules, dropout_gain=1.0)
+        rules = dataclasses.replace(problem.rules, dropout_gain=1.0)
         return merged.finish(dataclasses.replace(problem, rules=rules))
 
     def pull(

@@ -51,6 +51,26 @@ def widen(x: Array) -> Array:
     return widen_p.bind(x) if x.dtype == jnp.bfloat16 else x.astype(jnp.float32)
 
 
+def as_factor(tile: Array, dtype: DTypeLike) -> Array:
+    """float32 with the digits that a product in `dtype` takes. float16 has as many as TF32."""
+    return (bfloat16_p if dtype == jnp.bfloat16 else tf32_p).bind(tile)
+
+
+def all_in_warp(flags: Array) -> Array:
+    """Of a vector along a product's rows. Each warp has its own rows, and so its own answer.
+
+    It is for skipping work that would change nothing, so a false answer must always be safe.
+    """
+    return all_in_warp_p.bind(flags)
+
+
+def as_tf32(x: Array, *, ties_away: bool = False) -> Array:
+    """Outside a kernel: float32 with 11 bits. Before sm_90, a kernel rounds ties away from 0."""
+    if ties_away:
+        x = bitcast(bitcast(x, jnp.int32) | jnp.isfinite(x).astype(jnp.int32), jnp.float32)
+    return lax.reduce_precision(x, 8, 10)
+
+
 def bitcast(x: Array, new_dtype: DTypeLike) -> Array:
     """To a type of the same width. Between integers, Mosaic's own would keep the signedness."""
     between_integers = x.dtype.kind in "iu" and np.dtype(new_dtype).kind in "iu"
@@ -126,6 +146,9 @@ count_from_p = pure("count_from", lambda start, like: start + _iota(like, axis=0
 aligned_count_p = pure("aligned_count", count_from_p.impl)
 narrow_p = pure("narrow", lambda tile, dtype: tile.astype(dtype))
 widen_p = pure("widen_pairs", lambda x: x.astype(jnp.float32))
+all_in_warp_p = pure("all_in_warp", jnp.all)
+bfloat16_p = pure("bfloat16", lambda x: lax.reduce_precision(x, 8, 7))
+tf32_p = pure("tf32", as_tf32)
 add_rows_p = pure("add_rows", lambda sums, factors, tile: sums * factors + tile.sum(1))
 join_threads_p = pure("join_threads", lambda sums: sums)
 fma_p = pure("fma", lambda a, b, c: a * b + c)

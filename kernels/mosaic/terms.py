@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from tilemax.kernels.mosaic import registers
 from tilemax.kernels.mosaic.memory import Ref
@@ -40,10 +41,18 @@ class Terms:
         return np.dtype(np.float32)
 
 
-def split(values: Array) -> tuple[Array, Array]:
-    """The high term is cut off and not rounded, so the greatest float32 stays finite."""
-    high = registers.bitcast(registers.bitcast(values, jnp.int32) & -(2**16), jnp.float32)
-    return registers.narrow(high, jnp.bfloat16), registers.narrow(values - high, jnp.bfloat16)
+def split(tile: Array) -> tuple[Array, Array]:
+    """In a kernel. The high term is rounded, so the product of low terms, left out, is least."""
+    high = registers.narrow(tile, jnp.bfloat16)
+    return high, registers.narrow(tile - registers.widen(high), jnp.bfloat16)
+
+
+def split_array(values: Array) -> tuple[Array, Array]:
+    """The same outside a kernel, where the greatest float32 stays finite too."""
+    most = float(jnp.finfo(jnp.bfloat16).max)
+    # XLA may drop a cast to bfloat16 and back, but not this.
+    high = lax.reduce_precision(jnp.clip(values, -most, most), 8, 7)
+    return high.astype(jnp.bfloat16), lax.reduce_precision(values - high, 8, 7).astype(jnp.bfloat16)
 
 
 def of(ref: Ref) -> Sequence[Ref]:

@@ -6,6 +6,7 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from tilemax.kernels.mosaic import registers
 from tilemax.kernels.tile.reducers import Reducer
@@ -18,6 +19,8 @@ _INEXACT_SHIFT = 2.0**28
 # Twice this is finite, and floats this large differ by far more than `_GREAT_RISE`.
 _HUGE = 2.0**100
 _GREAT_RISE = 2.0**20
+# In base 2, how far a row's maximum may rise above a shift that lags. float16 has room for it.
+_HEADROOM = 8.0
 
 
 @jax.tree_util.register_dataclass
@@ -127,6 +130,15 @@ class FusedOnlineSoftmax(OnlineSoftmax):
 
     # The rounded `maximum * scale`, in base 2.
     shift: jax.Array = dataclasses.field(kw_only=True)
+    # Whether the shift lags behind the maximum, so that most corrections are exactly 1. That only
+    # makes the factor that a row's weights share larger.
+    lags: bool = dataclasses.field(default=False, kw_only=True, metadata=dict(static=True))
+    # If it is given, the total is of the weights as a product with values of this dtype takes them.
+    rounding: np.dtype | None = dataclasses.field(
+        default=None, kw_only=True, metadata=dict(static=True)
+    )
+    # Beside such a total, that of the weights themselves, if it is wanted.
+    unrounded: jax.Array | None = dataclasses.field(default=None, kw_only=True)
 
     @classmethod
     def init(cls, like: jax.Array, *, scale: float = 1.0) -> Self:
@@ -135,6 +147,14 @@ class FusedOnlineSoftmax(OnlineSoftmax):
         least = float(jnp.finfo(jnp.float32).min) / max(slope, 1)
         return cls(zeros + least, zeros, scale, shift=zeros + least * slope)
 
+    def summing_rounded(self, dtype: np.dtype, *, keeps_unrounded: bool) -> Self:
+        """For a new state. Whatever the values have in common then passes through their mean whole.
+
+        It costs an instruction for each weight, and another if it `keeps_unrounded`.
+        """
+        unrounded = self.total if keeps_unrounded else None
+        return dataclasses.replace(self, rounding=dtype, unrounded=unrounded)
+
     def update(self, tile: jax.Array) -> tuple[Self, jax.Array, jax.Array]:
         maximum = jnp.maximum(self.maximum, tile.max(axis=1))
         slope = self._slope(maximum)
@@ -142,9 +162,14 @@ class FusedOnlineSoftmax(OnlineSoftmax):
         slopes, shifts = _along_rows(slope, tile), _along_rows(-shift, tile)
         weights = self._exp2(registers.fma(tile, slopes, shifts))
         correction = self._correction(maximum, shift)
+        state = dataclasses.replace(self, maximum=maximum, shift=shift)
+        if self.unrounded is not None:
+            unrounded = registers.add_rows_in_thread(self.unrounded, correction, weights)
+            state = dataclasses.replace(state, unrounded=unrounded)
+        if self.rounding is not None:
+            weights = registers.as_factor(weights, self.rounding)
         total = registers.add_rows_in_thread(self.total, correction, weights)
-        state = dataclasses.replace(self, maximum=maximum, total=total, shift=shift)
-        return state, weights, correction
+        return dataclasses.replace(state, total=total), weights, correction
 
     def exact(self, dtype: jax.typing.DTypeLike) -> tuple[OnlineSoftmax, jax.Array]:
         """The state without the shared factor, and the gain that removes it from weighted sums.
@@ -155,14 +180,24 @@ class FusedOnlineSoftmax(OnlineSoftmax):
         """
         slope = self._slope(self.maximum)
         greatest = registers.exp2(registers.fma(self.maximum, slope, -self.shift))
-        total = registers.join_threads(self.total)
-        as_rounded = total + (greatest.astype(dtype).astype(total.dtype) - greatest)
+        total = as_rounded = registers.join_threads(self.total)
+        is_rounding = self.rounding is not None
+        rounded = registers.as_factor(greatest, dtype) if is_rounding else greatest.astype(dtype)
+        error = rounded.astype(total.dtype) - greatest
+        if self.rounding is None:
+            as_rounded = total + error
+        elif self.unrounded is None:
+            total = as_rounded - error
+        else:
+            total = registers.join_threads(self.unrounded)
         total = registers.divide(total, greatest)
         gain = jnp.where(total == 0, 0, registers.divide(total, as_rounded))
         return OnlineSoftmax(jnp.where(total == 0, -jnp.inf, self.maximum), total, self.scale), gain
 
     def _shift(self, wanted: jax.Array) -> jax.Array:
-        return wanted
+        return (
+            jnp.where(wanted - self.shift <= _HEADROOM, self.shift, wanted) if self.lags else wanted
+        )
 
     def _correction(self, maximum: jax.Array, shift: jax.Array) -> jax.Array:
         return registers.exp2(self.shift - shift)

@@ -78,7 +78,9 @@ def test_any_size_in_terms(in_terms):
 
 def test_the_greatest_float32_has_finite_terms():
     x = f32([np.finfo(f32).max, np.finfo(f32).min, 1e-30, np.pi, 0])
-    np.testing.assert_allclose(sum(map(np.float64, terms.split(jnp.asarray(x)))), x, rtol=2**-15)
+    np.testing.assert_allclose(
+        sum(map(np.float64, terms.split_array(jnp.asarray(x)))), x, rtol=2**-15
+    )
 
 
 @pytest.mark.slow

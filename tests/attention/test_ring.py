@@ -8,7 +8,15 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import tilemax
-from tests.helpers.attention import assert_close, normal, pull_back, qkv, quick_jit
+from tests.helpers.attention import (
+    assert_close,
+    errors_by_head,
+    normal,
+    pull_back,
+    qkv,
+    quick_jit,
+    trained_heads,
+)
 from tests.helpers.meshes import agree, kinds, mesh, run, with_gradients
 from tilemax import masks, reference, scores
 from tilemax.kernels.mosaic.interpreter import evaluator
@@ -272,6 +280,17 @@ def test_refusals(length, options, message):
             "explicit",
             **RING,
         )
+
+
+@pytest.mark.behaviour
+def test_gradients_on_trained_heads(backend):
+    arrays, causal = trained_heads(jnp.bfloat16, T), dict(mask=masks.causal())
+    ring = on_ring(lambda: dict(causal, backend=backend), tilemax, [SPLIT] * 3)
+    with jax.set_mesh(mesh("auto", **RING)):
+        ours = quick_jit(lambda *x: pull_back(lambda *x: ring(*x)[0], *x))(*arrays)[1]
+    exact = pull_back(functools.partial(reference.attention, **causal), *map(np.float32, arrays))[1]
+    for pair in zip(ours, exact, strict=True):
+        assert (errors_by_head(*pair) < np.array([0.005] * 4 + [0.025])).all()
 
 
 def test_the_highest_precision_corrects_dq_over_all_the_shards():

@@ -8,9 +8,20 @@ import numpy as np
 import pytest
 
 import tilemax
-from tests.helpers.attention import assert_as_accurate, bf16, normal, pull_back, qkv, quick_jit
+from tests.helpers.attention import (
+    HEADS,
+    assert_as_accurate,
+    bf16,
+    errors_by_head,
+    normal,
+    pull_back,
+    qkv,
+    quick_jit,
+    trained_heads,
+)
 from tests.helpers.chips import as_on
 from tilemax import masks, reference
+from tilemax.kernels.attention.plan import policy
 
 T = 72
 Q, K, V = qkv(bf16, T, T)
@@ -100,6 +111,91 @@ def test_a_row_that_one_key_saturates_gives_its_value_and_no_gradient(backend):
     best = np.where(np.tri(T, dtype=bool)[:, None], logits, -np.inf).argmax(-1)
     np.testing.assert_array_equal(out[0], V[0, best, 0])
     assert not np.any(dq) and np.abs(np.float32(dk)).max() < 1e-2
+
+
+# In units of the dtype's epsilon. Rounding dS costs dQ as much again as its keys have in common.
+ALLOWED = np.array([0.6, 0.6, 0.6, 0.6, 3])
+# TF32 rounds the input too, so an offset costs what it costs dense products.
+ALLOWED_IN_TF32 = np.array([1.2, 1.2, 1.2, 3, 6])
+
+
+def assert_exact_on_trained_heads(call, arrays, backend, allowed=ALLOWED):
+    """For `call(attention, *arrays)`. The arrays after v have heads on their first axis."""
+    d_out = normal(arrays[0].dtype, *arrays[0].shape, seed=4)
+
+    def pulled(attention, d_out, *arrays):
+        out, pull = jax.vjp(functools.partial(call, attention), *arrays)
+        return pull((d_out, 0 * out[1]) if isinstance(out, tuple) else d_out)
+
+    attention = functools.partial(tilemax.attention, mask=masks.causal(), backend=backend)
+    with jax.default_matmul_precision("default"):
+        ours = quick_jit(functools.partial(pulled, attention))(d_out, *arrays)
+    dense = functools.partial(reference.attention, mask=masks.causal())
+    exact = quick_jit(functools.partial(pulled, dense))(*map(np.float32, (d_out, *arrays)))
+    epsilon = 2.0**-7 if d_out.dtype == bf16 else 2.0**-10
+    for number, pair in enumerate(zip(ours, exact, strict=True)):
+        errors = errors_by_head(*pair, axis=-2 if number < 3 else 0) / epsilon
+        assert (errors < allowed).all(), (number, dict(zip(HEADS, errors.round(2), strict=True)))
+
+
+def plainly(attention, *arrays):
+    return attention(*arrays)
+
+
+@pytest.mark.parametrize("dtype", [bf16, np.float16, np.float32])
+def test_gradients_on_trained_heads(dtype, backend):
+    allowed = ALLOWED_IN_TF32 if dtype == np.float32 else ALLOWED
+    assert_exact_on_trained_heads(plainly, trained_heads(dtype, 200), backend, allowed)
+
+
+@pytest.mark.behaviour
+def test_gradients_of_a_bias_a_table_and_sinks_on_trained_heads(backend):
+    def call(attention, q, k, v, bias, table, sinks):
+        def score(s, ix):
+            return s + table[ix.head, jnp.abs(ix.q_pos - ix.kv_pos) % 8]
+
+        return attention(q, k, v, bias=bias[None], score=score, sinks=sinks, return_lse=True)
+
+    others = (normal("f", len(HEADS), *shape) / 8 for shape in ((T, T), (8,), ()))
+    # A table's and a sink's gradients are sums that mostly cancel.
+    assert_exact_on_trained_heads(call, (*trained_heads(bf16, T), *others), backend, 2 * ALLOWED)
+
+
+@pytest.mark.slow
+@pytest.mark.other_gpus
+@pytest.mark.parametrize(
+    ("gpu", "dtype", "size"),
+    [("sm_80", bf16, 64), ("sm_90", bf16, 256), ("sm_100", bf16, 128)]
+    + [(gpu, np.float32, 64) for gpu in ("sm_80", "sm_90", "sm_100")],
+)
+def test_trained_heads_on_each_engine(gpu, dtype, size, compiled_backend, monkeypatch):
+    """Where a chip has them, float32 takes terms."""
+    monkeypatch.setattr(policy, "TERMS_FROM", dict.fromkeys(policy.TERMS_FROM, 65))
+    allowed = ALLOWED_IN_TF32 if dtype == np.float32 else ALLOWED
+    with as_on(gpu):
+        arrays = trained_heads(dtype, 137, size)
+        assert_exact_on_trained_heads(plainly, arrays, compiled_backend, allowed)
+
+
+@pytest.mark.slow
+@pytest.mark.behaviour
+def test_trained_heads_when_blocks_share_the_keys(kernel_backend):
+    """A few queries against many keys, whose parts another kernel merges."""
+    q, k, v = trained_heads(bf16, 512)
+
+    def last(attention, *arrays):
+        return attention(*arrays, q_positions=np.arange(480, 512))
+
+    assert_exact_on_trained_heads(last, (q[:, 480:], k, v), kernel_backend)
+
+
+def test_a_gradient_changes_the_output_by_a_rounding_at_most_and_not_the_lse(kernel_backend):
+    attend = functools.partial(tilemax.attention, return_lse=True, backend=kernel_backend)
+    (out, lse), (plain, plain_lse) = quick_jit(lambda *x: (jax.vjp(attend, *x)[0], attend(*x)))(
+        Q, K, V
+    )
+    np.testing.assert_allclose(lse, plain_lse, rtol=1e-6)
+    np.testing.assert_allclose(np.float32(out), np.float32(plain), rtol=2**-7)
 
 
 WITH_A_COMMON_PART = Q, K + bf16(10) * Q[:, :1, :1], V + bf16(3) * Q[:, 1:2, :1]

@@ -26,6 +26,26 @@ def qkv(dtype, q_len, kv_len, *, heads=2, kv_heads=1, size=64, value_size=None, 
     )
 
 
+HEADS = "plain", "peaked", "sink token", "offset values", "offset keys and values"
+
+
+def trained_heads(dtype, length, size=64):
+    """q, k and v with each of `HEADS`, as trained models have them. They are for a causal mask."""
+    q, k, v = qkv(float, length, length, heads=len(HEADS), kv_heads=len(HEADS), size=size)
+    q[:, :, 1] = 12.8 / size**0.5 * np.roll(k[:, :, 1], 1, 1)  # It attends to the token before.
+    q[:, :, 2, 0], k[:, :, 2, 0], k[:, 0, 2, 0] = size**0.5, 0, 12
+    v[:, :, 3:] += 8
+    k[:, :, 4] += 8
+    return q.astype(dtype), k.astype(dtype), v.astype(dtype)
+
+
+def errors_by_head(ours, exact, axis=-2):
+    """Relative ones. In a whole array's norm, a head with small gradients would be lost."""
+    ours, exact = (np.moveaxis(np.float64(x), axis, 0) for x in (ours, exact))
+    pairs = zip(ours, exact, strict=True)
+    return np.array([np.linalg.norm(x - y) / np.linalg.norm(y) for x, y in pairs])
+
+
 def pull_back(fn, *arrays):
     """`fn(*arrays)`, and its pullback of random cotangents that every dtype holds exactly."""
     results, vjp = jax.vjp(fn, *arrays)

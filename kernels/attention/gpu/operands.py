@@ -27,7 +27,7 @@ def factors(k: Array, *others: Array, in_terms: bool) -> list[Ref]:
     """Flat arrays as a kernel's products read them."""
     if not in_terms:
         return [k, *others]
-    return [terms.Terms(*terms.split(x), leads=i == 0) for i, x in enumerate((k, *others))]
+    return [terms.Terms(*terms.split_array(x), leads=i == 0) for i, x in enumerate((k, *others))]
 
 
 def restored(array: Array, like: Array) -> Array:

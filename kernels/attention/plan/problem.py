@@ -52,13 +52,22 @@ class Rules:
     # For float32, the lesser of T and S before any sharding. Each pass may be sharded in its own
     # way, and both must multiply alike, or the second would not find the first one's logits.
     shorter_side: int = 0
+    returns_lse: bool = False
     returns_max: bool = False
+    is_16_bit: bool = False
+    # A backward pass follows. Where one key has most of a row's weight, or the values have much in
+    # common, it needs a more exact output than the caller does: see `Attended.remainder`.
+    is_differentiated: bool = False
     # A second backward pass takes out the first one's rounding errors: see `Rows.excess`.
     corrected: bool = False
 
     @property
     def programs(self) -> tuple[Program | None, ...]:
         return self.score, self.mask, self.dropout
+
+    @property
+    def keeps_remainder(self) -> bool:
+        return self.is_differentiated and self.is_16_bit
 
     @property
     def first_operand(self) -> int:
@@ -222,6 +231,30 @@ class Attended(NamedTuple):
     out: jax.Array
     maximum: jax.Array
     total: jax.Array
+    # What rounding took from a 16-bit output, if `Rules.keeps_remainder`. A logit's cotangent is
+    # its weight times `dO . v - dO . out`, and where those nearly cancel, it would be all that is
+    # left.
+    remainder: jax.Array | None = None
+
+    @classmethod
+    def rounded(
+        cls, problem: Problem, out: jax.Array, maximum: jax.Array, total: jax.Array
+    ) -> "Attended":
+        """From an output in the arithmetic's dtype."""
+        dtype = problem.q.dtype
+        if not problem.rules.keeps_remainder:
+            return cls(out.astype(dtype), maximum, total)
+        high = rounded_to(out, dtype)
+        return cls(high.astype(dtype), maximum, total, (out - high).astype(dtype))
+
+    def unrounded(self, dtype: DTypeLike) -> jax.Array:
+        out = self.out.astype(dtype)
+        return out if self.remainder is None else out + self.remainder.astype(dtype)
+
+
+def rounded_to(x: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """With the digits of `dtype`, and its own range. XLA may drop a cast there and back."""
+    return lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, jnp.finfo(dtype).nmant)
 
 
 class Rows(NamedTuple):

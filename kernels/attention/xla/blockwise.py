@@ -21,11 +21,13 @@ from tilemax.kernels.attention.plan.problem import (
 from tilemax.kernels.attention.plan.schedule import Pair, in_use_if_padded
 from tilemax.kernels.attention.xla import parts, sizes
 from tilemax.kernels.attention.xla.blocks import Block, transposed
+from tilemax.kernels.attention.xla.factors import as_factor
 from tilemax.kernels.mosaic.indices import Index
 from tilemax.kernels.tile.online import OnlineSoftmax, origin
 
 Array = jax.Array
-_Running = tuple[OnlineSoftmax, Array]  # With each row's weighted sum of values.
+# With each row's weighted sum of values and, for a backward pass, its weights' sum as multiplied.
+_Running = tuple[OnlineSoftmax, Array, Array | None]
 
 
 def kinds_of_blocks(problem: Problem, tile: Pair) -> schedule.Table:
@@ -69,7 +71,7 @@ def _divisions(problem: Problem, tile: Pair) -> tuple[int, ...]:
 def _zeroed_results(problem: Problem) -> Attended:
     statistic = jnp.zeros((*problem.batch_shape, problem.heads, problem.lengths[0]), problem.dtype)
     out = jnp.zeros((*problem.q.shape[:-1], problem.value_size), problem.q.dtype)
-    return Attended(out, statistic, statistic)
+    return Attended(out, statistic, statistic, out if problem.rules.keeps_remainder else None)
 
 
 def _zeroed_cotangents(problem: Problem, rows: Rows, wanted: Sequence[int]) -> Cotangents:
@@ -90,8 +92,9 @@ def forward(problem: Problem) -> Attended:
 
     def attend(part: parts.Part, wholes: Attended) -> Attended:
         own = _forward(part.of(problem), tile)
-        out = part.put(wholes.out, own.out, by_token=True)
-        return Attended(out, *part.put(wholes[1:], own[1:]))
+        out, remainder = part.put(wholes[::3], own[::3], by_token=True)
+        maximum, total = part.put(wholes[1:3], own[1:3])
+        return Attended(out, maximum, total, remainder)
 
     return parts.fold(_divisions(problem, tile), attend, _zeroed_results(problem))
 
@@ -112,34 +115,43 @@ def backward(problem: Problem, rows: Rows, d_out: Array, wanted: Sequence[int]) 
 def _forward(problem: Problem, tile: Pair) -> Attended:
     lists = schedule.Lists.of(kinds_of_blocks(problem, tile))
     keys_in_use = in_use_if_padded(problem, 1)
-    rows = (*problem.batch_shape, problem.heads, tile[0])
+    rules, rows = problem.rules, (*problem.batch_shape, problem.heads, tile[0])
+    rounds_weights = rules.is_differentiated and (rules.is_16_bit or rules.allows_tf32)
 
     def attend(row: Index, results: Attended) -> Attended:
         strip = Block(problem, tile, (row, 0))
         q = strip.matrices(strip.cut(problem.q, -3, 0))
 
         def step(column: Index, carry: _Running, *, masked: bool) -> _Running:
-            block, (online, weighted) = Block(problem, tile, (row, column)), carry
+            block, (online, weighted, rounded) = Block(problem, tile, (row, column)), carry
             products = block.for_heads(q, block.matrices(block.k()), transposed=True)
             scores = block.scores(products, block.operands(problem.score), masked=masked)
             online, weights, correction = online.update(scores.reshape(-1, tile[1]))
+            if rounded is not None:
+                weights = as_factor(problem, weights)
+                rounded = rounded * correction + weights.sum(1)
             v = block.cleaned(block.v(), keys_in_use if masked else None, 1)
             update = block.for_heads(
                 block.dropped(weights.reshape(scores.shape)), block.matrices(v)
             )
-            return online, weighted * correction.reshape(*rows, 1) + update
+            return online, weighted * correction.reshape(*rows, 1) + update, rounded
 
         online = OnlineSoftmax.init(
             jnp.zeros(rows, problem.dtype).ravel(), scale=problem.rules.factor
         )
-        online, weighted = _visit(
-            lists, row, step, (online, jnp.zeros((*rows, problem.value_size), problem.dtype))
-        )
+        weighted = jnp.zeros((*rows, problem.value_size), problem.dtype)
+        rounded = online.total if rounds_weights else None
+        online, weighted, rounded = _visit(lists, row, step, (online, weighted, rounded))
         online = jax.tree.map(lambda x: x.reshape(rows), online)
         sinks = None if problem.sinks is None else problem.sinks[..., None]
         gain = output_gain(problem.rules, online, sinks)
-        own = jnp.swapaxes(weighted * gain[..., None], -2, -3), online.maximum, online.total
-        return Attended(*map(functools.partial(strip.put, side=0), results, own, (-3, -1, -1)))
+        if rounded is not None:
+            gain *= online.total / jnp.where(online.total == 0, 1, rounded.reshape(rows))
+        out = jnp.swapaxes(weighted * gain[..., None], -2, -3)
+        own = Attended.rounded(problem, out, online.maximum, online.total)
+        out, remainder = jax.tree.map(lambda x, y: strip.put(x, y, -3, 0), results[::3], own[::3])
+        maximum, total = jax.tree.map(lambda x, y: strip.put(x, y, -1, 0), results[1:3], own[1:3])
+        return Attended(out, maximum, total, remainder)
 
     return _from_last(len(lists.total), attend, _zeroed_results(problem))
 
@@ -159,6 +171,7 @@ def _backward(
             strip.matrices(strip.cleaned(strip.cut(x, -3, 0), queries_in_use, 0))
             for x in (problem.q, d_out)
         )
+        do = as_factor(problem, do)
         # dK and dV are summed transposed, so that nothing is transposed in the inner loop.
         q_columns, do_columns = q.mT, do.mT
         own = jax.tree.map(lambda x: strip.cut(x, -1, 0)[..., None], rows)

@@ -107,7 +107,7 @@ def _ragged(problem: Problem) -> Attended:
     piece += ragged.first_pieces(edges, height)[owner]
     is_owned = (owner > 0) & (owner <= problem.batch)
 
-    out, maximum, total = blockwise.forward(batch)
+    out, maximum, total, _ = blockwise.forward(batch)
     results = Attended(
         jnp.where(is_owned[:, None, None], out[piece, row], 0)[None],
         jnp.where(is_owned, maximum[piece, :, row].T, -jnp.inf)[None],

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
@@ -15,6 +16,12 @@ def evaluate(eqn: JaxprEqn, operands: Sequence[np.ndarray]) -> np.ndarray:
     rule = RULES[eqn.primitive.name]
     result = rule(*operands) if isinstance(rule, np.ufunc) else rule(*operands, **eqn.params)
     return np.asarray(result, type_of(eqn.outvars[0]).dtype)
+
+
+def as_tf32(x: np.ndarray) -> np.ndarray:
+    """Rounded to TF32's 11 bits, in float64."""
+    fraction, exponent = np.frexp(x.astype(np.float64))
+    return np.ldexp(np.rint(fraction * 2**11), exponent - 11)
 
 
 def _broadcast(x: np.ndarray, shape: tuple[int, ...], dims: Sequence[int]) -> np.ndarray:
@@ -157,6 +164,9 @@ RULES: dict[str, Callable[..., ArrayLike]] = {
     "tilemax_count_from": _count_from,
     "tilemax_aligned_count": _aligned_count,
     "tilemax_widen_pairs": lambda x: x.astype(np.float32),
+    "tilemax_all_in_warp": lambda flags: flags.all(),
+    "tilemax_bfloat16": lambda x: x.astype(jnp.bfloat16),
+    "tilemax_tf32": as_tf32,
     "tilemax_narrow": lambda tile, *, dtype: tile.astype(dtype),
     "tilemax_divide": np.divide,
     "tilemax_exp": lambda x: _exp2_flushing(x * np.float32(math.log2(math.e))),

@@ -6,6 +6,7 @@ from typing import cast
 import numpy as np
 
 from tilemax.kernels.mosaic.interpreter.accesses import addresses
+from tilemax.kernels.mosaic.interpreter.arithmetic import as_tf32
 from tilemax.kernels.mosaic.interpreter.machine import Barrier, Buffer, Rules, Warpgroup, require
 from tilemax.kernels.mosaic.panels import SWIZZLE_ROWS, Form
 from tilemax.kernels.mosaic.sizes import PANEL_BYTES
@@ -95,11 +96,7 @@ def _write(warpgroup: Warpgroup, values: np.ndarray, *operands: np.ndarray, form
 
 
 def _as_factor(x: np.ndarray) -> np.ndarray:
-    """float32 is rounded to TF32, which has 11 bits."""
-    if x.dtype != np.float32:
-        return x.astype(np.float64)
-    fraction, exponent = np.frexp(x.astype(np.float64))
-    return np.ldexp(np.rint(fraction * 2**11), exponent - 11)
+    return as_tf32(x) if x.dtype == np.float32 else x.astype(np.float64)
 
 
 def product(

@@ -56,6 +56,16 @@ def _rounded(x: ir.Value) -> ir.Value:
     return ptx("add.f32 $0, $1, 0f80000000;", "=f,f", [x], [x.type], pure=True)[0]
 
 
+def _bfloat16(x: ir.Value) -> ir.Value:
+    """A pair of bfloat16 whose lower half is 0 is its upper half as a float32."""
+    (word,) = ptx("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,f", [x], [integer(32)], pure=True)
+    return arith.bitcast(x.type, word)
+
+
+def _tf32(x: ir.Value) -> ir.Value:
+    return arith.bitcast(x.type, words.as_tf32(arith.bitcast(integer(32), x)))
+
+
 def _joined(x: ir.Value) -> ir.Value:
     for distance in (1, 2):
         x = arith.addf(x, mgpu.utils.shfl_bfly(x, distance))
@@ -146,6 +156,12 @@ def _add_rows(ctx: Context, sums: Fragments, factors: Fragments, tile: Fragments
         start = math_dialect.fma(element(sums, *place), element(factors, *place), first)
         totals[place] = functools.reduce(arith.addf, rest, start)
     return intrinsics.build(sums, jnp.float32, lambda at: intrinsics.pack([totals[at, 0]]))
+
+
+def _all_in_warp(ctx: Context, flags: Fragments) -> Fragments:
+    own = functools.reduce(arith.andi, (intrinsics.extract(x, 0) for x in flags.registers.flat))
+    (vote,) = ptx("vote.sync.all.pred $0, $1, 0xffffffff;", "=b,b", [own], [own.type])
+    return Fragments.splat(vote, (), is_signed=False)
 
 
 def iota(ctx: Context, like: Fragments, *, axis: int, start: Fragments | None = None) -> Fragments:
@@ -241,6 +257,9 @@ lower(registers.divide_p, _instruction("div.full.f32"), portable=True)
 lower(registers.count_from_p, lambda ctx, start, like: iota(ctx, like, axis=0, start=start))
 lower(registers.aligned_count_p, _aligned_count)
 lower(registers.widen_p, _widen)
+lower(registers.all_in_warp_p, _all_in_warp)
+lower(registers.bfloat16_p, _each(_bfloat16))
+lower(registers.tf32_p, _each(_tf32))
 lower(registers.add_rows_p, _add_rows)
 lower(registers.join_threads_p, _each(_joined))
 lower(registers.rounded_p, _rounded_tile)

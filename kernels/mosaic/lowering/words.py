@@ -122,10 +122,10 @@ def in_registers(tile: Fragments) -> Factor:
     return factor
 
 
-def _rounded(words: Sequence[ir.Value]) -> list[ir.Value]:
+def as_tf32(word: ir.Value) -> ir.Value:
     """The tensor cores would cut the last bits off, which biases every sum."""
     code = f"cvt.{'rn' if mgpu.utils.get_arch().major >= 9 else 'rna'}.tf32.f32 $0, $1;"
-    return [ptx(code, "=r,r", [word], [integer(32)], pure=True)[0] for word in words]
+    return ptx(code, "=r,r", [word], [integer(32)], pure=True)[0]
 
 
 def multiply(a: Factor, b: Factor, depth: int, onto: Fragments) -> Fragments:
@@ -137,9 +137,9 @@ def multiply(a: Factor, b: Factor, depth: int, onto: Fragments) -> Fragments:
     code += "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
     constraints = ",".join(["=f"] * 4 + ["r"] * 6 + ["f"] * 4)
     for first in range(0, depth, PRODUCT_STEP):
-        lefts = {r: [_rounded(a(r + i, first)) for i in (0, 8)] for r in range(0, rows, 64)}
+        lefts = {r: [[*map(as_tf32, a(r + i, first))] for i in (0, 8)] for r in range(0, rows, 64)}
         for column in range(0, columns, 8):
-            right = _rounded(b(column, first))
+            right = [*map(as_tf32, b(column, first))]
             for (row, (upper, lower)), i in itertools.product(lefts.items(), (0, 2)):
                 factors = upper[i], lower[i], upper[i + 1], lower[i + 1], *right[i : i + 2]
                 old = *sums[row, column], *sums[row + 8, column]

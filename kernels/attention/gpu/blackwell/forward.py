@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from tilemax.kernels.attention.gpu.blackwell.halves import HalfCoordinates, LazyOnlineSoftmax
+from tilemax.kernels.attention.gpu.blackwell.halves import HalfCoordinates, PolynomialOnlineSoftmax
 from tilemax.kernels.attention.gpu.coordinates import TileCoordinates
 from tilemax.kernels.attention.gpu.forward.kernel import Kernel, Sums
 from tilemax.kernels.attention.gpu.forward.plan import Inputs, Item, Outputs, Plan, Scratch
@@ -28,7 +28,7 @@ from tilemax.kernels.mosaic.lowering.tcgen05 import BAND, HALF, LANES
 from tilemax.kernels.mosaic.memory import Ref
 from tilemax.kernels.mosaic.panels import Matrix
 from tilemax.kernels.mosaic.tensor_memory import FromProducts, FromThreads, Tile
-from tilemax.kernels.tile.online import OnlineSoftmax, UnboundedOnlineSoftmax
+from tilemax.kernels.tile.online import FusedOnlineSoftmax, OnlineSoftmax, UnboundedOnlineSoftmax
 
 Array = jax.Array
 _States = list[OnlineSoftmax]  # One for each of a warpgroup's halves.
@@ -158,11 +158,12 @@ class Forward(Kernel):
 
     def compute(self, item: Item) -> None:
         rules, zeros, steps = self.plan.rules, layouts.zeros_along(0, HALF), item.visits.total
-        online: OnlineSoftmax = UnboundedOnlineSoftmax.init(zeros)
+        online: FusedOnlineSoftmax = UnboundedOnlineSoftmax.init(zeros)
         if rules.bounded_logits:
-            lazy = LazyOnlineSoftmax.init(zeros, scale=rules.factor)
-            online = dataclasses.replace(lazy, polynomial=self.plan.policy.polynomial)
-        states, scheduler = [online] * len(self.halves), self.inputs.scheduler
+            online = PolynomialOnlineSoftmax.init(zeros, scale=rules.factor)
+            online = dataclasses.replace(online, lags=True, polynomial=self.plan.policy.polynomial)
+        states: _States = [self.as_needed(online)] * len(self.halves)
+        scheduler = self.inputs.scheduler
         if scheduler.has_partial:
             states = self.over_steps(item, 0, item.visits.partial, states)
         if scheduler.has_full:  # In a loop with no code for the mask.
@@ -227,25 +228,27 @@ class Forward(Kernel):
         return dataclasses.replace(tile, starts=starts, shape=(HALF, self.plan.policy.keys))
 
     def write_half(self, item: Item, online: OnlineSoftmax, halves_before: Array) -> None:
-        (out, maximum, total), staging = self.outputs.results, self.scratch.staging
+        results, staging = self.outputs.results, self.scratch.staging
         assert staging is not None
         (online, gain), tile = self.finish(item, online), self.coordinates(item, 0)
         sinks = self.inputs.sinks
         sink = None if sinks is None else memory.element(sinks, item.strip.batch, item.head)
         gain *= output_gain(self.plan.rules, online, sink)
-        columns = range(0, out.shape[-1], width := staging.shape[2])
+        columns = range(0, results.out.shape[-1], width := staging.shape[2])
+        slots = staging.shape[0] // 2
         for number, column in enumerate(columns):
             weighted = self.weighted.columns(column, width).load(self.half)
             if self.inputs.scheduler.has_empty_rows:  # No product has set the sums then.
                 weighted = jnp.where(item.visits.total > 0, weighted, 0)
-            piece = (weighted * registers.expand(gain, weighted, 0)).astype(out.dtype)
-            n, slots = halves_before * len(columns) + number, staging.shape[0] // 2
-            slot = blackwell.claim(staging, n, slots, first=self.warpgroup * slots)
+            pieces = results.rounded(weighted * registers.expand(gain, weighted, 0))
+            before = (halves_before * len(columns) + number) * len(pieces)
             corner = Corner(
                 item.strip.batch, item.strip.first_row + self.tile * LANES, item.head, column
             )
-            blackwell.store_half(piece, self.half, slot, out, corner)
+            for n, (out, piece) in enumerate(pieces):
+                slot = blackwell.claim(staging, before + n, slots, first=self.warpgroup * slots)
+                blackwell.store_half(piece, self.half, slot, out, corner)
         rows = tensor_memory.count_lanes(tile.starts[0])
-        for ref, values in ((maximum, online.maximum), (total, online.total)):
+        for ref, values in ((results.maximum, online.maximum), (results.total, online.total)):
             address = memory.address(ref, (item.strip.batch, item.head, rows))
             memory.scatter(ref, address, values, where=rows < ref.shape[2])

@@ -12,8 +12,6 @@ from tilemax.kernels.tile.online import FusedOnlineSoftmax
 
 Array = jax.Array
 
-# In base 2, how far a row's maximum may rise before its sums are rescaled. float16 has room for it.
-_HEADROOM = 8.0
 # Of 2**x on [-1/2, 1/2], from the highest power down. It is exact at 0, and good to 2e-7.
 _COEFFICIENTS = (0.0013264727, 0.009671513, 0.055507336, 0.24022242, 0.693147, 1.0)
 # Adding it rounds to an integer, and leaves that in the last bits with an exponent's bias.
@@ -37,17 +35,11 @@ class HalfCoordinates(TileCoordinates):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class LazyOnlineSoftmax(FusedOnlineSoftmax):
-    """The shift lags behind the maximum, so that most corrections are exactly 1 and cost nothing.
-
-    That only makes the factor that a row's weights share larger, and `exact` removes it.
-    """
+class PolynomialOnlineSoftmax(FusedOnlineSoftmax):
+    """Computes some of its exponentials on the units that multiply and add."""
 
     # Of every 32 columns, how many leave the exponential unit alone.
     polynomial: int = dataclasses.field(default=0, kw_only=True, metadata=dict(static=True))
-
-    def _shift(self, wanted: Array) -> Array:
-        return jnp.where(wanted - self.shift <= _HEADROOM, self.shift, wanted)
 
     def _exp2(self, tile: Array) -> Array:
         if not self.polynomial:

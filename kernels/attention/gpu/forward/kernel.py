@@ -153,13 +153,26 @@ class Kernel(abc.ABC):
     def compute(self, item: Item) -> None:
         rules, rows = self.plan.rules, self.plan.policy.rows
         softmax = FusedOnlineSoftmax if rules.bounded_logits else UnboundedOnlineSoftmax
-        start = softmax.init(layouts.zeros_along(0, rows), scale=rules.factor)
+        start = self.as_needed(softmax.init(layouts.zeros_along(0, rows), scale=rules.factor))
+        start = dataclasses.replace(start, lags=self.lags and rules.bounded_logits)
         first_column, columns = self.own_columns
         online, weighted = self.over_keys(item, Sums(start, layouts.zeros((rows, columns))))
 
         staging = self.engine.own(self.scratch.staging, self.warpgroup)
         writer = Writer(self.plan, self.inputs, self.outputs, staging, self.first_row, first_column)
         writer.write(item, *self.finish(item, online), weighted)
+
+    @property
+    def lags(self) -> bool:
+        """Whether `over_keys` skips the corrections that are 1, so that most should be."""
+        return False
+
+    def as_needed(self, start: FusedOnlineSoftmax) -> FusedOnlineSoftmax:
+        """A backward pass needs the output to be a true mean of the values. Terms come close."""
+        rules = self.plan.rules
+        if not rules.is_differentiated or self.plan.policy.in_terms:
+            return start
+        return start.summing_rounded(self.inputs.q.dtype, keeps_unrounded=rules.returns_lse)
 
     def finish(self, item: Item, online: OnlineSoftmax) -> tuple[OnlineSoftmax, Array]:
         """The rows' statistics, and a gain that their weighted sums are short of."""

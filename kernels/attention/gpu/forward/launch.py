@@ -72,9 +72,12 @@ def forward(problem: Problem, policy: ForwardPolicy, choice: Choice) -> Attended
         warpgroups=engine.block_warpgroups,
     )
     results = merge.merge(plan, inputs, outputs, choice) if streams else outputs.results
-    out, *statistics = jax.tree.leaves(results)
-    out = out[..., : problem.value_size].reshape(*problem.q.shape[:-1], problem.value_size)
-    return Attended(out, *(x.reshape(*problem.q.shape[:-3], *x.shape[1:]) for x in statistics))
+    shape = *problem.q.shape[:-1], problem.value_size
+    out, remainder = jax.tree.map(
+        lambda x: x[..., : shape[-1]].reshape(shape), (results.out, results.remainder)
+    )
+    maximum, total = jax.tree.map(lambda x: x.reshape(*shape[:-3], *x.shape[1:]), results[1:3])
+    return Attended(out, maximum, total, remainder)
 
 
 def kinds(problem: Problem, policy: ForwardPolicy) -> schedule.Table:
@@ -129,6 +132,8 @@ def _outputs(plan: Plan, q: Array) -> Outputs:
 
     entries, length, heads, _ = q.shape
     whole = results(q.shape[:-1], q.dtype, (entries, heads, length))
+    if plan.rules.keeps_remainder:
+        whole = whole._replace(remainder=whole.out)
     if plan.streams is None:
         return Outputs(whole, None, None)
     slots = plan.blocks, 2, min(plan.tiling.height, plan.tiling.lengths[0])

@@ -73,7 +73,7 @@ def _kernel(plan: Plan, chunks: int, inputs: _Inputs, results: Results) -> None:
                 (block + n * lanes, jnp.where(n == 0, 1, 0)),
                 tokens.exists & (n < sharers),
             )
-            out, *statistics = inputs.parts
+            out, *statistics, _ = inputs.parts
             maximum, total = (
                 memory.gather(x, memory.address(x, (*slot, rows)), where=exists) for x in statistics
             )
@@ -94,8 +94,8 @@ def _kernel(plan: Plan, chunks: int, inputs: _Inputs, results: Results) -> None:
         maximum, total, weighted = lax.fori_loop(0, turns, add, (zeros - jnp.inf, zeros, like))
         sinks = tokens.of_heads(inputs.sinks, strip.batch)
         gain = output_gain(plan.rules, OnlineSoftmax(maximum, total), sinks)
-        out = weighted * registers.expand(gain, like, 0)
-        tokens.write(results.out, columns, out.astype(results.out.dtype))
+        for ref, values in results.rounded(weighted * registers.expand(gain, like, 0)):
+            tokens.write(ref, columns, values)
         firsts = tokens._replace(exists=tokens.exists & (run == 0))
         firsts.write_statistic(results.maximum, maximum)
         firsts.write_statistic(results.total, total)

@@ -14,7 +14,7 @@ from tilemax.kernels.attention.gpu.scheduler import TileScheduler, Visits
 from tilemax.kernels.attention.gpu.tiling import Strip, Tiling
 from tilemax.kernels.attention.plan.problem import Callback, Rules
 from tilemax.kernels.attention.plan.tiles import ForwardPolicy
-from tilemax.kernels.mosaic import memory, panels, terms
+from tilemax.kernels.mosaic import memory, panels, registers, terms
 from tilemax.kernels.mosaic.indices import Index
 from tilemax.kernels.mosaic.memory import Ref
 from tilemax.kernels.mosaic.pipelines import Ring, Tickets
@@ -43,6 +43,17 @@ class Results(NamedTuple):
     out: Ref
     maximum: Ref
     total: Ref
+    remainder: Ref | None = None  # See `Attended`.
+
+    def rounded(self, out: jax.Array) -> list[tuple[Ref, jax.Array]]:
+        """What to store of a float32 tile of the output, and in which array."""
+        high = out.astype(self.out.dtype)
+        if self.remainder is None:
+            return [(self.out, high)]
+        return [
+            (self.out, high),
+            (self.remainder, (out - registers.widen(high)).astype(high.dtype)),
+        ]
 
 
 class Outputs(NamedTuple):

@@ -1,6 +1,8 @@
 """The forward kernel's inner loop, in its two orders."""
 
 import functools
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +16,23 @@ from tilemax.kernels.mosaic.indices import Index
 from tilemax.kernels.tile.online import OnlineSoftmax
 
 Array = jax.Array
-_State = tuple[OnlineSoftmax, Array, Array]  # With the last weights and the weighted sum.
+
+
+class _State(NamedTuple):
+    step: Array  # The next.
+    online: OnlineSoftmax
+    weights: Array  # The last step's, which are yet to be multiplied.
+    weighted: Array
+    correction: Array  # What `weighted` is short of.
+
+    def corrected(self) -> "_State":
+        weighted = _rescaled(self.weighted, self.correction)
+        ones = registers.expand(jnp.float32(1), self.correction)
+        return self._replace(weighted=weighted, correction=ones)
+
+
+def _rescaled(weighted: Array, correction: Array) -> Array:
+    return weighted * registers.expand(correction, weighted, 0)
 
 
 class Overlapped(Kernel):
@@ -26,6 +44,11 @@ class Overlapped(Kernel):
         inputs = self.inputs
         is_crowded = self.plan.policy.in_terms or inputs.dropout or is_long(inputs.mask)
         return not (is_crowded or (self.depth > 128 and inputs.scheduler.is_planned))
+
+    @property
+    def lags(self) -> bool:
+        """That pays for summing rounded weights."""
+        return self.plan.rules.is_differentiated
 
     def over_keys(self, item: Item, sums: Sums) -> Sums:
         if not (self.inputs.scheduler.has_empty_rows or self.plan.streams):
@@ -44,8 +67,8 @@ class Overlapped(Kernel):
         q, steps = self.wait_for_queries(item), jnp.asarray(item.visits.total)
         narrow = functools.partial(registers.narrow, dtype=q.ref.dtype)
 
-        def step(n: Array, state: _State) -> _State:
-            (online, weights, weighted), use = state, item.tiles_before + n
+        def step(state: _State) -> _State:
+            (n, online, weights, weighted, _), use = state, item.tiles_before + state.step
             k, v = self.wait_for_keys(item, n), self.wait_for_values(item, n - 1)
             with self.ping_pong.turn():
                 products = engine.matmul(q, k.T, steady=self.keeps_descriptors)
@@ -56,18 +79,31 @@ class Overlapped(Kernel):
             barriers.scheduling_fence(online.total)
             weighted = engine.finish(weighted)
             values.release(use - 1)
-            return online, narrow(weights), weighted * registers.expand(correction, weighted, 0)
+            return _State(n + 1, online, narrow(weights), weighted, correction)
 
         products = engine.finish(engine.matmul(q, self.wait_for_keys(item, 0).T))
         keys.release(item.tiles_before)
         online, weights, _ = self.weigh(item, 0, products, sums.online)
-        first = online, narrow(weights), sums.weighted
-        online, weights, weighted = lax.fori_loop(1, steps, step, first)
+        ones = registers.expand(jnp.float32(1), online.total)
+        first = _State(jnp.int32(1), online, narrow(weights), sums.weighted, ones)
+        _, online, weights, weighted, _ = self.repeat(step, first, steps)
         self.release_queries(item)
         v = self.wait_for_values(item, steps - 1)
         weighted = engine.finish(engine.matmul(weights, v, weighted))
         values.release(item.tiles_before + steps - 1)
         return Sums(online, weighted)
+
+    def repeat(self, step: Callable[[_State], _State], state: _State, steps: Array) -> _State:
+        """With a shift that lags, a warp leaves the inner loop only when it has sums to correct."""
+
+        def needs_no_correction(state: _State) -> Array:
+            return (state.step < steps) & registers.all_in_warp(state.correction == 1)
+
+        def run(state: _State) -> _State:
+            state = lax.while_loop(needs_no_correction, step, state) if self.lags else step(state)
+            return state.corrected()
+
+        return lax.while_loop(lambda state: state.step < steps, run, state)
 
 
 class InOrder(Kernel):
@@ -90,7 +126,7 @@ class InOrder(Kernel):
                 online, weights, correction = self.weigh(item, n, products, online, first)
                 if first == 0:
                     v = self.wait_for_values(item, n)
-                weighted *= registers.expand(correction, weighted, 0)
+                weighted = _rescaled(weighted, correction)
                 weights = registers.narrow(weights, q.ref.dtype)
                 weighted = engine.finish(engine.matmul(weights, v.rows(first, count), weighted))
             if scratch.values:

@@ -11,6 +11,7 @@ from tilemax.kernels.attention.plan.problem import output_gain
 from tilemax.kernels.mosaic import launch, layouts, memory, registers
 from tilemax.kernels.mosaic.engines.protocol import Corner
 from tilemax.kernels.mosaic.indices import Index
+from tilemax.kernels.mosaic.memory import Ref
 from tilemax.kernels.mosaic.panels import Matrix
 from tilemax.kernels.tile.online import OnlineSoftmax
 
@@ -44,21 +45,21 @@ class Writer:
         return registers.expand(layouts.count_along(1, like.shape[1], self.first_column), like, 1)
 
     def _whole(self, item: Item, online: OnlineSoftmax, gain: Array, weighted: Array) -> None:
-        (out, maximum, total), strip = self.outputs.results, item.strip
+        results, strip = self.outputs.results, item.strip
         tokens = self.plan.tiling.tokens(strip, item.head, self._rows)
         gain *= output_gain(
             self.plan.rules, online, tokens.of_heads(self.inputs.sinks, strip.batch)
         )
-        result = (weighted * registers.expand(gain, weighted, 0)).astype(out.dtype)
-        if self.staging is None:
-            tokens.write(out, self._columns(result), result)
-        else:
-            self._through_staging(item, self.staging, result)
-        tokens.write_statistic(maximum, online.maximum)
-        tokens.write_statistic(total, online.total)
+        for out, result in results.rounded(weighted * registers.expand(gain, weighted, 0)):
+            if self.staging is None:
+                tokens.write(out, self._columns(result), result)
+            else:
+                self._through_staging(item, self.staging, out, result)
+        tokens.write_statistic(results.maximum, online.maximum)
+        tokens.write_statistic(results.total, online.total)
 
-    def _through_staging(self, item: Item, staging: Matrix, result: Array) -> None:
-        plan, out, row = self.plan, self.outputs.results.out, item.strip.first_row + self.first_row
+    def _through_staging(self, item: Item, staging: Matrix, out: Ref, result: Array) -> None:
+        plan, row = self.plan, item.strip.first_row + self.first_row
         columns = staging.shape[1]
         for column in range(0, result.shape[1], columns):
             corner = Corner(item.strip.entry, row, item.head, self.first_column + column)
@@ -67,7 +68,7 @@ class Writer:
 
     def _part(self, item: Item, online: OnlineSoftmax, gain: Array, weighted: Array) -> None:
         assert self.outputs.parts is not None
-        (out, *statistics), rows = self.outputs.parts, self._rows
+        (out, *statistics, _), rows = self.outputs.parts, self._rows
         slot = launch.block_index(), item.part
         exists = self.plan.tiling.tokens(item.strip, item.head, rows).exists
         for ref, values in zip(statistics, (online.maximum, online.total), strict=True):
