@@ -188,6 +188,17 @@ def test_a_call_takes_xla_where_that_won_unless_a_kernel_is_named(fn, argument, 
         assert record_of(fn, argument).backend == "pallas"
 
 
+@pytest.mark.filterwarnings("error")
+def test_float32_lengths_that_take_different_engines_share_no_entry(tmp_path):
+    long, short = (jax.ShapeDtypeStruct((1, n, 1, 64), jnp.float32) for n in (1024, 1000))
+    with jax.default_matmul_precision("default"), tilemax.use_backend("interpret"):
+        ((key, (request, _)),) = selections(attend, long).items()
+        tuning.record(path := tmp_path / "tuning.json", {key: request.candidates()[1]})
+        with tilemax.use_tuning(path):
+            engines = [record_of(attend, q).tiles.engine_name for q in (long, short)]
+    assert engines == ["hopper", "portable"]
+
+
 def test_the_tuning_is_part_of_jit_s_cache_key(path):
     traces = []
     fn = jax.jit(lambda x: traces.append(x))

@@ -43,7 +43,7 @@ def force(which: Pass, policy: Policy) -> contextlib.AbstractContextManager[None
 
 
 def forward_pass(problem: Problem) -> ForwardPass:
-    """A ragged batch decodes if its sequences' rows, on average, fit one tile."""
+    """Returns "decode" if the queries fit one tile (for a ragged batch, on average)."""
     length = problem.lengths[0]
     if problem.rules.ragged:
         length = length * problem.heads // max(problem.kv_heads * problem.batch_shape[-1], 1)
@@ -64,7 +64,7 @@ def table() -> dict[str, dict[str, dict[str, Any]]]:
 
 
 def entries(gpu: Gpu) -> dict[str, dict[str, Any]]:
-    """A GPU with no table takes the nearest one that it can run. Empty if there is none."""
+    """Returns a GPU's table, or else the nearest one that it can run, or else an empty one."""
     name = gpu.nearest(table())
     return table()[name] if name else {}
 
@@ -83,7 +83,10 @@ class Request(selection.Request[Policy]):
 
     @functools.cached_property
     def key(self) -> KernelKey:
-        return KernelKey.of(self.which, self.problem, gpu=self.gpu.name)
+        key = KernelKey.of(self.which, self.problem, gpu=self.gpu.name)
+        # Lengths that share a bucket may lie on either side of `TERMS_FROM`.
+        features = f"{key.features} split_float32".strip() if self.in_terms else key.features
+        return dataclasses.replace(key, features=features)
 
     @functools.cached_property
     def footprint(self) -> Footprint:
@@ -193,7 +196,7 @@ def _takes_terms(problem: Problem, gpu: Gpu) -> bool:
 
 
 def obstacle(problem: Problem, gpu: Gpu) -> str | None:
-    """Why no kernel can take a problem, and the remedy."""
+    """Returns why no kernel can take a problem on this GPU and the remedy, or None if one can."""
     if cause := backends.symbolic_obstacle(problem.q.shape, problem.k.shape, problem.sizes):
         return cause
     if problem.q.dtype == jnp.float64:

@@ -21,7 +21,7 @@ from tilemax.kernels.callbacks.intervals import Interval
 from tilemax.kernels.mosaic.indices import INDEX_LIMIT
 from tilemax.kernels.transforms.settings import at_trace_time
 
-EMPTY, PARTIAL, FULL = 0, 1, 2
+EMPTY, PARTIAL, FULL = range(3)  # The kinds of tile: none, some or all of it is visible.
 Table = np.ndarray | jax.Array  # NumPy's, if it is known while tracing.
 Pair = tuple[int, int]  # For queries, then for keys.
 # How many elements of the mask are evaluated at once, per token.
@@ -47,10 +47,10 @@ def check_size(mask: Callback | None, lengths: Pair, tile: Pair) -> None:
 
 
 def classify(mask: Callback | None, lengths: Pair, tile: Pair) -> Table:
-    """The kind of each tile: int8 (*B, H, query tiles, key tiles), with 1 where it does not vary.
+    """Returns the kind of each tile, as int8 (*B, H, query tiles, key tiles).
 
-    If it is known now, it is a NumPy matrix. Elements past the ends do not count: see
-    `with_ragged_edges`.
+    An axis along which the mask does not vary has size 1. A table that is known while tracing is a
+    NumPy matrix. Elements past the ends do not count: see `with_ragged_edges`.
     """
     check_size(mask, lengths, tile)
     if mask is None:
@@ -82,20 +82,23 @@ def with_ragged_edges(kinds: Any, lengths: Pair, tile: Pair) -> Any:
 
 
 def merged(kinds: Any, axes: Sequence[int]) -> Any:
-    """The kinds of tiles that span the whole of these axes."""
+    """Returns the kinds of the larger tiles that span the whole of these axes."""
     xp = _library(kinds)
     least, most = (reduce(kinds, tuple(axes)) for reduce in (xp.min, xp.max))
     return xp.where(least == most, most, np.int8(PARTIAL))
 
 
 def in_use(mask: Callback, lengths: Pair, side: int) -> jax.Array:
-    """Bool (*B, length): False for queries (side 0) or keys (1) known to be in no visible pair."""
+    """Returns bool (*B, length), False for queries (side 0) or keys (1) in no visible pair.
+
+    It may be True for such a token too, where intervals cannot tell.
+    """
     tile = (1, lengths[1]) if side == 0 else (lengths[0], 1)
     return _bounds(mask.program, mask.operands, lengths, tile).high.any((-3, -1 - side))
 
 
 def in_use_if_padded(problem: Problem, side: int) -> jax.Array | None:
-    """None if the mask does not pad that side."""
+    """Returns `in_use` for the problem's mask, or None if the mask does not pad that side."""
     if not (problem.mask and problem.rules.pads[side]):
         return None
     used = in_use(problem.mask, problem.lengths, side)
@@ -108,7 +111,7 @@ def in_use_if_padded(problem: Problem, side: int) -> jax.Array | None:
 
 
 def pages_seen(problem: Problem) -> jax.Array:
-    """Bool (*B, pages): those in which some query sees a key."""
+    """Returns bool (*B, pages), True for the pages in which some query sees a key."""
     kinds = classify(problem.mask, problem.lengths, (problem.lengths[0], problem.page_size))
     return jnp.any(kinds != EMPTY, (-3, -2))
 
@@ -135,7 +138,7 @@ class Lists(NamedTuple):
         )
 
     def longest_first(self) -> Any:
-        """For lists of shape (batch, heads, rows): each batch entry's rows, by falling work."""
+        """Orders each batch entry's rows by falling work. The lists are (batch, heads, rows)."""
         xp = _library(self.total)
         return xp.argsort(-self.total.sum(1), axis=-1, stable=True).astype(np.int32)
 
@@ -172,7 +175,7 @@ def _kind(visible: Interval) -> jax.Array:
 
 
 def leading_shape(program: Program, operands: Sequence[jax.Array]) -> tuple[int, ...]:
-    """(*B, H), with 1 where the mask does not vary."""
+    """Returns the mask's shape over (*B, H), with 1 for the axes along which it does not vary."""
     shapes = (x.shape[: -2 - table] for x, table in zip(operands, program.tables, strict=True))
     return jnp.broadcast_shapes((1,) * (program.rank - 2), *shapes)
 
@@ -180,7 +183,7 @@ def leading_shape(program: Program, operands: Sequence[jax.Array]) -> tuple[int,
 def _bounds(program: Program, operands: Sequence[jax.Array], lengths: Pair, tile: Pair) -> Interval:
     """Whether each tile is surely full, and whether it may have a visible element.
 
-    Exact for small problems.
+    The answer is exact for small problems, whose whole mask is evaluated.
     """
     leading = leading_shape(program, operands)
     rank = len(leading) + 2
@@ -216,7 +219,7 @@ def _table(operand: jax.Array) -> intervals.Table | None:
 
 
 def over_tiles(array: jax.Array, tile: Pair) -> Interval | None:
-    """The extremes of each tile of the last two axes, either of which may be broadcast."""
+    """Returns the least and greatest of each tile of the last two axes, which may have size 1."""
     lengths = array.shape[-2], array.shape[-1]
     tile = jax.core.min_dim(tile[0], lengths[0]), jax.core.min_dim(tile[1], lengths[1])
     rows, columns = _counts(lengths, tile)
