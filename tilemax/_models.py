@@ -30,17 +30,20 @@ class Scale(NamedTuple):
 
 
 INTERPRETED = Scale(256, 256, 2, 2**11, "bfloat16")
+CPU = Scale(1024, 1024, 4, 2**13, "float32")
+# On a GPU, each call runs for well over the time that it takes to launch.
+LARGE_GPU = Scale(16384, 4096, 128, 2**18, "bfloat16")
+SMALL_GPU = LARGE_GPU._replace(tokens=4096)
 
 
 def scale_for(backend: str | None) -> Scale:
-    """On a GPU, each call runs for well over the time that it takes to launch."""
     device = gpus.default_device()
     if backend == "interpret":
         return INTERPRETED
     if device.platform == "cpu":
-        return Scale(1024, 1024, 4, 2**13, "float32")
+        return CPU
     is_large = (device.memory_stats() or {}).get("bytes_limit", 0) >= 2**35
-    return Scale(16384 if is_large else 4096, 4096, 128, 2**18, "bfloat16")
+    return LARGE_GPU if is_large else SMALL_GPU
 
 
 @dataclasses.dataclass(frozen=True)
