@@ -19,11 +19,11 @@ Extra = Literal["lse", "entropy", "argmax"]
 Scalar = float | jax.Array  # An array only if it is traced.
 Shape = tuple[int, ...]
 
-_RANGES: dict[str, tuple[str, Callable[[float], bool]]] = {
-    "soft_cap": ("positive and finite", lambda x: 0 < x < np.inf),
-    "temperature": ("positive and finite", lambda x: 0 < x < np.inf),
-    "label_smoothing": ("between 0 and 1", lambda x: 0 <= x <= 1),
-    "z_loss": ("finite", math.isfinite),
+_RANGES: dict[str, tuple[str, Callable[[Scalar], bool | jax.Array]]] = {
+    "soft_cap": ("positive and finite", lambda x: (x > 0) & (x < np.inf)),
+    "temperature": ("positive and finite", lambda x: (x > 0) & (x < np.inf)),
+    "label_smoothing": ("between 0 and 1", lambda x: (x >= 0) & (x <= 1)),
+    "z_loss": ("finite", lambda x: (x > -np.inf) & (x < np.inf)),
 }
 
 
@@ -39,9 +39,11 @@ def floats(value: ArrayLike, argument: str) -> jax.Array:
 def scalar(value: ArrayLike, argument: str, dtype: DTypeLike) -> Scalar:
     if np.ndim(value) != 0:
         raise ValueError(f"{argument} must be a scalar, got shape {np.shape(value)}")
-    if isinstance(value, jax.core.Tracer):
-        return jnp.asarray(value).astype(dtype)
     expected, allowed = _RANGES[argument]
+    if isinstance(value, jax.core.Tracer):
+        # It cannot raise, so it makes the loss NaN. A product does the same for its gradient.
+        traced = jnp.asarray(value).astype(dtype)
+        return traced * jnp.where(allowed(traced), 1.0, jnp.nan).astype(dtype)
     if isinstance(value, str | complex) or not allowed(float(value)):
         raise ValueError(f"{argument} must be {expected}, got {value!r}")
     return float(value)
