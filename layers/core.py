@@ -9,25 +9,31 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from tilemax import Backend, Variant, paged_attention
-from tilemax.kernels.attention.masking.masks import MaskLike
+from tilemax import Backend, Variant, masks, paged_attention
+from tilemax.kernels.attention.positions import refuse_rows_as_places
 from tilemax.kernels.checks import is_known, saturated, typed_array
 from tilemax.kernels.transforms.debugging import opaque
-from tilemax.layers import dense, rotary
+from tilemax.layers import decoding, dense, rotary
 from tilemax.layers.cache import Cache, before
-from tilemax.layers.functions import AttentionFunction, as_ours, checked_positions, compose
+from tilemax.layers.decoding import with_nan
+from tilemax.layers.functions import AttentionFunction, Places, as_ours, compose
+from tilemax.layers.positions import Positions
 
 
 def sources(
     inputs_q: ArrayLike, inputs_k: ArrayLike | None, inputs_v: ArrayLike | None
 ) -> tuple[jax.Array, ...]:
-    """Keys come from the queries' input unless given, and values from the keys'."""
+    """Keys come from the queries' input unless given, and values from the keys'.
+
+    An input that serves twice comes back as one object.
+    """
     if inputs_k is None and inputs_v is not None:
         raise ValueError(
             "inputs_v needs inputs_k: to use one array for both, pass it as inputs_k alone"
         )
-    inputs_k = inputs_q if inputs_k is None else inputs_k
-    return tuple(map(jnp.asarray, (inputs_q, inputs_k, inputs_k if inputs_v is None else inputs_v)))
+    queries = jnp.asarray(inputs_q)
+    keys = queries if inputs_k is None or inputs_k is inputs_q else jnp.asarray(inputs_k)
+    return queries, keys, keys if inputs_v is None else jnp.asarray(inputs_v)
 
 
 def uses_rms_norm(normalize_qk: bool | str) -> bool:
@@ -45,6 +51,7 @@ def attend(
     k: jax.Array,
     v: jax.Array,
     *,
+    inputs: tuple[jax.Array, jax.Array],
     variant: Variant,
     backend: Backend | None,
     rope: rotary.Rope | None,
@@ -52,14 +59,23 @@ def attend(
     cache: Cache | None,
     cache_layer: ArrayLike | None,
     lengths: ArrayLike | None,
+    key_positions: ArrayLike | None,
     **flax_options: Any,
 ) -> tuple[jax.Array, Cache | None]:
-    """Rotates, appends to the cache and calls the module's `attention_fn` with Flax's keywords."""
+    """Rotates, appends to the cache and calls the module's `attention_fn` with Flax's keywords.
+
+    `inputs` are what the queries and the keys were projected from.
+    """
     count = q.shape[-3]
     if (cache is not None or lengths is not None) and k.shape[:-2] != q.shape[:-2]:
         raise ValueError(
             "decoding and lengths need one key for each query, "
             f"got {q.shape[:-2]} and {k.shape[:-2]}"
+        )
+    if lengths is not None and cache is None and inputs[0] is not inputs[1]:
+        raise ValueError(
+            "lengths is for self-attention, so leave out inputs_k. For cross-attention, pass "
+            "mask=masks.valid(q=..., kv=...)"
         )
     slots = layer = live_q = live_kv = None
     faults = []
@@ -72,33 +88,54 @@ def attend(
         if cache is None:
             raise ValueError("cache_layer needs decode=True and a cache that exists")
         layer = cache.checked_layer(cache_layer, k)
-        faults.append(jnp.array((layer < 0) | (layer >= len(cache.key)), ndmin=q.ndim - 2))
+        faults.append((layer < 0) | (layer >= len(cache.key)))
     if cache is not None:
         held = cache.of(layer)
         held.check(k, v)
         slots = held.next_slots(count)
+    positions = Positions.checked(
+        flax_options.get("input_positions"),
+        key_positions,
+        inputs,
+        q,
+        k if cache is None else held.key,
+    )
     if rope is not None:
-        q, k = _rotated(rope, q, k, flax_options.get("input_positions"), slots)
+        q, k = positions.rotated(rope, q, k, slots)
     if cache is not None and slots is not None:
         cache = cache.append(k, v, lengths, layer)
         k, v, length = cache.of(layer)
         live_kv = jnp.broadcast_to(before(length, cache.capacity), k.shape[:-2])
-        dropped = jnp.array(slots >= cache.capacity, ndmin=q.ndim - 2)
+        dropped = jnp.array((slots < 0) | (slots >= cache.capacity), ndmin=q.ndim - 2)
         faults.append(dropped if live_q is None else dropped & live_q)
 
     ours, bound = as_ours(function)
     base, options = ours or AttentionFunction(), bound | flax_options
     variant, backend = compose(base.variant, variant), backend or base.backend
-    own = AttentionFunction(variant, base.scale, backend, sinks, slots, live_q, live_kv)
+    if callable(options["mask"]):
+        variant, options["mask"] = variant & Variant(logits_mask=options["mask"]), None
+    if slots is None or live_kv is None or cache is None:
+        places = positions.of_whole(k)
+    else:
+        refuse_rows_as_places(variant, q.ndim - 3, count, cache.capacity)
+        array = options["mask"]
+        array = None if array is None else masks.dense(jnp.array(array, bool, ndmin=q.ndim))
+        step = decoding.Step(q, k, slots, live_kv, live_q, array)
+        # By index it would count from the first slot, so the variant takes it over.
+        is_causal = options.get("is_causal", False)
+        options |= {"is_causal": False} if is_causal else {}
+        variant, more = decoding.in_module(step, variant, *positions, is_causal=is_causal)
+        faults += more
+        places = Places(slots, jnp.arange(count) if count == cache.capacity else None)
+
+    own = AttentionFunction(variant, base.scale, backend, sinks, places, live_q, live_kv)
     if cache and layer is not None and cache.can_be_pages and ours and _suits_pages(q, options):
         out = _over_pages(own, q, cache, layer, options)
     elif ours:
         out = own(q, k, v, **options)
     else:
-        out = _call_foreign(function, own, q, k, v, **flax_options)
-    for fault in faults:  # Under jit nothing can raise.
-        out = jnp.where(fault[..., None, None], jnp.nan, out)
-    return out, cache
+        out = _call_foreign(function, own, q, k, v, **options)
+    return with_nan(out, faults), cache
 
 
 def _suits_pages(q: jax.Array, options: Mapping[str, Any]) -> bool:
@@ -106,7 +143,7 @@ def _suits_pages(q: jax.Array, options: Mapping[str, Any]) -> bool:
     lacking = "bias", "module", "qk_attn_weights_einsum", "attn_weights_value_einsum"
     return (
         all(options.get(name) is None for name in (*lacking, "promote_dtype"))
-        and (options["mask"] is None or callable(options["mask"]))
+        and options["mask"] is None
         and (options["dtype"] is None or q.dtype == options["dtype"])
         and options["deterministic"]
         and not options.get("force_fp32_for_softmax")
@@ -118,14 +155,14 @@ def _over_pages(
 ) -> jax.Array:
     """Reads one layer of a stack of caches where it lies."""
     own = dataclasses.replace(own, live_kv=None)  # The pages' lengths say that.
-    variant = own.logit_options(q, q, options["mask"], None, None, is_causal=False)["variant"]
+    logits = own.logit_options(q, None, None, is_causal=False)
     return paged_attention(
         q,
         *stack.as_pages(layer),
-        variant=variant,
+        variant=logits["variant"],
         scale=own.scale,
         sinks=own.sinks,
-        q_positions=own.slots,
+        q_positions=logits["q_positions"],
         precision=options["precision"],
         backend=own.backend,
     )
@@ -147,33 +184,24 @@ def _checked_lengths(lengths: ArrayLike, batch: tuple[int, ...], count: int) -> 
     return saturated(array)
 
 
-def _rotated(
-    rope: rotary.Rope, q: jax.Array, k: jax.Array, given: ArrayLike | None, slots: jax.Array | None
-) -> tuple[jax.Array, jax.Array]:
-    positions = jnp.arange(q.shape[-3]) if slots is None else slots
-    if given is not None:
-        positions = checked_positions(given, q)
-    key_positions = positions if k.shape[-3] == q.shape[-3] else jnp.arange(k.shape[-3])
-    return rotary.rotate(rope, q, positions), rotary.rotate(rope, k, key_positions)
-
-
 def _call_foreign(
     function: Callable[..., jax.Array],
     own: AttentionFunction,
     *qkv: jax.Array,
-    mask: MaskLike | None,
+    mask: ArrayLike | None,
     **flax_options: Any,
 ) -> jax.Array:
     """A function that is not ours takes masks only as arrays, and none of our other additions."""
     q, k, v = qkv
-    positions = flax_options.get("input_positions")
-    options = own.logit_options(q, k, mask, None, positions, is_causal=False)
+    array = None if mask is None else jnp.array(mask, bool, ndmin=q.ndim)
+    options = own.logit_options(q, array, None, is_causal=False)
     if dense.changes_logits(options) or own.sinks is not None or own.backend is not None:
         raise ValueError(
             "a variant's transforms and cap, sinks and backend "
             "need an attention_fn from tilemax.layers"
         )
-    if options["variant"].logits_mask is not None:
-        _, mask = dense.logits_of(q, k, v, options)
-        k, v = dense.without_unseen(mask, k, v)
-    return function(q, k, v, mask=mask, **flax_options)
+    if options["variant"].logits_mask is None:
+        return function(q, k, v, mask=mask, **flax_options)
+    _, visible, faults = dense.logits_of(q, k, v, options)
+    k, v = dense.without_unseen(visible, k, v)
+    return with_nan(function(q, k, v, mask=visible, **flax_options), faults)

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from tilemax import Variant
-from tilemax.kernels.attention import api, arguments
+from tilemax.kernels.attention import api, arguments, positions
 from tilemax.kernels.attention.plan.problem import Problem
 from tilemax.kernels.attention.xla import whole
+from tilemax.layers.decoding import with_nan
 
 
 class LogitOptions(TypedDict):
@@ -37,7 +38,7 @@ def attend(
 
     What it has no argument for goes in as a bias, and a sink as one more key, the last.
     """
-    logits, visible = logits_of(q, k, v, options)
+    logits, visible, faults = logits_of(q, k, v, options)
     group = q.shape[-2] // k.shape[-2]  # linen's function knows no grouped heads.
     k, v = (jnp.repeat(x, group, axis=-2) for x in without_unseen(visible, k, v))
     bias = options["bias"]
@@ -54,18 +55,22 @@ def attend(
         k, v = (jnp.pad(x, [(0, 0)] * (x.ndim - 3) + [(0, 1), (0, 0), (0, 0)]) for x in (k, v))
     out = flax_function(q, k, v, bias, visible, **flax_options)
     # Only under one of Flax's own masks does a row that sees nothing get Flax's mean.
-    if options["mask"] is not None:
-        return out
-    return jnp.where(visible.any(-1).mT[..., None], out, 0)
+    if options["mask"] is None:
+        out = jnp.where(visible.any(-1).mT[..., None], out, 0)
+    return with_nan(out, faults)
 
 
 def logits_of(
     q: jax.Array, k: jax.Array, v: jax.Array, options: LogitOptions
-) -> tuple[jax.Array, jax.Array]:
-    """The logits, `(*B, H, T, S)`, and which of them are visible."""
+) -> tuple[jax.Array, jax.Array, list[jax.Array]]:
+    """The logits, `(*B, H, T, S)`, which of them are visible, and the queries to give NaN."""
     arrays, keywords = arguments.checked_arrays(q, k, v), arguments.Keywords(**options)
+    faults = [flags[..., None] for flags in positions.faults(keywords, q, k)]
+    mask = options["variant"].logits_mask
+    if mask is not None and (is_impossible := mask.has_impossible_size()) is not None:
+        faults.append(is_impossible)
     operation, inputs = api.prepare("attention", arrays, keywords, "highest", "xla")
-    return whole.logits(Problem.of(operation.rules, inputs))
+    return *whole.logits(Problem.of(operation.rules, inputs)), faults
 
 
 def without_unseen(visible: jax.Array, *arrays: jax.Array) -> list[jax.Array]:

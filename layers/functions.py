@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,13 +13,14 @@ from flax.nnx.nn import dtypes
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
-from tilemax import Backend, Indices, Variant, attention, masks
+from tilemax import Backend, Indices, Mask, Variant, attention, masks
 from tilemax.kernels.attention.jax_nn import fill_blind_rows
 from tilemax.kernels.attention.masking.masks import MaskLike
 from tilemax.kernels.attention.masking.scores import ScoreLike
 from tilemax.kernels.checks import typed_array
 from tilemax.kernels.dispatch.backends import use_backend
-from tilemax.layers import dense
+from tilemax.layers import decoding, dense
+from tilemax.layers.decoding import with_nan
 
 
 @contextlib.contextmanager
@@ -29,10 +30,17 @@ def _with_a_remedy_for_missing_positions() -> Iterator[None]:
     except ValueError as error:
         if str(error).startswith("q_positions is required"):
             error.add_note(
-                "In Flax, give the call input_positions, "
-                "or decode with the modules in tilemax.layers."
+                "In Flax, decode with the modules in tilemax.layers, "
+                "or give the call input_positions."
             )
         raise
+
+
+class Places(NamedTuple):
+    """The `q_positions` and `kv_positions` of `attention`."""
+
+    queries: jax.Array | None = None
+    keys: jax.Array | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -44,7 +52,7 @@ class AttentionFunction:
     backend: Backend | None = None
     # Our modules set the rest, call by call.
     sinks: jax.Array | None = None
-    slots: jax.Array | None = None  # Where the queries lie in the cache.
+    places: Places | None = None
     live_q: jax.Array | None = None
     live_kv: jax.Array | None = None
 
@@ -81,7 +89,9 @@ class AttentionFunction:
             broadcast_dropout, dropout_rng, dropout_rate, deterministic: As in Flax. The random
                 pattern differs from Flax's.
             dtype, precision, is_causal, promote_dtype, force_fp32_for_softmax: As in Flax.
-            input_positions: `(*B, T)` or `(T,)`, for masks and scores that read positions.
+            input_positions: `(*B, T)` or `(T,)`, for masks and scores that read positions. The
+                keys share them. In Flax's decoding they must count the cache's slots, or the
+                tokens that `mask` shows, from 0.
             module, qk_attn_weights_einsum, attn_weights_value_einsum: With any of these Flax's own
                 function runs, and stores every logit.
 
@@ -101,7 +111,9 @@ class AttentionFunction:
             raise ValueError(
                 "dropout_rng is required when dropout_rate is above 0 and deterministic is False"
             )
-        logits = self.logit_options(q, k, mask, bias, input_positions, is_causal)
+        array = None if mask is None or callable(mask) else jnp.array(mask, bool, ndmin=q.ndim)
+        own, faults = self._placed(q, k, mask, array, input_positions, is_causal)
+        logits = own.logit_options(q, array, bias, is_causal)
 
         if module is not None or qk_attn_weights_einsum or attn_weights_value_einsum:
             flax_function: Callable[..., jax.Array] = nnx.dot_product_attention
@@ -119,7 +131,8 @@ class AttentionFunction:
                     qk_attn_weights_einsum=qk_attn_weights_einsum,
                     attn_weights_value_einsum=attn_weights_value_einsum,
                 )
-            return dense.attend(flax_function, q, k, v, logits, self.sinks, **options)
+            out = dense.attend(flax_function, q, k, v, logits, self.sinks, **options)
+            return with_nan(out, faults)
 
         # Flax hides keys with a finite logit, so a row that sees none weighs them all alike, unless
         # a sink takes it.
@@ -140,33 +153,59 @@ class AttentionFunction:
         if blind_rows:
             out, lse = out[0], jax.lax.stop_gradient(out[1])
             out = fill_blind_rows(out, lse, v, self.live_q, self.live_kv, counts_padding=False)
+        out = with_nan(out, faults)
         return out.astype(jnp.float32) if force_fp32_for_softmax and out.dtype.itemsize < 4 else out
 
-    def logit_options(
+    def _placed(
         self,
         q: jax.Array,
         k: jax.Array,
         mask: MaskLike | None,
-        bias: ArrayLike | None,
+        array: jax.Array | None,
         positions: ArrayLike | None,
         is_causal: bool,
+    ) -> tuple["AttentionFunction", list[jax.Array]]:
+        """This function with a call's mask object and positions, and the queries to give NaN."""
+        variant = self.variant & Variant(logits_mask=mask if callable(mask) else None)
+        own = dataclasses.replace(self, variant=variant)
+        if self.places is not None:  # One of our modules has placed the call.
+            return own, []
+        rows, keys = q.shape[-3], k.shape[-3]
+        may_decode = array is not None and rows == 1 and keys != 1
+        if may_decode and is_causal:
+            raise ValueError(
+                "is_causal counts from the first key, so a decoded token would see only that one: "
+                "leave it out when decoding, as Flax's mask is causal already"
+            )
+        if positions is None:
+            return own, []
+        given = checked_positions(positions, q)
+        if rows == keys:
+            return dataclasses.replace(own, places=Places(given, given)), []
+        if keys == 0 or not decoding.reads_key_positions(variant, q.ndim - 3):
+            return dataclasses.replace(own, places=Places(given)), []
+        if array is None or not may_decode:
+            raise ValueError(
+                f"the mask or score reads the positions of {keys} keys, and input_positions has "
+                f"only those of the {rows} queries: use a module from tilemax.layers"
+            )
+        (variant, faults), slots = decoding.in_flax(q, k, variant, array, given)
+        return dataclasses.replace(own, variant=variant, places=Places(slots)), faults
+
+    def logit_options(
+        self, q: jax.Array, array: jax.Array | None, bias: ArrayLike | None, is_causal: bool
     ) -> dense.LogitOptions:
-        rules: list[MaskLike] = [_causal_by_index] if is_causal else []
-        if callable(mask):
-            rules.append(mask)
+        rules = [Mask.of(_causal_by_index)] if is_causal else []
         if self.live_q is not None or self.live_kv is not None:
             rules.append(masks.valid(q=self.live_q, kv=self.live_kv))
-        if self.slots is not None:
-            rules.append(masks.causal())
-        given = None if positions is None else checked_positions(positions, q)
-        of_keys = given if self.slots is None else jnp.arange(k.shape[-3])
+        queries, keys = self.places or Places()
         return dense.LogitOptions(
-            mask=None if mask is None or callable(mask) else jnp.array(mask, bool, ndmin=q.ndim),
+            mask=array,
             bias=None if bias is None else jnp.array(bias, ndmin=q.ndim),
             scale=self.scale,
             variant=compose(self.variant, *(Variant(logits_mask=rule) for rule in rules)),
-            q_positions=given if self.slots is None else self.slots,
-            kv_positions=of_keys if q.shape[:-2] == k.shape[:-2] else None,
+            q_positions=queries,
+            kv_positions=keys,
         )
 
 
@@ -178,11 +217,14 @@ def as_ours(function: Callable[..., jax.Array]) -> tuple[AttentionFunction | Non
     return (function, keywords) if isinstance(function, AttentionFunction) else (None, {})
 
 
-def checked_positions(positions: ArrayLike, q: jax.Array) -> jax.Array:
-    array = typed_array(positions, "input_positions", jnp.integer)
-    if array.shape not in (q.shape[:-2], q.shape[-3:-2], (1,) * (q.ndim - 3) + q.shape[-3:-2]):
+def checked_positions(
+    positions: ArrayLike, x: jax.Array, name: str = "input_positions"
+) -> jax.Array:
+    """`x` holds the queries or keys that they belong to."""
+    array = typed_array(positions, name, jnp.integer)
+    if array.shape not in (x.shape[:-2], x.shape[-3:-2], (1,) * (x.ndim - 3) + x.shape[-3:-2]):
         raise ValueError(
-            f"input_positions must have shape {q.shape[:-2]} or {q.shape[-3:-2]}, got {array.shape}"
+            f"{name} must have shape {x.shape[:-2]} or {x.shape[-3:-2]}, got {array.shape}"
         )
     return array
 
@@ -203,8 +245,8 @@ def make_attention_fn(
 ) -> Callable[..., jax.Array]:
     """A function for `attention_fn=` in Flax's own nnx and linen modules.
 
-    Flax does not tell the function where a decoded token lies. So to decode with a mask or score
-    that reads positions, pass nnx's `input_positions` or use this package's modules.
+    To decode with a mask or score that reads positions, use this package's modules, or pass nnx's
+    `input_positions`: Flax does not otherwise tell the function where a token lies.
 
     Args:
         mask: As for `tilemax.attention`. It is ANDed with the one that Flax passes.

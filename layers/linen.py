@@ -63,6 +63,7 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
         lengths: ArrayLike | None = None,
         cache_layer: ArrayLike | None = None,
         variant: Variant | None = None,
+        key_positions: ArrayLike | None = None,
     ) -> jax.Array:
         """As Flax's, but a decoding call may bring any number of tokens.
 
@@ -70,13 +71,15 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
             inputs_q: `(*B, T, features)`.
             inputs_k, inputs_v: `(*B, S, features)`. Each defaults to the one before it.
             mask: One of Flax's arrays, or a mask object.
-            input_positions: `(*B, T)`, for rotary embeddings. Masks and scores read them too,
-                except when decoding.
+            input_positions: `(*B, T)`, for rotary embeddings, masks and scores. In self-attention
+                the keys share them. Keys from another input count from 0.
             lengths: `(*B,)`, how many of each sequence's tokens are real. The rest are neither
                 seen nor cached.
             cache_layer: If the cache variables are stacks of all layers' caches, which one this
                 call reads and writes, in place. It may be traced. Such a call is for inference.
             variant: Composed after the module's own.
+            key_positions: `(*B, S)`, the keys' own positions beside `input_positions`. When
+                decoding, `S` is the cache's capacity.
             inputs_kv, deterministic, dropout_rng, sow_weights: As in Flax.
 
         Returns:
@@ -107,6 +110,7 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
             q,
             k,
             v,
+            inputs=(inputs_q, inputs_k),
             variant=functions.compose(self.variant, variant),
             backend=self.backend,
             rope=self.rope,
@@ -114,6 +118,7 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
             cache=Cache(*(jnp.asarray(variable.value) for variable in stored)) if stored else None,
             cache_layer=cache_layer,
             lengths=lengths,
+            key_positions=key_positions,
             mask=mask,
             dropout_rng=dropout_rng,
             dropout_rate=self.dropout_rate,

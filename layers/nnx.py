@@ -90,6 +90,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         lengths: ArrayLike | None = None,
         cache_layer: ArrayLike | None = None,
         variant: Variant | None = None,
+        key_positions: ArrayLike | None = None,
     ) -> jax.Array:
         """As Flax's, but a decoding call may bring any number of tokens.
 
@@ -97,13 +98,15 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             inputs_q: `(*B, T, features)`.
             inputs_k, inputs_v: `(*B, S, features)`. Each defaults to the one before it.
             mask: One of Flax's arrays, or a mask object.
-            input_positions: `(*B, T)`, for rotary embeddings. Masks and scores read them too,
-                except when decoding.
+            input_positions: `(*B, T)`, for rotary embeddings, masks and scores. In self-attention
+                the keys share them. Keys from another input count from 0.
             lengths: `(*B,)`, how many of each sequence's tokens are real. The rest are neither
                 seen nor cached.
             cache_layer: If the cache variables are stacks of all layers' caches, which one this
                 call reads and writes, in place. It may be traced. Such a call is for inference.
             variant: Composed after the module's own.
+            key_positions: `(*B, S)`, the keys' own positions beside `input_positions`. When
+                decoding, `S` is the cache's capacity.
             deterministic, rngs, sow_weights, decode, is_causal: As in Flax.
             out_sharding, qkv_sharding: As in Flax.
 
@@ -130,6 +133,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             q,
             k,
             v,
+            inputs=(inputs_q, inputs_k),
             variant=functions.compose(self.fixed.variant, variant),
             backend=self.backend,
             rope=self.rope,
@@ -137,6 +141,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             cache=Cache(*(variable[...] for variable in stored)) if decode else None,
             cache_layer=cache_layer,
             lengths=lengths,
+            key_positions=key_positions,
             mask=mask,
             dropout_rng=dropout_rng,
             dropout_rate=self.dropout_rate,
@@ -145,7 +150,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             dtype=self.dtype,
             precision=self.precision,
             module=self if sow_weights else None,
-            is_causal=is_causal and not decode,
+            is_causal=is_causal,
             **({} if input_positions is None else {"input_positions": input_positions}),
         )
         for variable, array in zip(stored, cache or (), strict=True):

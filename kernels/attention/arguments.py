@@ -26,7 +26,6 @@ from tilemax.kernels.attention.masking.masks import Mask, MaskLike, as_mask
 from tilemax.kernels.attention.masking.scores import Score, ScoreLike, as_score, before_scale
 from tilemax.kernels.attention.masking.variants import Variant, known_scalar
 from tilemax.kernels.attention.plan.problem import Rules, arithmetic_dtype
-from tilemax.kernels.checks import beyond_int32, is_known, saturated
 from tilemax.kernels.mosaic import registers
 from tilemax.kernels.mosaic.indices import INDEX_LIMIT
 
@@ -90,25 +89,6 @@ def check_keys_and_values(q: Array, k: Array, v: Array, suffix: str = "") -> Non
             f"q and k{suffix} must have fewer than {INDEX_LIMIT:,} tokens, "
             f"got {q.shape} and {k.shape}"
         )
-
-
-def unless_positions_overflow(results: Sequence[Array], **given: ArrayLike | None) -> list[Array]:
-    """Positions are int32. Others raise or, if traced, make their sequence's results NaN."""
-    out, *by_row = results
-    for name, value in given.items():
-        if value is None or (isinstance(value, jax.Array) and np.can_cast(value.dtype, np.int32)):
-            continue
-        if not is_known(value):
-            wide = jnp.array(value, ndmin=out.ndim - 2)
-            fits = (wide == saturated(wide).astype(wide.dtype)).all(-1)[..., None, None]
-            out = jnp.where(fits[..., None], out, jnp.nan)
-            by_row = [jnp.where(fits, x, jnp.nan) for x in by_row]
-        elif (large := beyond_int32(value)) is not None:
-            raise ValueError(
-                f"{name} must fit in int32, got {large}: index wider values in a mask or score "
-                "function"
-            )
-    return [out, *by_row]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -100,6 +100,8 @@ def paged_attention(
     sizes = table.shape[0], queries.shape[2], queries.shape[1]
     capacity = table.shape[1] * k.shape[1]
     faults = positions.overflows(q_positions=q_positions)
+    if capacity == 0:  # No backend runs, so none would see an impossible length.
+        faults.append(lengths != 0 if q_offsets is None else lengths.any())
     if q_positions is not None:
         positions.check_one_for_each(q_positions, sizes[-1])
     positions.refuse_rows_as_places(hooks, 1, sizes[-1], capacity, is_ragged=q_offsets is not None)
@@ -187,13 +189,19 @@ def _refusing_early_cuts(
     if mask is None or 0 in sizes or Reading.of(mask, 1).order is not Order.EXCEPTIONS:
         return paging
     lengths = paging.lengths
+    mask &= Mask.of(_is_in_sequence, Parameter(lengths, "kv_lengths", "batch"))
     if places.counts is not None:
         mask &= Mask.of(_is_own_row, Parameter(places.counts, "q_offsets", "batch"))
     sees_next = lookahead.visible(mask, places, sizes, sizes[1] // k.shape[2], lengths[:, None])
-    is_early = sees_next.any((1, 2)) & (lengths > 0) & (lengths < sizes[-1])
+    is_early = sees_next.any((1, 2)) & (lengths < sizes[-1])
     if is_known(is_early) and is_early.any():
         raise ValueError(f"in sequence {is_early.argmax()}, {lookahead.CUT_TOO_EARLY}")
     return paging._replace(lengths=jnp.where(is_early, ~lengths, lengths))
+
+
+def _is_in_sequence(ix: Indices, length: jax.Array) -> jax.Array:
+    """Other queries are padding."""
+    return (ix.q_pos >= 0) & (ix.q_pos < length)
 
 
 def _is_own_row(ix: Indices, count: jax.Array) -> jax.Array:

@@ -11,7 +11,7 @@ from jax import lax
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
-from tilemax.kernels.attention import api, arguments, partials
+from tilemax.kernels.attention import api, arguments, partials, positions
 from tilemax.kernels.attention.arguments import Keywords
 from tilemax.kernels.attention.masking.masks import MaskLike
 from tilemax.kernels.attention.masking.scores import ScoreLike
@@ -57,8 +57,8 @@ def ring_attention(
     """This device's rows of `attention` over a sequence that `shard_map` has split.
 
     `ix.q` and `ix.kv` count along the whole sequence, so the arrays that callbacks index with them
-    must be whole. Positions default to those indices. Pass positions for any other split, such as a
-    zigzag.
+    must be whole. Positions default to those indices. Pass both for any other split, such as a
+    zigzag, and have callbacks read `ix.q_pos` and `ix.kv_pos`.
 
     Args:
         q, k, v: This device's part, with the shapes that `attention` takes.
@@ -112,13 +112,13 @@ def ring_attention(
         kv_indices=indices(k),
         key_shards=devices,
     )
+    faults = positions.faults(keywords, q, k)
     q, _ = sharding.vary_alike([q, device])
     step, inputs = api.prepare(
         "ring_attention", (q, k, v), keywords, precision, backend, returns_lse=return_lse
     )
     results = api.run(Ring(**vars(step), axes=axes) if devices > 1 else step, inputs)
-    positions = dict(q_positions=q_positions, kv_positions=kv_positions)
-    out, lse = arguments.unless_positions_overflow(results, **positions)
+    out, lse = positions.with_nan(results, faults)
     return (out.astype(q.dtype), lse) if return_lse else out.astype(q.dtype)
 
 

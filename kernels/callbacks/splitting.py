@@ -130,9 +130,17 @@ class _Splitter:
         view = lookups.view_of(node, self.is_table)
         if view is None and node.name in graph.RESHAPES:
             return False
-        if node in self.diagonal:
+        if node in self.diagonal and not (view and any(map(self.is_shifted, view.terms))):
             return True
         return view is not None and (not self.tables or self.as_is(node) is not None)
+
+    def is_shifted(self, term: lookups.Term) -> bool:
+        """Whether a look-up's distance has an offset for each sequence, as over a paged cache.
+
+        Its diagonals would be a copy of the table for each sequence, and no cheaper to read.
+        """
+        offsets = (x for x in graph.in_order([term.index]) if x in self.elements and x.axes)
+        return self.two_sided(term.index) and any(offsets)
 
     def needs_long_division(self, node: Node) -> bool:
         """A constant divisor becomes a multiplication. Any other takes some 20 instructions."""

@@ -170,6 +170,14 @@ def test_a_traced_scale_of_pages_must_be_positive_and_finite(backend):
         assert np.isnan(np.float32(attend(**scales))).all(), (name, x)
 
 
+def test_a_table_without_pages_refuses_too():
+    q, table = np.concatenate([Q[:, :1]] * 2), np.zeros((2, 0), int)
+    refused, idle = quick_jit(lambda n: tilemax.paged_attention(q, *POOLS, table, n))(
+        np.int32([~0, 0])
+    )
+    assert np.isnan(refused).all() and not idle.any()
+
+
 @pytest.mark.parametrize("offsets", [None, [0, 1, 2]])
 def test_int8_pages_refuse_what_they_cannot_store(offsets):
     pages, new = np.zeros((2, 4, 1, 8), np.int8), np.ones((2, 1, 1, 8), np.float32)

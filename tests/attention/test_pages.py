@@ -85,7 +85,7 @@ def test_a_refusal_lasts_and_keeps_the_sequence_safe():
         append_to_pages(*args)
 
 
-def test_a_refused_sequence_attends_to_nothing(backend):
+def test_a_refused_sequence_gives_nan(backend):
     pages, new = np.zeros((2, 16, 1, 64), bf16), np.ones((2, 1, 1, 64), bf16)
 
     @jax.jit
@@ -95,7 +95,8 @@ def test_a_refused_sequence_attends_to_nothing(backend):
             np.zeros_like(new), k_pages, v_pages, table, lengths, backend=backend
         )
 
-    assert step(np.int32([[0], [1]]), np.int32([3, 16]))[:, 0, 0, 0].tolist() == [0.25, 0]
+    served, refused = np.float32(step(np.int32([[0], [1]]), np.int32([3, 16])))
+    assert (served == 0.25).all() and np.isnan(refused).all()
 
 
 def pages_with_a_gap(page_size):

@@ -267,6 +267,7 @@ def test_the_kernels_lower_for_cuda():
             dict(score=lambda s, ix: s + jnp.ones(2)[ix.kv]),
             r"score indexes .* \(2,\) along the whole sequence of 8",
         ),
+        (8, dict(q_positions=np.arange(2)), "kv_positions is required"),
         (4, {}, "at least 2 keys on each device"),
     ],
 )

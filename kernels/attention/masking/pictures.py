@@ -85,7 +85,8 @@ def _batch_rank(parameter: Parameter, q_len: int, kv_len: int) -> int:
     """Also checks the lengths, as an index past an array's end would be clamped."""
     shape = parameter.array.shape
     lengths = {"q": (q_len,), "kv": (kv_len,), "all": (q_len, kv_len)}.get(parameter.along, ())
-    if not trailing_axes_fit(shape, lengths):
+    lacks_keys = parameter.along == "kv" and (shape[-1:] or (1,)) != (kv_len,)
+    if lacks_keys or not trailing_axes_fit(shape, lengths):
         given = f"q_len {q_len} and kv_len {kv_len}"
         raise ValueError(f"{parameter.name} has shape {shape}, which does not fit {given}")
     return max(1, len(shape) - len(lengths) - (parameter.along == "all"))

@@ -1,0 +1,267 @@
+"""Makes a mask and a score mean over a cache what they meant over the whole sequence.
+
+A cache keeps neither its keys' positions nor the tokens to come. So this works out the positions
+from the padding, adds causality to a mask that leaves it out, and finds the queries that would
+have seen a later call's keys.
+"""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from tilemax import Indices, Mask, Score, Variant, masks
+from tilemax.kernels.attention import lookahead
+from tilemax.kernels.attention.arguments import Keywords
+from tilemax.kernels.attention.masking.formulas import integers
+from tilemax.kernels.attention.masking.reading import Order, Reading
+from tilemax.kernels.checks import is_known, saturated
+from tilemax.kernels.transforms.settings import relaxed_promotion
+
+Array = jax.Array
+
+_UNKNOWN_POSITIONS = (
+    "the mask or score reads positions, and the cache does not keep those of its keys. They can be "
+    "worked out only if input_positions count the cache's slots, or the tokens that a padding mask "
+    "shows, from 0. For others, pass key_positions to a module from tilemax.layers"
+)
+_UNKNOWN_ORDER = (
+    "the mask array lets all of this call's tokens see each other, which may be meant as padding "
+    "or as a prefix. Pass `masks.causal() & array` for padding, or `masks.causal() | "
+    "masks.prefix(n)` for a prefix"
+)
+
+
+class Placed(NamedTuple):
+    """A variant for a call whose positions are the cache's slots."""
+
+    variant: Variant
+    faults: list[Array]  # Each flags the queries, `(*B, T)`, that must give NaN.
+
+
+class Padding(NamedTuple):
+    """Which slots hold tokens that count."""
+
+    # Each is `(*B, S)`, and has fewer than the last: the slots that are written, then without any
+    # padding, then without any other documents.
+    keys: list[Array]
+    queries: Array  # `(*B, T)`
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """One call over a cache, which holds this call's keys already."""
+
+    q: Array
+    k: Array
+    slots: Array  # Of the queries, `(*B, T)` or `(T,)`.
+    written: Array  # Bool `(*B, S)`.
+    live: Array | None  # Bool `(*B, T)`, False for the queries past `lengths`.
+    array: Mask | None  # One of Flax's masks, which is applied beside the variant.
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return *self.q.shape[:-3], self.q.shape[-2], self.q.shape[-3], self.k.shape[-3]
+
+    def read(self, formula: Mask | Score) -> Reading:
+        return Reading.of(formula, self.q.ndim - 3)
+
+    def visible(self, mask: Mask, slots: Array | None = None) -> Array:
+        group = self.q.shape[-2] // self.k.shape[-2]
+        return lookahead.visible(mask, Keywords(q_positions=self.slots), self.sizes, group, slots)
+
+    def padding(self, mask: Mask | None) -> Padding:
+        """Padding is what the mask hides from all queries without looking at positions."""
+        parts = [part for x in (mask, self.array) if x is not None for part in x.conjuncts()]
+        padding = [part for part in parts if not self.read(part).reads_positions]
+        by_query = [x for x in padding if any(part.along == "q" for part in x.parameters())]
+        keys = [self.written]
+        for group in ([x for x in padding if x not in by_query], by_query):
+            if group:
+                keys.append(keys[-1] & self.visible(functools.reduce(operator.and_, group)).any(-2))
+        queries = lookahead.at_slots(keys[-1], self.slots)
+        return Padding(keys, queries if self.live is None else queries & self.live)
+
+    def sees_next(self, mask: Mask) -> Array:
+        """Which queries the mask shows the first key that is still to come."""
+        length = self.written.sum(-1, jnp.int32, keepdims=True)
+        return self.visible(mask, length)[..., 0] & (length < self.sizes[-1])
+
+
+@relaxed_promotion()
+def in_module(
+    step: Step,
+    variant: Variant,
+    positions: Array | None,
+    key_positions: Array | None,
+    is_self: Array | bool,
+    *,
+    is_causal: bool,
+) -> Placed:
+    """For our modules. `is_self` says whether the keys took the queries' positions."""
+    mask = variant.logits_mask
+    faults: list[Array] = []
+    causal = Variant(logits_mask=masks.causal())
+    if 0 in step.sizes:
+        return Placed(variant & causal, faults)
+    padding = None
+    # Given positions may repeat, and then a causal mask shows a query some later slots.
+    plain = (Order.NONE, Order.CAUSAL) if key_positions is None else (Order.NONE,)
+    # Positions rise with the slots, so these serve a mask that only asks which key came first.
+    if positions is not None and (key_positions is not None or _measures_distance(step, variant)):
+        padding = step.padding(mask)
+        if key_positions is None:
+            counted, is_unknown = _key_positions(step, positions, padding)
+            key_positions = jnp.where(is_self, counted, _slots_like(counted))
+            faults.append(_refused(is_unknown & is_self, _UNKNOWN_POSITIONS))
+        variant = _at_positions(variant, positions, _continued(step, key_positions, padding))
+
+    whole = _both(mask, step.array)
+    order = Order.NONE if is_causal or whole is None else step.read(whole).order
+    if order in plain or (order is Order.TABLE and step.sizes[-2] == 1):
+        return Placed(variant & causal, faults)
+
+    queries = (padding or step.padding(mask)).queries
+    placed = _both(variant.logits_mask, step.array)
+    assert placed is not None
+    is_early = step.sees_next(placed) & queries
+    shown = masks.valid(kv=step.written)
+    if order is Order.TABLE:
+        decides, is_one_block = _order_in_table(step, placed, queries)
+        is_closed = ~is_early.any(-1, keepdims=True) & ~step.written.all(-1, keepdims=True)
+        faults.append(_refused(is_one_block & is_closed, _UNKNOWN_ORDER))
+        is_early &= decides
+        shown = masks.causal() | masks.valid(kv=step.written & decides)
+    faults.append(_refused(is_early, lookahead.CUT_TOO_EARLY))
+    return Placed(variant & Variant(logits_mask=shown), faults)
+
+
+@relaxed_promotion()
+def in_flax(
+    q: Array, k: Array, variant: Variant, array: Array, positions: Array
+) -> tuple[Placed, Array]:
+    """For Flax's own modules, which decode one token at a time. Also returns that token's slot.
+
+    They pass no slot, but their mask `array` hides all keys after it.
+    """
+    shown = jnp.broadcast_to(array.any((-3, -2)), k.shape[:-2])
+    slots = jnp.where(shown, _slots_like(shown), 0).max(-1, keepdims=True)
+    step = Step(q, k, slots, _slots_like(shown) <= slots, None, masks.dense(array))
+    mask = variant.logits_mask
+    padding = step.padding(mask)
+    counted, is_unknown = _key_positions(step, positions, padding)
+    faults = [_refused(is_unknown, _UNKNOWN_POSITIONS)]
+    variant = _at_positions(variant, positions, _continued(step, counted, padding))
+    if mask is not None and step.read(mask).order in (Order.EXCEPTIONS, Order.LIMITED):
+        assert variant.logits_mask is not None
+        is_early = step.sees_next(variant.logits_mask) & padding.queries
+        faults.append(_refused(is_early, lookahead.CUT_TOO_EARLY))
+    return Placed(variant, faults), slots
+
+
+def reads_key_positions(variant: Variant, batch_rank: int) -> bool:
+    hooks = (x for x in (variant.logits_mask, variant.logits_transform) if x is not None)
+    return any(Reading.of(x, batch_rank).reads_key_positions for x in hooks)
+
+
+def _measures_distance(step: Step, variant: Variant) -> bool:
+    """Whether anything but `masks.causal()` reads positions."""
+    mask, score = variant.logits_mask, variant.logits_transform
+    parts = [] if mask is None else [x for x in mask.conjuncts() if not x.is_plain_causal]
+    return any(step.read(x).reads_positions for x in (*parts, score) if x is not None)
+
+
+def _key_positions(step: Step, positions: Array, padding: Padding) -> tuple[Array, Array]:
+    """The keys' positions, and which sequences' are unknown, `(*B, 1)`.
+
+    They count one of `padding.keys`. Positions rise from 0, so if a query's is the number of such
+    keys before it, those have 0, 1, 2, ...
+    """
+    found = _slots_like(step.written)
+
+    def disagrees(expected: Array) -> Array:
+        return ((saturated(positions) != expected) & padding.queries).any(-1, keepdims=True)
+
+    is_unknown = disagrees(step.slots)
+    for keys in padding.keys[1:]:
+        counts = jnp.cumsum(keys, -1, jnp.int32) - 1
+        is_wrong = disagrees(lookahead.at_slots(counts, step.slots))
+        found, is_unknown = jnp.where(is_wrong, found, counts), is_unknown & is_wrong
+    return found, is_unknown
+
+
+def _continued(step: Step, key_positions: Array, padding: Padding) -> Array:
+    """Puts the slots that are still empty after all the cached keys."""
+    key_positions = saturated(key_positions)
+    last = jnp.where(padding.keys[-1], key_positions, -1).max(-1, keepdims=True)
+    return jnp.where(step.written, key_positions, last + 1)
+
+
+def _order_in_table(step: Step, mask: Mask, queries: Array) -> tuple[Array, Array]:
+    """What a table says among this call's own tokens, as two flags of shape `(*B, 1)`.
+
+    The first: it is causal, but for pairs that see each other. The second: all pairs do.
+    """
+    count = step.sizes[-2]
+    seen = step.visible(mask, step.slots)
+    seen = jnp.broadcast_to(seen, (*seen.shape[:-2], count, count))
+    pairs = queries[..., :, None] & queries[..., None, :] & ~jnp.tri(count, dtype=bool)
+
+    def some(flags: Array) -> Array:
+        return (flags & pairs).any((-2, -1))[..., None]
+
+    forward, backward = seen, seen.mT
+    decides = some(backward & ~forward) & ~some(forward & ~backward)
+    return decides, some(forward) & ~some(~(forward & backward))
+
+
+def _at_positions(variant: Variant, positions: Array, key_positions: Array) -> Variant:
+    """The same hooks, which now read these positions whatever the call's are."""
+    given = (
+        integers(positions, "input_positions", "q"),
+        integers(key_positions, "key_positions", "kv"),
+    )
+    mask, score = variant.logits_mask, variant.logits_transform
+    return Variant(
+        query_transform=variant.query_transform,
+        logits_transform=None if score is None else Score.of(_moved_score, score, *given),
+        logits_mask=None if mask is None else Mask.of(_moved_mask, mask, *given),
+        soft_cap=variant.soft_cap,
+    )
+
+
+def _moved_mask(ix: Indices, mask: Callable[..., Array], query: Array, key: Array) -> Array:
+    return mask(dataclasses.replace(ix, _q_pos=query, kv_pos=key))
+
+
+def _moved_score(
+    s: Array, ix: Indices, score: Callable[..., ArrayLike], query: Array, key: Array
+) -> ArrayLike:
+    return score(s, dataclasses.replace(ix, _q_pos=query, kv_pos=key))
+
+
+def _both(a: Mask | None, b: Mask | None) -> Mask | None:
+    return b if a is None else a if b is None else a & b
+
+
+def _slots_like(keys: Array) -> Array:
+    return jnp.arange(keys.shape[-1], dtype=jnp.int32)
+
+
+def with_nan(out: jax.Array, faults: Sequence[jax.Array]) -> jax.Array:
+    """Under `jit` nothing can raise, so the queries that are flagged give NaN."""
+    for fault in faults:
+        out = jnp.where(jnp.array(fault, ndmin=out.ndim - 2)[..., None, None], jnp.nan, out)
+    return out
+
+
+def _refused(flags: Array, message: str) -> Array:
+    """Raises if a flag is known to be set. Traced ones are left to make NaN."""
+    if is_known(flags) and flags.any():
+        raise ValueError(message)
+    return flags
