@@ -191,14 +191,22 @@ class CrossEntropy(RowLoss):
 
 @functools.partial(jnp.vectorize, signature="(k),(k)->(k)")
 def _summed_over_repeats(labels: jax.Array, shares: jax.Array) -> jax.Array:
-    """Returns, for each of a row's labels, the sum of the shares of those that equal it."""
-    # A scatter would be shorter, but on a GPU it adds in a different order each time.
+    """Returns, for each of a row's labels, the sum of the shares of those that equal it.
 
-    def add_within_runs(left: Arrays, right: Arrays) -> Arrays:
-        return right[0], right[1] + jnp.where(left[0] == right[0], left[1], 0)
+    Sorting makes a run of each class, and a prefix sum leaves the run's total at its end. A scatter
+    would be shorter, but on a GPU it adds in a different order each time.
+    """
+    ordered, sums = lax.sort_key_val(labels, shares)
+    count = labels.shape[0]
+    place = jnp.arange(count, dtype=jnp.int32)
 
-    ordered, sums = lax.associative_scan(add_within_runs, lax.sort_key_val(labels, shares))
-    return sums[jnp.searchsorted(ordered, labels, side="right", method="scan_unrolled") - 1]
+    def add_earlier(step: jax.Array, sums: jax.Array) -> jax.Array:
+        distance = jnp.int32(1) << jnp.int32(step)
+        is_in_run = (place >= distance) & (jnp.roll(ordered, distance) == ordered)
+        return sums + jnp.where(is_in_run, jnp.roll(sums, distance), 0)
+
+    sums = lax.fori_loop(0, (count - 1).bit_length(), add_earlier, sums)
+    return sums[jnp.searchsorted(ordered, labels, side="right") - 1]
 
 
 def _labels_shape(inputs: Arrays) -> tuple[int, ...]:

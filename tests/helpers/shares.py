@@ -60,7 +60,7 @@ def _runs_for(marks: set[str], number: int, *, is_only_case: bool) -> set[str]:
     # Sampling cannot thin out the tests that have one case, so the costly ones among them wait.
     is_costly = marks & {"ptx", "slow"}
     can_wait = "tooling" in marks or marks >= {"ptx", "slow"} or (is_only_case and is_costly)
-    is_sampled = number % _SAMPLE == 0 and not can_wait
+    is_sampled = (number == 0 if "sweep" in marks else number % _SAMPLE == 0) and not can_wait
     others = [OLDEST] if marks & _NOT_ON_THE_NEWEST else [NEWEST, OLDEST]
     if "main_jax" in marks:
         return {MAIN if is_sampled else EXTRAS}

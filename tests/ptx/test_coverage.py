@@ -129,6 +129,10 @@ def pages_of_8_bits():
     test_serving.served([20], 1, shape={"stored": jnp.float8_e5m2}).check("pallas")
 
 
+def pages_of_an_odd_width():
+    test_serving.served([20], 1, shape={"size": 13}).check("pallas")
+
+
 def rows_in_a_block_and_in_a_cluster():
     for x in (normal((1, 4096)), normal((1, 20000))):
         agree(lambda library, x: library.softmax(x), "pallas", x)
@@ -167,6 +171,7 @@ PROGRAMS = [
     a_trained_score_on_the_portable_engine,
     alibi_in_float32,
     pages_of_8_bits,
+    pages_of_an_odd_width,
 ]
 
 

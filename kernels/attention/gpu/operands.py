@@ -1,5 +1,6 @@
 """Lays a problem's arrays out as both kernels take them: with one batch axis."""
 
+import dataclasses
 import math
 
 import jax
@@ -21,6 +22,12 @@ def flat(array: Array) -> Array:
     padding = padded(max(width, 1), multiple) - width
     array = jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, padding)])
     return array.reshape(-1, *array.shape[-3:])
+
+
+def in_one_dtype(problem: Problem) -> Problem:
+    """Returns the problem with its keys and values in q's dtype, unless they have 8 bits."""
+    k, v = (x if x.itemsize == 1 else x.astype(problem.q.dtype) for x in (problem.k, problem.v))
+    return dataclasses.replace(problem, k=k, v=v)
 
 
 def factors(k: Array, *others: Array, in_terms: bool) -> list[Ref]:

@@ -26,11 +26,13 @@ def window(form: Form, operands: Sequence[np.ndarray]) -> np.ndarray:
     return view.T if form.transposed else view
 
 
-def _box(array: np.ndarray, corner: Sequence[np.ndarray], form: Form) -> np.ndarray:
+def _box(
+    array: np.ndarray, corner: Sequence[np.ndarray], form: Form, *, by_tma: bool = True
+) -> np.ndarray:
     (batch, row, head, column), (rows, columns) = map(int, corner), form.shape
     require(min(batch, row, head, column) >= 0, "a TMA copy starts at a negative index")
     is_valid = array.shape[-1] * array.itemsize % 16 == 0 and rows <= 256
-    require(is_valid, "TMA cannot describe this copy")
+    require(is_valid or not by_tma, "TMA cannot describe this copy")
     return array[batch, row : row + rows, head, column : column + columns]
 
 
@@ -59,7 +61,9 @@ def _copy_in(
     form: Form,
     warpgroups: int | None = None,
 ) -> None:
-    box = _box(source.array, operands[4:], form)
+    by_tma = warpgroups is None
+    box = _box(source.array, operands[4:], form, by_tma=by_tma)
+    require(box.dtype == window(form, operands).dtype or not by_tma, "TMA cannot convert")
     padded = np.zeros(form.shape, box.dtype)
     padded[: box.shape[0], : box.shape[1]] = box
     _deliver(warpgroup, padded, window(form, operands), filled[int(index)], warpgroups)

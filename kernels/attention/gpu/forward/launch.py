@@ -17,7 +17,7 @@ from tilemax.kernels.attention.gpu.planner import launch as planner
 from tilemax.kernels.attention.gpu.scheduler import TileScheduler
 from tilemax.kernels.attention.gpu.tiling import Tiling
 from tilemax.kernels.attention.plan import ragged, schedule
-from tilemax.kernels.attention.plan.policy import forward_pass
+from tilemax.kernels.attention.plan.policy import forward_pass, reads_a_cache
 from tilemax.kernels.attention.plan.problem import Attended, Problem
 from tilemax.kernels.attention.plan.tiles import Footprint, ForwardPolicy
 from tilemax.kernels.dispatch.backends import Choice
@@ -35,7 +35,7 @@ def forward(problem: Problem, policy: ForwardPolicy, choice: Choice) -> Attended
     if problem.q_offsets is not None:
         found = ragged.pieces(problem.q_offsets, problem.lengths[0], tiling.height, tiling.pack)
         pieces = jnp.stack(found, -1).reshape(-1, tiling.rows, len(found))
-    q, k, v = map(operands.flat, (problem.q, problem.k, problem.v))
+    q, (k, v) = operands.flat(problem.q), _keys_and_values(problem, policy)
     by_head = problem.k_scale, problem.v_scale, problem.sinks
     k_scale, v_scale, sinks = jax.tree.map(lambda x: operands.flat_batch(problem, x, 1), by_head)
     keys, values, queries = operands.factors(k, v, q, in_terms=policy.in_terms)
@@ -83,6 +83,15 @@ def forward(problem: Problem, policy: ForwardPolicy, choice: Choice) -> Attended
 def kinds(problem: Problem, policy: ForwardPolicy) -> schedule.Table:
     """Of the tiles that `forward` has."""
     return planner.kinds(problem, _tiling(problem, policy))
+
+
+def _keys_and_values(problem: Problem, policy: ForwardPolicy) -> list[Array]:
+    """Where the threads do the copying, they take a cache of any width and dtype as it lies."""
+    if reads_a_cache(problem) and not policy.engine.asynchronous:
+        arrays = problem.k, problem.v
+        return [jax.lax.collapse(x[None], 0, -3) if x.size else operands.flat(x) for x in arrays]
+    problem = operands.in_one_dtype(problem)
+    return [operands.flat(problem.k), operands.flat(problem.v)]
 
 
 def _tiling(problem: Problem, policy: ForwardPolicy) -> Tiling:

@@ -133,6 +133,8 @@ class Plan:
                 buffer = panels.buffer_like(array, policy.stages, policy.keys, width)
                 return Tiles(engine.ring(buffer, copies * len(terms.of(array))), None)
             buffer = panels.buffer(policy.stages, policy.keys, width, dtype)
+            if array.dtype.itemsize != 1:  # The copy itself converts these.
+                return Tiles(engine.ring(buffer, copies), None)
             shape = policy.narrow_stages, policy.keys, padded(width, PANEL_BYTES)
             narrow = engine.loader_ring(panels.buffer(*shape, array.dtype), copies)
             return Tiles(engine.ring(buffer), narrow)
