@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
+from tilemax.kernels.attention import rounding
 from tilemax.kernels.attention.plan import policy
 from tilemax.kernels.attention.plan.problem import (
     Attended,
@@ -19,8 +20,7 @@ from tilemax.kernels.attention.plan.problem import (
     log_total,
     summed_to,
 )
-from tilemax.kernels.attention.xla import blockwise, factors, pages
-from tilemax.kernels.mosaic import registers, terms
+from tilemax.kernels.attention.xla import blockwise, pages
 from tilemax.kernels.tile.online import origin
 from tilemax.kernels.transforms.operation import Arrays, Operation, Signature
 from tilemax.kernels.transforms.sharding import Axes, Split
@@ -84,9 +84,8 @@ class Attention(Operation):
         They are finite, for `jax_debug_infs`.
         """
         problem = self.problem(inputs, split)
-        rules = dataclasses.replace(
-            problem.rules, is_differentiated=extras and not self.rules.paged
-        )
+        has_backward = extras and not self.rules.paged
+        rules = dataclasses.replace(problem.rules, is_differentiated=has_backward)
         out, maximum, total, remainder = self.attend(dataclasses.replace(problem, rules=rules))
         lse = log_sum_exp(rules, maximum, log_total(rules, maximum, total, problem.sinks))
         greatest = [(maximum * rules.factor).mT] if rules.returns_max else []
@@ -106,19 +105,14 @@ class Attention(Operation):
                 "paged_attention is forward only: to train, call attention on contiguous keys "
                 "and values"
             )
-        saved, (d_out, given, *_) = (
-            Attended(outputs[0], *outputs[2 + rules.returns_max :]),
-            cotangents,
-        )
-        _, maximum, total, _ = saved
+        saved = Attended(outputs[0], *outputs[2 + rules.returns_max :])
+        d_out, given, *_ = cotangents
         d_out = jnp.zeros_like(saved.out) if d_out is None else d_out
         d_lse = 0 if given is None else given.mT
-        empty, logarithm = total == 0, log_total(rules, maximum, total, problem.sinks)
-        delta = jnp.where(empty, 0, self.mean_d_weight(problem, saved, d_out)) - d_lse
-        to_sink = _weight_of_sink(problem, maximum, logarithm)
-        expected_sum = jnp.where(empty, 0, delta * to_sink + d_lse)
-        finite_delta = jnp.where(empty, 0, delta)
-        rows = Rows(maximum, jnp.where(empty, jnp.inf, logarithm), finite_delta, expected_sum)
+        rows = self.rows(problem, saved, d_out, d_lse)
+        assert rows.expected_sum is not None
+        delta = jnp.where(saved.total == 0, -d_lse, rows.delta)
+        logarithm = log_total(rules, saved.maximum, saved.total, problem.sinks)
 
         first, count = rules.first_operand, len(rules.score.tables) if rules.score else 0
         trained = [i for i in wanted if first <= i < first + count]
@@ -127,12 +121,15 @@ class Attention(Operation):
         )
         found = pull(rows)
         if found.row_sums is not None:
-            excess = found.row_sums - expected_sum
+            excess = found.row_sums - rows.expected_sum
             found, delta = found.corrected_by(pull(rows._replace(excess=excess))), delta + excess
+        dq = found.q
+        if rows.key_centre is not None and (problem.sinks is not None or given is not None):
+            dq = rounding.with_centre_restored(problem, dq, rows.key_centre, rows.expected_sum)
         # Where one key has all the weight, dQ is 0, and what was computed is the difference of two
         # roundings.
         saturated = (jnp.abs(logarithm) < _SATURATED * jnp.finfo(problem.dtype).eps) & (d_lse == 0)
-        dq = found.q * jnp.swapaxes(~saturated, -1, -2)[..., None].astype(found.q.dtype)
+        dq *= jnp.swapaxes(~saturated, -1, -2)[..., None].astype(dq.dtype)
         gradients = {
             0: dq,
             1: found.k,
@@ -140,6 +137,7 @@ class Attention(Operation):
             **dict(zip(trained, found.operands, strict=True)),
         }
         if problem.sinks is not None:
+            to_sink = _weight_of_sink(problem, saved.maximum, logarithm)
             d_sinks = jnp.where(logarithm == -jnp.inf, 0, -to_sink * delta)
             gradients[3] = summed_to(d_sinks.sum(-1), problem.sinks.shape)
         return tuple(
@@ -147,26 +145,24 @@ class Attention(Operation):
             for i in wanted
         )
 
-    def mean_d_weight(self, problem: Problem, saved: Attended, d_out: jax.Array) -> jax.Array:
-        """`dO . out`. It cancels most of `dO . v`, so it must be rounded as that product is."""
-        out, choice = saved.unrounded(problem.dtype), self.choice
-        if not choice.uses_kernel:
-            products = out * factors.as_factor(problem, d_out)
-        elif problem.rules.is_16_bit:
-            products = out * d_out
-        elif policy.choose("backward", problem, choice.gpu).in_terms:
-            # That leaves out the product of the low terms, which matters where one key has nearly
-            # all of a row's weight. Its value is then the output times the total.
-            total = jnp.maximum(saved.total, 1).mT[..., None]
-            high, low, _, low_of_value = (
-                term.astype(out.dtype)
-                for x in (d_out, jnp.nan_to_num(out * total))
-                for term in terms.split_array(x)
-            )
-            products = out * (high + low) - low * low_of_value / total
-        else:
-            products = out * registers.as_tf32(d_out, ties_away=choice.gpu.capability < 90)
-        return products.sum(-1).mT
+    def rows(
+        self, problem: Problem, saved: Attended, d_out: jax.Array, d_lse: jax.Array | int
+    ) -> Rows:
+        """Returns what the backward pass needs to know of each query."""
+        rules, choice = self.rules, self.choice
+        tiles = policy.choose("backward", problem, choice.gpu) if choice.uses_kernel else None
+        empty = saved.total == 0
+        logarithm = log_total(rules, saved.maximum, saved.total, problem.sinks)
+        delta = rounding.mean_d_weight(problem, saved, d_out, choice, tiles) - d_lse
+        to_sink = _weight_of_sink(problem, saved.maximum, logarithm)
+        centres = rules.may_centre_keys and (tiles is None or tiles.can_centre(problem, choice.gpu))
+        return Rows(
+            origin=saved.maximum,
+            log_total=jnp.where(empty, jnp.inf, logarithm),
+            delta=jnp.where(empty, 0, delta),
+            expected_sum=jnp.where(empty, 0, delta * to_sink + d_lse),
+            key_centre=rounding.key_centre(problem) if centres else None,
+        )
 
     def attend(self, problem: Problem) -> Attended:
         if not self.choice.uses_kernel:

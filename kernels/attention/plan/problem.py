@@ -70,6 +70,11 @@ class Rules:
         return self.is_differentiated and self.is_16_bit
 
     @property
+    def may_centre_keys(self) -> bool:
+        """Whether dQ gains from `Rows.key_centre`, and the sum that undoes it is known."""
+        return self.is_16_bit and (self.score is None or self.is_additive) and not self.corrected
+
+    @property
     def first_operand(self) -> int:
         """Where the programs' operands start among the inputs."""
         return 3 + sum(self.optional_inputs)
@@ -274,6 +279,14 @@ class Rows(NamedTuple):
     # their own rounding, by whatever the keys have in common. A pass that is given this computes
     # what to add to make up for both.
     excess: jax.Array | None = None
+    # (*B, Hkv, D). If it is given, dQ is computed from the keys less this: see `rounding.py`.
+    key_centre: jax.Array | None = None
+
+
+def centred(keys: jax.Array, centre: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """Returns float32 keys less their centre, within the range of `dtype`."""
+    most = float(jnp.finfo(dtype).max)
+    return jnp.minimum(jnp.maximum(keys - centre, -most), most)
 
 
 class Cotangents(NamedTuple):

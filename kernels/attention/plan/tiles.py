@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from tilemax.kernels.attention.plan.problem import Problem
+from tilemax.kernels.dispatch.gpus import Gpu
 from tilemax.kernels.mosaic.sizes import ELEMENT_BYTES, PANEL_BYTES, PANEL_WIDTH, cdiv, padded
 
 if TYPE_CHECKING:
@@ -191,6 +192,13 @@ class BackwardPolicy(_Policy):
         staging = self.engine.staging_bytes(4 * min(queries, 64) * 64)
         rest = queries * (4 * self.stages * 3 + self.bias_stages * keys * footprint.bias_bytes)
         return footprint.element_bytes * rings + staging + rest + _OVERHEAD_BYTES
+
+    def can_centre(self, problem: Problem, gpu: Gpu) -> bool:
+        """Whether the kernel has room for a second, centred copy of its keys, for dQ's product."""
+        footprint = Footprint.of(problem)
+        copy = self.keys * self.width(footprint.width) * footprint.element_bytes
+        has_room = self.shared_bytes(footprint) + copy <= gpu.shared_bytes
+        return has_room and not (self.split_columns or self.uses_tensor_memory)
 
     def tile_registers(self, width: int, value_width: int) -> int:
         owners = self.warpgroups if self.split_columns else 1

@@ -14,6 +14,7 @@ from tilemax.kernels.attention.plan.problem import (
     Cotangents,
     Problem,
     Rows,
+    centred,
     log_sum_exp,
     log_total,
     output_gain,
@@ -164,6 +165,7 @@ def _backward(
     tables = rules.score.tables if rules.score else ()
     axes = [(-2 - tables[i], -1 - tables[i]) for i in wanted]
     has_whole_rows = tile[1] == problem.lengths[1]
+    by_query = rows._replace(key_centre=None)
 
     def for_queries(row: Index, sums: Cotangents) -> Cotangents:
         strip = Block(problem, tile, (row, 0))
@@ -174,7 +176,7 @@ def _backward(
         do = as_factor(problem, do)
         # dK and dV are summed transposed, so that nothing is transposed in the inner loop.
         q_columns, do_columns = q.mT, do.mT
-        own = jax.tree.map(lambda x: strip.cut(x, -1, 0)[..., None], rows)
+        own = jax.tree.map(lambda x: strip.cut(x, -1, 0)[..., None], by_query)
 
         def step(column: Index, sums: Cotangents, *, masked: bool) -> Cotangents:
             block, in_use = Block(problem, tile, (row, column)), keys_in_use if masked else None
@@ -190,6 +192,8 @@ def _backward(
                 d_scores -= weights * (d_scores.sum(-1, keepdims=True) - own.expected_sum)
             d_products, d_operands = pull(d_scores * (rules.factor / rules.slope))
 
+            if rows.key_centre is not None:
+                k = centred(k.astype(problem.dtype), rows.key_centre[..., None, :], problem.q.dtype)
             dq = sums.q + block.for_heads(d_products, k, exactly=rules.corrected)
             dk = block.dot(q_columns, block.stacked(d_products), exactly=rules.corrected)
             dv = block.dot(do_columns, block.stacked(block.dropped(weights)))

@@ -24,7 +24,7 @@ it.
 | ring `cotangents` | when the step's dV has finished | the slot may be refilled |
 | ring `bias` | when it has committed the step's exchange | the slot may be refilled |
 | `engine.share` | when it has zeroed its share of padding | no product reads padding |
-| `engine.share` | when it has written its part of the exchange | dQ reads all the parts |
+| `engine.share` | when it has written its exchange and centred keys | dQ reads all the parts |
 | `meet` | before it writes a single-slot exchange | the last step's has been read |
 | `meet` | after an item's last step | dK and dV overwrite keys that nobody reads |
 
@@ -60,7 +60,8 @@ from tilemax.kernels.attention.gpu.backward.plan import (
 from tilemax.kernels.attention.gpu.bias import Bias
 from tilemax.kernels.attention.gpu.coordinates import TileCoordinates
 from tilemax.kernels.attention.gpu.padding import clear_unused
-from tilemax.kernels.mosaic import barriers, launch, layouts, pipelines, registers, terms
+from tilemax.kernels.attention.plan.problem import centred
+from tilemax.kernels.mosaic import barriers, launch, layouts, memory, panels, pipelines, registers, terms
 from tilemax.kernels.mosaic.engines.protocol import Corner, Engine, Products
 from tilemax.kernels.mosaic.indices import Index, anew, divide, unravel
 from tilemax.kernels.mosaic.memory import Ref
@@ -177,6 +178,7 @@ class Kernel(abc.ABC):
                 self.clear(matrix, lambda x: clear_unused(x, in_use, item.batch, 0, first_key))
             self.engine.share()
 
+        self.centre_keys(item, k)
         values = self.hold(v.columns(0, padded(inputs.v.shape[-1], PRODUCT_STEP)))
         own = self.own_columns(k, inputs.k), self.own_columns(v, inputs.v)
         dk, dv = (layouts.zeros((64, sum(run.shape[1] for run in runs))) for runs in own)
@@ -195,6 +197,20 @@ class Kernel(abc.ABC):
         self.engine.drain(landed=plan.deterministic)  # The next item must add to dQ after this one.
         scratch.keys.release(item.number)
         return uses
+
+    def centre_keys(self, item: Item, k: Matrix) -> None:
+        """Writes this warpgroup's keys, less their centre, where dQ's product reads them."""
+        centre, buffer = self.inputs.key_centre, self.scratch.centred_keys
+        if centre is None or buffer is None:
+            return
+        for column in range(0, k.shape[1], PANEL_WIDTH):
+            keys = registers.widen(panels.read(k.columns(column, PANEL_WIDTH)))
+            columns = layouts.count_along(1, PANEL_WIDTH, column)
+            address = memory.address(centre, (item.batch, item.kv_head, columns))
+            common = memory.gather(centre, address, where=columns < centre.shape[-1])
+            keys = centred(keys, registers.expand(common, keys, 1), buffer.dtype)
+            target = Matrix.of(buffer).rows(self.first_key, 64).columns(column, PANEL_WIDTH)
+            panels.write(target, self.narrow(keys), afresh=True)
 
     def over_queries(self, k: Matrix, v: Runs, first: Step, sums: KeySums) -> KeySums:
         """One head's."""

@@ -57,6 +57,7 @@ def backward(
         cotangents,
         _statistics(rows, policy.queries),
         None if rows.excess is None else rows.excess[..., None],
+        jax.tree.map(lambda x: operands.flat_batch(problem, x, 2), rows.key_centre),
         operands.in_use(problem, 0),
         keys_in_use,
         Bias.of(problem) if policy.bias_stages else None,

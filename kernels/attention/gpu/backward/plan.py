@@ -27,6 +27,7 @@ class Inputs(NamedTuple):
     d_out: Ref
     statistics: Ref  # (batch, heads, query tiles, 3, queries)
     excess: Ref | None  # (*B, H, T, 1), in a pass that corrects another.
+    key_centre: Ref | None  # (batch, kv heads, D)
     queries_in_use: Ref | None
     keys_in_use: Ref | None
     bias: Bias | None
@@ -51,6 +52,7 @@ class Scratch(NamedTuple):
     queries: Ring
     cotangents: Ring
     statistics: Ref  # These travel with the queries.
+    centred_keys: Ref | None
     exchange: Ref | None
     staging: Ref | None
     bias: Ring | None
@@ -118,6 +120,7 @@ class Plan:
             queries=engine.ring(buffer(policy.stages, policy.queries, inputs.q), copies + 1),
             cotangents=engine.ring(cotangents, copies),
             statistics=memory.shared((policy.stages, 3, policy.queries), jnp.float32),
+            centred_keys=None if inputs.key_centre is None else buffer(1, policy.keys, inputs.k),
             exchange=None if policy.exchanges_in_values else exchange,
             staging=engine.staging(min(policy.queries, 64), 64, jnp.float32),
             bias=bias.ring(engine, policy.bias_stages, tile) if bias else None,

@@ -1,5 +1,6 @@
 """One step of the backward kernel, for each way in which its warpgroups divide dK and dV."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -99,6 +100,8 @@ class OwnKeys(Kernel):
     def pieces_of_dq(self, d_products: Matrix, k: Matrix) -> list[_Piece]:
         """Those that this warpgroup adds."""
         policy, copy = self.plan.policy, self.replica
+        if self.scratch.centred_keys is not None:
+            k = dataclasses.replace(k, ref=self.scratch.centred_keys)
         if self.shares_d_products:
             k, first, stride = Matrix.of(k.ref, k.slot), self.warpgroup, policy.warpgroups
         else:
