@@ -158,10 +158,14 @@ class FusedOnlineSoftmax(OnlineSoftmax):
     def update(self, tile: jax.Array) -> tuple[Self, jax.Array, jax.Array]:
         maximum = jnp.maximum(self.maximum, tile.max(axis=1))
         slope = self._slope(maximum)
-        shift = self._shift(_product(maximum, slope))
+        shift = _product(maximum, slope)
+        fall = self.shift - shift
+        if self.lags:
+            stays = fall >= -_HEADROOM
+            shift, fall = jnp.where(stays, self.shift, shift), jnp.where(stays, 0, fall)
         slopes, shifts = _along_rows(slope, tile), _along_rows(-shift, tile)
         weights = self._exp2(registers.fma(tile, slopes, shifts))
-        correction = self._correction(maximum, shift)
+        correction = self._correction(maximum, fall)
         state = dataclasses.replace(self, maximum=maximum, shift=shift)
         if self.unrounded is not None:
             unrounded = registers.add_rows_in_thread(self.unrounded, correction, weights)
@@ -194,13 +198,9 @@ class FusedOnlineSoftmax(OnlineSoftmax):
         gain = jnp.where(total == 0, 0, registers.divide(total, as_rounded))
         return OnlineSoftmax(jnp.where(total == 0, -jnp.inf, self.maximum), total, self.scale), gain
 
-    def _shift(self, wanted: jax.Array) -> jax.Array:
-        return (
-            jnp.where(wanted - self.shift <= _HEADROOM, self.shift, wanted) if self.lags else wanted
-        )
-
-    def _correction(self, maximum: jax.Array, shift: jax.Array) -> jax.Array:
-        return registers.exp2(self.shift - shift)
+    def _correction(self, maximum: jax.Array, fall: jax.Array) -> jax.Array:
+        """Returns the factor on earlier weights, given the old shift less the new one."""
+        return registers.exp2(fall)
 
     def _exp2(self, tile: jax.Array) -> jax.Array:
         return registers.exp2(tile)
@@ -226,10 +226,10 @@ class UnboundedOnlineSoftmax(FusedOnlineSoftmax):
         least = zeros + float(jnp.finfo(jnp.float32).min)
         return cls(least, zeros, shift=least)
 
-    def _correction(self, maximum: jax.Array, shift: jax.Array) -> jax.Array:
+    def _correction(self, maximum: jax.Array, fall: jax.Array) -> jax.Array:
         """The shift may fall where a maximum starts or stops being huge."""
         return jnp.where(
-            maximum - self.maximum > _GREAT_RISE, 0, super()._correction(maximum, shift)
+            maximum - self.maximum > _GREAT_RISE, 0, super()._correction(maximum, fall)
         )
 
     def _slope(self, maximum: jax.Array) -> jax.Array:

@@ -22,13 +22,31 @@ DEPTH = PRODUCT_STEP  # Of one instruction.
 _WIDEST_SWIZZLE = 1 << 62
 
 
-def descriptors(window: Window, *, deep_rows: bool, pin: bool = True) -> Iterator[ir.Value]:
-    """One for each instruction. With `deep_rows`, the sum runs along each stored row."""
+def _first_descriptor(window: Window, fields: int) -> ir.Value:
+    """Is opaque to LLVM, whose sums ptxas would make in two halves, with a carry."""
+    buffer = llvm.ptrtoint(integer(32), mgpu.utils.memref_ptr(window.ref))
+    buffer = arith.shrui(arith.andi(buffer, constant(0x3FFFF)), constant(4))
+    within = arith.shrui(window.offset(), constant(3))  # There are 8 elements in 16 bytes.
+    low = arith.addi(arith.addi(buffer, constant(fields & 0xFFFFFFFF)), within)
+    halves = low, constant(fields >> 32)
+    return ptx("mov.b64 $0, {$1, $2};", "=l,r,r", halves, [integer(64)], pure=True)[0]
+
+
+def descriptors(
+    window: Window, *, deep_rows: bool, pin: bool = True, lean: bool = False
+) -> Iterator[ir.Value]:
+    """Yields one for each instruction. With `deep_rows`, the sum runs along each stored row.
+
+    The `lean` form takes fewer instructions in a loop, and a uniform register for the buffer.
+    """
     panel = ir.MemRefType(window.ref.type).shape[1] * PANEL_BYTES
     fields = _WIDEST_SWIZZLE | SWIZZLE_ROWS * PANEL_BYTES // 16 << 32
     fields |= 0 if deep_rows else panel // 16 << 16
-    address = arith.andi(window.address(pin=pin), constant(0x3FFFF))
-    start = arith.extui(integer(64), arith.shrui(address, constant(4)))
+    if lean:
+        start, fields = _first_descriptor(window, fields), 0
+    else:
+        address = arith.andi(window.address(pin=pin), constant(0x3FFFF))
+        start = arith.extui(integer(64), arith.shrui(address, constant(4)))
     for depth in range(0, window.form.shape[deep_rows], DEPTH):
         across, within = divmod(depth, PANEL_WIDTH)
         offset = across * panel + within * ELEMENT_BYTES if deep_rows else depth * PANEL_BYTES
@@ -58,7 +76,7 @@ def start(
     else:
         left = descriptors(Window.of(a, args[4:]), deep_rows=not a.transposed, pin=not steady)
         lefts, transposes = zip(left), [a.transposed, not b.transposed]
-    steps = zip(lefts, descriptors(right, deep_rows=b.transposed), strict=True)
+    steps = zip(lefts, descriptors(right, deep_rows=b.transposed, lean=True), strict=True)
     for number, factors in enumerate(steps):
         sums = _instruction(
             sums, *factors, right.element_type, accumulate or number > 0, transposes
