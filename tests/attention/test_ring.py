@@ -291,7 +291,7 @@ def test_gradients_on_trained_heads(backend):
         ours = quick_jit(lambda *x: pull_back(lambda *x: ring(*x)[0], *x))(*arrays)[1]
     exact = pull_back(functools.partial(reference.attention, **causal), *map(np.float32, arrays))[1]
     for pair in zip(ours, exact, strict=True):
-        assert (errors_by_head(*pair) < np.array([0.005] * 4 + [0.025])).all()
+        assert errors_by_head(*pair).max() < 0.005
 
 
 def test_the_highest_precision_corrects_dq_over_all_the_shards():

@@ -113,8 +113,10 @@ def test_a_row_that_one_key_saturates_gives_its_value_and_no_gradient(backend):
     assert not np.any(dq) and np.abs(np.float32(dk)).max() < 1e-2
 
 
-# In units of the dtype's epsilon. Rounding dS costs dQ as much again as its keys have in common.
-ALLOWED = np.array([0.6, 0.6, 0.6, 0.6, 3])
+# For each head, in units of the dtype's epsilon.
+ALLOWED = np.full(len(HEADS), 0.6)
+# Where the keys cannot be centred, dQ multiplies the rounding of dS by their offset.
+ALLOWED_WITHOUT_CENTRING = np.array([0.6, 0.6, 0.6, 0.6, 3])
 # TF32 rounds the input too, so an offset costs what it costs dense products.
 ALLOWED_IN_TF32 = np.array([1.2, 1.2, 1.2, 3, 6])
 
@@ -125,7 +127,7 @@ def assert_exact_on_trained_heads(call, arrays, backend, allowed=ALLOWED):
 
     def pulled(attention, d_out, *arrays):
         out, pull = jax.vjp(functools.partial(call, attention), *arrays)
-        return pull((d_out, 0 * out[1]) if isinstance(out, tuple) else d_out)
+        return pull((d_out, d_out[..., 0].astype(jnp.float32)) if isinstance(out, tuple) else d_out)
 
     attention = functools.partial(tilemax.attention, mask=masks.causal(), backend=backend)
     with jax.default_matmul_precision("default"):
@@ -161,6 +163,31 @@ def test_gradients_of_a_bias_a_table_and_sinks_on_trained_heads(backend):
     assert_exact_on_trained_heads(call, (*trained_heads(bf16, T), *others), backend, 2 * ALLOWED)
 
 
+@pytest.mark.behaviour
+def test_trained_heads_under_a_cap(backend):
+    """Its keys are not centred, so this holds only if the output is a true mean of the values."""
+
+    def capped(attention, *arrays):
+        return attention(*arrays, soft_cap=500.0)
+
+    assert_exact_on_trained_heads(capped, trained_heads(bf16, T), backend, ALLOWED_WITHOUT_CENTRING)
+
+
+@pytest.mark.parametrize("filling", [0, 1e30, np.nan])
+@pytest.mark.compile_once
+def test_padding_has_no_part_in_the_centre_of_the_keys(filling, backend):
+    """Two query heads share each key head, and D 40 leaves part of a panel empty."""
+    q, k, v = trained_heads(bf16, T, size=40)
+    is_real = np.arange(T) < 20
+
+    def padded(attention, q, k, v):
+        k = jnp.where(is_real[None, :, None, None], k, filling)
+        out = attention(jnp.repeat(q, 2, 2), k, v, mask=masks.causal() & masks.valid(kv=is_real))
+        return out[:, :, ::2]
+
+    assert_exact_on_trained_heads(padded, (q, k, v), backend)
+
+
 @pytest.mark.slow
 @pytest.mark.other_gpus
 @pytest.mark.parametrize(
@@ -171,7 +198,9 @@ def test_gradients_of_a_bias_a_table_and_sinks_on_trained_heads(backend):
 def test_trained_heads_on_each_engine(gpu, dtype, size, compiled_backend, monkeypatch):
     """Where a chip has them, float32 takes terms."""
     monkeypatch.setattr(policy, "TERMS_FROM", dict.fromkeys(policy.TERMS_FROM, 65))
-    allowed = ALLOWED_IN_TF32 if dtype == np.float32 else ALLOWED
+    is_centred = (gpu, size) == ("sm_80", 64)
+    allowed = ALLOWED if is_centred else ALLOWED_WITHOUT_CENTRING
+    allowed = ALLOWED_IN_TF32 if dtype == np.float32 else allowed
     with as_on(gpu):
         arrays = trained_heads(dtype, 137, size)
         assert_exact_on_trained_heads(plainly, arrays, compiled_backend, allowed)

@@ -61,7 +61,16 @@ from tilemax.kernels.attention.gpu.bias import Bias
 from tilemax.kernels.attention.gpu.coordinates import TileCoordinates
 from tilemax.kernels.attention.gpu.padding import clear_unused
 from tilemax.kernels.attention.plan.problem import centred
-from tilemax.kernels.mosaic import barriers, launch, layouts, memory, panels, pipelines, registers, terms
+from tilemax.kernels.mosaic import (
+    barriers,
+    launch,
+    layouts,
+    memory,
+    panels,
+    pipelines,
+    registers,
+    terms,
+)
 from tilemax.kernels.mosaic.engines.protocol import Corner, Engine, Products
 from tilemax.kernels.mosaic.indices import Index, anew, divide, unravel
 from tilemax.kernels.mosaic.memory import Ref
