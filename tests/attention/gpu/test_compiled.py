@@ -11,7 +11,7 @@ from bench import attention_cases, catalogue, compiled, launches, programs, sass
 from bench.cases import SCALES
 from tilemax.kernels.attention import api
 from tilemax.kernels.attention.arguments import Keywords
-from tilemax.kernels.attention.plan import policy
+from tilemax.kernels.attention.plan import keys, policy
 from tilemax.kernels.dispatch import backends, gpus
 from tilemax.kernels.mosaic.engines import hopper
 
@@ -56,7 +56,7 @@ def test_every_entry_for_hopper(key):
 def demanding_keys(gpu):
     """For each policy, the most demanding entry that has it."""
     table = policy.table()[gpu]
-    by_demand = sorted(table, key=lambda key: -policy.LOADS.index(key.split()[2]))
+    by_demand = sorted(table, key=lambda key: -keys.LOADS.index(key.split()[2]))
     return {(*key.split()[:2], str(table[key])): key for key in by_demand}.values()
 
 
