@@ -12,6 +12,7 @@ _COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) \(.*?\{\n(.*?)^\}", re.MULTILINE | 
 _INSTRUCTION = re.compile(r"^\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(, .*|)$", re.M)
 _ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
 _CALLEE = re.compile(r"(?:body|calls|to_apply)=%([^\s,]+)")
+_NAME = re.compile(r"%([^\s,]+)")
 _TRIPS = re.compile(r'known_trip_count":\{"n":"(\d+)"')
 _BOOKKEEPING = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element", "after-all"}
 _BOOKKEEPING |= {"opt-barrier", "fusion-done"}
@@ -72,12 +73,35 @@ def count(hlo: str) -> collections.Counter[str]:
     return within("ENTRY")
 
 
+def _gathered_bytes(parts: list[_Instruction], source: _Instruction) -> int | None:
+    """Returns how much a fusion gathers from an array, or None if it reads it in another way."""
+    total = 0
+    for user in (x for x in parts if source.name in _NAME.findall(x.operands)):
+        own = _gathered_bytes(parts, user) if user.opcode == "bitcast" else None
+        if user.opcode == "gather" and _NAME.findall(user.operands)[0] == source.name:
+            own = user.bytes
+        if own is None:
+            return None
+        total += own
+    return total or None
+
+
 def traffic(hlo: str) -> list[tuple[str, int]]:
-    """Each outermost launch, with the bytes of its operands and results, each counted once."""
-    entry = _computations(hlo)["ENTRY"]
-    sizes = {instruction.name: instruction.bytes for instruction in entry}
-    return [
-        (x.name, sum(sizes[name] for name in {x.name, *re.findall(r"%([^\s,]+)", x.operands)}))
-        for x in entry
-        if x.is_launch
-    ]
+    """Returns each outermost launch, with the bytes of its operands and results, each counted once.
+
+    An operand that a fusion only gathers from counts as what is gathered.
+    """
+    computations = _computations(hlo)
+    sizes = {instruction.name: instruction.bytes for instruction in computations["ENTRY"]}
+
+    def moved(launch: _Instruction) -> int:
+        names = _NAME.findall(launch.operands)
+        read = {name: sizes[name] for name in names}
+        if launch.opcode == "fusion":
+            parts = computations[_CALLEE.findall(launch.attributes)[0]]
+            for parameter in (x for x in parts if x.opcode == "parameter"):
+                name = names[int(parameter.operands)]
+                read[name] = min(read[name], _gathered_bytes(parts, parameter) or read[name])
+        return launch.bytes + sum(read.values())
+
+    return [(x.name, moved(x)) for x in computations["ENTRY"] if x.is_launch]

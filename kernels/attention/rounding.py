@@ -5,8 +5,11 @@ On trained heads both of those cancel nearly all that went into them, so a round
 one side alone can outgrow the result.
 """
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from tilemax.kernels.attention.plan import schedule
 from tilemax.kernels.attention.plan.problem import Attended, Problem, rounded_to
@@ -57,12 +60,20 @@ def key_centre(problem: Problem) -> Array:
     counts = jnp.isfinite(keys)
     if (in_use := schedule.in_use_if_padded(problem, 1)) is not None:
         counts &= jnp.take(in_use, places, axis=-1, mode="clip")[..., None, None]
-    keys = jnp.broadcast_to(keys, counts.shape)
-    least = keys.min(-3, where=counts, initial=jnp.inf)
-    greatest = keys.max(-3, where=counts, initial=-jnp.inf)
-    mean = (keys / jnp.maximum(counts.sum(-3, keepdims=True), 1)).sum(-3, where=counts)
+    # One reduction of all four is one launch.
+    starts = tuple(keys.dtype.type(x) for x in (jnp.inf, -jnp.inf, 0, 0))
+    columns = tuple(
+        jnp.where(counts, x, y) for x, y in zip((keys, keys, keys, 1), starts, strict=True)
+    )
+    least, greatest, total, count = lax.reduce(columns, starts, _combine, [counts.ndim - 3])
+    mean = jnp.nan_to_num(total / jnp.maximum(count, 1))
     centre = jnp.clip(mean, 2 * jnp.minimum(greatest, 0), 2 * jnp.maximum(least, 0))
     return rounded_to(centre, problem.q.dtype)
+
+
+def _combine(some: Sequence[Array], others: Sequence[Array]) -> tuple[Array, ...]:
+    folds = lax.min, lax.max, lax.add, lax.add
+    return tuple(fold(x, y) for fold, x, y in zip(folds, some, others, strict=True))
 
 
 def with_centre_restored(problem: Problem, dq: Array, centre: Array, row_sums: Array) -> Array:

@@ -198,9 +198,7 @@ def test_padding_has_no_part_in_the_centre_of_the_keys(filling, backend):
 def test_trained_heads_on_each_engine(gpu, dtype, size, compiled_backend, monkeypatch):
     """Where a chip has them, float32 takes terms."""
     monkeypatch.setattr(policy, "TERMS_FROM", dict.fromkeys(policy.TERMS_FROM, 65))
-    is_centred = (gpu, size) == ("sm_80", 64)
-    allowed = ALLOWED if is_centred else ALLOWED_WITHOUT_CENTRING
-    allowed = ALLOWED_IN_TF32 if dtype == np.float32 else allowed
+    allowed = ALLOWED_IN_TF32 if dtype == np.float32 else ALLOWED_WITHOUT_CENTRING
     with as_on(gpu):
         arrays = trained_heads(dtype, 137, size)
         assert_exact_on_trained_heads(plainly, arrays, compiled_backend, allowed)

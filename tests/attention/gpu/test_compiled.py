@@ -162,7 +162,7 @@ def test_one_layer_at_a_time_holds_the_sums_of_its_query_gradient():
     ],
 )
 def test_xla_moves_nothing_else_of_the_full_size(name):
-    """Beside the kernel it must read the output and its cotangent, and zero and round dQ's sums."""
+    """It must read the output's two parts and its cotangent, and zero and round dQ's sums."""
     case = catalogue.cases("gpu")[name]
     full_size = 2 * case.inputs[1].size
     for direction in case.work:
@@ -175,4 +175,4 @@ def test_xla_moves_nothing_else_of_the_full_size(name):
             for launch, size in launches.traffic(hlo)
             if "mpmd_map" not in launch
         ]
-        assert sorted(filter(None, others)) == ([] if direction == "forward" else [2, 2, 3])
+        assert sorted(filter(None, others)) == ([] if direction == "forward" else [2, 3, 3])
