@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from tilemax import Backend, Variant, masks, paged_attention
-from tilemax.kernels.attention.positions import refuse_rows_as_places
+from tilemax.kernels.attention.positions import check_for_cache
 from tilemax.kernels.checks import is_known, saturated, typed_array
 from tilemax.kernels.transforms.debugging import opaque
 from tilemax.layers import decoding, dense, rotary
@@ -117,7 +117,7 @@ def attend(
     if slots is None or live_kv is None or cache is None:
         places = positions.of_whole(k)
     else:
-        refuse_rows_as_places(variant, q.ndim - 3, count, cache.capacity)
+        check_for_cache(variant, q.ndim - 3, count, cache.capacity)
         array = options["mask"]
         array = None if array is None else masks.dense(jnp.array(array, bool, ndmin=q.ndim))
         step = decoding.Step(q, k, slots, live_kv, live_q, array)

@@ -104,7 +104,7 @@ def paged_attention(
         faults.append(lengths != 0 if q_offsets is None else lengths.any())
     if q_positions is not None:
         positions.check_one_for_each(q_positions, sizes[-1])
-    positions.refuse_rows_as_places(hooks, 1, sizes[-1], capacity, is_ragged=q_offsets is not None)
+    positions.check_for_cache(hooks, 1, sizes[-1], capacity, is_ragged=q_offsets is not None)
     paging = _refusing_early_cuts(hooks.logits_mask, keywords, paging, (*sizes, capacity), k)
     keywords = _spread_out(keywords, sizes, table.shape[1], k.shape[1])
     arrays, serving = (queries, k[None], v[None]), (precision, backend)

@@ -43,10 +43,8 @@ def faults(keywords: Keywords, q: Array, k: Array) -> list[Array]:
             )
         are_indices = are_indices and (others is None or _counts_from_0(others))
         is_cut = queries is not others and not are_indices
-    if not is_cut or not _takes_row_for_place(keywords.hooks(), q.ndim - 3, rows, keys):
+    if not is_cut or (message := _needs_whole(keywords.hooks(), q.ndim - 3, rows, keys)) is None:
         return found
-
-    message = _ROW_IS_NO_PLACE.format(rows=rows)
     if rows != keys:
         raise ValueError(message + ". If the queries are the first, pass q_positions=np.arange(T)")
     # Equal positions make the queries the same tokens as the keys, and so the whole sequence.
@@ -58,21 +56,26 @@ def faults(keywords: Keywords, q: Array, k: Array) -> list[Array]:
         return [*found, jnp.atleast_1d(jnp.asarray(queries) != jnp.asarray(others)).any(-1)]
 
 
-def refuse_rows_as_places(
+def check_for_cache(
     hooks: Variant, batch_rank: int, rows: int, keys: int, *, is_ragged: bool = False
 ) -> None:
     """For a call over a cache, whose queries are the last of their sequence and not the first."""
-    if _takes_row_for_place(hooks, batch_rank, rows, keys, is_ragged=is_ragged):
-        raise ValueError(_ROW_IS_NO_PLACE.format(rows=rows))
+    if (message := _needs_whole(hooks, batch_rank, rows, keys, is_ragged=is_ragged)) is not None:
+        raise ValueError(message)
 
 
-def _takes_row_for_place(
+def _needs_whole(
     hooks: Variant, batch_rank: int, rows: int, keys: int, *, is_ragged: bool = False
-) -> bool:
-    return any(
-        Reading.of(function, batch_rank).takes_row_for_place(rows, keys, is_ragged=is_ragged)
-        for function in users_functions(hooks.logits_mask, hooks.logits_transform)
-    )
+) -> str | None:
+    """Says why the hooks are right only if the queries are the keys' own tokens, if they are so."""
+    mask = hooks.logits_mask
+    for function in users_functions(mask, hooks.logits_transform):
+        if Reading.of(function, batch_rank).takes_row_for_place(rows, keys, is_ragged=is_ragged):
+            return _ROW_IS_NO_PLACE.format(rows=rows)
+    # With other lengths the ids do not fit the keys, and that is refused anyway.
+    if mask is not None and mask.gives_keys_the_queries_ids and rows == keys:
+        return "masks.segments needs kv_ids, as the keys are not the same tokens as the queries"
+    return None
 
 
 def check_one_for_each(q_positions: ArrayLike, rows: int) -> None:

@@ -110,6 +110,12 @@ def test_one_token_stands_for_no_others(attention):
         attention(Q[:, -4:], mask=masks.causal(), q_positions=[[15]])
 
 
+@pytest.mark.parametrize(("cut", "count"), [("as many keys", 4), ("ragged", LENGTH)])
+def test_equal_lengths_do_not_lend_the_keys_the_queries_ids(cut, count):
+    with pytest.raises(ValueError, match="needs kv_ids"):
+        CUTS[cut](count, mask=masks.segments(PLACES[:count] // 3))
+
+
 @pytest.mark.parametrize("ragged", [False, True])
 def test_pages_that_end_inside_a_prefix(ragged):
     q = np.concatenate([Q[:, :4]] * 3)

@@ -25,6 +25,7 @@ Array = jax.Array
 MaskLike = Callable[[Indices], ArrayLike] | ArrayLike
 _Rule = Callable[[Indices], Array]
 _INT32_MAX = 2**31 - 1
+_BORROWED_IDS = "q_ids, which stands in for kv_ids,"
 
 
 @jax.tree_util.register_dataclass
@@ -85,6 +86,11 @@ class Mask(Formula):
     @property
     def is_plain_causal(self) -> bool:
         return self.rule is _causal and released(self.parts[0]) is None
+
+    @property
+    def gives_keys_the_queries_ids(self) -> bool:
+        """Whether it has `segments` without `kv_ids`."""
+        return any(x.name == _BORROWED_IDS for x in self.parameters())
 
     def has_impossible_size(self) -> Array | None:
         """Whether a traced window or chunk is below 1, or None if there is no traced one."""
@@ -150,7 +156,8 @@ def prefix(length: ArrayLike) -> Mask:
     """`kv_pos < length`. A prefix LM is `causal() | prefix(length)`.
 
     Args:
-        length: An integer scalar, or `(*B,)` with one for each sequence.
+        length: An integer scalar, or `(*B,)` with one for each sequence. A traced one below 0
+            acts as 0.
 
     Example:
         >>> masks.show(masks.prefix(2), 2, 3)
@@ -178,7 +185,7 @@ def segments(
         · · ■ ·
         · · · ·
     """
-    keys = (q_ids, "q_ids, which stands in for kv_ids,") if kv_ids is None else (kv_ids, "kv_ids")
+    keys = (q_ids, _BORROWED_IDS) if kv_ids is None else (kv_ids, "kv_ids")
     ids = [_ids(q_ids, "q_ids", "q"), _ids(*keys, "kv")]
     if pad_id is not None:
         ids.append(_ids(pad_id, "pad_id", "nothing"))
