@@ -147,8 +147,8 @@ def _read(pages: ArrayLike, table: jax.Array, scale: ArrayLike | None) -> jax.Ar
 @jax.numpy_rank_promotion("allow")
 def _stored(x: jax.Array, dtype: np.dtype, scale: ArrayLike | None) -> jax.Array:
     """Divided by the scale, rounded to the nearest number of an 8-bit type, and saturated."""
-    if x.dtype == dtype:
-        return x
+    if x.dtype == dtype or dtype.itemsize == 2:
+        return x.astype(dtype)
     x = x.astype(jnp.float32) / jnp.asarray(1 if scale is None else scale, jnp.float32)[..., None]
     if dtype == jnp.int8:
         return jnp.rint(jnp.nan_to_num(x)).clip(-128, 127).astype(dtype)

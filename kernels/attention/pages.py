@@ -77,8 +77,8 @@ def append_to_pages(
     sequences that bring tokens. NaN refuses its sequence if the pages are `int8`, which has none.
 
     Args:
-        k_pages: `(pages, page_size, Hkv, D)`, in the dtype of `k`, or in `float8_e4m3fn`,
-            `float8_e5m2` or `int8`.
+        k_pages: `(pages, page_size, Hkv, D)`, in the dtype of `k`, in 16 bits if that is float32,
+            or in `float8_e4m3fn`, `float8_e5m2` or `int8`.
         v_pages: `(pages, page_size, Hkv, Dv)` likewise, or None for a latent cache.
         page_table: `(B, max_pages)`, the pages of each sequence in order.
         kv_lengths: `(B,)`, the lengths before the append.
@@ -313,6 +313,8 @@ def _as_stored(
         )
     if new.dtype == pages.dtype and scale is None:
         return new
+    if new.dtype == jnp.float32 and pages.dtype in (jnp.bfloat16, jnp.float16) and scale is None:
+        return new.astype(pages.dtype)
     is_wide = jnp.issubdtype(new.dtype, jnp.floating) and new.itemsize > 1
     if pages.dtype in EIGHT_BITS and not is_wide:
         raise TypeError(

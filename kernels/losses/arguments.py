@@ -99,7 +99,7 @@ def targets(
     """A row's labels, in int32 and -1 where they are no class, and their weights."""
     if isinstance(labels, np.ndarray | np.generic) and labels.dtype in (np.int64, np.uint64):
         # Without x64, JAX would wrap them around.
-        labels = np.clip(labels.astype(np.int64), -1, classes)
+        labels = np.clip(labels.astype(np.int64), -1, np.iinfo(np.int32).max)
     labels, rows = arguments.array(labels, "labels"), logits.shape[:-1]
     if not jnp.issubdtype(labels.dtype, jnp.integer):
         raise TypeError(f"labels must be integer class indices, got {labels.dtype}")

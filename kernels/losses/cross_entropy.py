@@ -205,8 +205,9 @@ def _summed_over_repeats(labels: jax.Array, shares: jax.Array) -> jax.Array:
         is_in_run = (place >= distance) & (jnp.roll(ordered, distance) == ordered)
         return sums + jnp.where(is_in_run, jnp.roll(sums, distance), 0)
 
-    sums = lax.fori_loop(0, (count - 1).bit_length(), add_earlier, sums)
-    return sums[jnp.searchsorted(ordered, labels, side="right") - 1]
+    steps, method = ((count - 1).bit_length(), "scan") if isinstance(count, int) else (31, "sort")
+    sums = lax.fori_loop(0, steps, add_earlier, sums)
+    return sums[jnp.searchsorted(ordered, labels, side="right", method=method) - 1]
 
 
 def _labels_shape(inputs: Arrays) -> tuple[int, ...]:

@@ -202,6 +202,12 @@ def test_a_loop_carries_the_lengths_in_their_own_dtype(dtype):
     np.testing.assert_array_equal(lengths, np.array([7, ~7]).astype(dtype), strict=True)
 
 
+def test_float32_tokens_are_rounded_to_16_bit_pages():
+    *state, k, v = arguments([[0, 1]], [3], 2, dtype=bf16)
+    wide = normal(np.float32, *k.shape)
+    assert_same(jitted(*state, wide, v), reference.append_to_pages(*state, wide.astype(bf16), v))
+
+
 def test_lengths_that_their_dtype_cannot_hold_are_widened():
     k_pages, v_pages, table, lengths, k, v = arguments([[0, 1]], [255], 2, page_size=200)
     assert jitted(k_pages, v_pages, table, lengths.astype(np.uint8), k, v)[2].tolist() == [257]

@@ -57,6 +57,8 @@ def _unless(is_broken: Array, results: Attended) -> Attended:
 
 def _height(problem: Problem) -> int:
     """Of a piece. With the mean length, padding at most doubles the queries."""
+    if jax.export.is_symbolic_dim(problem.lengths[0]):
+        return 16
     if jax.export.is_symbolic_dim(problem.batch):
         return min(problem.lengths[0], 16)
     return min(cdiv(problem.lengths[0], problem.batch), 256)
