@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from bench.cases import OURS
-from bench.running import jobs
 from bench.running.processes import Row
+from tilemax.kernels.measure.benchmark import PEER_TOLERANCE
+from tilemax.kernels.measure.running import timing
 
 METHOD = (
-    f"Each time is the median of {jobs.SAMPLES} samples, and the spread in brackets is their "
+    f"Each time is the median of {timing.SAMPLES} samples, and the spread in brackets is their "
     "range over the median. A sample is the host's clock around about "
-    f"{jobs.SAMPLE_SECONDS * 1e3:g} ms of calls queued back to back, after compiling and warming "
+    f"{timing.SAMPLE_SECONDS * 1e3:g} ms of calls queued back to back, after compiling and warming "
     "up, on random inputs. Implementations alternate. Rates count the least possible work. "
     '"x" is a peer\'s time over ours, so above 1 we are faster. '
     "Memory is the peak of temporaries in XLA's plan."
@@ -139,7 +140,7 @@ def _cell(row: Row | None, ours: Row) -> str:
     if "excerpt" in row and "excerpt" in ours:
         pairs = zip(row["excerpt"], ours["excerpt"], strict=True)
         if any(
-            not np.linalg.norm(np.subtract(x, y)) <= jobs.PEER_TOLERANCE * np.linalg.norm(y)
+            not np.linalg.norm(np.subtract(x, y)) <= PEER_TOLERANCE * np.linalg.norm(y)
             for x, y in pairs
         ):
             text += ", RESULTS DIFFER"

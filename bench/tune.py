@@ -1,16 +1,15 @@
-"""Times the valid policies for each entry of the tuning tables, and writes the winners there."""
+"""Sweeps each entry of the package's tables as `tune` does, and writes the winners there."""
 
 import contextlib
 import dataclasses
 import functools
-import itertools
 import json
 import math
 import os
 import pathlib
 import shutil
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
@@ -19,19 +18,19 @@ import jax
 import tilemax
 from bench import attention_cases, catalogue, compiler, programs, report, row_cases, sass
 from bench.cases import SCALES, Case
-from bench.running import jobs, options, processes
+from bench.running import options, processes
 from bench.running.processes import Job, Log, Row
 from tilemax.kernels.attention.plan import policy as attention_policy
-from tilemax.kernels.attention.plan import tuning as attention_tuning
-from tilemax.kernels.dispatch import backends, gpus
+from tilemax.kernels.attention.plan.keys import KernelKey
+from tilemax.kernels.dispatch import backends, gpus, tuning
+from tilemax.kernels.dispatch.tuning import Key, Policy
+from tilemax.kernels.measure.functions import Function
+from tilemax.kernels.measure.report import Progress
+from tilemax.kernels.measure.samples import Sample
+from tilemax.kernels.measure.sweep import BUILT_IN, LEAST_GAIN, Search, Sweep
+from tilemax.kernels.measure.tune import report_of, untuned_samples
 from tilemax.kernels.rows.plan import policy as row_policy
 from tilemax.kernels.rows.plan import tuning as row_tuning
-
-CURRENT = "current"
-# Each job times the current policy too, so its ratios compare with those of other jobs, run at
-# another time.
-CANDIDATES_PER_JOB = 6
-LEAST_GAIN = 0.02
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +39,6 @@ class Entry:
 
     key: str
     direction: str
-    candidates: tuple[Any, ...]
     scale: str
     backend: str
     gpu: gpus.Gpu
@@ -56,40 +54,43 @@ class Entry:
         return attention_cases.for_table_entry(SCALES[self.scale], self.key)
 
     @contextlib.contextmanager
-    def under(self, who: str) -> Iterator[None]:
-        """Traces with the candidate whose `repr` is `who`, or else with the current policy."""
+    def under(self, policy: Any = None) -> Iterator[None]:
+        """Traces for this entry's GPU, with `policy` or else with the table's."""
         with (
             tilemax.use_backend(self.backend),
             backends.assumed_gpu(self.gpu),
             contextlib.ExitStack() as stack,
         ):
-            if who != CURRENT and self.row_case:
-                stack.enter_context(row_policy.force(self.candidate(who), self.key))
-            elif who != CURRENT:
-                stack.enter_context(
-                    attention_policy.force(self.key.split()[0], self.candidate(who))
-                )
+            if policy and self.row_case:
+                stack.enter_context(row_policy.force(policy, self.key))
+            elif policy:
+                stack.enter_context(attention_policy.force(self.key.split()[0], policy))
             yield
 
-    def candidate(self, who: str) -> Any:
-        return {repr(candidate): candidate for candidate in self.candidates}[who]
+    def stages(self) -> tuple[Callable[..., Any], Callable[..., Any]]:
+        return programs.stages(self.case(), programs.ours(self.case()), self.direction)
 
-    def jobs(self) -> list[Job]:
-        groups = itertools.batched(map(repr, self.candidates), CANDIDATES_PER_JOB)
-        return [
-            Job(f"{self.name} #{i + 1}", functools.partial(race, self, group))
-            for i, group in enumerate(groups)
-        ]
+    def sample(self) -> Sample:
+        before, timed = self.stages()
+        function = Function.of(lambda *inputs: timed(*before(*inputs)), self.case().inputs)
+        with self.under():
+            return untuned_samples(function)[-1]
+
+    def takes(self, key: Key, policy: Policy) -> bool:
+        """Whether a candidate could stand in this entry. tcgen05's policies are in no table."""
+        if self.row_case:
+            return isinstance(key, row_policy.RowKey) and key.entry == self.key
+        listed = attention_policy.from_entry(
+            self.key.split()[0], attention_policy.entries(self.gpu)[self.key]
+        )
+        return isinstance(key, KernelKey) and policy.engine_name == listed.engine_name
 
 
 def entries(scale: str, backend: str, gpu: gpus.Gpu) -> list[Entry]:
     found: dict[str, Entry] = {}
     for key in attention_policy.entries(gpu):
-        which, width, load = key.split()
-        candidates = tuple(attention_tuning.candidates(which, int(width), gpu, load))
-        found[key] = Entry(
-            key, "backward" if which == "backward" else "forward", candidates, scale, backend, gpu
-        )
+        direction = "backward" if key.startswith("backward") else "forward"
+        found[key] = Entry(key, direction, scale, backend, gpu)
     families = row_cases.softmaxes, row_cases.losses, row_cases.reductions, row_cases.callbacks
     for case in (
         case for family in families for case in family(SCALES[scale]) if not case.autotunes
@@ -97,67 +98,46 @@ def entries(scale: str, backend: str, gpu: gpus.Gpu) -> list[Entry]:
         for direction in case.work:
             before, timed = programs.stages(case, programs.ours(case), direction)
             with tilemax.use_backend(backend), backends.assumed_gpu(gpu):
-                requests = row_tuning.requests(
-                    timed, *jax.eval_shape(before, *case.inputs), gpu=gpu
-                )
-            for request in requests:
-                candidates = tuple(request.candidates())
-                found.setdefault(
-                    request.key.entry,
-                    Entry(request.key.entry, direction, candidates, scale, backend, gpu, case.name),
-                )
+                arguments = jax.eval_shape(before, *case.inputs)
+                requests = row_tuning.requests(timed, *arguments, gpu=gpu)
+            for key in (request.key.entry for request in requests):
+                found.setdefault(key, Entry(key, direction, scale, backend, gpu, case.name))
     return list(found.values())
 
 
-def race(entry: Entry, candidates: Sequence[str]) -> Iterator[Row]:
-    case = entry.case()
-    return jobs.race(
-        case,
-        dict.fromkeys([CURRENT, *candidates], programs.ours(case)),
-        [entry.direction],
-        entry.under,
-    )
+def gains(entry: Entry, search: Search) -> dict[Policy, float]:
+    """Returns an entry's policies that were right and faster than the table's, the best first."""
+    if search.best in (None, BUILT_IN) or BUILT_IN not in search.seconds:
+        return {}
+    found: dict[Policy, float] = {}
+    for trial in sorted(search.seconds, key=lambda x: (x != search.best, search.seconds[x])):
+        gain = search.seconds[BUILT_IN] / search.seconds[trial] - 1
+        for key, policy in trial.policies:
+            if entry.takes(key, policy) and gain > LEAST_GAIN and trial not in search.faults:
+                found.setdefault(policy, gain)
+    return found
 
 
-def gains(entry: Entry, rows: Sequence[Row]) -> dict[str, float]:
-    """The candidates that give the current policy's results, and faster by more than the noise.
-
-    The best is first.
-    """
-    found = {}
-    for job in entry.jobs():
-        timed = {row["who"]: row for row in rows if row["job"] == job.name and "seconds" in row}
-        if current := timed.pop(CURRENT, None):
-            for who, row in timed.items():
-                gain = current["seconds"] / row["seconds"] - 1
-                if row["difference"] <= jobs.TOLERANCE and gain > max(
-                    LEAST_GAIN, row["spread"], current["spread"]
-                ):
-                    found[who] = gain
-    return dict(sorted(found.items(), key=lambda item: -item[1]))
-
-
-def first_without_spills(entry: Entry, ranking: Sequence[str]) -> Iterator[Row]:
+def first_without_spills(entry: Entry, ranking: Sequence[Policy]) -> Iterator[Row]:
     """A policy that spills here may be far worse on neighbouring calls, so no table holds one."""
-    case, entry = entry.case(), dataclasses.replace(entry, backend="pallas")
-    for who in ranking:
-        before, timed = programs.stages(case, programs.ours(case), entry.direction)
-        with entry.under(who):
-            kernels = sass.compile_for(
-                entry.gpu, timed, *jax.eval_shape(before, *case.inputs)
-            ).kernels
+    entry = dataclasses.replace(entry, backend="pallas")
+    for place, policy in enumerate(ranking):
+        before, timed = entry.stages()
+        with entry.under(policy):
+            arguments = jax.eval_shape(before, *entry.case().inputs)
+            kernels = sass.compile_for(entry.gpu, timed, *arguments).kernels
         if kernels and not any(kernel.spill_bytes or kernel.serialized_wgmma for kernel in kernels):
-            yield {"kind": "winner", "who": who}
+            yield {"kind": "winner", "place": place}
             return
 
 
-def winners(rankings: dict[Entry, dict[str, float]], out: pathlib.Path) -> dict[Entry, str]:
+def winners(rankings: Mapping[Entry, Sequence[Policy]], out: pathlib.Path) -> dict[Entry, Policy]:
     if reason := compiler.missing():
         print(f"The winners are not checked for spills: {reason}.")
-        return {entry: next(iter(ranking)) for entry, ranking in rankings.items()}
+        return {entry: ranking[0] for entry, ranking in rankings.items()}
     log = Log(out / "tuning-spills.jsonl", resume=False)
     checks = [
-        Job(x.name, functools.partial(first_without_spills, x, list(rankings[x]))) for x in rankings
+        Job(x.name, functools.partial(first_without_spills, x, rankings[x])) for x in rankings
     ]
     with mock.patch.dict(os.environ, JAX_PLATFORMS="cpu"):
         processes.run(
@@ -168,8 +148,8 @@ def winners(rankings: dict[Entry, dict[str, float]], out: pathlib.Path) -> dict[
             compile_limit=1800,
             run_limit=0,
         )
-    chosen = {row["job"]: row["who"] for row in log.rows if row["kind"] == "winner"}
-    return {entry: chosen[entry.name] for entry in rankings if entry.name in chosen}
+    places = {row["job"]: row["place"] for row in log.rows if row["kind"] == "winner"}
+    return {x: ranking[places[x.name]] for x, ranking in rankings.items() if x.name in places}
 
 
 def _as_entry(policy: attention_policy.Policy) -> dict[str, Any]:
@@ -177,14 +157,10 @@ def _as_entry(policy: attention_policy.Policy) -> dict[str, Any]:
     return {x.name: getattr(policy, x.name) for x in dataclasses.fields(policy) if x.repr}
 
 
-def save(gpu: gpus.Gpu, chosen: dict[Entry, str]) -> None:
-    if of_rows := {
-        entry.key: entry.candidate(who) for entry, who in chosen.items() if entry.row_case
-    }:
+def save(gpu: gpus.Gpu, chosen: Mapping[Entry, Any]) -> None:
+    if of_rows := {entry.key: policy for entry, policy in chosen.items() if entry.row_case}:
         row_tuning.save(gpu, of_rows)
-    if of_attention := {
-        entry.key: entry.candidate(who) for entry, who in chosen.items() if not entry.row_case
-    }:
+    if of_attention := {entry.key: x for entry, x in chosen.items() if not entry.row_case}:
         tables = json.loads(attention_policy.TABLE.read_text())
         tables[gpu.name] = attention_policy.entries(gpu) | {
             key: _as_entry(winner) for key, winner in of_attention.items()
@@ -209,7 +185,7 @@ def tables_copied_to(directory: pathlib.Path) -> Iterator[None]:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = options.parser(__doc__, seconds=math.inf)
+    parser = options.parser(__doc__, seconds=math.inf, has_jobs=False)
     args = parser.parse_args(argv)
     gpu = options.present_gpu()
     if gpu is None and not args.rehearse:
@@ -222,28 +198,31 @@ def main(argv: Sequence[str] | None = None) -> int:
         if args.rehearse
         else entries("gpu", "pallas", gpu)
     )
-    log = Log(args.out / "tuning.jsonl", resume=args.resume)
-    left = options.run(args, [job for entry in every for job in entry.jobs()], log)
-    rankings = {entry: ranking for entry in every if (ranking := gains(entry, log.rows))}
-    chosen = winners(rankings, args.out)
+    samples = {entry: entry.sample() for entry in every if args.only.search(entry.name)}
+    if not samples:
+        names = "\n".join(entry.name for entry in every)
+        parser.error(f"--only {args.only.pattern!r} matches none of:\n{names}")
+    args.out.mkdir(parents=True, exist_ok=True)
+    progress = Progress()
+
+    def keep(search: Search) -> None:
+        tuning.record(args.out / "tuning.json", sweep.winners)
+        progress(f"{search.work}: tried {len(search.tried)}, {len(search.untried)} left")
+
+    # The two kernels of a long row are one pass, and so one search.
+    sweep = Sweep([*{x.work: x for x in samples.values()}.values()], keep, known={})
+    sweep.run(args.seconds)
+    searches = {search.work: search for search in sweep.searches}
+    found = {entry: gains(entry, searches[sample.work]) for entry, sample in samples.items()}
+    chosen = winners({entry: [*each] for entry, each in found.items() if each}, args.out)
     with tables_copied_to(args.out) if args.rehearse else contextlib.nullcontext():
         save(every[0].gpu, chosen)
-    lines = ([entry.name, who, f"{rankings[entry][who]:.1%}"] for entry, who in chosen.items())
-    print(report.table(["entry", "new policy", "gain"], lines))
-    # A candidate that cannot be compiled is merely invalid. One that hangs or gives other results
-    # has found a bug.
-    faults = [
-        f"{row['job']}: {row['failure']}"
-        for row in log.rows
-        if row["kind"] == "end" and row["failure"]
-    ]
-    faults += [
-        f"{row['job']}: {row['who']} differs"
-        for row in log.rows
-        if (row.get("difference") or 0) > jobs.TOLERANCE
-    ]
-    print(*faults, f"{len(faults)} faults, {len(left)} jobs left for --resume", sep="\n")
-    return int(bool(faults))
+    lines = (
+        [entry.name, policy, f"{found[entry][policy]:.1%}"] for entry, policy in chosen.items()
+    )
+    summary = report_of(sweep)
+    print(summary, report.table(["entry", "new policy", "gain"], lines), sep="\n\n")
+    return int(not summary.ok)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,6 @@
 """What the child processes do: check a case, time it, or time tracing."""
 
-import contextlib
 import functools
-import math
-import statistics
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any
@@ -18,12 +15,11 @@ from bench.programs import Program
 from bench.running.processes import COMPILING, MY_TURN, RUNNING, Row, describe
 from tilemax import reference
 from tilemax.kernels.dispatch import backends, gpus
+from tilemax.kernels.measure.running import timing
+from tilemax.kernels.measure.running.timing import Timing
 
 # Right bfloat16 results are within a few times 2**-9 of the float32 reference's.
 TOLERANCE = 1e-2
-# Two right bfloat16 results may be further apart, as the peers also sum in 16 bits.
-PEER_TOLERANCE = 5e-2
-SAMPLES, SAMPLE_SECONDS = 7, 0.02
 _CHECK_RUNS = 3
 
 
@@ -75,15 +71,8 @@ def time_entrant(scale: str, name: str, backend: str, who: str) -> Iterator[Row]
         yield from race(case, {who: entrants_of(case, backend)[who]}, list(case.work))
 
 
-def race(
-    case: Case,
-    entrants: Mapping[str, Peer],
-    directions: Sequence[str],
-    setting: Callable[[str], contextlib.AbstractContextManager[Any]] = lambda who: (
-        contextlib.nullcontext()
-    ),
-) -> Iterator[Row]:
-    """Times the entrants, each traced under its `setting`, and compares each with the first."""
+def race(case: Case, entrants: Mapping[str, Peer], directions: Sequence[str]) -> Iterator[Row]:
+    """Times the entrants, and keeps an excerpt of each one's results for the report to compare."""
     compiled: dict[tuple[str, str], Program] = {}
 
     def row(who: str, direction: str, **results: Any) -> Row:
@@ -102,8 +91,7 @@ def race(
         for who in (who for who, peer in entrants.items() if peer.autotunes == autotunes):
             for direction in entrants[who].among(directions):
                 try:
-                    with setting(who):
-                        compiled[who, direction] = Program.compile(case, entrants[who], direction)
+                    compiled[who, direction] = Program.compile(case, entrants[who], direction)
                 except Exception as error:
                     yield row(who, direction, failure=describe(error))
 
@@ -114,7 +102,7 @@ def race(
     yield from compile_those(autotunes=True)
     inputs = make_inputs()
     for direction in directions:
-        calls, findings, first = {}, {}, None
+        calls, findings = {}, {}
         for who in (who for who in entrants if (who, direction) in compiled):
             yield COMPILING if entrants[who].loads_libraries else RUNNING
             try:
@@ -123,49 +111,26 @@ def race(
             except Exception as error:
                 yield row(who, direction, failure=describe(error))
                 continue
-            calls[who], first = call, first or results
+            calls[who] = call
             findings[who] = {"temporary_bytes": compiled[who, direction].temporary_bytes}
-            if results is not first:
-                findings[who]["difference"] = float(programs.difference(results, first))
             # Gradients with respect to adapted inputs are not the same quantity.
             is_alike = direction == "forward" or entrants[who].adapt is None
             if is_alike and not entrants[who].is_random:
                 findings[who]["excerpt"] = [x.tolist() for x in programs.excerpt(results)]
         yield RUNNING
-        for who, samples in (yield from measure(calls)).items():
-            seconds = statistics.median(samples)
-            yield row(
-                who,
-                direction,
-                seconds=seconds,
-                spread=(max(samples) - min(samples)) / seconds,
-                **findings[who],
-            )
+        for who, timed in (yield from measure(calls)).items():
+            yield row(who, direction, seconds=timed.seconds, spread=timed.spread, **findings[who])
 
 
-def measure(calls: Mapping[str, Callable[[], Any]]) -> Generator[Row, None, dict[str, list[float]]]:
-    """Seconds per call.
-
-    Entrants alternate, in this process and others, so a drifting clock rate falls on all alike.
-    """
-    lengths = {who: math.ceil(SAMPLE_SECONDS / _burst(call, 1)) for who, call in calls.items()}
-    samples: dict[str, list[float]] = {who: [] for who in calls}
-    for _ in range(SAMPLES):
+def measure(calls: Mapping[str, Callable[[], Any]]) -> Generator[Row, None, dict[str, Timing]]:
+    """Before each round of samples, the entrants in other processes get a turn."""
+    rounds = timing.sample({who: functools.partial(timing.burst, x) for who, x in calls.items()})
+    while True:
+        try:
+            next(rounds)
+        except StopIteration as end:
+            return end.value
         yield MY_TURN
-        for who, call in calls.items():
-            if lengths[who] > 1:
-                _burst(call, 1)  # The device comes back from another process.
-            samples[who].append(_burst(call, lengths[who]))
-    return samples
-
-
-def _burst(call: Callable[[], Any], length: int) -> float:
-    """Calls queue up on the device, so only the first launch and the last wait are not hidden."""
-    start = time.perf_counter()
-    for _ in range(length - 1):
-        call()
-    jax.block_until_ready(call())
-    return (time.perf_counter() - start) / length
 
 
 def time_tracing(layers: int, backend: str) -> Iterator[Row]:

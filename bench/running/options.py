@@ -17,7 +17,9 @@ from tilemax.kernels.dispatch import gpus, ptxas
 RESULTS = pathlib.Path(__file__).parents[1] / "results"
 
 
-def parser(description: str | None, *, seconds: float) -> argparse.ArgumentParser:
+def parser(
+    description: str | None, *, seconds: float, has_jobs: bool = True
+) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     add = parser.add_argument
     add(
@@ -32,13 +34,18 @@ def parser(description: str | None, *, seconds: float) -> argparse.ArgumentParse
         default=RESULTS,
         help="where results go (default: bench/results)",
     )
-    add(
-        "--resume",
-        action="store_true",
-        help="keep the results of the jobs that an earlier run finished",
-    )
     add("--seconds", type=float, help=f"stop after this long (default on a GPU: {seconds:g})")
-    add("--at-once", type=int, help="jobs that compile side by side (default: by cores and memory)")
+    if has_jobs:
+        add(
+            "--resume",
+            action="store_true",
+            help="keep the results of the jobs that an earlier run finished",
+        )
+        add(
+            "--at-once",
+            type=int,
+            help="jobs that compile side by side (default: by cores and memory)",
+        )
     add(
         "--rehearse",
         action="store_true",

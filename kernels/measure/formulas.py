@@ -102,7 +102,8 @@ def _evaluate(
     work: Pass, split: Split, operands: Operands, arrays: Arrays, *, rounds: bool = False
 ) -> Arrays:
     is_bfloat16 = all(work.inputs[i].dtype == jnp.bfloat16 for i in work.main_inputs[:2])
-    work = work.on(_in_float32(work.operation))
+    is_16_bit = operands.inputs[0] is not None and operands.inputs[0].dtype.itemsize == 2
+    work = work.on(_on_xla(work.operation, is_16_bit=is_16_bit))
     operation = work.operation
     if any(x is None for x in operands.inputs):
         # A softmax on XLA keeps its float32 result in place of its input.
@@ -113,15 +114,37 @@ def _evaluate(
     if isinstance(operation, LinearLoss):
         amount = (_BFLOAT16 if is_bfloat16 else _SUMS) * rounds
         return work.by_formula(functools.partial(_linear_loss, operation, amount), operands)
+    if isinstance(operation, Attention) and is_16_bit:
+        return work.by_formula(functools.partial(_with_rounded_ds, operation), operands)
     return work.by_formula(operation.plain, operands)
 
 
-def _in_float32(operation: Operation) -> Operation:
-    """Returns the operation on XLA, with no rounding of its own."""
+def _with_rounded_ds(operation: Attention, inputs: Arrays) -> Arrays:
+    """The plain formula, whose dQ has as much noise as rounding the logits' gradient would give it.
+
+    That noise grows with whatever the keys have in common, which cancels in the exact dQ. Small
+    changes to the keys give as much. They go into features of their own, where the queries are 0,
+    so that they reach dQ and leave the logits alone.
+    """
+    q, k, *others = inputs
+    noise = lax.stop_gradient(_jittered(k, float(jnp.finfo(q.dtype).eps) / 4) - k)
+    zeros = q - lax.stop_gradient(q)
+    return operation.plain(
+        (jnp.concat([q, zeros], axis=-1), jnp.concat([k, noise], axis=-1), *others)
+    )
+
+
+def _on_xla(operation: Operation, *, is_16_bit: bool) -> Operation:
+    """Returns the operation on XLA, with no rounding but that of 16-bit operands."""
     operation = dataclasses.replace(operation, choice=Choice("xla"))
     match operation:
         case Attention():
-            rules = dataclasses.replace(operation.rules, precision=lax.Precision.HIGHEST)
+            rules = dataclasses.replace(
+                operation.rules,
+                precision=lax.Precision.HIGHEST,
+                allows_tf32=False,
+                is_16_bit=is_16_bit,
+            )
             return dataclasses.replace(operation, rules=rules)
         case LinearLoss():
             return dataclasses.replace(operation, precision=lax.Precision.HIGHEST)

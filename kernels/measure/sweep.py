@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import jax
 import jax.numpy as jnp
 
-from tilemax.kernels.dispatch import backends, selection
+from tilemax.kernels.dispatch import backends, selection, tuning
 from tilemax.kernels.dispatch.tuning import Key, Policy
 from tilemax.kernels.measure import errors, samples
 from tilemax.kernels.measure.errors import Expected
@@ -213,7 +213,10 @@ class Sweep:
     def run(self, seconds: float | None) -> None:
         searches = [x for x in self.searches if not x.sample.obstacle]
         try:
-            with samples.worker_for([x.sample for x in searches], seconds) as worker:
+            with (
+                tuning.applied(tuning.UNTUNED),
+                samples.worker_for([x.sample for x in searches], seconds) as worker,
+            ):
                 active = searches
                 while active and races.has_time_to_compile(worker):
                     races.run(worker, self._round(worker, active))

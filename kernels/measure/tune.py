@@ -98,9 +98,12 @@ def tune_samples(
         cells = _record(sweep, search).cells()
         progress(f"{search.work}: {cells['before']} to {cells['after']}, tried {cells['tried']}")
 
-    with tuning.applied(tuning.UNTUNED):
-        sweep = Sweep(found, keep, known)
-        sweep.run(seconds)
+    sweep = Sweep(found, keep, known)
+    sweep.run(seconds)
+    return report_of(sweep)
+
+
+def report_of(sweep: Sweep) -> Report[Tuned]:
     records = [_record(sweep, search) for search in sweep.searches]
     failures = ["Nothing was timed."] * (not any(record.tried for record in records))
     return Report(records, failures=failures, interrupted=sweep.interrupted)

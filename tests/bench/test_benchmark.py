@@ -17,6 +17,8 @@ from bench.cases import OURS, Peer
 from bench.running import jobs, options, processes
 from tests.helpers.attention import normal, quick_jit
 from tilemax.kernels.dispatch import gpus
+from tilemax.kernels.measure.benchmark import PEER_TOLERANCE
+from tilemax.kernels.measure.running import timing
 
 pytestmark = pytest.mark.tooling
 
@@ -33,7 +35,7 @@ TINY = {
 
 @pytest.fixture(autouse=True)
 def one_sample(monkeypatch):
-    monkeypatch.setattr(jobs, "SAMPLES", 1)
+    monkeypatch.setattr(timing, "SAMPLES", 1)
     monkeypatch.setattr(jobs, "_CHECK_RUNS", 1)
     # As in the child processes. Some peers need the first, and the float32 kernels the second.
     with jax.numpy_rank_promotion("allow"), jax.default_matmul_precision(None):
@@ -71,7 +73,7 @@ def test_the_kernel_and_its_peers_compute_the_same_thing(name):
 
     with tilemax.use_backend("interpret"):
         for who, error in errors(*inputs).items():
-            assert error <= (jobs.TOLERANCE if who == OURS else jobs.PEER_TOLERANCE), who
+            assert error <= (jobs.TOLERANCE if who == OURS else PEER_TOLERANCE), who
 
 
 @pytest.mark.slow

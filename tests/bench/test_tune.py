@@ -5,10 +5,11 @@ import json
 import jax
 import pytest
 
-from bench import programs, tune
+from bench import tune
 from tilemax.kernels.attention.plan import policy as attention_policy
-from tilemax.kernels.attention.plan.keys import Entry
-from tilemax.kernels.dispatch import gpus
+from tilemax.kernels.dispatch import gpus, selection
+from tilemax.kernels.measure import sweep
+from tilemax.kernels.measure.running import timing
 from tilemax.kernels.rows.plan import policy as row_policy
 
 pytestmark = pytest.mark.tooling
@@ -23,91 +24,72 @@ def softmax_entry():
     return next(entry for entry in entries().values() if entry.row_case)
 
 
-def trace(entry, who):
-    case = entry.case()
-    before, timed = programs.stages(case, programs.ours(case), entry.direction)
-    with entry.under(who):
-        return jax.jit(timed).trace(*jax.eval_shape(before, *case.inputs))
+def request_of(entry):
+    sample = entry.sample()
+    work, operands = sample.work, sample.operands([*sample.work.inputs, *sample.work.cotangents])
+    arguments = jax.eval_shape(lambda x: work.arguments(x, {}), operands)
+    with selection.listening() as heard:
+        jax.eval_shape(functools.partial(work.run, {}), *arguments)
+    ((request, _),) = heard.values()
+    return request
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("key", [key for key in attention_policy.table()["sm_90"] if " 64 " in key])
-def test_each_attention_entry_is_timed_on_a_call_that_uses_it(monkeypatch, key):
-    entry, used, choose = entries()[f"attention {key}"], {}, attention_policy.choose
-
-    def listen(which, problem, *rest):
-        return used.setdefault(str(Entry.of(which, problem)), choose(which, problem, *rest))
-
-    monkeypatch.setattr(attention_policy, "choose", listen)
-    trace(entry, repr(entry.candidates[0]))
-    assert used[key] == entry.candidates[0]
-
-
-def timed(entry, job, who, seconds, spread=0.01, difference=0.0):
-    return {
-        "job": entry.jobs()[job].name,
-        "who": who,
-        "seconds": seconds,
-        "spread": spread,
-        "difference": difference,
-    }
+def test_each_attention_entry_is_timed_on_a_call_that_uses_it(key):
+    assert str(request_of(entries()[f"attention {key}"]).table_entry()[0]) == key
 
 
 @pytest.mark.slow
-def test_a_winner_is_right_and_faster_than_the_noise():
+def test_a_table_takes_only_right_and_faster_policies_of_its_own_engine():
     entry = entries()["attention forward 64 plain"]
-    rows = [
-        timed(entry, 0, tune.CURRENT, 1.0),
-        timed(entry, 0, "good", 0.8),
-        timed(entry, 0, "wrong", 0.1, difference=0.5),
-        timed(entry, 0, "noisy", 0.7, spread=0.6),
-        timed(entry, 0, "barely", 0.99),
-        timed(entry, 1, tune.CURRENT, 2.0),  # The GPU was hot by then.
-        timed(entry, 1, "best", 1.0),
-        timed(entry, 2, "with nothing to compare", 0.1),
-    ]
-    assert list(tune.gains(entry, rows).items()) == [("best", 1.0), ("good", 0.25)]
+    request, search = request_of(entry), sweep.Search(entry.sample())
+    best, good, barely, wrong = request.candidates()[1:5]
+    foreign = dataclasses.replace(good, engine_name="blackwell")
+    seconds = {good: 0.8, barely: 0.99, wrong: 0.1, foreign: 0.1, best: 0.5}
+    trials = {policy: sweep.BUILT_IN.given(request.key, policy) for policy in seconds}
+    search.seconds = {sweep.BUILT_IN: 1.0} | {trials[x]: time for x, time in seconds.items()}
+    search.faults, search.best = {trials[wrong]: "is wrong"}, trials[best]
+    assert list(tune.gains(entry, search).items()) == [(best, 1.0), (good, 0.25)]
+    search.best = sweep.BUILT_IN  # None of them was faster by more than the noise.
+    assert tune.gains(entry, search) == {}
 
 
 @pytest.mark.slow
 @pytest.mark.compiles
 def test_winners_are_checked_for_spills_and_written_to_the_tables(tmp_path):
     attention, rows = entries()["attention forward 64 plain"], softmax_entry()
-    too_wide = dataclasses.replace(attention.candidates[0], warpgroups=3, keys=192, stages=2)
-    attention = dataclasses.replace(
-        attention, candidates=(too_wide, attention.candidates[0]), scale="check"
+    listed = attention_policy.from_entry(
+        "forward", attention_policy.table()["sm_90"][attention.key]
     )
+    good = dataclasses.replace(listed, warpgroups=2, keys=64, stages=2)
+    too_wide = dataclasses.replace(good, warpgroups=3, keys=192)
     rankings = {
-        attention: dict.fromkeys(map(repr, attention.candidates), 0.1),
-        rows: {repr(rows.candidates[0]): 0.1},
+        dataclasses.replace(attention, scale="check"): [too_wide, good],
+        rows: [row_policy.Policy(16, 1)],
     }
     with tune.tables_copied_to(tmp_path):
         tune.save(gpus.HOPPER, tune.winners(rankings, tmp_path))
     written = json.loads((tmp_path / "attention-policies.json").read_text())
-    assert (
-        attention_policy.from_entry("forward", written["sm_90"][attention.key])
-        == attention.candidates[1]
-    )
+    assert attention_policy.from_entry("forward", written["sm_90"][attention.key]) == good
     assert written["sm_90"][attention.key].keys().isdisjoint({"staged", "bias_stages"})
     written["sm_90"][attention.key] = attention_policy.table()["sm_90"][attention.key]
     assert written == attention_policy.table()
     written = json.loads((tmp_path / "rows-policies.json").read_text())
-    assert row_policy.Policy(**written["sm_90"][rows.key]) == rows.candidates[0]
+    assert row_policy.Policy(**written["sm_90"][rows.key]) == row_policy.Policy(16, 1)
 
 
 @pytest.mark.slow
-def test_the_whole_sweep(tmp_path, monkeypatch):
-    few = [
-        dataclasses.replace(x, candidates=x.candidates[:1])
-        for x in (entries()["attention decode 64 masked"], softmax_entry())
-    ]
-    monkeypatch.setattr(tune, "entries", lambda *args: few)
-    monkeypatch.setattr(tune, "LEAST_GAIN", float("inf"))  # The interpreter's times mean nothing.
-    assert tune.main(["--rehearse", "--out", str(tmp_path), "--at-once", "2"]) == 0
-    rows = [json.loads(line) for line in (tmp_path / "tuning.jsonl").read_text().splitlines()]
-    assert [row["who"] for row in rows if "seconds" in row] == [
-        who for entry in few for who in (tune.CURRENT, repr(entry.candidates[0]))
-    ]
+def test_the_whole_sweep(tmp_path, monkeypatch, capsys):
+    every, candidates = [*entries().values()], selection.Request.candidates
+    monkeypatch.setattr(tune, "entries", lambda *args: every)
+    monkeypatch.setattr(selection.Request, "candidates", lambda self: candidates(self)[:2])
+    monkeypatch.setattr(timing, "SAMPLES", 1)
+    monkeypatch.setattr(sweep, "LEAST_GAIN", float("inf"))  # The interpreter's times mean nothing.
+    only = f"attention decode 64 masked|{softmax_entry().name}"
+    assert tune.main(["--rehearse", "--out", str(tmp_path), "--only", only]) == 0
+    assert capsys.readouterr().out.count("| 2 of 2 | the built-in policy") == 2
+    assert len(json.loads((tmp_path / "tuning.json").read_text())["devices"]["cpu"]) == 2
 
 
 def test_without_a_gpu_it_says_so(capsys):

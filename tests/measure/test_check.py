@@ -11,6 +11,7 @@ import tilemax
 from tests.helpers import attention
 from tilemax import masks
 from tilemax.kernels.attention.operation import Attention
+from tilemax.kernels.attention.plan.problem import Attended
 from tilemax.kernels.losses.cross_entropy import CrossEntropy
 from tilemax.kernels.losses.linear import LinearLoss
 from tilemax.kernels.losses.one_pass import OnePass
@@ -117,6 +118,17 @@ def test_a_fault_in_the_gradient_that_a_summed_loss_makes_going_forward(monkeypa
     assert [(x.direction, x.ok) for x in report] == [("forward", True), ("backward", False)]
 
 
+@pytest.mark.slow
+@pytest.mark.tooling
+def test_a_delta_from_the_rounded_output_is_no_rounding_to_allow(monkeypatch):
+    """On a head that attends to the token before, it leaves little of dQ."""
+    k, v = (normal(bf16, 1, 128, 1, 64, seed=i) for i in range(2))
+    step = with_gradient(functools.partial(tilemax.attention, mask=masks.causal()))
+    assert tilemax.check(step, 1.6 * jnp.roll(k, 1, 1), k, v).ok
+    monkeypatch.setattr(Attended, "unrounded", lambda self, dtype: self.out.astype(dtype))
+    assert [x.ok for x in tilemax.check(step, 1.6 * jnp.roll(k, 1, 1), k, v)] == [True, False]
+
+
 def test_nan_fails_whatever_the_tolerance(monkeypatch):
     plant(monkeypatch, Softmax, "forward", 0, wrong=lambda x: x * jnp.nan)
     (record,) = tilemax.check(*scanned(tilemax.softmax, gradient=False), tolerance=1e9)
@@ -173,6 +185,7 @@ RIGHT = {
     "dropout and a cap": (dropped, f16),
     "float32": (functools.partial(tilemax.attention, mask=masks.causal()), f32),
     "float32 with large logits": (lambda q, k, v: tilemax.attention(8 * q, k, v), f32),
+    "keys and values with offsets": (lambda q, k, v: tilemax.attention(q, k + 40, v + 1), bf16),
     "one key": (lambda q, k, v: tilemax.attention(q, k[:, :1], v[:, :1]), bf16),
     "mapped": (jax.vmap(tilemax.attention), bf16),
     "16-bit rows": (rows, bf16),
