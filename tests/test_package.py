@@ -128,3 +128,7 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
         if line.endswith("ok")
     ]
     assert [row[-4] for row in rows] == ["interpret"] * len(demo.CHECKS)
+    for command in ("check", "bench", "tune"):
+        text = python("-m", "tilemax", command, "--model", "llama-3-softmax", **outside)
+        assert "| softmax |" in text
+    assert (tmp_path / "tilemax-tuning.json").exists()

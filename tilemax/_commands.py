@@ -225,6 +225,8 @@ def _timed[Row: Record](
             progress(f"tracing {name}")
             try:
                 found[name] = find(function)
+            except KeyboardInterrupt:
+                return Report([], interrupted=True)
             except Exception as error:  # The other models may still tell something.
                 failures[name] = describe(error)
     report = measure([x for each in found.values() for x in each], deadline - time.monotonic())

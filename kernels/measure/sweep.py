@@ -29,7 +29,7 @@ from tilemax.kernels.rows.operation import RowOperation
 
 # A candidate must be this much faster to take the place of the best so far.
 LEAST_GAIN = 0.02
-_FEWEST_CANDIDATES, _MOST_CANDIDATES = 3, 12  # In one race.
+_FEWEST_CANDIDATES, _MOST_CANDIDATES = 3, 8  # In one race.
 
 
 @dataclasses.dataclass(frozen=True)

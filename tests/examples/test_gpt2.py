@@ -53,11 +53,17 @@ def exact_gradients(arrays, d_out):
 def test_each_heads_gradients_in_a_training_step(compiled_backend):
     tokens, layers = jnp.asarray([gpt2.load_tokenizer().encode(TEXT).ids[:129]]), []
     assert tokens.shape == (1, 129)
-    step = jax.jit(jax.value_and_grad(functools.partial(gpt2.loss, attention=watched(layers))))
+    losses = []
+
+    def step(weights, tokens):
+        loss, gradients = jax.value_and_grad(gpt2.loss)(weights, tokens, watched(layers))
+        jax.debug.callback(lambda x: losses.append(float(x)), loss)
+        return gradients
+
     with tilemax.use_backend(compiled_backend):
-        loss, _ = jax.block_until_ready(step(gpt2.load_weights(jnp.bfloat16), tokens))
-    jax.effects_barrier()
-    assert 2 < loss < 4.5  # Guessing costs 10.8.
+        report = tilemax.check(step, gpt2.load_weights(jnp.bfloat16), tokens)
+    assert report.ok and [x.backend for x in report] == [compiled_backend] * 4, report
+    assert 2 < losses[0] < 4.5  # Guessing costs 10.8.
 
     errors = np.array(
         [[*map(errors_by_head, ours, exact_gradients(*given))] for *given, ours in layers]

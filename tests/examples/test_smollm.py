@@ -57,6 +57,14 @@ def test_loss_and_gradients_through_the_kernels(tokenizer, compiled_backend):
         assert error < min(3 * plain[name], 0.15), name
 
 
+def test_check_passes_its_training_step(tokenizer):
+    tokens = jnp.asarray([tokenizer.encode(score_text.TEXT).ids[:13]])
+    step = jax.grad(lambda model: score_text.with_tilemax(model, tokens).mean())
+    with tilemax.use_backend("interpret"):
+        report = tilemax.check(step, smollm.load_model(jnp.bfloat16))
+    assert report.ok and len(report) == 4, report
+
+
 def test_greedy_generation_gives_the_tokens_of_jax_nn(tokenizer):
     prompts = [tokenizer.encode(smollm.as_chat(question)).ids for question in generate.QUESTIONS]
     end = tokenizer.token_to_id(".")

@@ -123,7 +123,9 @@ def test_a_fault_in_the_gradient_that_a_summed_loss_makes_going_forward(monkeypa
 def test_a_delta_from_the_rounded_output_is_no_rounding_to_allow(monkeypatch):
     """On a head that attends to the token before, it leaves little of dQ."""
     k, v = (normal(bf16, 1, 128, 1, 64, seed=i) for i in range(2))
-    step = with_gradient(functools.partial(tilemax.attention, mask=masks.causal()))
+    step = with_gradient(
+        functools.partial(tilemax.attention, mask=masks.causal(), backend="interpret")
+    )
     assert tilemax.check(step, 1.6 * jnp.roll(k, 1, 1), k, v).ok
     monkeypatch.setattr(Attended, "unrounded", lambda self, dtype: self.out.astype(dtype))
     assert [x.ok for x in tilemax.check(step, 1.6 * jnp.roll(k, 1, 1), k, v)] == [True, False]

@@ -91,7 +91,7 @@ def _outcomes[Name: Hashable](worker: Worker, race: Race[Name]) -> dict[Name, Ou
 
     # A failure takes the worker's programs with it, so the other entrants start again.
     while running:
-        worker.compile(Race(running, race.finish).steps, reserve=reserve(worker) / 2)
+        worker.compile(Race(running, race.finish).steps, reserve=reserve(worker))
         try:
             for current, entrant in [*running.items()]:
                 if not worker.is_ready(entrant.inspection or entrant.step):

@@ -14,8 +14,9 @@ from tests.helpers.attention import bf16, check, normal, qkv, value_and_cotangen
 from tests.helpers.chips import as_on
 from tilemax import masks
 from tilemax.kernels.attention.gpu import coordinates
-from tilemax.kernels.attention.plan import policy, tuning
-from tilemax.kernels.attention.plan.keys import LOADS
+from tilemax.kernels.attention.plan import policy, variations
+from tilemax.kernels.attention.plan.keys import LOADS, Entry
+from tilemax.kernels.attention.plan.tiles import Footprint
 from tilemax.kernels.dispatch import gpus
 from tilemax.kernels.mosaic import pipelines
 from tilemax.kernels.mosaic.interpreter import accesses, evaluator
@@ -56,8 +57,10 @@ def test_every_entry_of_the_table_fits(gpu):
     for key, fields in policy.table()[gpu].items():
         which, width, load = key.split()
         entry = policy.from_entry(which, fields)
-        assert tuning.fits(entry, int(width), int(width), gpus.named(gpu)), key
-        assert entry in tuning.candidates(which, int(width), gpus.named(gpu), load), key
+        footprint = Footprint(int(width), int(width))
+        assert entry.is_valid and variations.fits_registers(entry, footprint), key
+        assert entry.shared_bytes(footprint) <= gpus.named(gpu).shared_bytes, key
+        assert entry in variations.of_table(entry, Entry(which, int(width), load)), key
         assert entry.engine_name == ("hopper" if gpu == "sm_90" else "portable")
 
 
