@@ -53,6 +53,24 @@ def descriptors(
         yield arith.addi(start, constant(fields + offset // 16, 64))
 
 
+def _runs_of_columns(right: Window) -> Iterator[tuple[int, int, int]]:
+    """Yields the first column, the width and the offset in bytes of each instruction's share.
+
+    Where its columns lie along the stored rows, an instruction takes whole panels or an aligned
+    power of two within one. No other layout is documented, or known to run on hardware.
+    """
+    columns = right.form.as_used[1]
+    whole = columns if right.form.transposed else columns // PANEL_WIDTH * PANEL_WIDTH
+    if whole:
+        yield 0, whole, 0
+    panels = whole // PANEL_WIDTH * ir.MemRefType(right.ref.type).shape[1] * PANEL_BYTES
+    column = whole
+    for count in (32, 16, 8):
+        if (columns - whole) & count:
+            yield column, count, panels + (column - whole) * ELEMENT_BYTES
+            column += count
+
+
 def start(
     ctx: Context,
     *args: Fragments,
@@ -77,10 +95,14 @@ def start(
         left = descriptors(Window.of(a, args[4:]), deep_rows=not a.transposed, pin=not steady)
         lefts, transposes = zip(left), [a.transposed, not b.transposed]
     steps = zip(lefts, descriptors(right, deep_rows=b.transposed, lean=True), strict=True)
-    for number, factors in enumerate(steps):
-        sums = _instruction(
-            sums, *factors, right.element_type, accumulate or number > 0, transposes
-        )
+    for number, (first_factor, descriptor) in enumerate(steps):
+        adds = accumulate or number > 0
+        for column, count, offset in _runs_of_columns(right):
+            own = slice(column // 2, (column + count) // 2)  # A thread has 4 sums for 8 columns.
+            moved = arith.addi(descriptor, constant(offset // 16, 64)) if offset else descriptor
+            sums[own] = _instruction(
+                sums[own], first_factor, moved, right.element_type, adds, transposes
+            )
     if closes:
         ptx("wgmma.commit_group.sync.aligned;")
     pairs = itertools.batched(sums, 2)

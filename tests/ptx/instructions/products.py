@@ -94,6 +94,10 @@ def described(descriptor: int, rows: int, transposed: bool) -> tuple[np.ndarray,
     )
     row, k = np.arange(rows)[:, None], np.arange(DEPTH)
     if transposed:
+        # NVIDIA documents whole swizzle atoms. Triton also takes aligned parts of one.
+        is_whole = 2 * rows % width == 0 and start % width == 0
+        is_part = width % (2 * rows) == 0 and start % (2 * rows) == 0
+        require(is_whole or is_part, f"a transposed operand of {rows} columns has no known layout")
         offsets = 2 * row // width * leading + 2 * row % width + k // 8 * stride + k % 8 * width
     else:
         offsets = row // 8 * stride + row % 8 * width + 2 * k
