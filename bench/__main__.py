@@ -15,14 +15,14 @@ from bench.running.processes import Job, Log
 from tilemax.kernels.attention.plan import policy
 from tilemax.kernels.dispatch import gpus
 
-# The portable engine's, which an H100 or a B200 can run too. They cover its policies' extremes.
+# An H100 or a B200 also checks these GPUs' policies, which span those of the `mma` engine.
 GUESTS = ("sm_80", "sm_120")
-# It leaves time to start and to write the report within 10 minutes.
+# This leaves time to start and to write the report within 10 minutes.
 SECONDS = 540
 
 
 def plan(gpu: gpus.Gpu | None, rehearse: bool) -> list[Job]:
-    """Checks of this GPU's kernels, then the headline timings, then what matters less."""
+    """Returns the jobs in order: checks of this GPU's kernels, then timings, then the rest."""
     if rehearse:
         backend, check_scale, scale, gpu = "interpret", "tiny", "tiny", gpus.HOPPER
     else:

@@ -22,7 +22,7 @@ def _logits(q: jax.ShapeDtypeStruct) -> int:
 
 
 def _work(q: jax.ShapeDtypeStruct, visible: float) -> dict[str, Work]:
-    """Two matmuls forward and five backward, over the `visible` share of the logits."""
+    """Returns the work of two forward and five backward matmuls over the `visible` logits."""
     matmul = round(2 * _logits(q) * q.shape[-1] * visible)
     return {
         "forward": Work(4 * size_in_bytes(q), 2 * matmul),
@@ -51,7 +51,10 @@ def _dense(scale: Scale, length: int, head_size: int, causal: bool) -> Case:
 
 
 def masked(scale: Scale) -> Iterator[Case]:
-    """Peers get what they cannot express as a dense mask or bias, made inside the timed call."""
+    """Yields the masked cases. A peer gets a dense mask or bias for what it cannot express.
+
+    That array is made inside the timed call.
+    """
     length = min(scale.lengths[-1], 8192)
     qkv = _qkv(scale, length, scale.head_sizes[0])
     batch, _, heads, _ = qkv[0].shape
@@ -147,7 +150,7 @@ def masked(scale: Scale) -> Iterator[Case]:
 
 
 def decoding(scale: Scale) -> Iterator[Case]:
-    """One query for each sequence, and four query heads to a key head."""
+    """Yields the decoding cases, with one query a sequence and four query heads to a key head."""
     for batch in scale.cache_batches:
         yield _contiguous(scale, batch, filled=1)
     yield _contiguous(scale, scale.cache_batches[0], filled=0.45)
@@ -195,7 +198,7 @@ def _paged(scale: Scale, batch: int, page_size: int) -> Case:
 
 
 def for_table_entry(scale: Scale, key: str) -> Case:
-    """A typical call for an entry of the policy table, such as "backward 128 masked"."""
+    """Returns a typical call for an entry of the policy table, such as "backward 128 masked"."""
     which, head_size, load = key.split()
     head_size, length = int(head_size), min(scale.lengths[-1], 4096)
     if which == "decode":

@@ -18,7 +18,7 @@ _MOST_DENSE_LOGITS = 2**28
 def with_jax_nn_signature(
     options: Callable[..., dict[str, Any]], logits: int, *, cudnn: bool = True
 ) -> dict[str, Peer]:
-    """The peers that take `jax.nn`'s keywords, which are `options(*inputs after v)`."""
+    """Returns the peers that take `jax.nn`'s keywords, which `options(*inputs after v)` gives."""
 
     def through(attention: Callable[..., Any], **fixed: Any) -> Callable[..., Any]:
         return lambda q, k, v, *rest: attention(q, k, v, **options(*rest), **fixed)
@@ -36,7 +36,10 @@ def with_jax_nn_signature(
 
 
 def cudnn(options: Callable[..., dict[str, Any]], *, is_random: bool = False) -> dict[str, Peer]:
-    """For packed sequences and dropout, which `jax.nn` does not pass on. `mask_type` is a name."""
+    """Returns cuDNN as a peer for packed sequences and dropout, which `jax.nn` does not expose.
+
+    In the keywords that `options` returns, `mask_type` is the name of a `MaskType`.
+    """
 
     def call(q: jax.Array, k: jax.Array, v: jax.Array, *rest: jax.Array) -> jax.Array:
         from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention
@@ -49,7 +52,7 @@ def cudnn(options: Callable[..., dict[str, Any]], *, is_random: bool = False) ->
 
 
 def inside(outer: Callable[..., Any], peers: Mapping[str, Peer]) -> dict[str, Peer]:
-    """Each peer's function becomes `outer(that function, *inputs)`."""
+    """Returns the peers with each one's function `fn` wrapped as `outer(fn, *inputs)`."""
     return {
         who: dataclasses.replace(peer, fn=functools.partial(outer, peer.fn))
         for who, peer in peers.items()
@@ -64,13 +67,13 @@ def tokamax(options: Callable[..., dict[str, Any]]) -> dict[str, Peer]:
 
 
 def jax_pallas(head_size: int, causal: bool) -> dict[str, Peer]:
-    """JAX's example kernel for Hopper.
+    """Returns JAX's example kernel for Hopper as a peer.
 
-    It takes float16 alone, has no scale, and no causal backward pass.
+    That kernel takes only float16, and has neither a scale nor a causal backward pass.
     """
 
     def call(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-        # It needs absl, which JAX does not install.
+        # This module needs absl, which JAX does not install.
         from jax.experimental.pallas.ops.gpu import attention_mgpu
 
         config = attention_mgpu.TuningConfig(
@@ -99,7 +102,7 @@ def paged() -> dict[str, Peer]:
     def in_place(
         q: jax.Array, k: jax.Array, v: jax.Array, table: jax.Array, lengths: jax.Array
     ) -> jax.Array:
-        # It has no public name.
+        # cuDNN's paged attention has no public name in JAX.
         from jax._src.cudnn.fused_attention_stablehlo import MaskType, paged_attention
 
         table, q_lengths = table[:, None, :, None], jnp.full_like(lengths, q.shape[1])

@@ -1,7 +1,8 @@
-"""The cycles that one step of a tcgen05 kernel asks of each unit of the chip, from its SASS.
+"""Estimates, from SASS, the cycles that each unit of the chip spends on a tcgen05 kernel's step.
 
-The busiest unit bounds the kernel, so the tensor cores' share of that is the most that it can reach
-of their peak. Latencies are left out, and nothing here is measured.
+The busiest unit bounds the kernel. The tensor cores' cycles divided by that unit's are thus the
+greatest share of their peak that the kernel can reach. Latencies are left out, and nothing here is
+measured.
 """
 
 import collections
@@ -12,10 +13,11 @@ from typing import NamedTuple
 from bench import sass
 from tilemax.kernels.dispatch import gpus
 
-# In a cycle. There are 4 schedulers, each of which starts an instruction of one of its warps.
+# These are a multiprocessor's rates for each cycle. It also has 4 schedulers, each of which issues
+# one instruction.
 _OPERATIONS, _SHARED_BYTES, _SPECIAL_FUNCTIONS = 8192, 128, 16
 _COMPUTING_THREADS, _ROWS, _DEPTH = 256, 128, 16
-# Of shared memory, for each warp. The statistics' loads are broadcasts.
+# A warp's access keeps shared memory busy this long. The statistics' loads are broadcasts.
 _ACCESS_CYCLES = {"LDS": 1, "STS.64": 2, "STSM": 4}
 _DESCRIPTOR = re.compile(r"UMOV (UR\d+), (0x[0-9a-f]+)")
 _PRODUCT = re.compile(r"UTCHMMA (gdesc|tmem)(?=.*idesc\[(UR\d+)\])")
@@ -33,7 +35,7 @@ class Budget(NamedTuple):
 
 
 def of(kernel: sass.Kernel, gpu: gpus.Gpu) -> Budget | None:
-    """For unmasked tiles. None for a kernel of another engine."""
+    """Returns the cycles for an unmasked tile, or None if the kernel does not use tcgen05."""
     if "UTCHMMA" not in kernel.sass:
         return None
     loops = dataclasses.replace(kernel, sass=_with_shapes(kernel.sass)).loops()
@@ -67,7 +69,7 @@ def _access_cycles(loop: collections.Counter[str]) -> int:
 
 
 def _with_shapes(code: str) -> str:
-    """Adds to each product: its columns, where its left factor is, and how its right one lies."""
+    """Extends each matmul's opcode with its columns, where its A is, and how its B is laid out."""
     constants: dict[str, int] = {}
 
     def shaped(product: re.Match[str]) -> str:

@@ -15,17 +15,18 @@ OURS = "tilemax"
 @dataclasses.dataclass(frozen=True)
 class Scale:
     dtype: Any
-    tokens: int  # In a batch of sequences.
+    tokens: int  # A batch of sequences has this many in all.
     lengths: tuple[int, ...]
     odd_length: int
     head_sizes: tuple[int, ...]
-    width: int  # Heads times head size.
-    cache_tokens: int  # In a batch of key-value caches.
+    width: int  # This is the number of heads times the head size.
+    cache_tokens: int  # A batch of KV caches has this many in all.
     cache_batches: tuple[int, ...]
-    elements: int  # In an array of rows.
+    elements: int  # The input of a row operation has this many.
     columns: tuple[int, ...]
     classes: int
-    # The most sequences, tokens and heads of a call in `bench.calls`. None leaves those out.
+    # This limits the sequences, tokens and heads of a call in `bench.calls`. None skips those
+    # calls.
     largest_call: tuple[int, int, int] | None = None
 
 
@@ -46,7 +47,7 @@ SCALES = {
         classes=131072,
         largest_call=(2**20, 2**20, 128),
     ),
-    # Small enough for the dense reference, with several tiles and a ragged edge on every axis.
+    # These sizes suit the dense reference, yet have several tiles and a ragged edge on each axis.
     "check": Scale(
         jnp.bfloat16,
         tokens=2200,
@@ -93,7 +94,7 @@ SCALES = {
 
 @dataclasses.dataclass(frozen=True)
 class Work:
-    """One direction's least work: inputs read once, outputs written once, visible logits only."""
+    """The least work of a pass, which moves each array once and computes only visible logits."""
 
     bytes: int
     flops: int = 0
@@ -107,11 +108,12 @@ class Peer:
     adapt: Callable[..., tuple[Any, ...]] | None = None
     # XLA times its own candidates while compiling, which is fair only on an idle GPU.
     autotunes: bool = False
-    # Its first call may have to load cuDNN or cuBLAS, which says nothing of whether it hangs.
+    # The peer's first call may load cuDNN or cuBLAS, so a long wait then is not a hang.
     loads_libraries: bool = True
     gpu_only: bool = False
     forward_only: bool = False
-    is_random: bool = False  # It drops other weights than we do, so results cannot be compared.
+    # The peer's dropout has another pattern, so results cannot be compared.
+    is_random: bool = False
 
     def among(self, directions: Iterable[str]) -> list[str]:
         return [
@@ -121,7 +123,8 @@ class Peer:
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """`call(ops, *inputs)`, where `ops` is `tilemax` or `tilemax.reference`.
+    """A benchmark case, which runs as `call(ops, *inputs)` with `tilemax` or its `reference` as
+    `ops`.
 
     An input that is a `ShapeDtypeStruct` gets normal random values and a gradient. A NumPy array is
     passed as it is. The keys of `work` are the directions to time: "forward", "backward" (alone,
@@ -135,7 +138,7 @@ class Case:
     work: Mapping[str, Work]
     peers: Mapping[str, Peer] = dataclasses.field(default_factory=dict)
     autotunes: bool = False
-    shared_kib: int = 0  # Of the smallest GPU that has kernels for it.
+    shared_kib: int = 0  # A GPU needs this much shared memory to have kernels for the case.
 
     def fits(self, gpu: Gpu) -> bool:
         return self.shared_kib * 1024 <= gpu.shared_bytes

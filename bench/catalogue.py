@@ -1,11 +1,11 @@
-"""Every case by name, the most telling first, as a run may be cut short."""
+"""Lists the cases by name, the most important first, as a run may be cut short."""
 
 import dataclasses
 
 from bench import attention_cases, calls, row_cases
 from bench.cases import SCALES, Case, Work
 
-# The beginnings of names, in order of importance.
+# Cases whose names start with these come first, in this order.
 HEADLINES = (
     *(f"attention: D {size}, length 16384" for size in (128, 64, 256)),
     "copy",
@@ -47,7 +47,7 @@ def _importance(case: Case) -> int:
 
 
 def _for_peak_memory(case: Case) -> Case:
-    """What the forward pass saves counts as a temporary only if both passes are one program."""
+    """Makes a case time both passes as one program, so that residuals count as temporary memory."""
     if "backward" not in case.work:
         return case
     forward, backward = case.work["forward"], case.work["backward"]

@@ -21,7 +21,7 @@ from bench.running.processes import Job, Log, Row
 from bench.sass import hot_code
 from tilemax.kernels.dispatch import gpus
 
-# Those whose compiled code can be had without their hardware.
+# These peers can be compiled without their hardware.
 _PEERS = ("JAX Pallas", "XLA")
 MIX = {
     "matrix": ("HGMMA", "HMMA"),
@@ -76,7 +76,7 @@ def inspect(name: str, gpu: str) -> Iterator[Row]:
 
 
 def a_recent_cuda_runtime() -> Any:
-    """JAX's example asks the driver for this, only to refuse two old releases."""
+    """Fakes the CUDA runtime's version, which JAX's example reads only to refuse two old ones."""
     from jax._src.lib import cuda_versions
 
     return mock.patch.object(cuda_versions, "cuda_runtime_get_version", lambda: 13000)

@@ -1,7 +1,8 @@
-"""NVIDIA's compiler, for GPUs that need not be here.
+"""Runs NVIDIA's compiler for GPUs that this machine need not have.
 
-It runs in a child process for each architecture. The first one that a process compiles for sticks
-to it, a failure may abort it, and a kernel compiled for an absent GPU must not reach a real one.
+Each architecture gets a child process, for three reasons. A process keeps to the first architecture
+that it compiles for, a failure may abort it, and a kernel compiled for an absent GPU must not reach
+a real one.
 """
 
 import atexit
@@ -32,12 +33,13 @@ _children: dict[tuple[gpus.Gpu, bool], subprocess.Popen[bytes]] = {}
 class Output:
     hlo: str
     temporary_bytes: int
-    # The PTX, ptxas's log, any SASS and the launch code of each kernel that the child had not seen.
+    # This has the PTX, ptxas log, any SASS and launch code of each kernel that was new to the
+    # child.
     dumps: str
 
 
 def missing() -> str | None:
-    """Why this machine cannot compile, if it cannot."""
+    """Returns the reason why this machine cannot compile, or None if it can."""
     if importlib.util.find_spec("jax_cuda13_plugin") is None or tools() is None:
         return "NVIDIA's compiler wheels (the `compiler` extra, for Linux only) are not installed"
     return None

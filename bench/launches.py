@@ -44,9 +44,10 @@ def _computations(hlo: str) -> dict[str, list[_Instruction]]:
 
 
 def count(hlo: str) -> collections.Counter[str]:
-    """`launches`, and among them Mosaic's `kernels`, `matmuls` and `sorts`.
+    """Counts a program's `launches`, and among them its Mosaic `kernels`, `matmuls` and `sorts`.
 
-    `host_waits` are loops and branches on a value from the GPU, for which the host has to wait.
+    It also counts `host_waits`: loops and branches for which the host must wait for a value from
+    the GPU.
     """
     computations = _computations(hlo)
 

@@ -27,7 +27,7 @@ def shapes(arrays: Any) -> Any:
 
 
 def _noise(like: Any, seed: int) -> jax.Array:
-    """The same values in every floating dtype, so that results can be compared."""
+    """Returns random values that are equal in every floating dtype, so results can be compared."""
     return (
         jax.random.normal(jax.random.key(seed), like.shape, jnp.float32)
         .astype(jnp.bfloat16)
@@ -36,7 +36,10 @@ def _noise(like: Any, seed: int) -> jax.Array:
 
 
 def input_maker(case: Case) -> Callable[[], list[jax.Array]]:
-    """Values are random, as a GPU multiplies zeros faster than real data."""
+    """Returns a function that makes the inputs.
+
+    They are random, as a GPU multiplies zeros faster.
+    """
     draw = jax.jit(lambda: {i: _noise(case.inputs[i], i) for i in case.random}).lower().compile()
     return lambda: [
         drawn[i] if i in drawn else jnp.asarray(x)
@@ -46,7 +49,7 @@ def input_maker(case: Case) -> Callable[[], list[jax.Array]]:
 
 
 def stages(case: Case, peer: Peer, direction: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    """`before(*inputs)` runs off the clock, and `timed` takes its results."""
+    """Returns the functions `before` and `timed`. The first is not timed, and feeds the second."""
     adapt = peer.adapt or (lambda *inputs: inputs)
 
     def linearize(inputs: Sequence[Any]) -> tuple[Any, Any]:
@@ -82,7 +85,7 @@ class Program:
     @classmethod
     def compile(cls, case: Case, peer: Peer, direction: str) -> "Program":
         before, timed = stages(case, peer, direction)
-        # Fresh functions, as jit would otherwise reuse a trace made under another policy.
+        # The functions are new, as jit would otherwise reuse a trace made under another policy.
         first = jax.jit(lambda *inputs: before(*inputs)).lower(*shapes(case.inputs))
         return cls(first.compile(), jax.jit(timed).lower(*shapes(first.out_info)).compile())
 
@@ -96,7 +99,7 @@ class Program:
 
 @jax.jit
 def difference(results: Sequence[jax.Array], expected: Sequence[jax.Array]) -> jax.Array:
-    """The largest of `|result - expected| / |expected|` over the arrays. NaN counts as infinite.
+    """Returns the largest relative error among the arrays, by norm. NaN counts as infinite.
 
     One wrong row would be lost in the norm of a large array, so a tenth of the worst row's error
     counts too.
@@ -114,7 +117,9 @@ def difference(results: Sequence[jax.Array], expected: Sequence[jax.Array]) -> j
 
 @jax.jit
 def excerpt(results: Sequence[jax.Array]) -> list[jax.Array]:
-    """The same few elements in each process: enough to tell whether two implementations agree."""
+    """Returns a fixed sample of each result, by which implementations are compared across
+    processes.
+    """
     return [
         x.ravel()[np.random.default_rng(0).integers(x.size, size=128)].astype(jnp.float32)
         for x in results

@@ -30,7 +30,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
 
 
 def problems(rows: Sequence[Row]) -> list[str]:
-    """What went wrong with our own code. A peer that cannot take a case is not among it."""
+    """Returns a line for each of tilemax's failures. A peer's failure to run a case is left out."""
     return [
         " ".join(filter(None, (row["job"], row.get("gpu"), row.get("direction"))))
         + f": {row['failure']}"
@@ -148,7 +148,7 @@ def _cell(row: Row | None, ours: Row) -> str:
 
 
 def plot(title: str, rows: Sequence[Row], directory: pathlib.Path) -> None:
-    """One bar chart for each family and unit."""
+    """Saves a bar chart for each family of cases and each unit."""
     from matplotlib.figure import Figure  # The tables are written first, and do not need it.
 
     timed = [

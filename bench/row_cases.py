@@ -23,7 +23,7 @@ def _case(
     inputs: tuple[Any, ...],
     **passes: int,
 ) -> Case:
-    """`passes` counts, for each direction, the full-size reads and writes that it needs."""
+    """Returns a row case. `passes` counts each direction's full-size reads and writes."""
     work = {
         direction: Work(count * size_in_bytes(inputs[0])) for direction, count in passes.items()
     }
@@ -31,7 +31,7 @@ def _case(
 
 
 def copy(scale: Scale) -> Case:
-    """The bandwidth that the others are a share of."""
+    """Returns a plain copy, whose bandwidth is the yardstick for the other row cases."""
     x = _rows(scale, scale.columns[0])
     return Case(
         "copy",
@@ -107,7 +107,7 @@ def callbacks(scale: Scale) -> Iterator[Case]:
 
 
 def _nll(logits: jax.Array, labels: jax.Array) -> jax.Array:
-    """For each of a row's labels."""
+    """Returns the negative log-likelihood of each of a row's labels."""
     logits = logits.astype(jnp.float32)
     return jax.nn.logsumexp(logits, 1, keepdims=True) - jnp.take_along_axis(logits, labels, 1)
 
@@ -133,7 +133,7 @@ def losses(scale: Scale) -> Iterator[Case]:
 def _linear_losses(scale: Scale) -> Iterator[Case]:
     hidden = jax.ShapeDtypeStruct((scale.tokens, scale.width), scale.dtype)
     weight = jax.ShapeDtypeStruct((scale.width, scale.classes), scale.dtype)
-    # A power of two, so that scaling the logits down to their usual size rounds nothing.
+    # This is a power of two, so that scaling the logits down to their usual size rounds nothing.
     shrink = 2.0 ** -math.ceil(math.log2(scale.width) / 2)
 
     def case(name: str, ours: Callable, plain: Callable, *labels: Any, matmuls: int = 3) -> Case:

@@ -22,14 +22,14 @@ _LABEL = re.compile(r"^(\.L_\w+):")
 _DUMP = re.compile(
     r"\A(.*?)^(ptxas .*?)^(\t\.target\t.*?)?^(; ModuleID.*)", re.DOTALL | re.MULTILINE
 )
-# Three sizes each of the grid, the cluster and the block, and then that of shared memory.
+# This matches a launch: three sizes each for the grid, cluster and block, then shared memory.
 _LAUNCH = re.compile(
     r"call \w+ @mosaic_gpu_(?:launch_kernel|build_kernel_spec)\([^,]+"
     r"((?:, i32 [^,]+){3})(?:, i32 [^,]+){6}, i32 (\d+)"
 )
 
-# By GPU and kernel, as the compiler dumps each only once. It may be replaced by a mapping that
-# outlasts the process.
+# This caches the compiler's dumps by GPU and kernel, as it dumps each only once. It may be replaced
+# by a mapping that outlasts the process.
 dumps: MutableMapping[str, str] = {}
 
 
@@ -56,7 +56,10 @@ class Kernel:
         return math.prod(map(int, grid.split(", i32 ")[1:]))
 
     def loops(self) -> list[collections.Counter[str]]:
-        """The opcodes between each backward branch and its target, shortest first."""
+        """Returns the opcode counts of each loop, shortest first.
+
+        A backward branch marks a loop.
+        """
         opcodes: list[str] = []
         labels, spans, last_exit = {}, {}, -1
         for line in self.sass.splitlines():
@@ -86,14 +89,17 @@ def count(opcodes: collections.Counter[str], prefix: str) -> int:
 
 
 def hot_code(kernel: Kernel) -> tuple[str, collections.Counter[str]]:
-    """The shortest loop with exponentials (attention's over unmasked tiles), or else everything."""
+    """Returns the shortest loop with exponentials, or else the whole kernel, with a label.
+
+    In attention, that loop is the one over unmasked tiles.
+    """
     loops = [loop for loop in kernel.loops() if count(loop, "MUFU.EX2") >= 8]
     return ("loop", loops[0]) if loops else ("all", kernel.opcodes)
 
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    """Its kernels alone compile faster than all of it, so XLA's part waits until asked for."""
+    """A compiled function. Its kernels are compiled at once, and the rest only for `whole`."""
 
     gpu: gpus.Gpu
     module: bytes = dataclasses.field(repr=False)
@@ -102,7 +108,7 @@ class Program:
 
     @functools.cached_property
     def whole(self) -> compiler.Output:
-        # That child has the kernels already.
+        # The same child process is used, as it has compiled the kernels already.
         return compiler.run(self.gpu, self.module, disassemble=self.disassembled)
 
 
@@ -113,9 +119,9 @@ def compile_for(
     disassemble: bool = True,
     donate: tuple[int, ...] = (),
 ) -> Program:
-    """A name stands for the flagship of that architecture.
+    """Compiles `fn(*args)` for a GPU. A name such as "sm_90" means that architecture's flagship.
 
-    Without `disassemble`, it is faster and has no SASS.
+    Without `disassemble` this is faster, and the kernels have no SASS.
     """
     gpu = gpus.named(gpu) if isinstance(gpu, str) else gpu
     with as_if_on(gpu) as device, backends.assumed_gpu(gpu):
@@ -137,7 +143,7 @@ def compile_for(
 
 @contextlib.contextmanager
 def as_if_on(gpu: gpus.Gpu) -> Iterator[Any]:
-    """Mosaic lowers for the default device's architecture."""
+    """Makes an absent GPU the default device, as Mosaic lowers for that device's architecture."""
     (device,) = compiler.absent_devices(gpu)
     with jax.default_device(device):
         yield device
@@ -153,7 +159,7 @@ def _kernel_calls(op: ir.Operation) -> Iterator[ir.Operation]:
 
 
 def compile_call(gpu: gpus.Gpu, call: ir.Operation, *, disassemble: bool) -> Kernel:
-    """The kernel of one of Mosaic's custom calls."""
+    """Compiles the kernel of one of Mosaic's custom calls."""
     kernel_hash = call.attributes["mhlo.backend_config"]["kernel_hash"].value_bytes.hex()
     key = f"{gpu.name}-{'sass' if disassemble else 'ptx'}-{kernel_hash}"
     if key not in dumps:
@@ -178,7 +184,7 @@ def _alone(call: ir.Operation) -> bytes:
 
 
 def _read_kernel(dump: str) -> Kernel:
-    """Each `(x,) =` also checks that no other kernel's dump is mixed into this one."""
+    """Parses one kernel's dump. Each `(x,) =` also checks that no other kernel's is mixed in."""
     ((ptx, log, sass, host),) = _DUMP.findall(dump)
     (name,) = re.findall(r"entry function '(\w+)'", dump)
     ((_, shared_bytes),) = _LAUNCH.findall(host)

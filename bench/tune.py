@@ -35,7 +35,7 @@ from tilemax.kernels.rows.plan import tuning as row_tuning
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """One key of a table, and the call that stands for it: a row case, or else attention's own."""
+    """One key of a policy table, with a typical call: `row_case`, or else an attention call."""
 
     key: str
     direction: str
@@ -77,7 +77,7 @@ class Entry:
             return untuned_samples(function)[-1]
 
     def takes(self, key: Key, policy: Policy) -> bool:
-        """Whether a candidate could stand in this entry. tcgen05's policies are in no table."""
+        """Returns whether this entry could hold a candidate. tcgen05's policies are in no table."""
         if self.row_case:
             return isinstance(key, row_policy.RowKey) and key.entry == self.key
         listed = attention_policy.from_entry(
@@ -119,7 +119,11 @@ def gains(entry: Entry, search: Search) -> dict[Policy, float]:
 
 
 def first_without_spills(entry: Entry, ranking: Sequence[Policy]) -> Iterator[Row]:
-    """A policy that spills here may be far worse on neighbouring calls, so no table holds one."""
+    """Yields the place of the first policy in `ranking` that compiles without spills.
+
+    A policy that spills on this call may be far worse on similar ones, so it must not enter a
+    table.
+    """
     entry = dataclasses.replace(entry, backend="pallas")
     for place, policy in enumerate(ranking):
         before, timed = entry.stages()
@@ -153,7 +157,7 @@ def winners(rankings: Mapping[Entry, Sequence[Policy]], out: pathlib.Path) -> di
 
 
 def _as_entry(policy: attention_policy.Policy) -> dict[str, Any]:
-    """The fields that `repr` leaves out are set for each call, by the policy's `options`."""
+    """Returns a policy's fields for the table, less those that `repr` hides and each call sets."""
     return {x.name: getattr(policy, x.name) for x in dataclasses.fields(policy) if x.repr}
 
 
@@ -165,7 +169,7 @@ def save(gpu: gpus.Gpu, chosen: Mapping[Entry, Any]) -> None:
         tables[gpu.name] = attention_policy.entries(gpu) | {
             key: _as_entry(winner) for key, winner in of_attention.items()
         }
-        # One entry to a line, so that a diff shows what a run changed.
+        # Each entry gets its own line, so that a diff shows what a run changed.
         lines = {
             name: ",\n".join(f'  "{k}": {json.dumps(v)}' for k, v in table.items())
             for name, table in tables.items()

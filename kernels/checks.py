@@ -1,4 +1,4 @@
-"""The checks that operations share, on the values that users pass. Those may be traced."""
+"""Argument checks that the operations share. The values that users pass may be traced."""
 
 import inspect
 import os
@@ -25,7 +25,7 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
 
 
 def is_known(tree: object) -> bool:
-    """Whether it can be read while tracing."""
+    """Returns whether `tree` holds no tracer, so that its values can be read while tracing."""
     return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
@@ -41,7 +41,10 @@ def as_array(value: object, name: str) -> jax.Array:
 
 
 def typed_array(value: object, name: str, kind: DTypeLike) -> jax.Array:
-    """`value` as an array of this kind: `jnp.integer`, `jnp.floating` or `jnp.bool_`."""
+    """Returns `value` as an array, and raises unless its dtype is of this `kind`.
+
+    The kind is `jnp.integer`, `jnp.floating` or `jnp.bool_`.
+    """
     array = as_array(value, name)
     if not jnp.issubdtype(array.dtype, kind):
         raise ValueError(f"{name} must have {_KINDS[kind]} dtype, got {array.dtype}")
@@ -49,15 +52,15 @@ def typed_array(value: object, name: str, kind: DTypeLike) -> jax.Array:
 
 
 def trailing_axes_fit(shape: Sequence[int], full: Sequence[int]) -> bool:
-    """Whether each of the last axes that both shapes have is 1 or as long as it is in `full`."""
+    """Returns whether the trailing axes that both shapes have broadcast from `shape` to `full`."""
     return all(size in (1, length) for size, length in zip(shape[::-1], full[::-1], strict=False))
 
 
 def from_zeros_and_ones(array: jax.Array, given: object, name: str) -> jax.Array:
-    """Integers, as tokenizers give them, become booleans. `given` is what `array` was made from.
+    """Converts a mask of integers, such as a tokenizer gives, to booleans.
 
-    Other known values, such as ids, are a mistake. Traced ones cannot be checked, and count as
-    true.
+    `given` is the argument from which `array` was made. If it holds anything but 0 and 1, such as
+    token ids, this raises. Traced integers cannot be checked, so any that is not 0 counts as true.
     """
     if not jnp.issubdtype(array.dtype, jnp.integer):
         return array
@@ -71,10 +74,7 @@ def from_zeros_and_ones(array: jax.Array, given: object, name: str) -> jax.Array
 
 
 def saturated(value: ArrayLike) -> jax.Array:
-    """Integers as int32, where those that do not fit become the least or the greatest.
-
-    A cast would wrap them.
-    """
+    """Converts integers to int32, and clamps those out of range, which a cast would wrap."""
     on_host = is_known(value) and not isinstance(value, jax.Array)
     array = np.asarray(value) if on_host else jnp.asarray(value)
     own, narrow = jnp.iinfo(array.dtype), jnp.iinfo(jnp.int32)
@@ -84,19 +84,19 @@ def saturated(value: ArrayLike) -> jax.Array:
 
 
 def beyond_int32(value: ArrayLike) -> int | None:
-    """The first of these known integers that does not fit, if any."""
+    """Returns the first of these untraced integers that does not fit in int32, or None."""
     array, limits = np.asarray(value), np.iinfo(np.int32)
     return next(map(int, array[(array < limits.min) | (array > limits.max)]), None)
 
 
 def taking[Function: Callable[..., object]](fn: Function, name: str, *parameters: str) -> Function:
-    """`fn`, once it is known to be a function of these."""
+    """Returns `fn`, and raises unless it can be called with these positional parameters."""
     expected = f"{name} must be a function of ({', '.join(parameters)})"
     if not callable(fn):
         raise TypeError(f"{expected}, got {type(fn).__name__}")
     try:
         signature = inspect.signature(fn, follow_wrapped=False)
-    except ValueError:  # Built-in functions have none.
+    except ValueError:  # Built-in functions have no signature.
         return fn
     try:
         signature.bind(*parameters)

@@ -14,7 +14,7 @@ Callback = Callable[..., ArrayLike]  # A mask takes `ix`, and a score `s, ix`.
 
 
 class Index(NamedTuple):
-    """Where one logit is."""
+    """The indices of one logit, which a mask or a score receives as `ix`."""
 
     batch: tuple[jax.Array, ...]
     head: jax.Array
@@ -26,7 +26,7 @@ class Index(NamedTuple):
 
 
 class Hooks(Protocol):
-    """What the formulas read of a `tilemax.Variant`."""
+    """The parts of a `tilemax.Variant` that the formulas read."""
 
     @property
     def query_transform(self) -> Callable[[jax.Array], jax.Array] | None: ...
@@ -116,7 +116,7 @@ def masked_logits(
     q_positions: ArrayLike | None = None,
     kv_positions: ArrayLike | None = None,
 ) -> tuple[jax.Array, jax.Array]:
-    """What enters the softmax, `(*B, H, T, S)`, and which of it the masks leave visible."""
+    """Returns the logits that enter the softmax, `(*B, H, T, S)`, and which of them are visible."""
     dtype = jnp.promote_types(q.dtype, jnp.float32)
     ix = indices(q, k, q_positions, kv_positions)
     visible, scores = shown_by(mask, ix), [score]
@@ -226,7 +226,7 @@ def dot_product_attention(
 def indices(
     q: jax.Array, k: jax.Array, q_positions: ArrayLike | None, kv_positions: ArrayLike | None
 ) -> Index:
-    """Arrays of the logits' shape, `(*B, H, T, S)`."""
+    """Returns the indices of all the logits, as arrays of shape `(*B, H, T, S)`."""
     *batch_shape, q_len, heads, _ = q.shape
     *batch, head, i, j = jnp.indices((*batch_shape, heads, q_len, k.shape[-3]), jnp.int32)
     q_pos, kv_pos = i, j
@@ -239,7 +239,7 @@ def indices(
 
 
 def shown_by(mask: Callback | ArrayLike | None, ix: Index) -> jax.Array:
-    """Booleans of the logits' shape."""
+    """Evaluates a mask, and returns a boolean for each logit."""
     visible = _per_logit(mask, ix) if callable(mask) else True if mask is None else mask
     return jnp.broadcast_to(jnp.asarray(visible, bool), ix.q.shape)
 
@@ -250,13 +250,16 @@ def _per_logit(fn: Callback, ix: Index, *values: jax.Array) -> jax.Array:
 
 
 def _for_each_query_head(x: jax.Array, visible: jax.Array) -> jax.Array:
-    """Keys or values. Padding may hold NaN, which a zero weight would not remove."""
+    """Repeats keys or values for each query head, and zeroes those that no query sees.
+
+    Padding may hold NaN, which a weight of 0 would not remove.
+    """
     repeated = jnp.repeat(x, visible.shape[-3] // x.shape[-2], axis=-2)
     return jnp.where(visible.any(-2).mT[..., None], repeated, 0)
 
 
 def _softmax(x: jax.Array, axis: int) -> tuple[jax.Array, jax.Array]:
-    """Weights and log-sum-exp. Where all of `x` is -inf they are 0 and -inf, with zero gradient."""
+    """Returns the weights and the log-sum-exp. A row of -inf gives 0 and -inf, and no gradient."""
     peak = jax.lax.stop_gradient(x.max(axis, keepdims=True))
     empty = peak == -jnp.inf
     weights = jnp.exp(x - jnp.where(empty, 0, peak))

@@ -11,7 +11,7 @@ import numpy as np
 def kept(
     key: jax.Array, rate: float, shape: Sequence[int], *, broadcast: bool = False
 ) -> jax.Array:
-    """One boolean for each logit of `(*B, H, T, S)`.
+    """Returns whether dropout keeps each weight, as booleans of shape `(*B, H, T, S)`.
 
     The four elements whose query and key indices differ only in bit 3 share a counter and take one
     word each.
@@ -36,7 +36,7 @@ def philox(key: jax.Array, counter: Sequence[jax.Array]) -> Sequence[jax.Array]:
 
 
 def _wide_product(a: int, b: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The two words of `a * b`, by long multiplication in base 2**16: int64 is usually off."""
+    """Returns the two 32-bit words of `a * b`, by long multiplication, as int64 is usually off."""
     (a1, a0), (b1, b0) = divmod(a, 2**16), (b >> 16, b & 0xFFFF)
     first = a1 * b0 + (a0 * b0 >> 16)
     second = a0 * b1 + (first & 0xFFFF)

@@ -58,7 +58,7 @@ def paged_attention(
     v = k[..., :value_size] if v_pages is None else _read(v_pages, table, v_scale)
 
     def attend(q: jax.Array, counts: jax.Array, positions: ArrayLike | None) -> Any:
-        """Each sequence's first `counts` queries are real."""
+        """Attends with these queries, of which each sequence's first `counts` are not padding."""
         if positions is None:
             positions = (lengths - counts)[:, None] + jnp.arange(q.shape[1], dtype=jnp.int32)
         ix = indices(q, k, positions, None)
@@ -74,7 +74,7 @@ def paged_attention(
     positions = None if q_positions is None else jnp.full(len(q), jnp.asarray(q_positions))[rows]
     padded = attend(q[rows], jnp.diff(offsets), positions)
     owns = (offsets[:-1, None] <= row) & (row < offsets[1:, None])
-    # Rows that no sequence owns go to one more, which has seen no key.
+    # Rows that belong to no sequence are read from an extra one, which has seen no key.
     owner = jnp.pad(owns, [(0, 1), (0, 0)], constant_values=True).argmax(0)
 
     def flat(result: jax.Array) -> jax.Array:
@@ -138,7 +138,7 @@ def append_to_pages(
 
 
 def _read(pages: ArrayLike, table: jax.Array, scale: ArrayLike | None) -> jax.Array:
-    """`(B, max_pages * page_size, Hkv, features)`."""
+    """Lays each sequence's pages end to end, as `(B, max_pages * page_size, Hkv, features)`."""
     stored = jax.lax.collapse(jnp.asarray(pages).at[table].get(mode="clip"), 1, 3)
     values = stored.astype(jnp.float32) if stored.itemsize < 4 else stored
     return values if scale is None else values * jnp.asarray(scale, values.dtype)[..., None]
@@ -146,7 +146,9 @@ def _read(pages: ArrayLike, table: jax.Array, scale: ArrayLike | None) -> jax.Ar
 
 @jax.numpy_rank_promotion("allow")
 def _stored(x: jax.Array, dtype: np.dtype, scale: ArrayLike | None) -> jax.Array:
-    """Divided by the scale, rounded to the nearest number of an 8-bit type, and saturated."""
+    """Returns `x` as a page stores it: divided by the scale, and in 8 bits rounded and
+    saturated.
+    """
     if x.dtype == dtype or dtype.itemsize == 2:
         return x.astype(dtype)
     x = x.astype(jnp.float32) / jnp.asarray(1 if scale is None else scale, jnp.float32)[..., None]

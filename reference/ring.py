@@ -48,7 +48,7 @@ def ring_attention(
         return joined(joined(part, "kv") if has_own_keys else part, "q", -2)
 
     def joined_parameter(leaf: Any) -> Any:
-        """The arrays in mask objects say what they run along."""
+        """Gathers one array of a mask object, along the sequence axes that it declares."""
         along = getattr(leaf, "along", None)
         if along not in ("q", "kv", "all"):
             return leaf

@@ -140,9 +140,9 @@ def logsumexp(
 def _reduction(
     name: str, example: str, function: Callable[..., jax.Array], lowest: bool | None = None
 ) -> Callable[..., jax.Array]:
-    """A `jnp` reduction.
+    """Makes the reference for a reduction from the `jnp` function.
 
-    An extremum sees the `lowest` or highest value of the dtype where `where` is False.
+    Where `where` is False, a maximum sees the dtype's `lowest` value, and a minimum its highest.
     """
 
     def reduce(
@@ -212,15 +212,15 @@ def _limit(dtype: np.dtype, lowest: bool) -> ArrayLike:
 
 
 def _read(x: jax.Array, where: Mask, prologue: Prologue) -> tuple[jax.Array, jax.Array]:
-    """The values after the prologue, and which of them count.
+    """Returns the values after the prologue, and which of them `where` counts.
 
-    The others take no gradient, whatever they hold.
+    The other values get no gradient, whatever they hold.
     """
     seen = jnp.broadcast_to(jnp.asarray(True if where is None else where, bool), x.shape)
     values = _wide(x)
     if prologue is not None:
         values = for_each(prologue, jnp.where(seen, values, 1)).astype(values.dtype)
-        # Computed twice, with different rounding, no value might equal the maximum.
+        # If the values were computed twice and rounded differently, none might equal the maximum.
         values = jax.lax.optimization_barrier(values)
     return jnp.where(seen, values, jnp.zeros_like(values)), seen
 

@@ -1,4 +1,4 @@
-"""What a whole compiled call asks of the GPU, counted from its HLO and its kernels' SASS."""
+"""Counts a compiled call's launches, memory and instructions, from its HLO and its SASS."""
 
 import math
 import re
@@ -27,7 +27,7 @@ def compile_case(
 
 
 def of(gpu: str, case: Case, *, disassemble: bool = True) -> Counts:
-    """The counts of the inner loops need the disassembly."""
+    """Compiles a case and returns its counts. Those of the inner loops need `disassemble`."""
     (direction,) = case.work
     program = compile_case(gpu, case, direction, disassemble=disassemble)
     started, kernels = launches.count(program.whole.hlo), program.kernels
@@ -45,14 +45,14 @@ def of(gpu: str, case: Case, *, disassemble: bool = True) -> Counts:
 
 
 def _of_inner_loop(kernel: sass.Kernel) -> Counts:
-    """A warpgroup's instructions for 64 x 128 logits, and its multiply-adds for one.
+    """Counts a warpgroup's instructions for 64 x 128 logits, and the multiply-adds for each logit.
 
-    On tcgen05 no single loop does a step, so `budgets` counts those kernels.
+    On tcgen05 no single loop does a whole step, so `budgets.py` counts those kernels.
     """
     scope, loop = sass.hot_code(kernel)
     if scope != "loop" or "UTCHMMA" in kernel.sass:
         return {}
-    # Of a thread. The few other exponentials rescale its rows.
+    # A thread takes one exponential for each logit, and a few more to rescale its rows.
     logits = 2 ** int(math.log2(sass.count(loop, "MUFU.EX2")))
     products = sum(
         math.prod(map(int, sizes.groups())) // threads

@@ -15,7 +15,7 @@ from bench.cases import Case, Scale, Work, size_in_bytes
 from tilemax import masks
 
 _PAGE_SIZE = 16
-# Each sequence's new tokens: chunks of prefill, a speculative draft, an idle row, single tokens.
+# These are each sequence's new tokens: prefill chunks, drafts, an idle row and single tokens.
 _MIX = (512, 4, 1, 0, 384, 4, *[1] * 58)
 _LATENT = {"heads": 128, "kv_heads": 1, "width": 576, "value_width": 512}
 
@@ -52,7 +52,7 @@ def _contiguous(label: str, shape: Shape) -> Case:
 
 
 def _causal_from(positions: jax.Array, keys: int) -> dict[str, Any]:
-    """`is_causal` would count the queries from the first key."""
+    """Returns a peer's causal mask for these positions. `is_causal` would start them at key 0."""
     return {"mask": jnp.arange(keys)[None, None, None] <= positions[:, None, :, None]}
 
 
@@ -71,7 +71,10 @@ def _prefill(label: str, shape: Shape) -> Case:
 
 
 def _paged(label: str, shape: Shape, stored: str = "bfloat16", news: Sequence[int] = ()) -> Case:
-    """Shuffled pages. They are latent if the values are narrower, and `news` makes it ragged."""
+    """Returns a case over shuffled pages, which are latent if the values are narrower than keys.
+
+    If `news` gives each sequence's number of new tokens, the batch is ragged.
+    """
     batch, pages = shape.batch, shape.keys // _PAGE_SIZE
     length = pages * _PAGE_SIZE - 3
     counts = np.minimum(news[:batch] or [1] * batch, length // 2)
@@ -123,7 +126,7 @@ def _paged(label: str, shape: Shape, stored: str = "bfloat16", news: Sequence[in
 def _padded(
     attend: Callable[..., Any], q: Any, k: Any, v: Any, lengths: Any, offsets: Any, longest: int
 ) -> jax.Array:
-    """A ragged batch for a peer, which gives each sequence as many rows as the longest."""
+    """Runs a peer on a ragged batch, by padding each sequence's queries to the longest's."""
     step, row = jnp.arange(longest)[None], jnp.arange(len(q))
     queries = q.at[offsets[:-1, None] + step].get(mode="clip")
     out = attend(queries, k, v, (lengths - jnp.diff(offsets))[:, None] + step)

@@ -9,7 +9,7 @@ from bench.cases import Scale, Work, size_in_bytes
 
 
 class Shape(NamedTuple):
-    """The defaults are a training step of Llama 3 8B."""
+    """The sizes of an attention call. The defaults are a training step of Llama 3 8B."""
 
     batch: int = 4
     queries: int = 4096
@@ -22,7 +22,10 @@ class Shape(NamedTuple):
 
     @classmethod
     def at(cls, scale: Scale, **sizes: Any) -> "Shape":
-        """There are as many keys as queries, and the values are as wide, unless given."""
+        """Returns these sizes, cut down to the scale.
+
+        By default, keys match queries and Dv matches D.
+        """
         given = cls(**sizes)
         shape = cls(**{"keys": given.queries, "value_width": given.width} | sizes)
         batch, tokens, heads = map(min, scale.largest_call, (shape.batch, shape.keys, shape.heads))
@@ -40,7 +43,7 @@ class Shape(NamedTuple):
         return tuple(jax.ShapeDtypeStruct(shape, self.dtype) for shape in (q, k, v))
 
     def work(self, direction: str, visible: float) -> Work:
-        """Two matmuls forward and five backward, over the `visible` share of the logits."""
+        """Returns the work of two forward and five backward matmuls over the `visible` logits."""
         q, k, v = self.qkv
         moved = size_in_bytes(q, k, v) + size_in_bytes(q) * self.value_width // self.width
         passes, on_keys, on_values = {"forward": (1, 1, 1), "both": (3, 4, 3)}[direction]

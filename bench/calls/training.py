@@ -15,7 +15,8 @@ from bench.cases import Case, Peer, Scale, Work
 from docs.generate import gallery
 from tilemax import masks, scores
 
-Options = Callable[..., dict[str, Any]]  # Keywords, from the inputs after v.
+# This function makes a call's keywords from the inputs after v.
+Options = Callable[..., dict[str, Any]]
 _KEY = np.uint32([0, 1])
 
 
@@ -50,7 +51,7 @@ def _causal(label: str, shape: Shape) -> Case:
 
 
 def _padding(shape: Shape) -> tuple[np.ndarray, np.ndarray]:
-    """Which keys are present, and how many: from all of them down to half."""
+    """Returns a padding mask for the keys and its lengths, which fall from full to half."""
     lengths = np.linspace(shape.keys, shape.keys // 2, shape.batch).astype(np.int32)
     return np.arange(shape.keys) < lengths[:, None], lengths
 
@@ -143,7 +144,10 @@ def _window(shape: Shape) -> Case:
 
 
 def _checkpointed(case: Case, layers: int = 4) -> Case:
-    """The peers name nothing for the policy to keep, so they run their forward pass twice."""
+    """Stacks a case in layers under `jax.checkpoint`, with a policy that saves tilemax's outputs.
+
+    The peers do not name their outputs, so they run their forward pass twice.
+    """
     policy = jax.checkpoint_policies.save_only_these_names("tilemax_attention")
 
     def stack(attend: Callable[..., Any], x: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
@@ -185,7 +189,10 @@ def scored(scale: Scale) -> Iterator[Case]:
 
 
 def _t5_bucket(offset: jax.Array) -> jax.Array:
-    """The encoder's: 16 for each direction, of which 8 are exact and the rest reach to 128."""
+    """Returns the T5 encoder's bucket for a distance.
+
+    Each direction has 16 buckets, of which 8 are exact and the others reach to 128.
+    """
     distance = jnp.abs(offset)
     far = 8 + (jnp.log(jnp.maximum(distance, 8) / 8) * (8 / np.log(128 / 8))).astype(jnp.int32)
     return (offset > 0) * 16 + jnp.where(distance < 8, distance, jnp.minimum(far, 15))
@@ -214,7 +221,7 @@ def _t5(shape: Shape) -> Case:
 def _from_gallery(
     label: str, name: str, shape: Shape, *more: np.ndarray, visible: float, **options: int
 ) -> Case:
-    """Its rate is to be compared with plain causal attention's."""
+    """Returns a case that calls a function of the gallery. Compare its rate with plain causal."""
 
     def call(ops: Any, *inputs: jax.Array) -> jax.Array:
         return gallery.page_with(ops.attention)[name](*inputs, **options)
@@ -225,11 +232,11 @@ def _from_gallery(
 def models(scale: Scale) -> Iterator[Case]:
     yield _t5(Shape.at(scale, batch=32, queries=512, heads=12, kv_heads=12, width=64))
     shape = Shape.at(scale)
-    # Of 8 blocks, a query sees half its own and up to two earlier ones.
+    # Of the 8 blocks, a query sees half of its own and up to two earlier ones.
     yield _from_gallery("MoBA", "moba", shape, visible=(4 + 13) / 64, block=shape.keys // 8)
     yield _from_gallery("Llama 4", "llama4", shape, np.array(True), visible=0.5)
     shape = Shape.at(scale, heads=16, width=256)
-    # Two images of a sixteenth each, under a window of a quarter.
+    # The sequence has two images, each a sixteenth of it, and the window is a quarter of it.
     is_image = np.tile(np.arange(shape.keys) * 16 // shape.keys % 8 == 1, (shape.batch, 1))
     visible, window = 7 / 32 + 1 / 256, shape.keys // 4
     yield _from_gallery("Gemma 3", "gemma3", shape, is_image, visible=visible, window=window)

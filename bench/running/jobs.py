@@ -18,15 +18,15 @@ from tilemax.kernels.dispatch import backends, gpus
 from tilemax.kernels.measure.running import timing
 from tilemax.kernels.measure.running.timing import Timing
 
-# Right bfloat16 results are within a few times 2**-9 of the float32 reference's.
+# Correct bfloat16 results are within a few times 2**-9 of the float32 reference's.
 TOLERANCE = 1e-2
 _CHECK_RUNS = 3
 
 
 def check(scale: str, name: str, backend: str, policies: Sequence[gpus.Gpu]) -> Iterator[Row]:
-    """Values and gradients against the reference, under each GPU's policies.
+    """Compares a case's values and gradients with the reference, under each GPU's policies.
 
-    A race may show only in a later run.
+    The case runs several times, as a race may not show in the first run.
     """
     case = catalogue.cases(scale)[name]
     direction = "forward" if list(case.work) == ["forward"] else "both"
@@ -123,7 +123,7 @@ def race(case: Case, entrants: Mapping[str, Peer], directions: Sequence[str]) ->
 
 
 def measure(calls: Mapping[str, Callable[[], Any]]) -> Generator[Row, None, dict[str, Timing]]:
-    """Before each round of samples, the entrants in other processes get a turn."""
+    """Times the calls, and yields to the entrants in other processes before each round."""
     rounds = timing.sample({who: functools.partial(timing.burst, x) for who, x in calls.items()})
     while True:
         try:

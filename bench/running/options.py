@@ -56,7 +56,10 @@ def parser(
 
 
 def present_gpu() -> gpus.Gpu | None:
-    """Must come before any use of JAX, which takes most of the GPU's memory from the children."""
+    """Returns this machine's GPU, and turns off JAX's preallocation of its memory.
+
+    Call this before any other use of JAX, or the child processes will have too little memory.
+    """
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     return gpus.present()
 
@@ -83,9 +86,9 @@ def run(args: argparse.Namespace, jobs: Sequence[processes.Job], log: processes.
 
 
 def _room_for_jobs() -> int:
-    """Two to a core keep the cores busy while the slowest compiles.
+    """Returns how many jobs may run at once, within the host's and the GPU's memory.
 
-    Each holds memory on the host and the GPU.
+    Two for each core keep the cores busy while the slowest job compiles.
     """
     on_host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2**32
     on_gpu = jax.local_devices()[0].memory_stats()["bytes_limit"] // 2**31

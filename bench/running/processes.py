@@ -29,8 +29,8 @@ RUNNING: Row = {"kind": "running"}
 @dataclasses.dataclass(frozen=True)
 class Job:
     subject: str
-    steps: Callable[[], Iterator[Row]]  # It is pickled.
-    # Neighbours with the same subject form a group. Each is then the job of one implementation.
+    steps: Callable[[], Iterator[Row]]  # This is pickled for the child process.
+    # This names the job's implementation. Neighbouring jobs with one subject form a group.
     who: str | None = None
 
     @property
@@ -96,7 +96,7 @@ def run(
 
 
 def describe(error: BaseException) -> str:
-    """One line for a table. The whole traceback goes to the terminal."""
+    """Prints an error's traceback, and returns a one-line summary for a table."""
     traceback.print_exception(error)
     return " ".join(f"{type(error).__name__}: {error}".split())[:200]
 
@@ -115,25 +115,25 @@ class _Child:
         theirs.close()
 
     def take_turn(self) -> bool:
-        """Says whether it wants another."""
-        with contextlib.suppress(BrokenPipeError):  # It died while waiting, which `listen` reports.
+        """Lets the child use the device, and returns whether it then asks for another turn."""
+        with contextlib.suppress(BrokenPipeError):  # `listen` reports a child that has died.
             self.connection.send("go")
         self.limit, self.last_heard = self.limits[RUNNING["kind"]], time.monotonic()
         return self.listen()
 
     def listen(self) -> bool:
-        """Logs the child's rows until it asks for its turn, which gives True, or is over."""
+        """Logs the child's rows. Returns True when it asks for a turn, and False when it ends."""
         while self.job.name not in self.log.ended and (row := self.next_row()):
             if row == MY_TURN:
                 return True
             self.limit, self.last_heard = self.limits.get(row["kind"], self.limit), time.monotonic()
             if row["kind"] not in self.limits:
                 self.log.add(self.job, row)
-        self.stop()  # Its device memory, and any kernel still spinning, go with it.
+        self.stop()  # That frees its device memory, and ends any kernel that is still spinning.
         return False
 
     def next_row(self) -> Row | None:
-        """None if the whole run's time is up."""
+        """Waits for the child's next row. Returns None if the whole run's time is up."""
         patience = self.last_heard + self.limit
         if not self.connection.poll(max(0, min(patience, self.deadline) - time.monotonic())):
             hung = {"kind": "end", "failure": f"stopped after {self.limit:g} s without a result"}

@@ -11,12 +11,16 @@ _COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 
 
 def on_diagonals(nodes: Sequence[Node], sizes: Sequence[int], row: int, column: int) -> set[Node]:
-    """Those of the ordered `nodes`. With a symbolic size, nothing bounds an index: none count."""
+    """Returns the nodes whose value depends on row and column only through their difference.
+
+    `nodes` must list each node after its inputs. If either size is symbolic, an index might
+    overflow, so no node is returned.
+    """
     if jax.export.is_symbolic_dim(sizes[row]) or jax.export.is_symbolic_dim(sizes[column]):
         return set()
-    # How much a value grows when both indices grow by 1, where that is constant.
+    # A value's drift is how much it grows when both indices grow by 1, or None if that varies.
     drifts: dict[Node, int | None] = {}
-    sizes_of: dict[Node, float] = {}  # A bound on each value, were it not to wrap.
+    sizes_of: dict[Node, float] = {}  # This bounds each value's magnitude, ignoring overflow.
     for node in nodes:
         args = [drifts[arg] for arg in node.inputs]
         bounds = [sizes_of[arg] for arg in node.inputs]
@@ -48,7 +52,11 @@ def _size(node: Node, sizes: Sequence[int], args: Sequence[float]) -> float:
 
 
 def _drift(node: Node, args: Sequence[int], *, wraps: bool) -> int | None:
-    """Sums drift evenly even where they wrap, but then their order and their wider form do not."""
+    """Returns the drift of a node, given those of its inputs.
+
+    `wraps` says that an input may overflow. A sum still drifts evenly then, but a comparison or a
+    cast to a wider type does not.
+    """
     match node.name:
         case "add":
             return args[0] + args[1]

@@ -32,19 +32,20 @@ ELEMENTWISE = frozenset(_ELEMENTWISE.split())
 
 @dataclasses.dataclass(eq=False)
 class Node:
-    """An input of the callback, a constant, or result number `position` of `eqn`."""
+    """One value in a callback: an input, a constant, or result number `position` of `eqn`."""
 
     aval: ShapedArray
     axes: frozenset[int] = frozenset()
-    per_element: bool = False  # It depends on the values that the kernel hands to the callback.
+    per_element: bool = False  # Whether it depends on a value from the kernel, such as a logit.
     eqn: core.JaxprEqn | None = None
     inputs: tuple["Node", ...] = ()
     position: int = 0
     literal: ArrayLike | None = None
-    # A captured array, or one with the problem's rank of which this is an element.
+    # This is either a captured array, or an input array of which the node is one element.
     array: jax.Array | None = None
-    index: int | None = None  # It is the index along this axis.
-    extent: int = 0  # If not 0, it is an element that stands for the index along an axis this long.
+    index: int | None = None  # If the node is an index, this is its axis.
+    # If not 0, the node is read from an array of indices into an axis of this length.
+    extent: int = 0
     source: source_info_util.SourceInfo | None = None  # The line of the callback that made it.
 
     @property
@@ -53,24 +54,24 @@ class Node:
 
     @property
     def equation(self) -> core.JaxprEqn:
-        """Of a node that is no leaf."""
+        """The equation that computes this node, which must not be a leaf."""
         assert self.eqn is not None
         return self.eqn
 
     @property
     def held(self) -> jax.Array:
-        """The array of a node that has one."""
+        """The node's `array`, which must not be None."""
         assert self.array is not None
         return self.array
 
     @property
     def constant(self) -> jax.Array:
-        """The value of a leaf that is not an input. JAX takes a literal wherever an array goes."""
+        """The value of a constant leaf. A literal is typed as an array, as JAX accepts either."""
         return self.held if self.literal is None else cast(jax.Array, self.literal)
 
     @property
     def uncast(self) -> "Node":
-        """The value before casts that keep its dtype, such as `shard_map`'s marks of variation."""
+        """This node without the casts that keep its dtype, such as `shard_map`'s `pvary`."""
         is_cast = self.name in ("pvary", "convert_element_type")
         keeps_dtype = is_cast and self.inputs[0].aval.dtype == self.aval.dtype
         return self.inputs[0].uncast if keeps_dtype else self
@@ -90,7 +91,7 @@ def result_type(eqn: core.JaxprEqn) -> ShapedArray:
 
 
 def is_composite(eqn: core.JaxprEqn) -> bool:
-    """Whether JAX keeps a whole function as this one primitive, as it does `searchsorted`."""
+    """Returns whether the equation stands for a whole function, as for `searchsorted`."""
     return eqn.primitive.name == "call_hi_primitive"
 
 
@@ -104,16 +105,17 @@ def apply(
     inputs: Sequence[Node],
     source: source_info_util.SourceInfo | None,
 ) -> list[Node]:
-    """The nodes of `fn(*inputs)`."""
+    """Traces `fn` on these nodes, and returns the nodes of its results."""
     return build(jax.make_jaxpr(fn)(*(node.aval for node in inputs)), inputs, source)
 
 
 def build(
     jaxpr: core.Jaxpr, inputs: Sequence[Node], source: source_info_util.SourceInfo | None = None
 ) -> list[Node]:
-    """The nodes of a jaxpr's results, with calls inlined.
+    """Returns the nodes of a jaxpr's results, with its calls inlined.
 
-    A cached call's own lines may be another caller's.
+    Inlined nodes take the source line of the call. JAX caches a called function's jaxpr, so the
+    lines recorded inside it may be those of another caller.
     """
     constants = [Node(jax.typeof(array), array=array) for array in getattr(jaxpr, "consts", ())]
     nodes = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
@@ -128,7 +130,7 @@ def build(
         if (name := eqn.primitive.name) in _CALLS:
             results = _divided(eqn, args, line) or build(eqn.params[_CALLS[name]], args, line)
         elif name == "select_n" and _is_negative_index(args[0]):
-            results = [args[1]]  # Indexing wraps negative indices around, and ours never are.
+            results = [args[1]]  # Indexing wraps negative indices, but this one is never negative.
         else:
             axes = frozenset().union(*(arg.axes for arg in args))
             per_element = any(arg.per_element for arg in args)
@@ -161,7 +163,11 @@ def _is_natural(node: Node) -> bool:
 def _divided(
     call: core.JaxprEqn, args: Sequence[Node], source: source_info_util.SourceInfo
 ) -> list[Node] | None:
-    """`//` or `%` of an index, without the corrections for signs that would blur its bounds."""
+    """Rewrites `//` or `%` of an index by a positive constant as `lax.div` or `lax.rem`.
+
+    That drops the corrections for negative values, which would loosen the interval bounds. Returns
+    None for any other call.
+    """
     functions = {"floor_divide": lax.div, "remainder": lax.rem}
     function = functions.get(call.params.get("name", ""))
     # A function of the user's may have the same name.
@@ -177,9 +183,9 @@ def _divided(
 def in_order(
     roots: Iterable[Node], stop: Callable[[Node], bool] = lambda node: False
 ) -> list[Node]:
-    """The nodes that `roots` need, each after its inputs.
+    """Returns the nodes on which `roots` depend, each after its inputs.
 
-    The inputs of a node that `stop` accepts are left out.
+    The search does not go past a node for which `stop` is true.
     """
     ordered: dict[Node, None] = {}
     stack = [(root, False) for root in reversed(list(roots))]
@@ -193,7 +199,10 @@ def in_order(
 
 
 def components(node: Node) -> list[Node] | None:
-    """The scalars that a small vector was assembled from, as the indices of a gather are."""
+    """Returns the scalars from which a small vector, such as a gather's indices, was assembled.
+
+    Returns None if the vector was made in another way.
+    """
     if node.name in RESHAPES and math.prod(node.inputs[0].aval.shape) == math.prod(node.aval.shape):
         return components(node.inputs[0])
     if node.is_scalar:

@@ -1,7 +1,7 @@
-"""Keeps a derivative that is NaN or infinite where a mask hides it out of the gradients.
+"""Keeps the NaN or infinite derivatives of masked elements out of the gradients.
 
-What XLA computes beforehand knows nothing of the mask. But a hidden element's cotangent is exactly
-0, so there each primitive is differentiated as if 0 times anything were 0.
+XLA computes a callback's operands for all elements, without knowing the mask. A masked element's
+cotangent is exactly 0, so here each primitive is differentiated as if 0 times anything were 0.
 """
 
 import functools
@@ -20,9 +20,9 @@ from tilemax.kernels.transforms.sharding import MappedAxis
 Array = jax.Array
 Function = Callable[..., Array]
 _CUSTOM = frozenset({"custom_jvp_call", "custom_vjp_call", "cond"})
-# A NaN among their operands makes a result NaN, or has no effect on it.
+# With these primitives, a NaN in an operand either makes a result NaN or has no effect on it.
 _MIXING = frozenset({"dot_general", "reduce_max", "reduce_min", "reduce_prod", "custom_jvp_call"})
-# Their derivatives are finite constants.
+# The derivatives of these primitives are finite constants, so they need no guard.
 _LINEAR_NAMES = """
     abs add add_any bitcast_convert_type ceil clamp convert_element_type copy floor max min name neg
     nextafter pvary round select_n sign stop_gradient sub
@@ -31,7 +31,7 @@ _LINEAR = frozenset(_LINEAR_NAMES.split())
 
 
 def bind(eqn: core.JaxprEqn, args: Sequence[Array]) -> Sequence[Array]:
-    """`graph.bind`, with such a derivative."""
+    """Evaluates an equation so that a cotangent of 0 gives a gradient of 0, even beside NaN."""
     name, results = eqn.primitive.name, graph.types(*eqn.outvars)
     moving = [i for i, x in enumerate(args) if isinstance(x, jax.core.Tracer) and _is_real(x)]
     if not moving or len(results) != 1 or not _is_real(results[0]):
@@ -76,7 +76,11 @@ def _elementwise(fn: Function) -> Function:
 
 
 def _mixing(fn: Function, is_ordinary: Function) -> Function:
-    """Differentiated with 1 for each operand that is not ordinary, and NaN where the result is."""
+    """Wraps a reduction or a matmul so that one bad operand cannot spoil every gradient.
+
+    For the derivative, each operand that fails `is_ordinary` is replaced by 1. A result that fails
+    it gets the derivative NaN, which a cotangent of 0 still cancels.
+    """
 
     def cleaned(x: Array) -> Array:
         return jnp.where(is_ordinary(x), x, 1) if _is_real(jax.typeof(x)) else x
@@ -93,7 +97,7 @@ def _mixing(fn: Function, is_ordinary: Function) -> Function:
 
 
 def _times(a: Array, b: Array) -> Array:
-    """`a * b`, but 0 where either is 0."""
+    """Returns `a * b`, but 0 wherever either factor is 0, even if the other is NaN."""
     return _times_p.bind(*sharding.vary_alike([a, b]))
 
 

@@ -18,9 +18,9 @@ from tilemax.kernels.callbacks.program import Program, over_axes
 
 
 class Interval(NamedTuple):
-    """Inclusive bounds, with False < True.
+    """Inclusive bounds on a value, where False < True.
 
-    Those of floats mean something only where they are equal.
+    Floats are not really bounded: equal ends mean a known value, and unequal ends an unknown one.
     """
 
     low: jax.Array
@@ -28,12 +28,12 @@ class Interval(NamedTuple):
 
 
 class Table(NamedTuple):
-    """An operand that is looked up, with its entries along one more axis than bounds have."""
+    """An operand that the program indexes. Its entries lie along one extra, last axis."""
 
     entries: jax.Array
 
 
-# In a kernel: bounds, a table as a function of indices, or None if nothing is known.
+# What a kernel knows of an operand: its bounds, a function that reads its table, or nothing.
 Known = Interval | Callable[[jax.Array], jax.Array] | None
 _Argument = Interval | Table | None
 
@@ -41,7 +41,10 @@ _Argument = Interval | Table | None
 def bound(
     program: Program, index: Mapping[int, Interval], operands: Sequence[_Argument], rank: int
 ) -> list[Interval]:
-    """Bounds the results. All arrays have this `rank` and broadcast together."""
+    """Returns bounds on the program's results, given bounds on its indices and operands.
+
+    All the arrays have this `rank`, and broadcast together.
+    """
     bounder, types = _Bounder(rank), program.arguments[program.values :]
     operands = [x or bounder.anything(aval) for x, aval in zip(operands, types, strict=True)]
     args = [*(index.get(axis) for axis in range(program.rank)), *operands]
@@ -52,7 +55,10 @@ def bound(
 def bound_in_kernel(
     program: Program, index: Mapping[int, Interval], operands: Sequence[Known], like: jax.Array
 ) -> Interval:
-    """Bounds the one result, from scalars and from tiles that are laid out as `like`."""
+    """Bounds a program's one result inside a kernel.
+
+    The bounds are scalars or tiles like `like`.
+    """
     kinds = tuple(None if x is None else isinstance(x, Interval) for x in operands)
     ends = [end for x in (*index.values(), *operands) if isinstance(x, Interval) for end in x]
     tables = [x for x in operands if callable(x)]
@@ -61,7 +67,11 @@ def bound_in_kernel(
 
 @functools.lru_cache(maxsize=256)
 def _as_program(program: Program, axes: tuple[int, ...], kinds: tuple[bool | None, ...]) -> Program:
-    """Its values are the ends of the intervals (kind True), and its operands the tables (False)."""
+    """Traces `bound` as a program, so that a kernel can evaluate it.
+
+    `kinds` says for each operand whether it is an interval (True), a table (False) or unknown
+    (None). The new program takes the intervals' ends as its values, and the tables as its operands.
+    """
 
     def run(ends: list[jax.Array], _: object, tables: list[jax.Array]) -> Interval:
         bounded, looked_up = map(Interval, ends[::2], ends[1::2]), map(Table, tables)
@@ -76,12 +86,12 @@ def _as_program(program: Program, axes: tuple[int, ...], kinds: tuple[bool | Non
 
 
 def over(array: jax.Array, axes: tuple[int, ...]) -> Interval | None:
-    """The bounds of an array along `axes`."""
+    """Returns an array's bounds along `axes`, or None if kernels do not support its dtype."""
     if array.dtype not in KINDS:
         return None
     if not jnp.issubdtype(array.dtype, jnp.floating):
         return Interval(array.min(axes), array.max(axes))
-    # As floats, -0 would pass for 0, and XLA's reductions may drop NaN.
+    # Floats are compared by their bits, as -0 equals 0 and XLA's reductions may drop NaN.
     bits = lax.bitcast_convert_type(array, f"uint{jax.dtypes.itemsize_bits(array.dtype)}")
     value = lax.bitcast_convert_type(bits.min(axes), array.dtype)
     is_constant = bits.min(axes) == bits.max(axes)
@@ -134,7 +144,10 @@ class _Bounder:
         ]
 
     def look_up(self, table: Table, index: Interval, otherwise: Interval) -> Interval:
-        """A table of blocks is read once for each tile, and never expanded."""
+        """Returns the table's entry where the index is a single value, and elsewhere `otherwise`.
+
+        A block mask is thus read once for each tile, and is never expanded to its elements.
+        """
         place = jnp.clip(index.low, 0, table.entries.shape[-1] - 1)
         value = over_axes(lookups.tilemax_lookup, self.rank, [table.entries, place])
         return _where(index.low == index.high, Interval(value, value), otherwise)
@@ -150,7 +163,7 @@ class _Bounder:
         return self.between(*((0, 1) if aval.dtype == jnp.bool_ else (1, 2)), aval.dtype)
 
 
-# A rule gives an interval, and where it holds.
+# A rule returns an interval, and a condition that says where that interval is valid.
 _Ruling = tuple[Interval, jax.Array | bool]
 
 
@@ -165,9 +178,9 @@ def _spanning(values: Sequence[jax.Array]) -> Interval:
 
 
 def _at_corners(function: Callable[..., jax.Array]) -> Callable[..., _Ruling]:
-    """For arithmetic that is monotonic in each argument unless it overflows.
+    """Makes the rule for an operation that is monotonic in each argument unless it overflows.
 
-    A float32 estimate detects that.
+    The extremes are then at the four corners. A float32 estimate detects overflow.
     """
 
     def rule(a: Interval, b: Interval, *, dtype: np.dtype) -> _Ruling:

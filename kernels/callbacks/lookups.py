@@ -22,7 +22,10 @@ def tilemax_lookup(table: jax.Array, index: jax.Array) -> jax.Array:
 
 
 def can_be_flat(size: int) -> bool:
-    """Whether an int32 can index a table of this size. A symbolic one is taken to be small."""
+    """Returns whether an int32 can index a table of this size.
+
+    A symbolic size is assumed to fit.
+    """
     return jax.export.is_symbolic_dim(size) or size < TABLE_LIMIT
 
 
@@ -32,7 +35,7 @@ def is_lookup(eqn: core.JaxprEqn) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Term:
-    """One index into a table. It is clamped to `[0, last]`, or else makes the result `fill`."""
+    """One index into a table. Outside `[0, last]` it is clamped, or gives `fill` if that is set."""
 
     index: Node
     table_axis: int
@@ -42,10 +45,11 @@ class Term:
 
 @dataclasses.dataclass(frozen=True)
 class View:
-    """A value that is a window on the array `table`."""
+    """A value that is a slice of the array `table`, starting at `offset` plus the indices."""
 
     table: Node
-    axes: tuple[int, ...]  # The table's axis for each of the window's own that is longer than 1.
+    # For each axis of the slice that is longer than 1, this is the table's axis.
+    axes: tuple[int, ...]
     offset: int = 0
     terms: tuple[Term, ...] = ()
 
@@ -69,7 +73,10 @@ class View:
 
 
 def view_of(node: Node, is_table: Callable[[Node], bool]) -> View | None:
-    """`node` as a window on the nearest array that `is_table`, if indexing alone made it."""
+    """Describes `node` as a slice of the nearest array for which `is_table` is true.
+
+    Returns None if anything but indexing and reshaping lies between the two.
+    """
     if node.name not in (*graph.RESHAPES, "dynamic_slice", "slice", "gather"):
         return None
     source = node.inputs[0]
@@ -102,7 +109,7 @@ def _long(shape: Sequence[int]) -> dict[int, int]:
 
 
 def _window(node: Node) -> tuple[dict[int, Node | int], Sequence[int], float | None] | None:
-    """Where a slice starts on each axis, how far it goes, and what it gives out of bounds."""
+    """Returns a slice's start on each axis, its sizes, and its fill value for out of bounds."""
     params = node.equation.params
     if node.name == "dynamic_slice":
         return dict(enumerate(node.inputs[1:])), params["slice_sizes"], None

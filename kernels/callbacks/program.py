@@ -23,17 +23,18 @@ Type = ShapedArray | jax.ShapeDtypeStruct
 
 
 class _Lookup(NamedTuple):
-    argument: int  # The table, counted among the values and operands.
+    argument: int  # This is the table's position among the values and operands.
     place: Array
     value: Array
 
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    """A function of scalars: the kernel's `values`, an index per axis, and each operand's element.
+    """A traced function of one element.
 
-    Programs compare by their text, so a fresh lambda with the same body finds the kernel that was
-    traced for the last.
+    Its arguments are `values` scalars from the kernel, such as a logit, then an index for each of
+    `rank` axes, then one element of each operand. Programs compare by their text, so a new lambda
+    with the same body reuses the kernel that was traced for the old one.
     """
 
     jaxpr: core.Jaxpr = dataclasses.field(compare=False, repr=False)
@@ -51,7 +52,9 @@ class Program:
         *,
         prune: bool = True,
     ) -> tuple["Program", list[bool]]:
-        """Traces `fn(values, index, operands)`. Also says which operands the program kept."""
+        """Traces `fn(values, index, operands)`, and returns the program and which
+        operands it kept.
+        """
         index = [jax.ShapeDtypeStruct((), jnp.int32)] * rank
         with relaxed_promotion(), sharding.on_one_device():
             jaxpr = jax.make_jaxpr(fn)(list(values), index, list(operands))
@@ -60,7 +63,7 @@ class Program:
             jaxpr, used = partial_eval.dce_jaxpr(jaxpr, every_result, instantiate=keep)
             program = cls(jaxpr, " ".join([str(jaxpr), *_constants(jaxpr)]), len(values), rank)
             differentiable = jnp.issubdtype(program.dtypes[0], jnp.inexact)
-            # A custom derivative is not in the text.
+            # The text does not show a custom derivative, so the pullback's text is added to it.
             if prune and differentiable and "custom_" in program.text:
                 inexact = [jnp.issubdtype(x.dtype, jnp.inexact) for x in program.arguments]
                 pullback = program._pullback(tuple(i for i, flag in enumerate(inexact) if flag))
@@ -75,12 +78,12 @@ class Program:
 
     @property
     def dtypes(self) -> list[np.dtype]:
-        """Of the results."""
+        """The dtypes of the results."""
         return [aval.dtype for aval in graph.types(*self.jaxpr.outvars)]
 
     @property
     def tables(self) -> tuple[bool, ...]:
-        """Which operands have a last axis that the program looks up."""
+        """For each operand, whether it is a table, whose last axis the program indexes."""
         return tuple(aval.ndim == 1 for aval in self.arguments[self.values :])
 
     @functools.cached_property
@@ -93,12 +96,12 @@ class Program:
 
     @functools.cached_property
     def picks_bits(self) -> bool:
-        """Whether it masks or shifts an integer, or divides one by a power of two."""
+        """Whether the program masks or shifts an integer, or divides one by a power of two."""
         return any(map(_picks_bits, self.jaxpr.eqns))
 
     @functools.cached_property
     def obstacle(self) -> str | None:
-        """Why no kernel can run the program, and the remedy."""
+        """The reason why no kernel can run the program, with a remedy, or None if one can."""
         return obstacles.first(self.jaxpr)
 
     def __call__(
@@ -108,7 +111,7 @@ class Program:
         operands: Sequence[Array],
         visible: Array | None = None,
     ) -> list[Array]:
-        """At one element. If that is not `visible`, it adds nothing to any derivative."""
+        """Evaluates one element. Unless it is `visible`, it adds nothing to any derivative."""
 
         def gated(x: Array) -> Array:
             if visible is None or x.size != 1 or not jnp.issubdtype(x.dtype, jnp.inexact):
@@ -141,12 +144,10 @@ class Program:
         operands: Sequence[Array],
         visible: Array | None = None,
     ) -> list[Array]:
-        """Evaluates in XLA on arrays of one rank that broadcast together.
+        """Evaluates the program with XLA, on arrays of one rank that broadcast together.
 
-        Results have size 1 where no input varies.
-
-        `index` has an array for each of `axes`. That rank may exceed the program's: the first axes
-        are batch axes.
+        `index` has an array for each of `axes`. If the arrays' rank exceeds the program's, their
+        first axes are batch axes. The results have size 1 along axes where no input varies.
         """
         ranks = [x.ndim for x in (*values, *index.values())]
         ranks += [x.ndim - table for x, table in zip(operands, self.tables, strict=True)]
@@ -171,20 +172,22 @@ class Program:
         operands: Sequence[elementwise.Operand],
         counts: tuple[Array, Array] | None = None,
     ) -> list[Array]:
-        """Evaluates inside a kernel, giving tiles with the shape and layout of `like`.
+        """Evaluates the program in a kernel, and returns tiles with the layout of `like`.
 
-        Arguments are such tiles or scalars. A table is a function from a tile or scalar of indices
-        to its elements. `counts` are any two arguments that count along the rows and the columns.
+        Each argument is such a tile or a scalar, and a table is a function from indices to its
+        entries. `counts` may name two arguments that rise by 1 along the rows and along the
+        columns, whose difference is then cheaper to compute.
         """
         args = [*values, *(index.get(axis) for axis in range(self.rank)), *operands]
         return elementwise.evaluate(self.jaxpr, args, like, counts)
 
     @functools.lru_cache(maxsize=256)  # noqa: B019
     def pullback(self, wanted: tuple[int, ...]) -> "Program":
-        """A program that also takes the first result's cotangent, and gives those of `wanted`.
+        """Returns a program that computes the cotangents of the `wanted` arguments.
 
-        `wanted` counts the values and then the operands. In a table's place come two results for
-        each look-up in it, the index and the cotangent: see `lookups_in`.
+        It takes the first result's cotangent as one more value. `wanted` numbers the values first,
+        and then the operands. For a table, it returns an index and a cotangent for each look-up;
+        `lookups_in` says how many those are.
         """
         return self._pullback(wanted)
 
@@ -217,7 +220,7 @@ class Program:
 
     @functools.lru_cache(maxsize=256)  # noqa: B019
     def shifted(self, axis: int) -> "Program":
-        """A program with one more operand, which is added to the index along an axis."""
+        """Returns a program with one more operand, which it adds to the index along `axis`."""
 
         def run(values: list[Array], index: list[Array], operands: list[Array]) -> list[Array]:
             index[axis] += operands.pop()
@@ -229,7 +232,9 @@ class Program:
         return dataclasses.replace(program, text=program.text + self.text)
 
     def unrounded(self) -> "Program":
-        """Without any last rounding of a result from float32, for results that are to be summed."""
+        """Returns the program without its final casts from float32 to 16 bits, for summed
+        results.
+        """
         sources: dict[int, core.Var | core.Literal] = {}
         for eqn in self.jaxpr.eqns:
             name, dtypes = eqn.primitive.name, [x.dtype for x in graph.types(*eqn.invars)]
@@ -249,7 +254,10 @@ class Program:
     def _substituting(
         self, arguments: Sequence[Array], index: Sequence[Array], looked_up: dict[int, Array]
     ) -> tuple[Array, list[_Lookup]]:
-        """The first result with the values of some look-ups replaced, and all the look-ups."""
+        """Runs the program with the look-ups numbered in `looked_up` replaced by those values.
+
+        Returns the first result, and a record of every look-up.
+        """
         found: list[_Lookup] = []
 
         def step(eqn: core.JaxprEqn, args: Sequence[Array]) -> Sequence[Array]:
@@ -283,12 +291,12 @@ def _picks_bits(eqn: core.JaxprEqn) -> bool:
 
 
 def _constants(jaxpr: core.Jaxpr) -> Iterator[str]:
-    """A digest of each array that a jaxpr or one inside it holds.
+    """Yields a digest of each constant array in a jaxpr, or in the jaxprs nested in it.
 
-    Its text shows their types alone.
+    A jaxpr's text shows only the types of its constants, so it cannot tell two programs apart.
     """
     sizes = (size for aval in graph.types(*jaxpr.invars) for size in aval.shape)
-    # Two exports may give their sizes one name, and JAX refuses to mix them.
+    # Two exports may give their symbolic sizes the same name, and JAX refuses to mix them.
     yield from (str(id(size.scope)) for size in sizes if jax.export.is_symbolic_dim(size))
     atoms = [atom for eqn in jaxpr.eqns for atom in eqn.invars]
     literals = [x.val for x in atoms if isinstance(x, core.Literal) and np.ndim(x.val)]
@@ -305,10 +313,10 @@ def _constants(jaxpr: core.Jaxpr) -> Iterator[str]:
 
 @jax.custom_jvp
 def _rounded(x: Array) -> Array:
-    """The same values, whose last product XLA will not fuse into a sum.
+    """Returns `x` unchanged, but keeps XLA from fusing the product that made it into a later sum.
 
-    Fused, the greatest value less the maximum would be its rounding error, which for huge values
-    overflows `exp`.
+    If it were fused, the greatest logit minus the row's maximum would be a rounding error and not
+    0. For huge logits, that error overflows `exp`.
     """
     return jnp.where(x == x, x, -x) if x.dtype in (jnp.float32, jnp.float64) else x
 

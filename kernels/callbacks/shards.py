@@ -1,7 +1,7 @@
-"""Keeps a captured array sharded where a callback indexes it by one of the problem's own axes.
+"""Keeps a captured array sharded where a callback indexes it by batch entry or by head.
 
-Taking elements at computed indices needs the whole array on every device. So that axis of the array
-becomes an axis of an operand, which is then sharded as the problem is.
+A gather at computed indices needs the whole array on each device. So the indexed axis of the array
+is turned into an axis of an operand, which is sharded like the call's own arrays.
 """
 
 import math
@@ -17,7 +17,10 @@ from tilemax.kernels.transforms import sharding
 
 
 def lookups_on_a_mesh(roots: Sequence[Node], elements: Collection[Node]) -> list[Node]:
-    """The slices of arrays that may be sharded. Each now reads from a leaf that holds its array."""
+    """Returns the nodes that slice a captured array which may be sharded.
+
+    Each such node is changed in place, to read from a leaf that holds the array.
+    """
     constants: set[Node] = set()
     found = []
     for node in graph.in_order(roots):
@@ -45,13 +48,13 @@ def _value(constant: Node) -> jax.Array:
 def peel(
     node: Node, sizes: tuple[int, ...], may_vary: Callable[[Collection[int]], bool]
 ) -> Node | None:
-    """Has a slice read from this batch entry's or head's own part of its array.
+    """Changes a slice in place to read from the current batch entry's or head's part of its array.
 
-    Returns that part, as an element.
+    Returns the node for that part, or None if the slice is not indexed in that way.
     """
     source, *starts = node.inputs
     shape = source.aval.shape
-    dims: dict[int, int] = {}  # The problem's axis -> the array's.
+    dims: dict[int, int] = {}  # This maps an axis of the call to an axis of the array.
     for dim, start in enumerate(starts):
         axis = start.uncast.index
         if axis is None or axis in dims or not may_vary({*dims, axis}):
@@ -72,7 +75,10 @@ def peel(
 
 
 def refuse_parts(roots: Sequence[Node], name: str) -> None:
-    """Indexing clamps, so one device's part of an array would pass for the whole of it."""
+    """Raises if a callback indexes one device's part of an array by a position in the whole.
+
+    JAX clamps indices, so that mistake would otherwise give wrong results silently.
+    """
     for node in graph.in_order(roots):
         if node.name != "dynamic_slice":
             continue

@@ -15,7 +15,7 @@ from tilemax.kernels.callbacks.program import Program, over_axes
 from tilemax.kernels.transforms import meshless, sharding
 from tilemax.kernels.transforms.settings import relaxed_promotion
 
-# A kernel does these as exactly as XLA, and for less than a load costs.
+# A kernel computes these primitives as exactly as XLA, and for less than the cost of a load.
 _CHEAP_NAMES = """
     abs add and clamp convert_element_type eq ge gt le lt max min mul ne neg not or pvary select_n
     shift_left shift_right_arithmetic shift_right_logical sign sub tilemax_multiply_high
@@ -38,17 +38,18 @@ def split(
 ) -> tuple[Program, list[jax.Array]]:
     """Traces `fn(*values, index, *elements)` on scalars, for a problem with axes of these `sizes`.
 
-    `index` is a tuple with an int32 per axis. `elements` are those of `arrays`, which have the
-    problem's rank and may be broadcast. `fn` returns a scalar or a tuple of them. The first arrays
-    may be parts of the indices along longer axes, whose lengths are then `extents`.
+    `index` is a tuple with an int32 for each axis. `elements` has one element of each of `arrays`,
+    which have the problem's rank and may be broadcast. `fn` returns a scalar or a tuple of scalars.
+    The first arrays may hold indices into longer axes, such as a sequence that is cut over devices;
+    `extents` gives those axes' lengths.
 
-    The kernel supplies the indices along the `native` axes itself; the others become operands.
-    `sides` are the axes along a tile's rows and along its columns: nothing that varies along both
-    is computed beforehand. A look-up that does reads from a table inside the program or, without
-    `tables`, becomes an operand of the full size after all.
+    The kernel supplies the indices along the `native` axes itself, and the others become operands.
+    `sides` names the axes along a tile's rows and those along its columns. A value that varies
+    along both sides is not computed beforehand. If it is a look-up, the program reads it from a
+    table; with `tables=False` it becomes a full-size operand instead.
 
-    Returns the program and its operands. Those have the problem's rank, with size 1 where they do
-    not vary, and tables have one more axis.
+    Returns the program and its operands. The operands have the problem's rank, with size 1 where
+    they do not vary, and a table has one more axis.
     """
     values = [Node(ShapedArray((), dtype), per_element=True) for dtype in value_dtypes]
     index_type = ShapedArray((), jnp.int32)
@@ -109,7 +110,7 @@ class _Splitter:
         return bool(node.axes & self.rows and node.axes & self.columns)
 
     def may_vary(self, axes: Collection[int]) -> bool:
-        """Whether a table may differ along these axes, and be sharded along them."""
+        """Returns whether a table may differ along these axes, and so be sharded along them."""
         is_one_sided = self.rows.isdisjoint(axes) or self.columns.isdisjoint(axes)
         return is_one_sided and self.native.isdisjoint(axes)
 
@@ -135,15 +136,19 @@ class _Splitter:
         return view is not None and (not self.tables or self.as_is(node) is not None)
 
     def is_shifted(self, term: lookups.Term) -> bool:
-        """Whether a look-up's distance has an offset for each sequence, as over a paged cache.
+        """Returns whether an index such as `q - kv` also has an offset for each sequence.
 
-        Its diagonals would be a copy of the table for each sequence, and no cheaper to read.
+        That happens over a paged cache. Precomputing the diagonals would then copy the table for
+        each sequence, and make it no cheaper to read.
         """
         offsets = (x for x in graph.in_order([term.index]) if x in self.elements and x.axes)
         return self.two_sided(term.index) and any(offsets)
 
     def needs_long_division(self, node: Node) -> bool:
-        """A constant divisor becomes a multiplication. Any other takes some 20 instructions."""
+        """Returns whether computing `node` takes an integer division by a variable.
+
+        That costs about 20 instructions, whereas division by a constant becomes a multiplication.
+        """
         for x in graph.in_order([node], stop=self.divided.__contains__):
             if x not in self.divided:
                 is_long = _divides_integers(x) and not _is_constant(x.inputs[1])
@@ -151,7 +156,10 @@ class _Splitter:
         return self.divided[node]
 
     def as_is(self, node: Node) -> jax.Array | None:
-        """If `node` is `array[ix.a, ix.b, ...]` over a whole captured array: that, on our axes."""
+        """Returns the array that `node` reads, with its axes moved to the problem's.
+
+        Returns None unless `node` is just `array[ix.a, ix.b, ...]` over a whole captured array.
+        """
         view = lookups.view_of(node, lambda source: source.eqn is None and source.array is not None)
         if view is None or not node.is_scalar or view.offset or view.table in self.elements:
             return None
@@ -213,13 +221,13 @@ class _Splitter:
         return jnp.reshape(operand, node.aval.shape).astype(node.aval.dtype)
 
     def widened(self, operand: jax.Array) -> jax.Array:
-        """Many elements add to each entry of a table's cotangent, which 16 bits could not hold."""
+        """Widens a 16-bit table to float32, as many elements add to each entry's cotangent."""
         is_table = operand.ndim > len(self.sizes)
         is_narrow = operand.dtype in (jnp.bfloat16, jnp.float16)
         return operand.astype(jnp.float32) if is_table and is_narrow else operand
 
     def compute(self, node: Node) -> jax.Array:
-        """The operand for a node."""
+        """Computes a node for all the elements, with XLA, and returns that array as an operand."""
         rank = len(self.sizes)
         if node in self.elements:
             return node.held
@@ -241,9 +249,9 @@ class _Splitter:
         return jnp.swapaxes(result[..., None], max(self.rows), -1) if diagonal else result
 
     def source(self, node: Node, diagonal: bool) -> jax.Array | None:
-        """The array whose elements a node takes.
+        """Returns the array from which an input node takes its elements, or None for other nodes.
 
-        For a diagonal, the row axis runs over every difference.
+        With `diagonal`, the row axis runs over every difference between a row and a column.
         """
         if node.index is None:
             return node.array if node in self.elements else self.as_is(node)
@@ -261,7 +269,7 @@ def _evaluate(
     if node.eqn is None:
         return node.constant
     args = [known[arg] for arg in node.inputs]
-    # Mapped over indices it is a gather, which takes no sharded operand.
+    # Under `vmap` over its indices a slice becomes a gather, which takes no sharded operand.
     if node.name == "dynamic_slice":
         args[0] = sharding.whole(args[0])
     return cast(jax.Array, bind(node.eqn, args)[node.position])

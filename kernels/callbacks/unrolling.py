@@ -15,7 +15,7 @@ from tilemax.kernels.callbacks import graph, lookups
 from tilemax.kernels.callbacks.graph import Node
 
 Array = jax.Array
-# The most elements of a vector, and steps of a loop. Each becomes code for each element of a tile.
+# This limits a vector's elements and a loop's steps, as each becomes code for each tile element.
 LIMIT = 64
 _FOLDS: dict[str, Callable[[Array, Array], Array]] = {
     "reduce_and": jnp.bitwise_and,
@@ -31,7 +31,10 @@ _FOLDS: dict[str, Callable[[Array, Array], Array]] = {
 def unrolled(
     roots: Sequence[Node], is_operand: Callable[[Node], bool], is_table: Callable[[Node], bool]
 ) -> list[Node]:
-    """The same values. What `is_operand`, and what cannot be unrolled, stays as it is."""
+    """Returns `roots` with loops and vectors rewritten as scalar code.
+
+    Operands stay as they are, and so does anything that cannot be unrolled.
+    """
     done: dict[Node, Node] = {}
     inlined: dict[tuple[int, tuple[Node, ...]], list[Node]] = {}
 
@@ -53,9 +56,9 @@ def unrolled(
 
 
 def _body(eqn: core.JaxprEqn) -> Callable[..., Sequence[Array]] | None:
-    """What to put in an equation's place.
+    """Returns a function to inline in place of the equation, or None to keep the equation.
 
-    A composite on scalars stays, as it may have a derivative of its own.
+    A composite primitive on scalars is kept, as it may have a derivative rule of its own.
     """
     if graph.is_composite(eqn) and any(aval.shape for aval in graph.types(*eqn.invars)):
         return functools.partial(eqn.primitive.to_lojax, **eqn.params)
@@ -79,7 +82,10 @@ def _each_step(scan: core.JaxprEqn, *args: Array) -> list[Array]:
 
 
 def _from_vectors(scalar: Node, is_table: Callable[[Node], bool]) -> Node | None:
-    """The same value from scalars alone, if operations with a rule make it from small vectors."""
+    """Rewrites a scalar that is computed from small vectors, so that it uses scalars alone.
+
+    Returns None if it uses no vector, or if an operation on the way cannot be unrolled.
+    """
 
     def is_leaf(node: Node) -> bool:
         is_broadcast = node.name == "broadcast_in_dim"
@@ -111,7 +117,7 @@ def has_rule(eqn: core.JaxprEqn) -> bool:
 
 
 def _objects(scalars: Sequence[Array], shape: tuple[int, ...]) -> np.ndarray:
-    """A NumPy array of traced scalars."""
+    """Returns a NumPy array whose elements are these traced scalars."""
     return np.fromiter(scalars, object, math.prod(shape)).reshape(shape)
 
 
@@ -133,7 +139,7 @@ def _on_elements(node: Node, *args: np.ndarray) -> np.ndarray:
         return _objects([_dot(a, b, dtype) for a, b in pairs], shape)
     if name in graph.ELEMENTWISE:
         each = zip(*(np.broadcast_to(x, shape).flat for x in args), strict=True)
-        # Its parameters may hold a sharding of the vector's rank.
+        # The equation is not bound again, as it may hold a sharding of the vector's rank.
         if name == "convert_element_type":
             return _objects([x.astype(dtype) for (x,) in each], shape)
         return _objects([graph.bind(eqn, scalars)[0] for scalars in each], shape)
@@ -158,7 +164,10 @@ def _fold(name: str, row: Sequence[Array]) -> Array:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _extreme(pick: Callable[[Array, Array], Array], *row: Array) -> Array:
-    """Ties share the derivative equally, which in a chain of `maximum` they would not."""
+    """Returns the maximum or minimum of `row`, with its derivative shared equally among ties.
+
+    A chain of `jnp.maximum` would share it unequally.
+    """
     return functools.reduce(pick, row)
 
 
@@ -178,7 +187,7 @@ def _paired(
     contracted: Sequence[Sequence[int]],
     batch: Sequence[Sequence[int]],
 ) -> list[tuple[np.ndarray, np.ndarray]]:
-    """The two vectors whose inner product is each element of a `dot_general`."""
+    """Returns, for each result of a `dot_general`, the two vectors whose inner product it is."""
 
     def matrices(x: np.ndarray, side: int) -> np.ndarray:
         free = [axis for axis in range(x.ndim) if axis not in (*batch[side], *contracted[side])]

@@ -27,12 +27,12 @@ class FallbackWarning(UserWarning):
 
 
 class NoKernelError(ValueError):
-    """An obstacle that shows only when a kernel is traced."""
+    """Raised when tracing a kernel shows that it cannot run the call."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Preference:
-    """The policy of a whole call, for all its passes: whether it keeps to its kernels."""
+    """The policy for a whole call, which says whether its passes run on kernels or on XLA."""
 
     backend: Literal["kernel", "xla"]
 

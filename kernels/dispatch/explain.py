@@ -24,7 +24,7 @@ class Record:
     backward_reason: str = ""  # Why the backward pass leaves the forward pass's backend.
 
     def add_backward(self, backend: str, reason: str = "") -> None:
-        """A call may be differentiated several times. If one of them runs on XLA, that is told."""
+        """Records a backward pass. If a call has several and one runs on XLA, that one is kept."""
         if self.backward != "xla":
             self.backward = backend
             self.backward_reason = reason
@@ -52,13 +52,13 @@ class _Listener:
     counts_tiles: bool
 
 
-# Each `explain` sets a new value, so functions that jit has cached are traced again and heard.
+# Each `explain` sets a new value, so that functions cached by jit are traced and reported again.
 _listener = jax.make_user_context(None)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StandIn(backends.Choice):
-    """XLA, which takes the place of a call's `real` choice while the call is explained.
+    """The XLA backend, standing in for a call's `real` choice while `explain` runs the call.
 
     Neither field is compared, so equal layers still share one trace.
     """
@@ -81,10 +81,10 @@ def report(
     tiles: Any = None,
     visited: Callable[[], jax.Array] | None = None,
 ) -> backends.Choice:
-    """Tells a running `explain` of a call. `visited()` gives one boolean per tile.
+    """Records a call for the running `explain`, if any. `visited()` gives a boolean for each tile.
 
-    Returns the choice to go on with: `explain` may need this call's result for a later mask, on a
-    machine with no GPU.
+    Returns the choice with which to go on. Under `explain` that is XLA, because a later mask may
+    depend on this call's result, and the machine may have no GPU.
     """
     listener = _listener.value
     if listener is None:
@@ -94,7 +94,7 @@ def report(
 
     lock = threading.Lock()
 
-    # Runs once per step of an enclosing scan or vmap, and per device of a shard_map.
+    # This runs once for each step of an enclosing scan or vmap, and each device of a shard_map.
     def count(flags: Any) -> None:
         with lock:
             record.tiles_visited = (record.tiles_visited or 0) + int(np.sum(flags))

@@ -10,8 +10,8 @@ import jax
 class Gpu:
     name: str
     multiprocessors: int
-    shared_bytes: int  # The most that one block may ask for.
-    portable: bool = False  # Whether attention is to leave tcgen05 alone.
+    shared_bytes: int  # This is the most shared memory that one block may ask for.
+    portable: bool = False  # Whether attention must avoid tcgen05.
 
     @property
     def capability(self) -> int:
@@ -28,7 +28,9 @@ class Gpu:
         return 16 if self.capability // 10 in (9, 10) else 8 if self.capability >= 90 else 1
 
     def can_run(self, other: "Gpu") -> bool:
-        """Whether it has the instructions and the memory that `other`'s attention kernels use."""
+        """Returns whether this GPU has the instructions and memory for `other`'s
+        attention kernels.
+        """
         has_products = self.capability >= 80 and other.products in ("mma", self.products)
         return has_products and other.shared_bytes <= self.shared_bytes
 

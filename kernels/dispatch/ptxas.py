@@ -66,7 +66,11 @@ def _oldest_for(gpu: Gpu) -> Release:
 
 
 def _suits(found: Ptxas, own: Ptxas, gpu: Gpu) -> bool:
-    """A later major release than JAX's writes code that the driver may be too old to load."""
+    """Returns whether `found` is recent enough for the GPU, and of no later major release than
+    JAX's.
+
+    A later major release writes code that the driver may be too old to load.
+    """
     return found.release >= _oldest_for(gpu) and found.release[0] <= own.release[0]
 
 
@@ -79,7 +83,7 @@ def _of_jax() -> Ptxas | None:
 
 
 def _first_in(*folders: str) -> Ptxas | None:
-    """Like Mosaic, this passes over a ptxas that does not tell its version."""
+    """Returns the first ptxas in these folders that reports its version, as Mosaic does."""
     for path in filter(None, (shutil.which("ptxas", path=folder) for folder in folders)):
         try:
             answer = subprocess.run([path, "--version"], capture_output=True, text=True).stdout

@@ -51,7 +51,7 @@ class Request[Chosen: Policy](abc.ABC):
         """
 
     def outcome(self, policy: Chosen) -> Hashable | None:
-        """Returns what a policy comes to at this call's own sizes, or None if it does not fit."""
+        """Returns what a policy resolves to at this call's sizes, or None if it does not fit."""
         return dataclasses.astuple(policy)
 
     def default(self) -> Chosen | None:
@@ -115,7 +115,10 @@ def trying(key: Key, policy: Policy) -> contextlib.AbstractContextManager[None]:
 def forcing(
     policy: Policy, key_type: type[Key], **attributes: Hashable
 ) -> contextlib.AbstractContextManager[None]:
-    """Is `trying` for all keys of a type that have these attributes. Any policy may be forced."""
+    """Forces `policy`, in a `with` block, for all keys of this type that have these attributes.
+
+    The policy need not be one of the request's candidates.
+    """
     return _forced((*_forced.value, _Forced(policy, key_type, tuple(attributes.items()))))
 
 
@@ -136,7 +139,7 @@ class Overrides:
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
-        """Applies them again. Policies that have been forced since take precedence."""
+        """Applies these overrides in a `with` block. Policies forced since then take precedence."""
         since = (x for x in _forced.value if x not in self.forced)
         with tuning.applied(self.tuned), _forced((*self.forced, *since)):
             yield

@@ -67,7 +67,7 @@ class Tuning:
     """The usable entries of one file. The same contents always give the same object."""
 
     path: str
-    # By the kind of device and the key.
+    # The entries are keyed by the kind of device and the key.
     entries: Mapping[tuple[str, Key], Policy] = dataclasses.field(repr=False)
 
     def get(self, key: Key) -> Policy | None:
@@ -193,7 +193,7 @@ def _document(file: pathlib.Path, contents: bytes) -> dict[str, Any]:
     return document
 
 
-# The cache gives equal files one object, and so one trace, and it keeps the warning to one.
+# The cache gives equal files one object, and so one trace and at most one warning.
 @functools.cache
 def _parse(file: pathlib.Path, contents: bytes) -> Tuning:
     entries: dict[tuple[str, Key], Policy] = {}

@@ -20,7 +20,7 @@ import jax
 
 @contextlib.contextmanager
 def explained() -> Iterator[None]:
-    """For the imports of each module here."""
+    """Turns a failed import of a private name into an error that says what to install."""
     try:
         yield
     except ImportError as error:
@@ -32,7 +32,7 @@ def explained() -> Iterator[None]:
 
 @functools.cache
 def obstacle(module: Literal["mosaic", "partitioner"]) -> str | None:
-    """Why the module cannot be imported and the remedy, or None if it can."""
+    """Returns why the module cannot be imported, with a remedy, or None if it can."""
     try:
         importlib.import_module(f"{__name__}.{module}")
     except ImportError as error:

@@ -1,4 +1,4 @@
-"""What it takes to trace code under other mesh axes than the caller's."""
+"""JAX's private names for tracing code under other mesh axes than the caller's."""
 
 import contextlib
 
@@ -24,5 +24,5 @@ __all__ = [
 
 
 def outside_vmap() -> contextlib.AbstractContextManager[None]:
-    """Gives back the mesh axes that an enclosing `vmap` took."""
+    """Returns a context that restores the mesh axes which an enclosing `vmap` has hidden."""
     return remove_explicit_mesh_axis_names(tuple(get_axis_env().explicit_mesh_axis_names))

@@ -1,4 +1,4 @@
-"""What it takes to add primitives to Pallas's Mosaic GPU lowering, and to interpret a kernel."""
+"""JAX's private names for adding primitives to Mosaic GPU, and for interpreting a kernel."""
 
 import functools
 
@@ -51,7 +51,7 @@ def fragments(
 
 
 def lower_as_product(primitive: Primitive) -> None:
-    """Gives a primitive of ours the rule that JAX 0.11 has for `reduce_prod` and does not use."""
+    """Lowers `primitive` by the rule for product reductions that JAX 0.11 has but does not use."""
     _register_resource_estimator(primitive)(_reduce_resource_estimator)
     rule = functools.partial(_reduce_lowering_rule, "prod")
     register_lowering_rule(primitive, mgpu.LoweringSemantics.Lane)(rule)

@@ -1,4 +1,4 @@
-"""What it takes to have XLA's partitioner call back for the code of one shard."""
+"""JAX's private names for having XLA's partitioner call back for the code of one shard."""
 
 from tilemax.kernels.jax_internals import explained
 

@@ -26,8 +26,9 @@ from tilemax.kernels.transforms import sharding
 from tilemax.kernels.transforms.debugging import opaque
 from tilemax.kernels.transforms.settings import Settings
 
-# What a reduced loss may hold, to make its gradients in the forward pass. Distilling has a second
-# model to find room for, and stays under a gigabyte: a larger 16-bit weight takes two passes.
+# These limit the memory that a reduced loss may use to compute its gradients in the forward pass.
+# Distillation also needs room for a second model, so it stays under a gigabyte, and takes two
+# passes for a larger 16-bit weight.
 CROSS_ENTROPY_BUDGET = Budget(logits=2**28)
 DIVERGENCE_BUDGET = Budget(logits=2**26, narrow_weight=2**26)
 
@@ -226,12 +227,12 @@ def linear_kl_divergence(
 
 @dataclasses.dataclass(frozen=True)
 class _LinearCall:
-    """What the linear losses make of their models. The first is the one that learns."""
+    """The shapes and masks that a linear loss derives from its models. The first is the student."""
 
     heads: Sequence[Head]
     logits: jax.ShapeDtypeStruct
     classes: int
-    masks: Sequence[jax.Array]  # One that hides the padding classes, if there are any.
+    masks: Sequence[jax.Array]  # This holds a mask for the padding classes, if there are any.
 
     @classmethod
     def of(cls, heads: Sequence[Head], vocab_size: int | None) -> "_LinearCall":
@@ -243,7 +244,7 @@ class _LinearCall:
 
     @property
     def block(self) -> int:
-        """Two models share the room that one would have."""
+        """The number of classes in a block. Two models share the memory that one would have."""
         *tokens, stored = self.logits.shape
         is_fixed = isinstance(stored, int)  # A symbolic number of classes is one block.
         return (
@@ -264,7 +265,10 @@ class _LinearCall:
         return linear.LinearLoss(loss.choice, loss, *settings, is_uneven=is_uneven)
 
     def factors(self, tokens: Tokens) -> list[jax.Array]:
-        """An ignored token may hold NaN, which would reach the weight's gradient."""
+        """Returns each model's hidden states and weight, with gradients for the first model only.
+
+        Ignored tokens are zeroed, as a NaN in one would reach the weight's gradient.
+        """
         own, *others = ([tokens.only_counted(x.hidden), x.weight] for x in self.heads)
         return own + [lax.stop_gradient(x) for pair in others for x in pair]
 

@@ -16,7 +16,7 @@ from tilemax.kernels.rows import arguments
 
 Reduction = Literal["sum", "mean"]
 Extra = Literal["lse", "entropy", "argmax"]
-Scalar = float | jax.Array  # An array only if it is traced.
+Scalar = float | jax.Array  # A scalar is an array only if it is traced.
 Shape = tuple[int, ...]
 
 _RANGES: dict[str, tuple[str, Callable[[Scalar], bool | jax.Array]]] = {
@@ -41,7 +41,7 @@ def scalar(value: ArrayLike, argument: str, dtype: DTypeLike) -> Scalar:
         raise ValueError(f"{argument} must be a scalar, got shape {np.shape(value)}")
     expected, allowed = _RANGES[argument]
     if isinstance(value, jax.core.Tracer):
-        # It cannot raise, so it makes the loss NaN. A product does the same for its gradient.
+        # A traced value cannot raise, so it becomes NaN. Multiplying makes its gradient NaN too.
         traced = jnp.asarray(value).astype(dtype)
         return traced * jnp.where(allowed(traced), 1.0, jnp.nan).astype(dtype)
     if isinstance(value, str | complex) or not allowed(float(value)):
@@ -58,7 +58,7 @@ def extras(aux: str | Sequence[str]) -> tuple[str, ...]:
 
 @dataclasses.dataclass(frozen=True)
 class Tokens:
-    """Which tokens count, and how their losses are reduced."""
+    """Says which tokens count toward the loss, and how their losses are reduced."""
 
     shape: Shape
     where: jax.Array | None
@@ -68,7 +68,7 @@ class Tokens:
     def checked(
         cls, shape: Shape, where: ArrayLike | None, reduction: Reduction | None, like: str
     ) -> Self:
-        """`like` tells users what else has this shape."""
+        """Checks `where` and `reduction`. In errors, `like` names the argument of this `shape`."""
         is_known = isinstance(reduction, str) and reduction in get_args(Reduction)
         if reduction is not None and not is_known:
             raise ValueError(f'reduction must be None, "sum" or "mean", got {reduction!r}')
@@ -83,7 +83,7 @@ class Tokens:
         return jnp.ones(self.shape, bool) if self.where is None else self.where
 
     def only_counted(self, x: jax.Array) -> jax.Array:
-        """With 0 for the other tokens. `x` has one more axis."""
+        """Zeroes the tokens of `x` that do not count. `x` has one more axis than the tokens."""
         return x if self.where is None else jnp.where(self.where[..., None], x, 0)
 
     def reduced(self, total: jax.Array) -> jax.Array:
@@ -96,7 +96,7 @@ class Tokens:
 def targets(
     labels: ArrayLike, weights: ArrayLike | None, logits: jax.ShapeDtypeStruct, classes: int
 ) -> tuple[jax.Array, jax.Array]:
-    """A row's labels, in int32 and -1 where they are no class, and their weights."""
+    """Returns each row's labels and their weights. A label that is not a class becomes -1."""
     if isinstance(labels, np.ndarray | np.generic) and labels.dtype in (np.int64, np.uint64):
         # Without x64, JAX would wrap them around.
         labels = np.clip(labels.astype(np.int64), -1, np.iinfo(np.int32).max)
@@ -125,13 +125,13 @@ class Head:
 
     hidden: jax.Array
     weight: jax.Array
-    vocab_axis: int  # Counted from the end.
+    vocab_axis: int  # The axis is counted from the end.
 
     @classmethod
     def checked(
         cls, hidden: ArrayLike, weight: ArrayLike, vocab_axis: int, whose: str = ""
     ) -> Self:
-        """`whose` starts the names of the two arguments."""
+        """Checks a model's arguments. In errors, their names have the prefix `whose`."""
         hidden, weight = floats(hidden, f"{whose}hidden"), floats(weight, f"{whose}weight")
         if not isinstance(vocab_axis, numbers.Integral) or vocab_axis not in range(-2, 2):
             raise ValueError(f"vocab_axis must be 0 or 1, got {vocab_axis!r}")
@@ -149,7 +149,7 @@ class Head:
         return *self.hidden.shape[:-1], self.weight.shape[self.vocab_axis]
 
     def classes(self, vocab_size: int | None) -> int:
-        """How many are not padding."""
+        """Checks `vocab_size`, and returns the number of classes that are not padding."""
         stored = self.logits_shape[-1]
         if vocab_size is None:
             return stored
@@ -159,7 +159,7 @@ class Head:
         return int(vocab_size)
 
     def bias(self, bias: ArrayLike) -> jax.Array:
-        """In the rank of the logits."""
+        """Checks a bias, and returns it with the rank of the logits."""
         bias, shape = floats(bias, "bias"), self.logits_shape
         if bias.shape != shape[-1:]:
             expected = f"shape {shape[-1:]}, one for each class of weight"
@@ -192,7 +192,7 @@ def prologue(
     temperature: ArrayLike | None,
     bias: jax.Array | None = None,
 ) -> tuple[callbacks.Program | None, list[jax.Array]]:
-    """Bias, cap and temperature, as a program and its operands."""
+    """Returns the program that applies the bias, cap and temperature, and its operands."""
     if bias is None and soft_cap is None and temperature is None:
         return None, []
     cap = None if soft_cap is None else scalar(soft_cap, "soft_cap", logits.dtype)
@@ -202,7 +202,7 @@ def prologue(
         x = x + bias[0].astype(x.dtype) if bias else x
         if cap is not None:
             x = cap * jnp.tanh(x * (1 / cap))
-        # A class hidden by -inf must not make its gradient NaN.
+        # A logit of -inf must not make the temperature's gradient NaN.
         if isinstance(divisor, jax.Array):
             return jnp.where(x == -jnp.inf, x, jnp.where(x == -jnp.inf, 0, x) * (1 / divisor))
         return x if divisor is None else x * (1 / divisor)

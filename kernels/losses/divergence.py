@@ -1,8 +1,9 @@
 """The Kullback-Leibler divergence between two rows of logits, with no large terms that cancel.
 
 With `r = log(q / p)`, `KL(p || q)` is the sum of `p * (exp(r) - 1 - r)`. None of those terms is
-negative, and each is of the order of `r**2`, as the divergence is. The usual `-p * r` are of the
-order of `r`, and the difference of the two log-sum-exps has an error of the order of the logits.
+negative, and each is of the order of `r**2`, as the divergence is. The usual terms `-p * r` are of
+the order of `r`, and the difference of two log-sum-exps has a rounding error that grows with the
+logits.
 """
 
 import copy
@@ -21,13 +22,14 @@ from tilemax.kernels.tile.reducers import Reducer
 from tilemax.kernels.tile.summaries import Empty, Exponentials, Part, Statistics, Summary, finite
 from tilemax.kernels.transforms.operation import Arrays
 
-# Below this size of `r` a series takes over, with so many terms for floats of each width.
+# Where `abs(r)` is below `_CLOSE`, a Taylor series is used. `_TERMS` gives its length for floats of
+# 4 and 8 bytes.
 _CLOSE, _TERMS = 0.5, {4: 6, 8: 13}
 
 
 @dataclasses.dataclass(frozen=True)
 class RelativeEntropy(Summary):
-    """The `Exponentials` of p and of q, and the divergence between their softmaxes over the part.
+    """The online softmaxes of p and of q over part of a row, and the divergence between them.
 
     An element is `(x, 1, y, 1, 0)`. Parts merge by the chain rule: the divergence between the
     parts' masses, and each part's own, weighted by its mass under p.
@@ -56,17 +58,17 @@ class RelativeEntropy(Summary):
 
 
 def _inverse(total: jax.Array) -> jax.Array:
-    """A total is at least 1, unless every logit is -inf."""
+    """Returns `1 / total`. A total is at least 1, unless every logit is -inf."""
     return registers.divide(total * 0 + 1, jnp.maximum(total, 1))
 
 
 def _log_ratio(a: jax.Array, b: jax.Array) -> jax.Array:
-    """Of two totals. Dividing comes first, or the logarithms' own errors would remain."""
+    """Returns `log(a / b)` for two totals. Subtracting two logarithms would be less exact."""
     return registers.log2(jnp.maximum(a, 1) / jnp.maximum(b, 1)) * math.log(2)
 
 
 def _curvature(r: jax.Array) -> jax.Array:
-    """`exp(r) - 1 - r`, for a small `r`."""
+    """Returns `exp(r) - 1 - r` for a small `r`, by its Taylor series."""
     last = _TERMS[r.dtype.itemsize] + 1
     series = r * (1 / math.factorial(last))
     for power in range(last - 1, 1, -1):
@@ -76,9 +78,9 @@ def _curvature(r: jax.Array) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class Divergence(RowLoss):
-    """The inputs start with the student's logits and the teacher's, which share a prologue.
+    """`KL(p || q)` as a row operation, where p is the teacher, or with `reverse` the student.
 
-    p is the teacher, or with `reverse` the student.
+    The inputs start with the student's logits and the teacher's, which share a prologue.
     """
 
     name = "kl_divergence"
@@ -102,11 +104,11 @@ class Divergence(RowLoss):
         return len(self.streamed.empty)
 
     def in_order[T](self, student: T, teacher: T) -> tuple[T, T]:
-        """As p and q. It is its own inverse."""
+        """Reorders (student, teacher) as (p, q). The same call also does the opposite."""
         return (student, teacher) if self.reverse else (teacher, student)
 
     def logits(self, elements: Elements) -> tuple[jax.Array, jax.Array]:
-        """Of p and q."""
+        """Returns the logits of p and of q, after the prologue."""
         student, teacher = (self.read_or(x, -jnp.inf) for x in (elements, _swapped(elements)))
         return self.in_order(student, teacher)
 
@@ -130,7 +132,11 @@ class Divergence(RowLoss):
     def through_prologue(
         self, gradients: Gradients, wanted: Sequence[int]
     ) -> Callable[..., list[jax.Array]]:
-        """The teacher gets no gradient, but the prologue's operands get one from its logits too."""
+        """Extends `gradients` through the prologue, for both models.
+
+        The teacher's logits get no gradient, but the prologue's operands, such as the temperature,
+        get one through them.
+        """
 
         def for_teacher(swapped: Elements, *coefficients: jax.Array) -> Pulled:
             return {0: gradients(_swapped(swapped), *coefficients)[1]}
@@ -156,7 +162,7 @@ class Divergence(RowLoss):
 
 
 def _swapped(elements: Elements) -> Elements:
-    """The same, with the other model's logits first."""
+    """Returns a copy of `elements` in which the two models' logits have changed places."""
     swapped = copy.copy(elements)
     first, second, *others = elements.values
     swapped.values = [second, first, *others]

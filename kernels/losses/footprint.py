@@ -6,9 +6,9 @@ in float32, may cost more than the loss was meant to save.
 
 import dataclasses
 
-# A block of classes may always take this much, as narrower ones would be bound by their launches.
+# A block of classes may always use this much, as smaller blocks are bound by launch overhead.
 _BLOCK_BYTES = 2**25
-# One pass may always keep this much for the backward pass. A scan keeps it for each step.
+# The one-pass method may always save this many bytes of residuals. A scan saves them at each step.
 _KEPT_BYTES = 2**18
 # With fewer tokens in a chunk, the passes over the weight take longer than a fourth matmul.
 _FEWEST_TOKENS = 512
@@ -17,13 +17,13 @@ _WIDE = 4  # The bytes of a float32.
 
 @dataclasses.dataclass(frozen=True)
 class Footprint:
-    """The sizes of one device's share of a call."""
+    """The sizes of one device's shard of a call, from which its memory use is estimated."""
 
     tokens: int
     classes: int
-    features: int  # Of the model that learns.
-    token_bytes: int  # For one class and one token: each model's logit, and the gradient.
-    class_bytes: int  # For one class: each model's weights.
+    features: int  # This is the width of the model that is trained.
+    token_bytes: int  # Each token and class needs a logit for each model, and a gradient.
+    class_bytes: int  # Each class needs a column of each model's weight.
     copies_weight: bool  # Whether a weight is cleaned or widened before it is multiplied.
 
     @property

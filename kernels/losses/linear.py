@@ -1,6 +1,6 @@
-"""A loss of `hidden @ weight`, a block of classes at a time.
+"""Computes a loss of `hidden @ weight`, one block of classes at a time.
 
-The backward pass makes each block again.
+The backward pass recomputes each block's logits.
 """
 
 import dataclasses
@@ -21,9 +21,8 @@ from tilemax.kernels.tile.summaries import NO_POSITION, Statistics
 from tilemax.kernels.transforms.operation import Arrays, Operation, Signature
 from tilemax.kernels.transforms.sharding import Split
 
-HIDDEN, WEIGHT, TEACHER_WEIGHT = 0, 1, 3  # Their numbers among the inputs.
-# A block is this share of the classes, within these limits: wide enough for the matmuls to be bound
-# by arithmetic.
+HIDDEN, WEIGHT, TEACHER_WEIGHT = 0, 1, 3  # These are positions among the inputs.
+# A block is `1 / _SHARE` of the classes, within limits that keep the matmuls bound by arithmetic.
 _SHARE, _NARROWEST, _WIDEST = 16, 512, 8192
 # But with few tokens, a block has at least this many logits, or launching its kernels would take
 # longer than they do.
@@ -42,7 +41,7 @@ def logits_dtype(factors: Sequence[jax.Array]) -> np.dtype:
 
 
 def with_classes(x: jax.Array, classes: int, axis: int) -> jax.Array:
-    """Returns a weight or logits with as much padding as makes this many classes."""
+    """Pads or cuts a weight or logits along `axis`, so that it has this many classes."""
     widths = [(0, 0, 0)] * x.ndim
     widths[axis] = 0, classes - x.shape[axis], 0
     return x if x.shape[axis] == classes else lax.pad(x, jnp.zeros((), x.dtype), widths)
@@ -50,13 +49,15 @@ def with_classes(x: jax.Array, classes: int, axis: int) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class LinearLoss(Operation):
-    """The inputs are each model's hidden states and weight, and those of `loss` after its logits.
+    """An operation that computes logits by blocks of classes, and applies `loss` to them.
 
-    Its mask hides the padding classes. Only the first model gets gradients.
+    Its inputs are each model's hidden states and weight, followed by the inputs of `loss` that come
+    after the logits. The mask among those hides the padding classes. Only the first model gets
+    gradients.
     """
 
     loss: RowLoss
-    vocab_axis: int  # Of a weight, counted from the end.
+    vocab_axis: int  # This is the weight's axis of classes, counted from the end.
     block: int  # The most classes in a block, unless one block is to take them all.
     precision: lax.PrecisionLike
     # Whether the teacher's weight has more or fewer padding classes than the student's.
@@ -64,12 +65,12 @@ class LinearLoss(Operation):
 
     @property
     def factors(self) -> int:
-        """How many of the inputs are hidden states and weights."""
+        """The number of inputs that are hidden states or weights."""
         return 2 * self.loss.models
 
     @property
     def signature(self) -> Signature:
-        """The features have no name, so a device gathers them if they are sharded."""
+        """The inputs' axes. The feature axis has no name, so it is gathered if it is sharded."""
         signature, (*tokens, classes) = self.loss.signature, self.loss.full_axes
         model = (*tokens, None), (None, classes) if self.vocab_axis == -1 else (classes, None)
         teacher = (model[0], (None, None)) if self.is_uneven else model
@@ -156,9 +157,10 @@ class LinearLoss(Operation):
         )
 
     def lined_up(self, inputs: Arrays, rows: Rows) -> Arrays:
-        """Gives a shard of the classes its part of an uneven teacher, which each device has whole.
+        """Slices a teacher's weight with different padding to match this shard's classes.
 
-        That happens only where tracing saw no mesh. Otherwise the call evens the weights out first.
+        Each device holds such a weight whole. This is needed only where tracing saw no mesh;
+        otherwise the public function has already padded the two weights alike.
         """
         if not (self.is_uneven and rows.split):
             return inputs
@@ -168,7 +170,7 @@ class LinearLoss(Operation):
         return *inputs[:TEACHER_WEIGHT], part, *inputs[TEACHER_WEIGHT + 1 :]
 
     def without_padding(self, inputs: Arrays) -> Arrays:
-        """With 0 for the padding classes' weight, as a gradient of 0 would not stop a NaN there."""
+        """Zeroes the weight's padding classes, as a gradient of 0 would not cancel a NaN there."""
         if not self.loss.masked:
             return inputs
         hidden, weight, *others = inputs
@@ -177,7 +179,7 @@ class LinearLoss(Operation):
         return hidden, jnp.where(jnp.swapaxes(real, -1, self.vocab_axis), weight, 0), *others
 
     def with_logits(self, inputs: Arrays) -> Arrays:
-        """The inputs of `loss`."""
+        """Multiplies out each model's logits, and returns the inputs for `loss`."""
         factors, wide = inputs[: self.factors], logits_dtype(inputs[: self.factors])
         logits = (
             self._product(weight, "logits", wide, hidden=hidden, weight=weight)
@@ -187,7 +189,9 @@ class LinearLoss(Operation):
         return *(with_classes(x, classes, -1) for x in logits), *inputs[self.factors :]
 
     def wanted_of_loss(self, inputs: Arrays, wanted: Collection[int]) -> Dtypes:
-        """The cotangents of `loss` from which those of the `wanted` inputs follow."""
+        """Returns the inputs of `loss` whose cotangents are needed for `wanted`, with
+        their dtypes.
+        """
         wide = logits_dtype(inputs[: self.factors])
         dtypes = {i - self.loss.models: wide for i in wanted if i >= self.factors}
         if HIDDEN not in wanted and WEIGHT not in wanted:
@@ -197,7 +201,7 @@ class LinearLoss(Operation):
         return {0: inputs[HIDDEN].dtype if is_narrow else wide, **dtypes}
 
     def through_product(self, inputs: Arrays, pulled: Pulled, wanted: Collection[int]) -> Pulled:
-        """The cotangents of the `wanted` inputs, from those of `loss`."""
+        """Returns the cotangents of the `wanted` inputs, given those of the inputs of `loss`."""
         (hidden, weight), wide = inputs[:2], logits_dtype(inputs[: self.factors])
         found = {i + self.loss.models: x for i, x in pulled.items() if i}
         if HIDDEN in wanted:
@@ -225,12 +229,14 @@ class LinearLoss(Operation):
         def advance(number: jax.Array, state: State) -> State:
             return step(jnp.int32(number) * block, block, state)
 
-        # Without a loop, XLA sees that both passes make the same logits.
+        # A single block is unrolled, so that XLA sees that both passes compute the same logits.
         state = lax.fori_loop(0, whole, advance, state, unroll=whole == 1) if whole else state
         return step(jnp.int32(whole * block), rest, state) if rest else state
 
     def _class_axis(self, number: int, x: jax.Array) -> int | None:
-        """Of an input, if it varies over the classes."""
+        """Returns the axis of classes in input `number`, or None if that does not vary
+        over them.
+        """
         if number < self.factors:
             return self.vocab_axis if number % 2 else None
         axes, classes = self.signature.inputs[number], self.loss.full_axes[-1]
@@ -240,7 +246,7 @@ class LinearLoss(Operation):
         return axis if x.shape[axis] != 1 else None
 
     def _block(self, inputs: Arrays, start: jax.Array, size: int) -> Arrays:
-        """The inputs for `size` classes from `start` in this shard."""
+        """Returns the inputs for `size` classes, beginning at `start` in this shard."""
 
         def part(number: int, x: jax.Array) -> jax.Array:
             axis = self._class_axis(number, x)
@@ -253,9 +259,9 @@ class LinearLoss(Operation):
     def _product(
         self, like: jax.Array, result: str, dtype: np.dtype, **factors: jax.Array
     ) -> jax.Array:
-        """One of hidden, weight and logits from the other two.
+        """Multiplies two of "hidden", "weight" and "logits" to give an array shaped like the third.
 
-        The weight is `like` this one, and is shared along its batch axes of size 1.
+        `like` has the weight's shape. The weight is shared along its batch axes of size 1.
         """
         leading = range(max(x.ndim for name, x in factors.items() if name != "weight") - 1)
         batch = range(like.ndim - 2)

@@ -1,4 +1,6 @@
-"""Weighs the quantities of each token's logits into its loss, and reduces the losses."""
+"""Combines each token's quantities, such as its log-sum-exp, into a loss, and reduces the
+losses.
+"""
 
 import dataclasses
 import functools
@@ -17,11 +19,15 @@ from tilemax.kernels.transforms.operation import Arrays
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    """A loss is linear in the quantities, so its `shares` of them are known before any logit is."""
+    """A loss, written as a weighted sum of quantities that are computed from each token's logits.
+
+    The weights, called `shares`, are known before any logit is. They are therefore also the
+    quantities' cotangents, up to one factor.
+    """
 
     tokens: Tokens
     shares: Mapping[str, jax.Array]  # Each has its quantity's shape, and is 0 unless `scored`.
-    scored: jax.Array  # The tokens that count, and have no label that is no class.
+    scored: jax.Array  # These are the tokens that count and whose labels are all valid.
     aux: tuple[str, ...] = ()
 
     @classmethod
@@ -50,7 +56,7 @@ class Objective:
 
     @property
     def quantities(self) -> tuple[str, ...]:
-        """The results that an operation has to give, in this order."""
+        """The names of the results that the operation has to return, in order."""
         return tuple(sorted({*self.shares, *self.aux}))
 
     def from_results(self, results: Arrays) -> Any:  # The loss, or with `aux` a pair.
@@ -71,7 +77,10 @@ class Objective:
         return self._with_extras(loss, {name: found[number(name)] for name in self.aux})
 
     def _nan_for_bad_labels(self, like: jax.Array) -> jax.Array:
-        """Otherwise 0. It is added, so that the other tokens keep their gradients."""
+        """Returns NaN for each counted token with an invalid label, and 0 for the others.
+
+        This is added to the loss, so that the other tokens keep their gradients.
+        """
         return jnp.where(self.tokens.counted & ~self.scored, jnp.nan, jnp.zeros((), like.dtype))
 
     def _with_extras(self, loss: jax.Array, found: Mapping[str, jax.Array]) -> Any:

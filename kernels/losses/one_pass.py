@@ -1,7 +1,7 @@
-"""A linear loss and its gradients together, a chunk of tokens at a time.
+"""Computes a linear loss and its gradients together, one chunk of tokens at a time.
 
-A chunk has all the classes, so its rows' statistics are complete while its logits still exist.
-With the results' cotangents known beforehand, no logit has to be made twice.
+A chunk covers all the classes, so its softmax is complete while its logits are still in memory. The
+results' cotangents are known beforehand, so no logit has to be computed twice.
 """
 
 import dataclasses
@@ -18,15 +18,16 @@ from tilemax.kernels.tile.summaries import Fold, Statistics, Together
 from tilemax.kernels.transforms.operation import Arrays, Signature
 from tilemax.kernels.transforms.sharding import Axes, Split
 
-# A chunk is this share of the tokens. But each reads and writes the float32 sum of the weight's
-# gradient, and on an H100 it takes about so many tokens for that matmul to be bound by arithmetic.
+# A chunk is `1 / _SHARE` of the tokens, but at least `_FEWEST_TOKENS`. Each chunk reads and writes
+# the weight's float32 gradient, and an H100 needs about that many tokens for that matmul to be
+# bound by arithmetic.
 _SHARE, _FEWEST_TOKENS = 8, 1024
-_ALIGNMENT = 16  # Of the tokens in a chunk, for the tensor cores.
-_OfTokens = tuple[Statistics, Pulled]  # What a chunk gives that is not summed over the chunks.
+_ALIGNMENT = 16  # A chunk's tokens are a multiple of this, for the tensor cores.
+_OfTokens = tuple[Statistics, Pulled]  # These are a chunk's outputs for each of its tokens.
 
 
 def chunk_size(tokens: int, classes: int, most_logits: int) -> int:
-    """The chunks are equal, so the last is padded by a few tokens at most."""
+    """Returns the tokens in a chunk, chosen so that the last chunk needs little padding."""
     classes = max(classes, 1)
     size = max(cdiv(tokens, _SHARE), _FEWEST_TOKENS, FEWEST_LOGITS // classes)
     chunks = cdiv(tokens, min(size, max(most_logits // classes // _ALIGNMENT, 1) * _ALIGNMENT))
@@ -35,17 +36,18 @@ def chunk_size(tokens: int, classes: int, most_logits: int) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class OnePass(LinearLoss):
-    """After the inputs of `LinearLoss` come the cotangents of its `given` results.
+    """A linear loss whose forward pass also returns its gradients.
 
-    After its results come the gradients of the `wanted` inputs, in the type of the logits and
-    summed over all devices. It has only a forward pass: `totals.py` differentiates `LinearLoss` in
-    its place.
+    Its inputs are those of `LinearLoss`, followed by the cotangents of the `given` results. Its
+    results are those of `LinearLoss`, followed by the gradients of the `wanted` inputs, in the
+    logits' dtype and summed over all devices. It has no backward pass: for higher derivatives,
+    `totals.py` differentiates `LinearLoss` in its place.
     """
 
     given: tuple[int, ...]
-    # Each input's number, and its axes, which have no name where it is broadcast.
+    # Each pair is an input's position and its axes. A broadcast axis has no name.
     wanted: tuple[tuple[int, Axes], ...]
-    most_logits: int  # In a chunk, for each model.
+    most_logits: int  # This limits the logits in a chunk, for each model.
 
     @property
     def signature(self) -> Signature:
@@ -98,7 +100,10 @@ class OnePass(LinearLoss):
         return *loss.results(statistics), *(gradients[i] for i in wanted)
 
     def _sorted(self, arrays: Arrays, chunks: "_Chunks") -> tuple[Pulled, Pulled]:
-        """The inputs that all chunks share, and the others cut up. Tokens run along one axis."""
+        """Returns the inputs that all chunks share, and the others cut into chunks.
+
+        In both, the axes of tokens are flattened into one.
+        """
         shared, stacked = {}, {}
         for i, (x, axes) in enumerate(zip(arrays, self.signature.inputs, strict=False)):
             if i in range(WEIGHT, self.factors, 2):
@@ -119,7 +124,7 @@ class _Chunks:
     size: int
 
     def cut(self, x: jax.Array) -> jax.Array:
-        """The padding has cotangents of 0, and so adds nothing to any sum."""
+        """Cuts `x` into chunks. The padding has cotangents of 0, and so adds nothing to any sum."""
         batch, last, count = x.shape[: self.batch_axes], x.shape[-1], math.prod(self.tokens)
         widths = [*[(0, 0)] * len(batch), (0, -count % self.size), (0, 0)]
         padded = jnp.pad(x.reshape(*batch, count, last), widths)

@@ -1,4 +1,4 @@
-"""What the losses share: quantities of a row of logits, whose gradients take one pass over it."""
+"""The base class of the losses, which reduce each row of logits to a few quantities."""
 
 import abc
 import dataclasses
@@ -14,21 +14,22 @@ from tilemax.kernels.tile.summaries import Fold, Statistics, Summary, Together
 from tilemax.kernels.transforms.operation import Arrays, Signature
 from tilemax.kernels.transforms.sharding import Split
 
-# The results' cotangents, by name and in the form in which the gradient needs them.
+# Shares are the results' cotangents, by name, in the form that the gradient's formula needs.
 Shares = Mapping[str, jax.Array]
-Pulled = dict[int, jax.Array]  # Inputs' cotangents, by their numbers.
+Pulled = dict[int, jax.Array]  # This maps an input's position to its cotangent.
 Dtypes = Mapping[int, DTypeLike]
 
 
 @dataclasses.dataclass(frozen=True)
 class RowLoss(RowOperation):
-    """The inputs start with the logits of each of `models`. Their last axis runs over the classes.
+    """A row operation on the logits of one or two `models`, whose last axis runs over the classes.
 
-    A row's statistics are those that a kernel streams, and then those that are looked up.
+    The inputs start with those logits. A row's statistics are first those that a kernel computes
+    while streaming the row, and then those that XLA looks up, such as a label's logit.
     """
 
     models: ClassVar[int] = 1
-    classes: int  # Over all shards, without padding.
+    classes: int  # This counts the classes of all shards, without padding.
 
     @property
     def own_inputs(self) -> int:
@@ -36,7 +37,7 @@ class RowLoss(RowOperation):
 
     @property
     def registers_in_one_pass(self) -> int:
-        """To an element: its logit, and what is made of it."""
+        """The registers that the one-pass kernel needs for each logit and its derived values."""
         return 2
 
     @property
@@ -50,7 +51,7 @@ class RowLoss(RowOperation):
     @property
     @abc.abstractmethod
     def kept(self) -> int:
-        """How many of the first statistics the gradient needs."""
+        """The number of leading statistics that the gradient needs."""
 
     @abc.abstractmethod
     def terms(self, elements: Elements) -> Sequence[jax.Array | float]: ...
@@ -60,18 +61,21 @@ class RowLoss(RowOperation):
 
     @abc.abstractmethod
     def gradients(self, elements: Elements, shares: Shares, kept: Statistics) -> Pulled:
-        """For each model's logits, as they are after the prologue."""
+        """Returns the gradient with respect to each model's logits, taken after the prologue."""
 
     def looked_up(self, inputs: Arrays) -> Statistics:
-        """What single classes give. Each is a sum, to which the other parts of a row add 0."""
+        """Returns the statistics that come from single classes, such as a label's logit.
+
+        Each is merged by summing, as the parts of a row that lack the class give 0.
+        """
         return ()
 
     def starting_at(self, first_class: jax.Array | int, inputs: Arrays) -> Arrays:
-        """The inputs of a part of each row, with its classes counted from the part's start."""
+        """Returns the inputs with any labels renumbered, for logits that begin at `first_class`."""
         return inputs
 
     def for_kernel(self, inputs: Arrays) -> Arrays:
-        """The inputs, as operands that broadcast to the logits."""
+        """Returns the inputs in the form that a kernel takes, which broadcasts to the logits."""
         return inputs
 
     def shares(self, inputs: Arrays, cotangents: Cotangents) -> Shares:
@@ -79,7 +83,7 @@ class RowLoss(RowOperation):
         return {name: x for name, x in pairs if x is not None}
 
     def completed(self, found: Pulled, inputs: Arrays, shares: Shares, kept: Statistics) -> Pulled:
-        """What the kernels found, with any part of the gradients that they leave out."""
+        """Returns the gradients that the kernels `found`, plus any part that kernels leave out."""
         return found
 
     @property
@@ -87,12 +91,12 @@ class RowLoss(RowOperation):
         return self.signature_with([self.row_axes] * len(self.result_names), extras=self.kept)
 
     def summary(self, statistics: Statistics) -> Summary:
-        """What merges statistics such as these."""
+        """Returns the summary that merges both the streamed and the looked-up `statistics`."""
         sums = len(statistics) - len(self.streamed.empty)
         return Together((self.streamed, *[Fold("sum")] * sums))
 
     def statistics(self, inputs: Arrays) -> Statistics:
-        """Of the classes at hand alone."""
+        """Returns each row's statistics over these logits alone, without other shards or blocks."""
         rows = self.rows(inputs[0].shape, {})
         streamed = rows.reduce(self.for_kernel(inputs), self.streamed, self.terms)
         return *streamed, *self.looked_up(inputs)
@@ -119,7 +123,7 @@ class RowLoss(RowOperation):
         return tuple(found[i] for i in wanted)
 
     def pulled(self, inputs: Arrays, shares: Shares, kept: Statistics, wanted: Dtypes) -> Pulled:
-        """The cotangents of the `wanted` inputs in their types, from the classes at hand."""
+        """Returns the cotangents of the `wanted` inputs, in the given dtypes, for these classes."""
         per_row, gradients = self._for_kernel_gradients(shares)
         rows, operands = self.rows(inputs[0].shape, {}), self.for_kernel(inputs)
         found = self.pull_back(rows, operands, [*per_row, *kept], gradients, [*wanted], wanted)
@@ -128,9 +132,9 @@ class RowLoss(RowOperation):
     def in_one_pass(
         self, inputs: Arrays, shares: Shares, wanted: Dtypes, split: Split
     ) -> tuple[Statistics, Pulled]:
-        """The streamed statistics of whole rows, and `pulled`, from shares that are known already.
+        """Returns whole rows' streamed statistics and the inputs' cotangents, from known `shares`.
 
-        The logits are read once, if a row fits in registers.
+        The logits are read only once if a row fits in registers.
         """
         rows = self.rows(inputs[0].shape, split)
         per_row, gradients = self._for_kernel_gradients(shares)
@@ -159,7 +163,10 @@ class RowLoss(RowOperation):
         return statistics, found | self.pulled(inputs, shares, kept, others)
 
     def _for_kernel_gradients(self, shares: Shares) -> tuple[list[jax.Array], Gradients]:
-        """The shares that are one to a row, and `gradients` as a function of those and `kept`."""
+        """Returns the shares that have one value for each row, and a function for the gradients.
+
+        That function takes the elements, those shares, and then the kept statistics.
+        """
         per_row = {name: x for name, x in shares.items() if x.shape[-1] == 1}
 
         def gradients(elements: Elements, *values: jax.Array) -> Pulled:

@@ -1,8 +1,8 @@
-"""A linear loss summed over its tokens, whose gradients are made in the forward pass.
+"""A linear loss summed over its tokens, whose gradients are computed in the forward pass.
 
-The sum's cotangent is one number. So differentiating it runs `OnePass`, and all that is left for
-the backward pass is to scale the gradients. Two primitives see to that, as `custom_jvp` could not:
-under `vmap` it would keep a gradient of the weight for each example.
+The sum's cotangent is one number. So differentiating the sum runs `OnePass`, and the backward pass
+only scales the gradients. This takes two primitives of our own, because under `vmap` a `custom_jvp`
+would keep a gradient of the weight for each example.
 """
 
 import dataclasses
@@ -24,15 +24,15 @@ from tilemax.kernels.transforms.unchecked import Function, Tangent
 
 @dataclasses.dataclass(frozen=True)
 class Budget:
-    """What one pass may hold."""
+    """Limits on the memory that the one-pass method may use."""
 
-    logits: int  # In a chunk, for each model.
-    # Entries of a 16-bit weight, whose gradient is summed in a float32 array of its own.
+    logits: int  # This limits the logits in a chunk, for each model.
+    # This limits the entries of a 16-bit weight, as its gradient is summed in a float32 array.
     narrow_weight: float = float("inf")
 
 
 def weighted(share: jax.Array, result: jax.Array) -> jax.Array:
-    """Their product. A result whose share is 0 may hold anything."""
+    """Returns `share * result`, but 0 where the share is 0, even if the result is not finite."""
     return share * jnp.where((share == 0) & ~jnp.isfinite(result), 0, result)
 
 
@@ -43,7 +43,9 @@ def total(
     reported: Collection[int],
     budget: Budget,
 ) -> tuple[jax.Array, dict[int, jax.Array]]:
-    """The sum of the operation's results times their `shares`, and the `reported` results."""
+    """Returns the sum of the operation's results times their `shares`, and the `reported`
+    results.
+    """
     call = _Total(operation, tuple(shares), tuple(reported), budget)
     arrays = sharding.vary_alike([*inputs, *shares.values()])
     jaxpr = jax.make_jaxpr(call.forward)(*arrays)
@@ -53,7 +55,10 @@ def total(
 
 @dataclasses.dataclass(frozen=True)
 class _Total:
-    """Its arrays are the operation's inputs, and then the shares of the `given` results."""
+    """The static settings of a summed loss.
+
+    Its methods take the operation's inputs, followed by the shares of the `given` results.
+    """
 
     operation: LinearLoss
     given: tuple[int, ...]
@@ -92,7 +97,7 @@ class _Total:
         return footprint.logits_in_a_chunk(self.budget.logits, trains_weight=WEIGHT in wanted)
 
     def in_one_pass(self, wanted: Sequence[int], *arrays: jax.Array) -> Arrays:
-        """The operation's results, and the sum's gradients for the `wanted` inputs."""
+        """Returns the operation's results, and the sum's gradients for the `wanted` inputs."""
         linear = self.operation
 
         def axes(i: int) -> sharding.Axes:
@@ -105,7 +110,7 @@ class _Total:
         return OnePass(*settings, self.given, named, most, is_uneven=linear.is_uneven)(*arrays)
 
     def in_two_passes(self, wanted: Sequence[int], *arrays: jax.Array) -> Arrays:
-        """The same, in a form that can be differentiated."""
+        """Returns the same as `in_one_pass`, by a method that can be differentiated again."""
         inputs, shares = arrays[: self.inputs], arrays[self.inputs :]
 
         def of_wanted(values: dict[int, jax.Array]) -> tuple[jax.Array, Arrays]:
@@ -159,7 +164,8 @@ def _total_jvp(
     reported = [results[i] for i in call.reported]
     pushed: list[Tangent] = [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in reported]
     if any(jnp.issubdtype(x.dtype, jnp.inexact) for x in reported):
-        # These have a cotangent for each token. If they get none, nothing reads this second pass.
+        # The reported results have a cotangent for each token, which takes a second pass. If they
+        # get no cotangent, that pass is dead code.
         _, each = _jvp_of(call.operation, primals[: call.inputs], {i: moving[i] for i in wanted})
         pushed = [each[i] for i in call.reported]
     return [value, *reported], [functools.reduce(jnp.add, slopes), *pushed]
@@ -168,13 +174,13 @@ def _total_jvp(
 def _total_batch(
     args: Sequence[jax.Array], dims: Sequence[int | None], *, call: _Total, jaxpr: core.Jaxpr
 ) -> tuple[Sequence[jax.Array], list[int]]:
-    """Each example will have a cotangent of its own, so these take two passes."""
+    """Maps the plain sum, which takes two passes, as each example will have its own cotangent."""
     results = jax.vmap(core.jaxpr_as_fun(jaxpr), tuple(dims))(*args)
     return results, [0] * len(results)
 
 
 def _in_place_of(slow: Function, fast: Function, arrays: Sequence[jax.Array]) -> list[jax.Array]:
-    """`fast(*arrays)`, which is differentiated as `slow`."""
+    """Returns `fast(*arrays)`, but has JAX differentiate `slow` in its place."""
     return _in_place_p.bind(*arrays, slow=slow, jaxpr=jax.make_jaxpr(fast)(*arrays))
 
 
@@ -195,7 +201,7 @@ def _in_place_batch(
 def _call_of_jaxpr(
     name: str, jvp: Callable[..., object], batch: Callable[..., object]
 ) -> core.Primitive:
-    """A primitive that runs its `jaxpr`, and has rules of its own."""
+    """Defines a primitive that runs its `jaxpr` parameter, with these JVP and batching rules."""
 
     def run(*arrays: jax.Array, jaxpr: core.Jaxpr, **_: object) -> Sequence[jax.Array]:
         return core.jaxpr_as_fun(jaxpr)(*arrays)

@@ -90,7 +90,8 @@ def trace(
 ) -> tuple[callbacks.Program, list[jax.Array]]:
     """Splits a callback `fn(*values, ix)` over `arrays` into a program and the operands it reads.
 
-    If the arrays span devices, the indices become operands too, as a shard would count its own.
+    If the arrays span devices, the indices become operands too, because a kernel on one shard would
+    count from that shard's start.
     """
     rank = len(shape)
     native = () if sharding.spans_devices(*arrays) else range(rank)

@@ -17,8 +17,8 @@ from tilemax.kernels.tile.reducers import wide_dtype, widen
 from tilemax.kernels.tile.summaries import Fold, Together
 from tilemax.kernels.transforms.operation import Arrays
 
-# What elements contribute to some operands: one value to each, or an index and a value for each
-# look-up in a table.
+# This function returns each element's contribution to some operands' gradients: one value for a
+# plain operand, and an index and a value for each look-up in a table.
 Contributions = Callable[[Elements], Sequence[jax.Array]]
 
 

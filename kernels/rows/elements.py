@@ -18,11 +18,13 @@ from tilemax.kernels.callbacks import Program, graph
 from tilemax.kernels.tile.summaries import Statistics
 
 Arrays = Sequence[jax.Array]
-# Each element's own statistics, which for one that is not valid must have no effect on the summary.
+# This function returns each element's own statistics, the terms of a reduction. Those of an element
+# that is not valid must have no effect on the summary.
 Terms = Callable[["Elements"], Sequence[jax.Array | float]]
-# A row's values for `Finish`, from its statistics and those of the part of it at hand.
+# This function returns the per-row values that `Finish` needs. It takes the whole row's statistics,
+# and those of the part that this thread holds.
 Coefficients = Callable[[Statistics, Statistics], Arrays]
-# The elements of each result, from the operands' elements and any coefficients.
+# This function computes each result's elements from the operands' elements and any coefficients.
 Finish = Callable[..., Arrays]
 
 
@@ -69,8 +71,9 @@ class Elements(abc.ABC):
     def once(self, *, by_reciprocals: bool = False) -> Self:
         """Returns the same elements, for a result that is neither differentiated nor recomputed.
 
-        On XLA a callback then needs no guards, which keep it out of the CPU loop that reads it.
-        It may also divide `by_reciprocals`, which is faster and can change the last digit.
+        On XLA, a callback can then drop its guards against NaN and fused products, which would keep
+        it from being fused into the loop that reads it. With `by_reciprocals` it also divides by
+        multiplying, which is faster and can change the last digit.
         """
         unguarded = copy.copy(self)
         unguarded.guarded = False

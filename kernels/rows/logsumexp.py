@@ -104,7 +104,7 @@ class LogSumExp(Reduction):
 
     def results(self, maximum: jax.Array, total: jax.Array, dtype: DTypeLike) -> Arrays:
         size = jnp.abs(total) if self.signed else total
-        # A sum of nothing has no logarithm to differentiate.
+        # An empty sum is replaced by 1, so that the logarithm's derivative stays finite.
         logarithm = jnp.log(jnp.where(size == 0, 1, size))
         result = jnp.where(size == 0, -jnp.inf, finite(maximum) + logarithm)
         if not self.signed:

@@ -18,9 +18,9 @@ from tilemax.kernels.tile.reducers import widen
 from tilemax.kernels.transforms.operation import Arrays, Operation, Signature
 from tilemax.kernels.transforms.sharding import Axes, Split
 
-# Each element's contribution to some inputs' cotangents, from elements and coefficients.
+# This function returns each element's gradients for some inputs, given the row's coefficients.
 Gradients = Callable[..., Mapping[int, jax.Array]]
-Cotangents = Sequence[jax.Array | None]  # One that is zero is None.
+Cotangents = Sequence[jax.Array | None]  # A cotangent that is zero is None.
 UNSEEN_MESH = "a callback reads indices along it, so show the mesh to tracing with jax.set_mesh"
 
 
@@ -62,7 +62,7 @@ class RowOperation(Operation):
     name: ClassVar[str]
     resident: ClassVar[bool] = False  # Whether the forward pass keeps a row in registers if it can.
     rank: int
-    axes: tuple[int, ...]  # Those reduced, in order and counted from the end.
+    axes: tuple[int, ...]  # These are the reduced axes, in order and counted from the end.
     masked: bool
     prologue: Program | None
 
@@ -80,7 +80,7 @@ class RowOperation(Operation):
 
     @property
     def operand_numbers(self) -> range:
-        """Which inputs are the prologue's operands."""
+        """The positions of the prologue's operands among the inputs."""
         first = self.own_inputs + self.masked
         return range(first, first + (len(self.prologue.tables) if self.prologue else 0))
 
@@ -196,7 +196,7 @@ class RowOperation(Operation):
 
 @dataclasses.dataclass(frozen=True)
 class Reduction(RowOperation):
-    """An element's gradient follows from that element and a few coefficients of its row."""
+    """A reduction, in which an element's gradient depends on it and a few values for its row."""
 
     @abc.abstractmethod
     def coefficients(

@@ -1,4 +1,4 @@
-"""What every row operation configures: reduce, map or both, on any backend and sharding."""
+"""The passes of which row operations are built: reduce, map or both, on any backend or mesh."""
 
 import dataclasses
 import math
@@ -39,11 +39,11 @@ class Rows:
     choice: Choice
     shape: Shape
     axes: tuple[int, ...]
-    apart: Collection[int] = ()  # The axes whose index is read.
-    # Mesh axes, for those of `axes`.
+    apart: Collection[int] = ()  # The operation reads the index along these axes.
+    # This maps each reduced axis that is sharded to its mesh axes.
     split: Mapping[int, tuple[str, ...]] = dataclasses.field(default_factory=dict)
     transformed: bool = True  # Whether the values reduced may differ from the first operand's.
-    # Registers to an element, if the work takes more than one for each operand.
+    # If set, an element needs at least this many registers, and not just one for each operand.
     least_held: int = 0
 
     @property

@@ -108,10 +108,11 @@ def _nan_unless_finite(maximum: jax.Array) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class Softmax(RowOperation):
-    """The backward pass starts from `x` and its statistics: a 16-bit result has too few digits.
+    """Softmax as a row operation.
 
-    On XLA it starts from a wider result, as giving out the statistics would split the one loop that
-    a CPU makes of the forward pass.
+    The backward pass recomputes the probabilities from `x` and its statistics, as a 16-bit result
+    has too few digits. On XLA it may start from a float32 result instead (`from_result`), because
+    returning the statistics would split the single loop into which a CPU fuses the forward pass.
     """
 
     name = "softmax"
@@ -121,7 +122,8 @@ class Softmax(RowOperation):
     from_result: bool = False
 
     def suited_to(self, dtype: DTypeLike) -> Self:
-        is_wide = dtype == wide_dtype(dtype) or self.prologue is not None  # That widens it anyway.
+        # A prologue widens it anyway.
+        is_wide = dtype == wide_dtype(dtype) or self.prologue is not None
         return dataclasses.replace(self, from_result=is_wide and not self.choice.uses_kernel)
 
     def __call__(self, *inputs: jax.Array) -> Arrays:
@@ -139,7 +141,7 @@ class Softmax(RowOperation):
 
     @property
     def registers_per_element(self) -> int:
-        """It is 1 if an element's exponential can take its register, and otherwise 2."""
+        """The registers for an element: 1 if its exponential can overwrite it, and otherwise 2."""
         return 1 if self.reuses_exponentials and not (self.masked or self.prologue) else 2
 
     def rows(self, shape: tuple[int, ...], split: Split) -> Rows:

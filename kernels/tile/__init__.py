@@ -1,4 +1,1 @@
-"""The pieces that kernels are built from.
-
-Each works alike inside a kernel and on an ordinary array.
-"""
+"""Operations on tiles, which work alike inside a kernel and on ordinary arrays."""

@@ -12,7 +12,7 @@ from tilemax.kernels.mosaic import registers
 from tilemax.kernels.tile.reducers import AlongTile, Kind, widen
 from tilemax.kernels.tile.summaries import Extremum
 
-_LINES = ("column", "row")  # What a reduction along each axis gives one value for.
+_LINES = ("column", "row")  # A reduction along axis 0 gives a value for each column.
 
 
 def as_tile(value: ArrayLike, argument: str) -> jax.Array:
@@ -80,7 +80,7 @@ def _floats(x: ArrayLike) -> jax.Array:
 def _named[F: Callable[..., jax.Array]](
     function: F, axis: int, name: str, doc: str, arguments: str, result: object
 ) -> F:
-    """Gives it a name and `doc`, with an example that calls it on `arguments`."""
+    """Sets the function's name and docstring, with an example that calls it on `arguments`."""
     function.__name__ = function.__qualname__ = f"{_LINES[axis][:3]}_{name}"
     function.__doc__ = f"""{doc.format(line=_LINES[axis])}
     Example:

@@ -1,7 +1,7 @@
 """Conversions with a choice of rounding.
 
-A value's size is counted in steps of the target type, as a whole number and a fraction. All of that
-arithmetic is exact, so the only rounding is the mode's choice of whether to add one more step.
+A value's magnitude is measured in ulps of the target type, as a whole number and a fraction. That
+arithmetic is exact, so the only rounding is the mode's choice of whether to add one more ulp.
 """
 
 from typing import Literal, get_args
@@ -45,7 +45,7 @@ def cast(x: ArrayLike, dtype: DTypeLike, mode: Mode = "rint") -> jax.Array:
     from_float, to_float = (jnp.issubdtype(kind, jnp.floating) for kind in (x.dtype, target))
     if from_float and jnp.issubdtype(target, jnp.integer):
         return _to_integer(widen(x), target, mode)
-    # `astype` takes other types to 16 bits through float32, and so would round twice.
+    # `astype` converts other types to 16 bits through float32, and so would round twice.
     rounds_once = widen(x).dtype == jnp.float32 or np.dtype(target).itemsize >= 4
     if not to_float or (mode == "rint" and rounds_once) or x.dtype in (target, jnp.bool_):
         return widen(x).astype(target)
@@ -62,7 +62,7 @@ def cast(x: ArrayLike, dtype: DTypeLike, mode: Mode = "rint") -> jax.Array:
         return x.astype(target)
     x = x.astype(jnp.int32) if x.dtype.itemsize < 4 else x
     size = registers.bitcast(jnp.where(x < 0, 0 - x, x), jnp.uint32)
-    # What float32 cannot hold beside the rest.
+    # A float32 has only 24 significant bits, so the low byte of a large integer is kept apart.
     low = jnp.where(size >= 2**24, size & np.uint32(255), np.uint32(0))
     high = (size - low).astype(jnp.float32)
     return _to_float(high, low.astype(jnp.float32), x < 0, target, mode).astype(target)
@@ -81,7 +81,7 @@ def _to_integer(x: jax.Array, target: np.dtype, mode: Mode) -> jax.Array:
 def _to_float(
     size: jax.Array, low: jax.Array | None, negative: jax.Array, target: np.dtype, mode: Mode
 ) -> jax.Array:
-    """The target type's value for a number of size `size + low`, in the type of `size`."""
+    """Rounds the magnitude `size + low` to `target`, and returns it, signed, in `size`'s dtype."""
     source, limits = jnp.finfo(size.dtype), jnp.finfo(target)
     bits = lax.bitcast_convert_type(size, np.dtype(f"int{source.bits}"))
     leading_bit = lax.bitcast_convert_type(bits & -(1 << source.nmant), size.dtype)
@@ -103,7 +103,7 @@ def _to_float(
 
 
 def _split(size: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The whole part and the fraction. Kernels have no `floor`."""
+    """Returns the whole part and the fraction, without `floor`, which kernels cannot lower."""
     nearest = lax.round(size, lax.RoundingMethod.TO_NEAREST_EVEN)
     whole = jnp.where(nearest > size, nearest - 1, nearest)
     return whole, size - whole

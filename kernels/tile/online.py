@@ -13,13 +13,14 @@ from tilemax.kernels.tile.reducers import Reducer
 from tilemax.kernels.tile.summaries import Exponentials
 
 LOG2_E = math.log2(math.e)
-# From here on, rounding `maximum * scale` may move it by more than 8, and weights could leave
-# float16's range.
+# From this size on, rounding `maximum * scale` may move it by more than 8, and the weights could
+# leave float16's range.
 _INEXACT_SHIFT = 2.0**28
-# Twice this is finite, and floats this large differ by far more than `_GREAT_RISE`.
+# Twice this is still finite, and distinct floats this large differ by far more than `_GREAT_RISE`.
 _HUGE = 2.0**100
 _GREAT_RISE = 2.0**20
-# In base 2, how far a row's maximum may rise above a shift that lags. float16 has room for it.
+# A row's maximum may rise this far, in base 2, above a lagging shift. The weights still fit
+# float16.
 _HEADROOM = 8.0
 
 
@@ -110,8 +111,8 @@ class OnlineSoftmax:
         return self.maximum * self.scale + jnp.log(self.total)
 
     def _weights(self, values: jax.Array, maximum: jax.Array) -> jax.Array:
-        # Subtracting comes first because the least float32, which people mask with, times log2(e)
-        # is -inf.
+        # The maximum is subtracted before scaling. The least float32, a common mask value, would
+        # overflow to -inf when multiplied by log2(e).
         shifted = values - _along_rows(origin(maximum), values)
         return registers.exp(shifted if self.scale == 1 else shifted * self.scale)
 
@@ -119,38 +120,45 @@ class OnlineSoftmax:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class FusedOnlineSoftmax(OnlineSoftmax):
-    """Scales and shifts in one FMA, for products that stay finite when scaled.
+    """An online softmax that scales and shifts each logit in one FMA.
 
-    Each of a row's threads keeps its own total, so call `exact` at the end.
+    The logits must stay finite when scaled. Each of a row's threads keeps its own total, so call
+    `exact` at the end.
 
-    The shift is `maximum * scale` rounded, so a row's weights and total share a factor, which
-    cancels. It would overflow for large logits; they are scaled by the next power of two instead,
-    which is exact. Logits that large are equal or far apart, so no weight changes by over 2**-16.
+    The shift is `maximum * scale` after rounding, so a row's weights and total are all off by one
+    shared factor, which cancels. For large logits that factor would overflow, so they are scaled by
+    the next power of two instead, which is exact. Logits that large are either equal or far apart,
+    so no weight changes by more than 2**-16.
     """
 
-    # The rounded `maximum * scale`, in base 2.
+    # The shift is `maximum * scale`, in base 2 and rounded.
     shift: jax.Array = dataclasses.field(kw_only=True)
-    # Whether the shift lags behind the maximum, so that most corrections are exactly 1. That only
-    # makes the factor that a row's weights share larger.
+    # If true, the shift lags behind the maximum, so that most corrections are exactly 1. That only
+    # enlarges the factor that a row's weights share.
     lags: bool = dataclasses.field(default=False, kw_only=True, metadata=dict(static=True))
-    # If it is given, the total is of the weights as a product with values of this dtype takes them.
+    # If this dtype is given, `total` sums the weights as they are rounded for a matmul in it.
     rounding: np.dtype | None = dataclasses.field(
         default=None, kw_only=True, metadata=dict(static=True)
     )
-    # Beside such a total, that of the weights themselves, if it is wanted.
+    # With `rounding`, this may hold a second total, of the weights before they are rounded.
     unrounded: jax.Array | None = dataclasses.field(default=None, kw_only=True)
 
     @classmethod
     def init(cls, like: jax.Array, *, scale: float = 1.0) -> Self:
-        """The maximum starts at the least that is finite when scaled, so no step tests for -inf."""
+        """Returns the state before any tile.
+
+        The maximum starts at the least value that is finite when scaled, so that no step has to
+        test for -inf.
+        """
         slope, zeros = _power_of_two(scale), OnlineSoftmax.init(like, scale=scale).total
         least = float(jnp.finfo(jnp.float32).min) / max(slope, 1)
         return cls(zeros + least, zeros, scale, shift=zeros + least * slope)
 
     def summing_rounded(self, dtype: np.dtype, *, keeps_unrounded: bool) -> Self:
-        """For a new state. Whatever the values have in common then passes through their mean whole.
+        """Returns this new state, set to sum the weights after they are rounded to `dtype`.
 
-        It costs an instruction for each weight, and another if it `keeps_unrounded`.
+        The output is then a true weighted mean, so an offset that all the values share is kept
+        exactly. This costs one instruction for each weight, and another with `keeps_unrounded`.
         """
         unrounded = self.total if keeps_unrounded else None
         return dataclasses.replace(self, rounding=dtype, unrounded=unrounded)
@@ -176,11 +184,12 @@ class FusedOnlineSoftmax(OnlineSoftmax):
         return dataclasses.replace(state, total=total), weights, correction
 
     def exact(self, dtype: jax.typing.DTypeLike) -> tuple[OnlineSoftmax, jax.Array]:
-        """The state without the shared factor, and the gain that removes it from weighted sums.
+        """Returns the state without the shared factor, and a gain that removes it from weighted
+        sums.
 
-        Those sums were of weights rounded to `dtype`. The greatest weight is the shared factor and
-        not 1, so it was rounded too. That is undone here, or a row with one key of any weight would
-        not give that key's value.
+        Those sums used weights that were rounded to `dtype`. The greatest weight equals the shared
+        factor and not 1, so it was rounded too. The gain undoes that rounding; otherwise a row that
+        attends to a single key would not return exactly that key's value.
         """
         slope = self._slope(self.maximum)
         greatest = registers.exp2(registers.fma(self.maximum, slope, -self.shift))
@@ -214,9 +223,9 @@ class FusedOnlineSoftmax(OnlineSoftmax):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class UnboundedOnlineSoftmax(FusedOnlineSoftmax):
-    """For logits of any size, such as the least float32, which people mask with.
+    """A fused online softmax for logits of any size, such as the least float32 used as a mask.
 
-    A row with a huge maximum is not scaled at all.
+    A row whose maximum is huge is not scaled at all, so nothing overflows.
     """
 
     @classmethod
@@ -227,7 +236,11 @@ class UnboundedOnlineSoftmax(FusedOnlineSoftmax):
         return cls(least, zeros, shift=least)
 
     def _correction(self, maximum: jax.Array, fall: jax.Array) -> jax.Array:
-        """The shift may fall where a maximum starts or stops being huge."""
+        """Returns 0 after a great rise in the maximum, and otherwise the usual correction.
+
+        Where a maximum starts or stops being huge its scale changes, so the shift may fall although
+        the maximum rose.
+        """
         return jnp.where(
             maximum - self.maximum > _GREAT_RISE, 0, super()._correction(maximum, fall)
         )
@@ -241,12 +254,12 @@ def _power_of_two(scale: float) -> float:
 
 
 def origin(maximum: jax.Array) -> jax.Array:
-    """What to subtract from a row: its maximum, or 0 if that is -inf, which would make NaNs."""
+    """Returns the shift for a row: its maximum, or 0 if that is -inf, which would make NaNs."""
     return jnp.where(maximum == -jnp.inf, jnp.zeros((), maximum.dtype), maximum)
 
 
 def _product(a: jax.Array, b: jax.Array) -> jax.Array:
-    """`a * b`, rounded: a plain product could be fused into the subtraction that follows it."""
+    """Returns `a * b`, rounded. A plain product could be fused into the subtraction after it."""
     return registers.fma(a, b, registers.expand(jnp.float32(0), a))
 
 

@@ -12,7 +12,8 @@ from tilemax.kernels.mosaic.indices import Index
 from tilemax.kernels.tile.axes import as_tile
 from tilemax.kernels.tile.reducers import PAIRWISE, Kind, identity
 
-Corner = Sequence[Index] | jax.Array  # Rows and columns. Either may be traced.
+# A corner is a count of rows and of columns. Either may be traced.
+Corner = Sequence[Index] | jax.Array
 
 
 def fillpad(x: ArrayLike, valid_shape: Corner, value: ArrayLike) -> jax.Array:

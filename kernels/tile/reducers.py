@@ -1,6 +1,6 @@
-"""Where a row's values lie: along a tile's axis, in a warp's lanes, or in a list of parts.
+"""Reducers, which know where a row's values lie: along a tile, in a warp's lanes, or in a list.
 
-A summary (see `summaries.py`) is written once against this interface, and then runs at every level
+A summary (see `summaries.py`) is written once against this interface, and then runs at each level
 of a reduction.
 """
 
@@ -26,7 +26,7 @@ PAIRWISE: dict[Kind, Callable[[jax.Array, jax.Array], jax.Array]] = {
 
 
 def wide_dtype(dtype: DTypeLike) -> np.dtype:
-    """The type of the arithmetic: float32 for narrower floats."""
+    """Returns the dtype to compute in: float32 for narrower floats, and otherwise `dtype`."""
     narrow = jnp.issubdtype(dtype, jnp.floating) and np.dtype(dtype).itemsize < 4
     return np.dtype(np.float32 if narrow else dtype)
 
@@ -36,7 +36,7 @@ def widen(x: jax.Array) -> jax.Array:
 
 
 def identity(kind: Kind, dtype: DTypeLike) -> ArrayLike:
-    """The value that leaves a reduction unchanged."""
+    """Returns the value that leaves a reduction of this kind unchanged."""
     if kind in ("sum", "prod"):
         return int(kind == "prod")
     if jnp.issubdtype(dtype, jnp.inexact):
@@ -47,23 +47,26 @@ def identity(kind: Kind, dtype: DTypeLike) -> ArrayLike:
 
 
 class Reducer:
-    """Combines the parts with each other, element by element.
+    """Reduces a list of arrays elementwise.
 
-    Subclasses go on to reduce within the combination.
+    Subclasses override `within` to reduce the result further, such as along one of its axes.
     """
 
     def reduce(self, kind: Kind, parts: Iterable[jax.Array]) -> jax.Array:
         return self.within(kind, functools.reduce(PAIRWISE[kind], parts))
 
     def upper_bound(self, parts: Iterable[jax.Array]) -> jax.Array:
-        """The maximum as a shift that cancels: it may lose its derivative, or pass over a NaN."""
+        """Returns the maximum, for use as a softmax's shift.
+
+        A shift cancels, so a subclass may drop its derivative or overlook a NaN.
+        """
         return self.reduce("max", parts)
 
     def within(self, kind: Kind, values: jax.Array) -> jax.Array:
         return values
 
     def spread(self, reduced: jax.Array) -> jax.Array:
-        """A result of `reduce`, in a form that combines with the parts."""
+        """Broadcasts a result of `reduce` back, so that it can be combined with the parts."""
         return reduced
 
 
@@ -88,7 +91,7 @@ class AlongAxes(Reducer):
     """Reduces axes of ordinary arrays, keeping them with size 1."""
 
     axes: tuple[int, ...]
-    # A narrower type that holds the values. Comparing in it spares a CPU a widened copy.
+    # If given, this narrower dtype holds the values exactly. Comparing in it spares a CPU a copy.
     exact_in: DTypeLike | None = None
 
     def narrow(self, values: jax.Array) -> jax.Array:

@@ -1,8 +1,8 @@
-"""What a reduction keeps of a row, and how the summaries of its parts merge.
+"""Summaries: the statistics that a reduction keeps for part of a row, and how two parts merge.
 
-A single element is a part too, so `merge` is all there is to a reduction: it runs over a thread's
+A single element counts as a part, so `merge` defines the whole reduction. It runs over a thread's
 registers, a warp's lanes, the blocks of a cluster, the devices of a mesh and, on the XLA backend,
-whole arrays. There `of_arrays` may take a faster way to the same statistics.
+whole arrays. On that backend, `of_arrays` may compute the same statistics faster.
 """
 
 import abc
@@ -19,7 +19,7 @@ from tilemax.kernels.tile.reducers import AlongAxes, Kind, Reducer, identity
 from tilemax.kernels.tile.windows import shortlist
 
 Statistics = tuple[jax.Array, ...]
-Part = Sequence[jax.Array]  # Its statistics.
+Part = Sequence[jax.Array]  # A part of a row is represented by its statistics.
 Empty = tuple[float | np.int32, ...]
 NO_POSITION = np.int32(np.iinfo(np.int32).max)
 
@@ -31,16 +31,22 @@ class Summary(abc.ABC):
     @property
     @abc.abstractmethod
     def empty(self) -> Empty:
-        """The statistics of no elements: a NumPy int32 for a position, and otherwise floats."""
+        """The statistics of an empty row.
+
+        A position is a NumPy int32, and the others are floats.
+        """
 
     def of_arrays(self, terms: Part, shape: tuple[int, ...], over: AlongAxes) -> Statistics:
-        """On the XLA backend, from each element's statistics, which broadcast to `shape`."""
+        """Reduces whole arrays with XLA.
+
+        `terms`, the elements' statistics, broadcast to `shape`.
+        """
         return self.merge([[jnp.broadcast_to(x, shape) for x in terms]], over)
 
 
 @dataclasses.dataclass(frozen=True)
 class Fold(Summary):
-    """One statistic: the sum, product, maximum or minimum."""
+    """A summary with one statistic: the sum, product, maximum or minimum."""
 
     kind: Kind
 
@@ -63,7 +69,7 @@ class Exponentials(Summary):
     """
 
     moment: bool = False
-    scale: float = 1.0  # Of `x - maximum`.
+    scale: float = 1.0  # This multiplies `x - maximum` before `exp`.
 
     @property
     def empty(self) -> Empty:
@@ -72,7 +78,7 @@ class Exponentials(Summary):
     def rescale(
         self, parts: Sequence[Part], over: Reducer
     ) -> tuple[jax.Array, jax.Array, list[jax.Array]]:
-        """The maximum and the total, and for each part the factor that brings its sums to those."""
+        """Returns the merged maximum and total, and the factor that rescales each part's sums."""
         maximum = over.upper_bound(part[0] for part in parts)
         factors = [*map(registers.exp, self._gaps(parts, maximum, over))]
         terms = (factor * part[1] for factor, part in zip(factors, parts, strict=True))
@@ -90,7 +96,10 @@ class Exponentials(Summary):
         return maximum, total, over.reduce("sum", moments)
 
     def _gaps(self, parts: Sequence[Part], maximum: jax.Array, over: Reducer) -> list[jax.Array]:
-        """Subtracting comes first: scaled, the least float32, a common mask, would be -inf."""
+        """Returns each part's maximum minus the row's, scaled.
+
+        It subtracts first, as scaling the least float32, a common mask value, would give -inf.
+        """
         shift = over.spread(finite(maximum))
         gaps = [part[0] - shift for part in parts]
         return gaps if self.scale == 1 else [gap * self.scale for gap in gaps]
@@ -116,9 +125,10 @@ class Extremum(Summary):
         return best, over.reduce("min", positions)
 
     def of_arrays(self, terms: Part, shape: tuple[int, ...], over: AlongAxes) -> Statistics:
-        """In one pass: the two of `merge` make a CPU store a position for each element."""
+        """Finds value and position in one pass. `merge` would have a CPU store every position."""
         values = jnp.broadcast_to(jax.lax.stop_gradient(terms[0]), shape)
-        positions = jnp.zeros_like(values, jnp.int32) + terms[1]  # Sharded as the values are.
+        # The sum gives them the values' sharding.
+        positions = jnp.zeros_like(values, jnp.int32) + terms[1]
         axes = [axis % len(shape) for axis in over.axes]
         if self.of_stored:
             stored, positions = shortlist(self.kind, over.narrow(values), positions, axes)
@@ -155,7 +165,7 @@ class Ties(Summary):
 
 @dataclasses.dataclass(frozen=True)
 class Together(Summary):
-    """Several summaries in one pass, with their statistics one after another."""
+    """Computes several summaries in one pass. Their statistics are concatenated in order."""
 
     members: tuple[Summary, ...]
 
@@ -173,7 +183,7 @@ class Together(Summary):
         )
 
     def _places(self) -> Iterator[tuple[Summary, slice]]:
-        """Each member, and where its statistics are."""
+        """Yields each member, with the slice that selects its statistics."""
         start = 0
         for member in self.members:
             yield member, slice(start, start + len(member.empty))
@@ -181,11 +191,11 @@ class Together(Summary):
 
 
 def finite(maximum: jax.Array) -> jax.Array:
-    """What to subtract from a row before `exp`. An infinite maximum would make NaNs."""
+    """Clamps a row's maximum to finite values, as subtracting an infinity would make NaNs."""
     largest = float(jnp.finfo(maximum.dtype).max)
     return jnp.minimum(jnp.maximum(maximum, -largest), largest)
 
 
 def indicator(condition: jax.Array, dtype: jax.typing.DTypeLike) -> jax.Array:
-    """`condition.astype(dtype)`, in a form that kernels can lower."""
+    """Returns `condition.astype(dtype)`, in a form that kernels can lower."""
     return jnp.where(condition, jnp.ones((), dtype), jnp.zeros((), dtype))

@@ -1,6 +1,6 @@
 """Narrows XLA's search for the position of an extremum to one window of each row.
 
-A CPU reduces stored values about ten times as fast as it finds their positions.
+A CPU finds a stored array's maximum about ten times as fast as it finds the maximum's position.
 """
 
 import math
@@ -21,15 +21,18 @@ LARGEST_WINDOW = 64
 def shortlist(
     kind: Literal["max", "min"], values: jax.Array, positions: jax.Array, axes: Sequence[int]
 ) -> tuple[jax.Array, jax.Array]:
-    """Both, cut along the longest of `axes` to the window that has the first extremum or NaN."""
+    """Cuts `values` and `positions` down to the window that holds the first extremum or NaN.
+
+    The window lies along the longest of `axes`. Short axes are left whole.
+    """
     shape = values.shape
-    # The older XLA overlooks a NaN in a window.
+    # JAX 0.11's XLA overlooks a NaN in a window.
     if reductions.IS_NEEDED or any(map(jax.export.is_symbolic_dim, shape)):
         return values, positions
     axis = max(axes, key=shape.__getitem__, default=None)
     if axis is None or shape[axis] < LEAST_LENGTH:
         return values, positions
-    # The search goes through the windows and then through one, so the square root is best.
+    # The search scans the windows and then one window, so the best width is the square root.
     width = min(LARGEST_WINDOW, 2 ** int(math.log(shape[axis], 4)))
     window = [width if a == axis else 1 for a in range(len(shape))]
     padding = [(0, -length % size) for length, size in zip(shape, window, strict=True)]

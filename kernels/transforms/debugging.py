@@ -1,4 +1,4 @@
-"""Has JAX's debugging flags see a function's results, and not the steps on the way to them."""
+"""Makes JAX's debugging flags apply to a function's results, and not to its intermediate steps."""
 
 import functools
 from collections.abc import Callable
@@ -9,9 +9,10 @@ import jax
 def opaque[**Parameters, Results](
     fn: Callable[Parameters, Results],
 ) -> Callable[Parameters, Results]:
-    """Outside `jit` those steps run one by one.
+    """Wraps `fn` so that `jax_debug_nans`, `jax_debug_infs` and transfer guards skip its steps.
 
-    They make constants, and NaN or -inf where a mask will hide it.
+    Outside `jit` those steps run one by one. They transfer constants, and make NaN or -inf that a
+    mask will later hide. The results are still checked.
     """
 
     @functools.wraps(fn)

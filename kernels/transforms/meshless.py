@@ -1,7 +1,7 @@
-"""Replays traced code with no trace left of the mesh that it was traced under.
+"""Replays traced code without the mesh under which it was traced.
 
-A callback is traced in its caller's context, and then runs on shards and inside kernels, under
-other meshes or none.
+A callback is traced in its caller's context, but later runs on shards and inside kernels, under
+another mesh or none.
 """
 
 import functools
@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 from tilemax.kernels.transforms import sharding
 
 _CASTS = frozenset({"pvary", "reshard", "sharding_constraint"})
-# What gives the jaxpr of a custom derivative, with its constants, when that is asked for.
+# These parameters are functions that trace a custom derivative's jaxpr when it is needed.
 _THUNKS = frozenset({"jvp_jaxpr_fun", "fwd_jaxpr_thunk"})
 
 
@@ -25,7 +25,7 @@ def type_of(aval: ShapedArray) -> jax.ShapeDtypeStruct:
 
 
 def value(x: ArrayLike) -> ArrayLike:
-    """Even a literal remembers its mesh."""
+    """Returns a constant without the mesh that its type carries, and a tracer unchanged."""
     aval = jax.typeof(x)
     if isinstance(x, jax.core.Tracer) or aval.sharding.mesh.empty:
         return x
@@ -33,12 +33,12 @@ def value(x: ArrayLike) -> ArrayLike:
 
 
 def types(*atoms: core.Var | core.Literal) -> list[ShapedArray]:
-    """Of those that are arrays."""
+    """Returns the types of those `atoms` that are arrays."""
     return sharding.shaped(atom.aval for atom in atoms)
 
 
 def bind(eqn: core.JaxprEqn, args: Sequence[ArrayLike]) -> Sequence[ArrayLike]:
-    """An equation's results, for arguments that have no mesh."""
+    """Evaluates an equation on arguments that have no mesh, and strips any from its parameters."""
     params, args = eqn.params, [*map(value, args)]
     if eqn.primitive.name in _CASTS:
         return args
@@ -87,7 +87,7 @@ def _thunk(thunk: linear_util.WrappedFun, avals: Sequence[ShapedArray]) -> linea
 
     def meshless(*flags: bool) -> tuple[object, ...]:
         with sharding.on_one_device():
-            # The rule is traced only now, but on the types that the function was.
+            # The rule is traced only now, but must see the types that its function saw.
             with (
                 jax.sharding.use_abstract_mesh(mesh),
                 meshes.check_variation(varies),
@@ -102,7 +102,7 @@ def _thunk(thunk: linear_util.WrappedFun, avals: Sequence[ShapedArray]) -> linea
 
 @linear_util.transformation2
 def _without_type_checks[Result](bwd: Callable[..., Result], *args: object) -> Result:
-    """A custom VJP compares its results with the types that it first saw."""
+    """Runs a custom VJP without JAX's check of its results, which expects the original mesh."""
     from tilemax.kernels.jax_internals import meshes
 
     with meshes.disable_bwd_checks(True):

@@ -1,11 +1,12 @@
 """The one wrapper that gives every operation its derivative, batching and sharding rules.
 
 An operation takes arrays that all have the same number of leading batch axes, followed by the axes
-that it names. An input that is not `full` may have size 1 on any axis. Operations hold no shapes,
-so `vmap` is one more batch axis.
+that its signature names. An input that is not `full` may have size 1 on any axis. Operations hold
+no shapes, so `vmap` just adds a batch axis.
 
-Differentiation yields a linear primitive. Transposing it (reverse mode) runs the operation's fused
-`backward`; evaluating it (forward mode) or differentiating it again runs the plain JAX `tangents`.
+Differentiating a call yields a linear primitive. Reverse mode transposes that primitive, which runs
+the operation's fused `backward`. Forward mode evaluates it, and higher derivatives differentiate it
+again; both run `tangents`, which is plain JAX.
 """
 
 import abc
@@ -32,7 +33,7 @@ from tilemax.kernels.transforms.unchecked import Tangent
 
 Arrays = tuple[jax.Array, ...]
 _Avals = tuple[ShapedArray, ...]
-# What a batching rule gives: the results, and where each has its mapped axis.
+# A batching rule returns the results, and the position of each one's mapped axis.
 _Batched = tuple[Sequence[jax.Array], Sequence[int | None]]
 # A watcher runs each call on each shard in place of `Call.run`, so that `check` and `benchmark` see
 # the operands that the call really gets. It may use `jax.debug.callback`.
@@ -44,24 +45,23 @@ watching = jax.make_user_context(None)
 class Signature:
     inputs: tuple[Axes, ...]
     results: tuple[Axes, ...]
-    # Further outputs of a forward pass that is being differentiated, for `backward` alone.
+    # A forward pass that is being differentiated also returns these residuals, for `backward`.
     extras: tuple[Axes, ...] = ()
-    # How many of the first inputs are never broadcast. They decide the sharding.
+    # This many of the first inputs are never broadcast. They decide the sharding.
     full: int = 1
-    # Inputs that may be broadcast, and decide the sharding of axes that the full ones lack.
+    # These inputs may be broadcast, and decide the sharding of axes that the full inputs lack.
     deciding: frozenset[int] = frozenset()
-    # Inputs that may have one entry on a named axis for each group of the first input's, as key
-    # heads do.
+    # On a named axis, these inputs may have one entry for each group of the first input's entries,
+    # as key heads do for query heads.
     grouped: frozenset[int] = frozenset()
-    # The named axes that may be split over devices, as batch axes always may; and what to tell
-    # users of the others.
+    # These named axes may be split over devices, as batch axes always may. `remedy` is the advice
+    # for a user who has sharded another axis.
     splittable: frozenset[str] = frozenset()
     remedy: str = "reshard it first"
-    # The full inputs, and the results, that `backward` and `tangents` do not read. They get None in
-    # their place.
+    # `backward` and `tangents` do not read these full inputs and results, and get None for them.
     unused_inputs: frozenset[int] = frozenset()
     unused_results: frozenset[int] = frozenset()
-    # Under which a policy of `jax.checkpoint` may save the outputs.
+    # A `jax.checkpoint` policy can save the outputs by this name.
     checkpoint_name: str | None = None
 
     @property
@@ -84,7 +84,7 @@ class Operation(abc.ABC):
 
     @abc.abstractmethod
     def forward(self, inputs: Arrays, split: Split, *, extras: bool) -> Arrays:
-        """The results for one device's shard, followed by the extras if they are asked for."""
+        """Returns the results for one device's shard, followed by the residuals if `extras`."""
 
     @abc.abstractmethod
     def backward(
@@ -95,19 +95,19 @@ class Operation(abc.ABC):
         wanted: tuple[int, ...],
         split: Split,
     ) -> Arrays:
-        """The cotangent of each `wanted` input, in its shape and dtype, from this shard alone.
+        """Returns this shard's cotangent for each `wanted` input, in that input's shape and dtype.
 
-        `outputs` includes the extras. A cotangent that is zero is None.
+        `outputs` includes the extras. A cotangent that is zero is passed as None.
         """
 
     @abc.abstractmethod
     def plain(self, inputs: Arrays) -> Arrays:
-        """The results in plain JAX that can be differentiated any number of times."""
+        """Computes the results in plain JAX, which can be differentiated any number of times."""
 
     def tangents(
         self, inputs: Arrays, results: Arrays, tangents: Arrays, wanted: tuple[int, ...]
     ) -> Arrays:
-        """The results' tangents from those of the `wanted` inputs, in plain JAX."""
+        """Computes the results' tangents from those of the `wanted` inputs, in plain JAX."""
 
         def of_wanted(*values: jax.Array) -> Arrays:
             replaced = dict(zip(wanted, values, strict=True))
@@ -121,10 +121,10 @@ class Operation(abc.ABC):
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """One of an operation's three functions, over flat arrays.
+    """A call of an operation's `forward`, `tangents` or `backward`, on a flat list of arrays.
 
-    `tangents` and `backward` take the saved arrays first, then the tangents of `wanted` or the
-    cotangents of `given`.
+    `tangents` and `backward` take the saved arrays first. Then `tangents` takes the tangents of the
+    `wanted` inputs, and `backward` the cotangents of the `given` results.
     """
 
     operation: Operation
@@ -132,8 +132,8 @@ class Call:
     extras: bool = False
     wanted: tuple[int, ...] = ()
     given: tuple[int, ...] = ()
-    # On an automatic mesh, a shard is traced while XLA compiles, when the caller's `with` blocks
-    # have ended.
+    # The settings are captured now. On an automatic mesh, a shard is traced only while XLA
+    # compiles, after the caller's `with` blocks have ended.
     settings: Settings = dataclasses.field(default_factory=Settings.current)
     watcher: Watcher | None = dataclasses.field(default_factory=lambda: watching.value)
 
@@ -142,7 +142,9 @@ class Call:
 
     @property
     def saved(self) -> list[int]:
-        """Which of the inputs, results and extras a derivative needs."""
+        """The positions, among inputs, results and extras, of the arrays that a
+        derivative needs.
+        """
         signature = self.operation.signature
         first_result = len(signature.inputs)
         unused = signature.unused_inputs | {first_result + i for i in signature.unused_results}
@@ -178,7 +180,10 @@ class Call:
         )
 
     def unpack(self, arrays: Arrays) -> tuple[Arrays, Arrays, Arrays]:
-        """A derivative's inputs, outputs and linear arguments. What is unused is None."""
+        """Splits a derivative's arguments into inputs, outputs, and tangents or cotangents.
+
+        The inputs and outputs that were not saved are None.
+        """
         signature = self.operation.signature
         saved, count = dict(zip(self.saved, arrays, strict=False)), len(signature.inputs)
         every = cast(Arrays, tuple(map(saved.get, range(len(signature.every)))))
@@ -198,7 +203,7 @@ class Call:
             return self.operation.backward(inputs, outputs, cotangents, self.wanted, split)
 
     def plain(self, *arrays: jax.Array) -> Arrays:
-        """A derivative in plain JAX."""
+        """Evaluates a `tangents` or `backward` call in plain JAX."""
         inputs, outputs, linear = self.unpack(arrays)
         results = outputs[: len(self.operation.signature.results)]
 
@@ -223,13 +228,13 @@ def _jitted(call: Call) -> jax.stages.Wrapped:
 
 
 def _trace(call: Call, avals: Sequence[ShapedArray]) -> core.Jaxpr:
-    """The call's jaxpr.
+    """Returns the call's jaxpr.
 
-    Which mesh axes a value varies over is the primitive's concern, so it is left out here.
+    Its types do not say which mesh axes a value varies over, as the primitive tracks that itself.
     """
     with relaxed_promotion(), sharding.unchecked(avals), sharding.outside_vmap(avals):
-        # Lowering does not look inside our primitive for composite ones, such as `searchsorted`, so
-        # they go now.
+        # Composite primitives such as `searchsorted` are expanded now, because JAX's lowering does
+        # not look for them inside our primitive.
         return _jitted(call).trace(*map(sharding.without_variation, avals)).lojax.jaxpr
 
 
@@ -247,7 +252,10 @@ def _on_xla(call: Call) -> Call:
 
 
 def _bind_or_fall_back(call: Call, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
-    """The backends save the same arrays, so XLA's backward pass can follow a kernel's forward."""
+    """Binds a backward call, on XLA if no kernel can run it and the backend was not named.
+
+    All backends save the same residuals, so XLA's backward pass can follow a kernel's forward pass.
+    """
     try:
         if isinstance(stand_in := call.operation.choice, explain.StandIn):
             _explain_backward(call, stand_in, arrays)
@@ -260,7 +268,7 @@ def _bind_or_fall_back(call: Call, arrays: Sequence[jax.Array]) -> Sequence[jax.
 
 
 def _explain_backward(call: Call, stand_in: explain.StandIn, arrays: Sequence[jax.Array]) -> None:
-    """Traces the real backward kernel, as some obstacles show only then."""
+    """Records the backward pass's backend for `explain`. Only tracing shows some obstacles."""
     real = stand_in.real
     try:
         if real.uses_kernel:
@@ -276,7 +284,7 @@ def _explain_backward(call: Call, stand_in: explain.StandIn, arrays: Sequence[ja
 def _call_avals(
     *avals: ShapedArray, call: Call, jaxpr: core.Jaxpr
 ) -> tuple[list[ShapedArray], set[core.Effect]]:
-    """A watcher's callbacks count as effects, so that JAX keeps the call and waits for them."""
+    """Returns the results' types, and a watcher's effects, so that JAX waits for its callbacks."""
     effects = {x for x in jaxpr.effects if call.watcher and isinstance(x, jax.debug.DebugEffect)}
     return [sharding.varying_as(aval, avals[0]) for aval in jaxpr.out_avals], set(effects)
 
@@ -288,7 +296,11 @@ def _call_impl(*arrays: jax.Array, call: Call, jaxpr: core.Jaxpr) -> Sequence[ja
 
 @functools.lru_cache(maxsize=1024)
 def _eager(call: Call, jaxpr: core.Jaxpr) -> Callable[..., Sequence[jax.Array]]:
-    """On finding a NaN, `jit` itself would look for its source by coming back here."""
+    """Returns a jitted function that runs the call, for use outside `jit`.
+
+    It is `opaque` because, on finding a NaN, `jit` would rerun the call eagerly and so come back
+    here.
+    """
 
     def run(*arrays: jax.Array) -> Sequence[jax.Array]:
         return _call_p.bind(*arrays, call=call, jaxpr=jaxpr)

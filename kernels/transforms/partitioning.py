@@ -32,8 +32,8 @@ from tilemax.kernels.transforms.settings import Settings
 from tilemax.kernels.transforms.sharding import Axes
 
 _TARGET = "TilemaxPartitioning"
-# XLA takes a program's host callbacks before it partitions, so places are kept for this many
-# kernels in a call.
+# XLA collects a program's host callbacks before it partitions, so each call reserves slots for this
+# many interpreted kernels.
 _HOST_KERNELS = 32
 
 
@@ -54,7 +54,7 @@ class _Placeholder:
     avals: Sequence[ShapedArray]
     platforms: Sequence[str]
     backend: Any
-    # The program's host callbacks: None for those that come before this call's, and then its own.
+    # This lists the program's host callbacks, with None for those that precede this call's.
     callbacks: list[Callable[..., object] | None]
     first_callback: int
 
@@ -64,7 +64,7 @@ class _Placeholder:
         return callback(*arrays)
 
 
-# The lowered programs keep these alive.
+# The lowered programs keep their placeholders alive.
 _placeholders: weakref.WeakValueDictionary[bytes, _Placeholder] = weakref.WeakValueDictionary()
 
 
@@ -95,14 +95,18 @@ def lower(
 
 @functools.cache
 def _sources() -> str:
-    """The program holds none of a shard's code, so its key has to change whenever that code may."""
+    """Returns a hash of the library's source, for the compilation cache's key.
+
+    The program holds only a placeholder for a shard's code, so its key has to change whenever that
+    code may have.
+    """
     folder = pathlib.Path(kernels.__file__).parent
     files = sorted(x for x in folder.rglob("*") if x.suffix in (".py", ".json"))
     return hashlib.sha256(b"".join(x.read_bytes() for x in files)).hexdigest()
 
 
 def _identity(value: object) -> object:
-    """What equality looks at, all of it in the `repr`."""
+    """Returns the fields that equality compares, in a form whose `repr` shows them all."""
     if dataclasses.is_dataclass(value):
         compared = [getattr(value, x.name) for x in dataclasses.fields(value) if x.compare]
         return type(value).__name__, [*map(_identity, compared)]
@@ -112,9 +116,9 @@ def _identity(value: object) -> object:
 def _rule(
     layout: sharding.Layout, inputs: Sequence[tuple[int, ...]], outputs: Sequence[tuple[int, ...]]
 ) -> SdyShardingRule:
-    """Shardings spread among axes of one name and size.
+    """Returns the rule by which XLA propagates a sharding among axes of the same name and size.
 
-    Key heads that are too few thus never take the queries'.
+    Key heads that are fewer than the query heads thus never inherit the queries' sharding.
     """
     factors: dict[object, str] = {}
 
@@ -166,7 +170,7 @@ def _partition(
     result_tiling: HloSharding,
     key: bytes,
 ) -> tuple[bytes, list[HloSharding], HloSharding]:
-    """One shard's code, and the shardings that it takes and gives."""
+    """Returns the code for one shard, and the shardings of its arguments and results."""
     placeholder = _placeholders[key]
     call, (mesh, plan) = placeholder.call, _plan(placeholder, given)
     shards = [
@@ -196,7 +200,7 @@ def _partition(
 def _lower_shard(
     ctx: mlir.LoweringRuleContext, *args: ir.Value, jaxpr: core.Jaxpr, placeholder: _Placeholder
 ) -> Sequence[ir.Value]:
-    """Numbers the shard's host callbacks from the places that were kept for them."""
+    """Lowers a shard's code, with its host callbacks in the slots that `lower` reserved."""
     callbacks: list[Callable[..., object] | None] = [None] * placeholder.first_callback
     inner = ctx.replace(module_context=ctx.module_context.replace(host_callbacks=callbacks))
     results = mlir.lower_fun(core.jaxpr_as_fun(jaxpr))(inner, *args)

@@ -1,4 +1,4 @@
-"""The parts of JAX's configuration that our own traced code depends on, or must not."""
+"""Captures the JAX settings on which our traced code depends, and shields it from the others."""
 
 import concurrent.futures
 import contextlib
@@ -17,7 +17,7 @@ def relaxed_promotion() -> Iterator[None]:
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """What changes the code that an operation traces."""
+    """The JAX settings that change the code which an operation traces."""
 
     x64: bool
     matmul_precision: str | None
@@ -27,9 +27,9 @@ class Settings:
         return cls(jax.enable_x64.value, jax.default_matmul_precision.value)
 
     def apart[Result](self, fn: Callable[[], Result]) -> Result:
-        """`fn()` under these settings alone, whatever is being traced, and for whichever devices.
+        """Runs `fn` under these settings alone, outside any trace, mesh or named axis.
 
-        JAX keeps its traces, meshes and named axes by thread, so a new thread has none.
+        It uses a new thread, because JAX keeps that state for each thread.
         """
 
         def run() -> Result:
@@ -51,5 +51,5 @@ class Settings:
 
 
 def at_trace_time[Result](fn: Callable[[], Result]) -> Result:
-    """For computing a constant now."""
+    """Runs `fn` at once, even while a function is being traced, to compute a constant."""
     return Settings.current().apart(fn)

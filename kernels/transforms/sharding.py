@@ -1,4 +1,4 @@
-"""Runs an operation on each device's own shard. XLA would gather an opaque kernel's operands."""
+"""Runs an operation on each device's own shard, as XLA would gather a kernel's operands."""
 
 import contextlib
 import dataclasses
@@ -17,10 +17,9 @@ from jax.sharding import AbstractMesh, AxisType, PartitionSpec
 from tilemax.kernels import jax_internals
 from tilemax.kernels.dispatch.backends import warn_once
 
-# The names of an array's last axes. None is an axis that is never split, such as one that was
-# reduced away.
+# These name an array's last axes. None marks an axis that is never split, such as a reduced one.
 Axes = tuple[str | None, ...]
-# Named axis -> the mesh axes that it is split over. Only split axes appear.
+# This maps each named axis that is split to the mesh axes over which it is split.
 Split = Mapping[str, tuple[str, ...]]
 # One entry of a `PartitionSpec`.
 Entry = str | tuple[str, ...] | None
@@ -28,7 +27,7 @@ Local = Callable[..., Sequence[jax.Array]]
 
 
 class MappedAxis(Protocol):
-    """What a batching rule is told of the axis that `vmap` maps."""
+    """The information that a batching rule gets about the axis which `vmap` maps."""
 
     size: int
     explicit_mesh_axis: tuple[str, ...] | None
@@ -36,22 +35,19 @@ class MappedAxis(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """The axes of a function's arguments and results.
-
-    Those before the named ones are batch axes.
-    """
+    """The named axes of a function's arguments and results. Any axes before them are batch axes."""
 
     inputs: tuple[Axes, ...]
     outputs: tuple[Axes, ...]
     full: tuple[bool, ...]  # Which inputs are never broadcast.
     decides: tuple[bool, ...]  # Which inputs' sharding is followed.
-    # (output, the broadcast or grouped input whose cotangent it is)
+    # Each pair is an output, and the broadcast or grouped input whose cotangent it is.
     mirrors: tuple[tuple[int, int], ...]
     splittable: frozenset[str]
     remedy: str
 
     def names(self, shapes: Sequence[tuple[int, ...]]) -> tuple[list[Axes], list[Axes]]:
-        """A name for every axis of every input and output, or None where an input is broadcast."""
+        """Returns a name for each axis of each input and output, or None for a broadcast axis."""
         batch = tuple(f"batch{i}" for i in range(len(shapes[0]) - len(self.inputs[0])))
 
         def named(axes: Axes, shape: tuple[int, ...]) -> Axes:
@@ -72,8 +68,8 @@ class Plan:
     split: dict[str, tuple[str, ...]]
     inputs: tuple[PartitionSpec, ...]
     outputs: tuple[PartitionSpec, ...]
-    # Grouped input -> its axis that has too few entries to go round, and the mesh axes that it is
-    # whole along.
+    # A grouped input may have fewer entries on an axis than there are devices. This maps such an
+    # input to that axis, and to the mesh axes along which it is replicated instead.
     repeated: dict[int, tuple[int, tuple[str, ...]]]
 
 
@@ -82,13 +78,13 @@ def mesh_axes(entry: Entry) -> tuple[str, ...]:
 
 
 def spans_devices(*arrays: jax.Array | jax.ShapeDtypeStruct) -> bool:
-    """Whether the library may have to shard a call on these arrays."""
+    """Returns whether a call on these arrays may have to be sharded."""
     meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)]
     return any(map(has_devices, meshes))
 
 
 def has_devices(mesh: AbstractMesh) -> bool:
-    """Whether a mesh has devices that no `shard_map` has taken."""
+    """Returns whether a mesh has an axis of several devices that no `shard_map` has made manual."""
     return any(mesh.shape[axis] > 1 for axis in (*mesh.explicit_axes, *mesh.auto_axes))
 
 
@@ -104,13 +100,16 @@ def _entries(array: jax.Array) -> tuple[Entry, ...]:
 
 
 def whole(array: jax.Array, *, but: Collection[int] = ()) -> jax.Array:
-    """The array with no explicit sharding except on these axes."""
+    """Returns the array with its explicit sharding removed from all axes `but` these."""
     entries = [x if dim in but else None for dim, x in enumerate(_entries(array))]
     return _with_spec(array, entries, mesh_of([array]))
 
 
 def shard_alike(arrays: Sequence[jax.Array], rank: int) -> list[jax.Array]:
-    """Shards each of the first `rank` axes of arrays that broadcast as the first to shard it."""
+    """Reshards arrays that broadcast together, so that they agree on their first `rank` axes.
+
+    Each axis follows the first array that is sharded along it.
+    """
     common: list[Entry] = [None] * rank
     for array in arrays:
         for dim, entry in enumerate(_entries(array)[:rank]):
@@ -131,9 +130,10 @@ def plan(
     mesh: AbstractMesh,
     object_to: Callable[[int, str, str], None],
 ) -> Plan:
-    """Follows the sharding of the inputs that decide, the first of them where they differ.
+    """Decides how a call is split over the mesh, by following the inputs that `layout.decides`.
 
-    `object_to(input, axis, mesh axis)` hears of each sharding that has to be undone.
+    Where those disagree, the first wins. `object_to(input, axis, mesh axis)` is called for each
+    sharding that no kernel can take, and that has to be undone.
     """
     input_names, output_names = layout.names(shapes)
 
@@ -173,7 +173,10 @@ def plan(
 
 
 def _own_groups(array: jax.Array, dim: int, axes: tuple[str, ...]) -> tuple[slice | jax.Array, ...]:
-    """Indexes this device's share of an axis whose entries repeat until the devices divide them."""
+    """Returns the index of this device's entries along an axis that the devices do not divide.
+
+    The entries are repeated until the devices do divide them, as key heads are for their groups.
+    """
     size, devices = array.shape[dim], lax.axis_size(axes)
     total = math.lcm(size, devices)
     each = total // devices
@@ -197,7 +200,10 @@ def on_one_shard(
 
 
 def mesh_of(arrays: Sequence[jax.Array]) -> AbstractMesh:
-    """It is empty if tracing has seen no mesh, although `jit` may still be given one."""
+    """Returns the arrays' mesh, or else the context's.
+
+    It may be empty though `jit` gets one later.
+    """
     context = jax.sharding.get_abstract_mesh()
     meshes = [] if context.manual_axes else [jax.typeof(x).sharding.mesh for x in arrays]
     return next((mesh for mesh in meshes if not mesh.empty), context)
@@ -216,9 +222,9 @@ def _explicit_plan(layout: Layout, arrays: Sequence[jax.Array], mesh: AbstractMe
 
 
 def on_shards(local: Local, layout: Layout, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
-    """`local(split, *shards)` on every device, as far as explicit axes go.
+    """Runs `local(split, *shards)` on each device of the explicit mesh axes.
 
-    `partitioning` sees to automatic ones.
+    Automatic axes are handled later, by `partitioning.py`.
     """
     mesh = mesh_of(arrays)
     if not mesh.explicit_axes:
@@ -237,7 +243,7 @@ def on_shards(local: Local, layout: Layout, arrays: Sequence[jax.Array]) -> Sequ
 def automatically(
     plain: Local, layout: Layout, arrays: Sequence[jax.Array]
 ) -> tuple[jax.Array, ...]:
-    """`plain(*arrays)`, with the sharding in between left to XLA."""
+    """Runs `plain(*arrays)`, and lets XLA choose the sharding of its intermediate values."""
     mesh = mesh_of(arrays)
     if not mesh.explicit_axes:
         return tuple(plain(*arrays))
@@ -248,19 +254,19 @@ def automatically(
 
 
 def as_cotangent_of(aval: ShapedArray, cotangent: jax.Array) -> jax.Array:
-    """An input that was resharded on the way in gets its cotangent back in its own sharding."""
+    """Reshards a cotangent like its input, which may have been resharded on its way in."""
     wanted = aval.to_ct_aval().sharding
     same = wanted.spec == jax.typeof(cotangent).sharding.spec
     return cotangent if same or not wanted.mesh.explicit_axes else jax.reshard(cotangent, wanted)
 
 
 def shaped(avals: Iterable[jax.core.AbstractValue]) -> list[ShapedArray]:
-    """Those that are the types of arrays, as all are that our primitives take and give."""
+    """Returns the `avals` that are array types, as all those of our primitives are."""
     return [aval for aval in avals if isinstance(aval, ShapedArray)]
 
 
 def mesh_for_lowering(ctx: mlir.LoweringRuleContext) -> AbstractMesh:
-    """A program whose types show no mesh gets one with a single axis."""
+    """Returns the mesh of the program being lowered, or a flat one if its types show none."""
     context = ctx.module_context.axis_context
     if isinstance(context, mlir.SPMDAxisContext):
         manual = dict.fromkeys(context.manual_axes, AxisType.Manual)
@@ -272,7 +278,7 @@ def mesh_for_lowering(ctx: mlir.LoweringRuleContext) -> AbstractMesh:
 
 
 def is_left_to_xla(ctx: mlir.LoweringRuleContext) -> bool:
-    """Whether XLA's partitioner will decide how a call is sharded, and can call back."""
+    """Returns whether XLA's partitioner will shard this call, and can call back for its code."""
     mesh = mesh_for_lowering(ctx)
     if mesh.size == 1 or not mesh.auto_axes:
         return False
@@ -288,7 +294,7 @@ def is_left_to_xla(ctx: mlir.LoweringRuleContext) -> bool:
 
 
 def _sees_a_mesh(avals: Iterable[ShapedArray]) -> bool:
-    """With none, JAX's private names are not needed."""
+    """Returns whether any mesh is in use. Without one, JAX's private names are not imported."""
     meshes = [jax.sharding.get_abstract_mesh(), *(aval.sharding.mesh for aval in avals)]
     return not all(mesh.empty for mesh in meshes)
 
@@ -303,7 +309,7 @@ def unchecked(avals: Iterable[ShapedArray] = ()) -> contextlib.AbstractContextMa
 
 
 def outside_vmap(avals: Iterable[ShapedArray]) -> contextlib.AbstractContextManager[None]:
-    """Gives back the mesh axes that an enclosing `vmap` took. Its batching rule traces again."""
+    """Restores the mesh axes that an enclosing `vmap` hid. The batching rule will trace again."""
     if not _sees_a_mesh(avals):
         return contextlib.nullcontext()
     from tilemax.kernels.jax_internals import meshes
@@ -312,7 +318,7 @@ def outside_vmap(avals: Iterable[ShapedArray]) -> contextlib.AbstractContextMana
 
 
 def vary_alike(arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
-    """In `shard_map`, makes arrays vary over the same axes. Its transpose sums their cotangents."""
+    """Makes arrays vary over the same `shard_map` axes. The transpose of that sums cotangents."""
     if not _sees_a_mesh(map(jax.typeof, arrays)):
         return arrays
     from tilemax.kernels.jax_internals import meshes
@@ -335,12 +341,12 @@ def varying_as(aval: ShapedArray, other: ShapedArray) -> ShapedArray:
 
 
 def scalar_like(array: jax.Array) -> ShapedArray:
-    """The type of one element of an array, varying over the same mesh axes."""
+    """Returns the type of one element of an array, which varies over the same mesh axes."""
     return varying_as(ShapedArray((), array.dtype), jax.typeof(array))
 
 
 @contextlib.contextmanager
 def on_one_device() -> Iterator[None]:
-    """For tracing code that has nothing to do with the caller's mesh."""
+    """Hides the caller's mesh, for tracing code that runs on a single device."""
     with unchecked(), jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
         yield

@@ -1,7 +1,7 @@
-"""Translates between `PartitionSpec`s and tilings, which are XLA's word for shardings.
+"""Translates between `PartitionSpec`s and XLA's shardings, which it calls tilings.
 
-A tiling lists devices, and names no axes. Inside a `shard_map`, it numbers those of the remaining
-axes alone.
+A tiling lists devices, and names no mesh axes. Inside a `shard_map`, it numbers only the devices of
+the axes that are not manual.
 """
 
 import itertools
@@ -39,7 +39,11 @@ def from_specs(mesh: AbstractMesh, specs: Sequence[PartitionSpec]) -> list[HloSh
 def to_specs(
     mesh: AbstractMesh, tilings: Sequence[HloSharding], ranks: Sequence[int]
 ) -> tuple[AbstractMesh, list[PartitionSpec]]:
-    """XLA may split an array over part of a mesh axis, so the mesh is cut up to match."""
+    """Returns a mesh, and each tiling as a `PartitionSpec` on that mesh.
+
+    XLA may split an array over only part of a mesh axis, so the mesh's axes are subdivided to
+    match.
+    """
     runs, sizes = [_runs(*pair) for pair in zip(tilings, ranks, strict=True)], _remaining(mesh)
     # An axis runs from its stride in the list of devices up to the stride of the axis before it.
     ends = {name: math.prod([*sizes.values()][n:]) for n, name in enumerate(sizes)}
@@ -71,7 +75,7 @@ def to_specs(
 
 
 def _runs(tiling: HloSharding, rank: int) -> list[list[tuple[int, int]]]:
-    """For each axis, the ranges of strides among the devices that split it, major first."""
+    """Returns, for each axis, the ranges of device strides that split it, the major one first."""
     if not tiling.is_tiled():
         return [[] for _ in range(rank)]
     devices = np.reshape(tiling.tile_assignment_devices(), tiling.tile_assignment_dimensions())

@@ -1,8 +1,8 @@
-"""Runs plain JAX inside a checked `shard_map`, though its types name no axes that they vary over.
+"""Runs plain JAX inside `shard_map`, with the checks of varying mesh axes turned off.
 
-A callback's program is traced once, for no mesh, and loops start from constants. So such code runs
-as one primitive, with the checks off inside. That is sound, as all its arguments and results vary
-over the same axes.
+A callback's program is traced once, without a mesh, and loops start from constants, so their types
+would fail those checks. Such code therefore runs as one primitive that is not checked inside. That
+is sound, as all its arguments and results vary over the same axes.
 """
 
 import functools
@@ -23,9 +23,9 @@ Tangent = jax.Array | ad.Zero
 
 
 def call(fn: Function, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
-    """`fn(*arrays)`, whose results are floating.
+    """Returns `fn(*arrays)`, whose results must be floating-point.
 
-    It can be differentiated and mapped any number of times.
+    The call can be differentiated and mapped any number of times.
     """
     if jax.typeof(arrays[0]).manual_axis_type.empty:
         return fn(*arrays)
@@ -36,9 +36,9 @@ def call(fn: Function, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
 
 
 def _of_some(jaxpr: core.Jaxpr, fixed: Sequence[jax.Array], numbers: Sequence[int]) -> Function:
-    """The jaxpr as a function of the arguments with these numbers.
+    """Returns the jaxpr as a function of the arguments at the positions `numbers`.
 
-    `fixed` has the others, in order.
+    `fixed` holds the other arguments, in order.
     """
 
     def fn(*values: jax.Array) -> Sequence[jax.Array]:
@@ -50,7 +50,7 @@ def _of_some(jaxpr: core.Jaxpr, fixed: Sequence[jax.Array], numbers: Sequence[in
 
 
 def nonzero(tangents: Sequence[Tangent]) -> dict[int, jax.Array]:
-    """Those that are not symbolic zeros, by their numbers."""
+    """Returns the tangents that are not symbolic zeros, keyed by their positions."""
     return {i: x for i, x in enumerate(tangents) if not isinstance(x, ad.Zero)}
 
 

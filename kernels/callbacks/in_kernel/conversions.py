@@ -33,7 +33,7 @@ KINDS: dict[np.dtype, Kind] = {
 
 
 def register_dtype(dtype: DTypeLike) -> np.dtype:
-    """The type in which a kernel computes values of `dtype`."""
+    """Returns the dtype in which a kernel computes values of `dtype`."""
     dtype = np.dtype(dtype)
     integer = "u" if jnp.issubdtype(dtype, jnp.unsignedinteger) else "i"
     kind = "f" if jnp.issubdtype(dtype, jnp.floating) else integer
@@ -41,13 +41,13 @@ def register_dtype(dtype: DTypeLike) -> np.dtype:
 
 
 def loadable(operand: Array) -> Array:
-    """An operand in a type that kernels load."""
+    """Converts an operand to a dtype that kernels can load."""
     is_half = operand.dtype in (jnp.bfloat16, jnp.float16)
     return operand if is_half else operand.astype(register_dtype(operand.dtype))
 
 
 def constant(value: np.ndarray) -> Array:
-    """A scalar in a register."""
+    """Returns a NumPy scalar as a constant of its register dtype."""
     value = value.astype(register_dtype(value.dtype)).reshape(())
     if value.dtype == np.uint64 and value >= 2**63:  # Mosaic's constants are signed.
         return constant(~value) ^ (constant(np.zeros_like(value)) - 1)
@@ -55,20 +55,20 @@ def constant(value: np.ndarray) -> Array:
 
 
 def full(like: Array, value: float, dtype: DTypeLike | None = None) -> Array:
-    """A constant with the shape of `like`, and by default its dtype."""
+    """Returns a constant with the shape of `like`, and by default with its dtype."""
     scalar = constant(np.asarray(value, like.dtype if dtype is None else dtype))
     return registers.expand(scalar, like) if like.ndim else scalar
 
 
 def where(condition: Array, a: Array | float, b: Array | float) -> Array:
-    """One of `a` and `b` may be a number."""
+    """Selects like `jnp.where`. At most one of `a` and `b` may be a Python number."""
     like = a if isinstance(a, Array) else b
     assert isinstance(like, Array)
     return lax.select(condition, *(x if isinstance(x, Array) else full(like, x) for x in (a, b)))
 
 
 def fitted(x: Array, dtype: np.dtype) -> Array:
-    """A register's value wrapped or rounded to `dtype`."""
+    """Wraps or rounds a register's value to `dtype`, and leaves it in the register's dtype."""
     if dtype == x.dtype:
         return x
     if KINDS[dtype] == "integer":
@@ -78,9 +78,10 @@ def fitted(x: Array, dtype: np.dtype) -> Array:
 
 
 def _to_float8(x: Array, dtype: np.dtype) -> Array:
-    """The GPU's own conversion saturates, which JAX's does not.
+    """Rounds float32 values to an 8-bit float type, with overflow handled as in JAX.
 
-    Adding a large power of two rounds as they both do.
+    The GPU's own conversion saturates, and JAX's does not. Adding and subtracting a large power of
+    two rounds to nearest even, as both do.
     """
     limits, size = jnp.finfo(dtype), jnp.abs(x)
     within = lax.min(lax.max(size, full(x, float(limits.tiny))), full(x, float(limits.max)))

@@ -14,13 +14,13 @@ from tilemax.kernels.dispatch.backends import NoKernelError
 from tilemax.kernels.mosaic import registers
 
 Array = jax.Array
-# A tile or a scalar; or a table, as a function of indices.
+# An operand is a tile, a scalar, or a table given as a function from indices to entries.
 Operand = Array | Callable[[Array], Array]
 Argument = Operand | None  # None is an index that is not read.
 
 
 def bodies(eqn: core.JaxprEqn) -> Sequence[core.Jaxpr]:
-    """The jaxprs inside an equation that `evaluate` steps into."""
+    """Returns the jaxprs nested in an equation that `evaluate` steps into."""
     if eqn.primitive.name == "cond":
         return eqn.params["branches"]
     if eqn.primitive.name in ("jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call"):
@@ -43,11 +43,15 @@ def _widen(x: Array) -> Array:
 
 
 class _Evaluator:
-    """Rounds each product that it does not itself fuse into a sum, so that all passes agree."""
+    """Evaluates equations on tiles, with the same rounding in the forward and backward kernels.
+
+    It fuses float32 products into sums itself, and keeps the compilers from fusing any others.
+    """
 
     def __init__(self, like: Array, counts: Sequence[Array]) -> None:
         self.like, self.counts = like, counts
-        # By the id of a float32 product: that product, which keeps the id in use, and its factors.
+        # This maps the id of each float32 product to the product and its two factors. Holding the
+        # product keeps Python from reusing the id.
         self.products: dict[int, tuple[Array, ...]] = {}
 
     def as_tiles(self, values: Sequence[Array]) -> list[Array]:
@@ -80,7 +84,7 @@ class _Evaluator:
             return [primitives.select(*self.aligned([operands[0], *cases])) for cases in each]
         if inner := bodies(eqn):
             return self.run(inner[0], args)
-        # Callbacks are checked when they are called, but their derivatives only here.
+        # A callback is checked when the operation is called, but its derivative is first seen here.
         if not primitives.supports(eqn):
             raise NoKernelError(f"no kernel can run `{name}` in a callback's derivative")
         if name == "sub" and {*map(id, operands)} == {*map(id, self.counts)}:

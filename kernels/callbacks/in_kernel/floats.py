@@ -19,12 +19,12 @@ _log, _erf = libdevice.function("log"), libdevice.function("erf")
 
 
 def product(a: Array, b: Array) -> Array:
-    """No compiler fuses it into a sum, so each kernel that evaluates it gets the same bits."""
+    """Returns `a * b`, never fused into a later sum, so that each kernel gets the same bits."""
     return registers.rounded(a * b) if a.dtype == jnp.float32 else a * b
 
 
 def quotient(a: Array, b: Array) -> Array:
-    """ptxas would fuse this too, as a product with the reciprocal."""
+    """Returns `a / b`, rounded so that ptxas cannot fuse it as a product with the reciprocal."""
     return registers.rounded(registers.divide(a, b)) if a.dtype == jnp.float32 else a / b
 
 
@@ -37,7 +37,7 @@ def sign(x: Array) -> Array:
 
 
 def in_total_order(x: Array) -> Array:
-    """Integers that compare as sorting does: -0 is below 0, and NaN is above infinity."""
+    """Maps floats to integers that compare in sorting order: -0 below 0, and NaN above inf."""
     bits = registers.bitcast(x, f"i{x.dtype.itemsize}")
     return where(bits < 0, bits ^ full(bits, np.iinfo(bits.dtype).max), bits)
 
@@ -47,7 +47,7 @@ def exp(x: Array) -> Array:
 
 
 def log1p(x: Array) -> Array:
-    """Scaling by the rounding error of `1 + x` restores the digits that the sum lost."""
+    """Returns `log(1 + x)`, scaled to make up for the digits that rounding `1 + x` loses."""
     y = 1 + x
     return where((y == 1) | (y == np.inf), x, _log(y) * registers.divide(x, y - 1))
 
@@ -58,7 +58,7 @@ def expm1(x: Array) -> Array:
 
 
 def erfc(x: Array) -> Array:
-    """Past 1.5, where `1 - erf` runs out of digits, Laplace's continued fraction takes over."""
+    """Returns `1 - erf(x)`. Above 1.5, where that cancels, it uses Laplace's continued fraction."""
     z = jnp.clip(x, 1.5, 12)
     numerator, denominator = z, full(z, 1)
     for n in range(20, 0, -1):

@@ -1,7 +1,7 @@
-"""Integer primitives inside a kernel, where XLA defines a result and the GPU does not.
+"""Integer primitives for the cases that XLA defines and the GPU does not, such as division by 0.
 
-`bits` is the width of the callback's own dtype. LLVM drops the tests when a divisor or a count is a
-constant.
+`bits` is the width of the callback's own dtype. LLVM removes the checks when a divisor or a shift
+count is a constant.
 """
 
 from collections.abc import Callable
@@ -41,7 +41,7 @@ def remainder(a: Array, b: Array) -> Array:
 
 
 def _unsigned(x: Array, bits: int) -> Array:
-    """The value's own bits, with zeros above them."""
+    """Returns the low `bits` bits of `x` as an unsigned value."""
     word = registers.bitcast(x, f"u{x.dtype.itemsize}")
     return word if bits == 8 * x.dtype.itemsize else word & (2**bits - 1)
 
@@ -60,7 +60,7 @@ def shift_right_logical(x: Array, count: Array, *, bits: int) -> Array:
 
 
 def shift_right_arithmetic(x: Array, count: Array, *, bits: int) -> Array:
-    """It repeats the top bit of an unsigned value too."""
+    """Shifts right and repeats the top bit, even that of an unsigned value."""
     signed, spare = f"i{x.dtype.itemsize}", 8 * x.dtype.itemsize - bits
     count = lax.min(_unsigned(count, bits), full(x, bits - 1, f"u{x.dtype.itemsize}"))
     count = registers.bitcast(count, signed)

@@ -13,7 +13,7 @@ _MOVES = graph.RESHAPES | {"concatenate", "stack", "slice", "dynamic_slice", "ga
 
 
 def first(jaxpr: core.Jaxpr) -> str | None:
-    """The likeliest cause and the remedy, or None if there is no obstacle."""
+    """Returns the likeliest reason why no kernel can run `jaxpr`, with a remedy, or else None."""
     refused = [(inner, eqn.source_info) for eqn in jaxpr.eqns for inner in _refused(eqn)]
     if not refused:
         return None
@@ -37,7 +37,11 @@ def _refused(eqn: core.JaxprEqn) -> Iterator[core.JaxprEqn]:
 
 
 def _innocence(eqn: core.JaxprEqn) -> int:
-    """An operation that cannot be unrolled gets its neighbours refused too, as being on vectors."""
+    """Ranks a refused equation. The lower its rank, the likelier it is to be the real cause.
+
+    When one operation on vectors cannot be unrolled, its neighbours stay on vectors and are refused
+    too. The message should not blame them.
+    """
     name = eqn.primitive.name
     gives_vector = any(aval.size != 1 for aval in graph.types(*eqn.outvars))
     if name in _MOVES:

@@ -1,4 +1,4 @@
-"""What a kernel can run of a callback: a rule for each primitive and kind of dtype.
+"""The primitives that a callback may use in a kernel, with a rule for each kind of dtype.
 
 `tests/callbacks/in_kernel/test_primitives.py` goes through this table, and compares each entry with
 JAX at each dtype.
@@ -21,7 +21,7 @@ from tilemax.kernels.mosaic import libdevice, registers
 
 Array = jax.Array
 Rules = dict[str, Callable[..., Array]]
-# Of one element.
+# Applied to a single element, these primitives return it unchanged.
 _IDENTITIES = (*sorted(graph.RESHAPES), "copy", "name", "pvary", "reduce_sum", "stop_gradient")
 _PARAMETERS = ("new_dtype", "y", "rounding_method")
 _BY_WIDTH: Rules = {
@@ -31,7 +31,7 @@ _BY_WIDTH: Rules = {
     "shift_right_arithmetic": integers.shift_right_arithmetic,
     "shift_right_logical": integers.shift_right_logical,
 }
-# Their results need no wrapping or rounding.
+# The results of these primitives need no wrapping or rounding.
 _EXACT = {*_IDENTITIES, "clamp", "convert_element_type", "empty2", "max", "min", "select_n"}
 
 
@@ -45,7 +45,7 @@ def select(which: Array, *cases: Array) -> Array:
 
 
 def _integer_power(x: Array, *, y: int, dtype: np.dtype) -> Array:
-    """By squaring, with each product rounded as it is in JAX."""
+    """Returns `x**y` by repeated squaring, with each product rounded as it is in JAX."""
     if y < 0:
         return floats.reciprocal(_integer_power(x, y=-y, dtype=dtype))
 
@@ -81,7 +81,7 @@ def _not(x: Array) -> Array:
 _ANY: Rules = {
     **dict.fromkeys(_IDENTITIES, lambda x: x),
     "convert_element_type": conversions.convert,
-    # `cond` saves it for other branches.
+    # The derivative of `cond` saves this placeholder for the branches that were not taken.
     "empty2": lambda *, dtype: jnp.zeros((), conversions.register_dtype(dtype)),
     "select_n": select,
 }
@@ -163,13 +163,13 @@ RULES: dict[Kind, Rules] = {
     "stored": _ORDERED,
 }
 _NAMES = {name for rules in RULES.values() for name in rules}
-# Those that only some widths of their kind have.
+# These primitives are supported only for dtypes of the given sizes, in bytes.
 _BYTES = {f"tilemax_{name}": {4} for name in ("multiply_high", "multiply_low", "tanh")}
 _BYTES["bitcast_convert_type"] = {4, 8}
 
 
 def _dtype(eqn: JaxprEqn) -> np.dtype:
-    """That which picks the rule."""
+    """Returns the dtype by which the equation's rule is chosen."""
     avals = graph.types(*eqn.invars, *eqn.outvars)
     return avals[-1 if eqn.primitive.name == "select_n" else 0].dtype
 
@@ -187,7 +187,7 @@ def supports(eqn: JaxprEqn) -> bool:
 
 
 def apply(eqn: JaxprEqn, operands: Sequence[Array]) -> Array:
-    """The result of an equation that is supported, from operands in registers."""
+    """Evaluates a supported equation on operands that are in registers."""
     name, dtype, result = eqn.primitive.name, _dtype(eqn), graph.result_type(eqn).dtype
     params = {key: value for key, value in eqn.params.items() if key in _PARAMETERS}
     if name in _BY_WIDTH:

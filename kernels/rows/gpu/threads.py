@@ -125,7 +125,7 @@ class StepTile(Elements):
             self.index_parts[geometry.inner].append(self.lane)
 
         self.valid = self.inside = None if interior else self._inside()
-        # A table's place has a function that looks it up, which only its callback sees.
+        # A table is loaded as a function that looks it up, and only its callback reads it.
         self.values = cast(Arrays, [self._load(ref) for ref in refs])
 
     def position(self) -> jax.Array:
@@ -135,7 +135,9 @@ class StepTile(Elements):
         return functools.reduce(jnp.add, self._parts_of_index(axis))
 
     def is_at(self, axis: int, index: jax.Array) -> jax.Array:
-        """Compares indices with one subtraction a thread, and a constant for each element."""
+        """Returns which elements have this index along `axis`, with one subtraction for
+        each thread.
+        """
         *shared, last = self._parts_of_index(axis)
         return last == functools.reduce(jnp.subtract, shared, index)
 
@@ -145,10 +147,10 @@ class StepTile(Elements):
         return parts or [registers.expand(jnp.int32(0), self.like)]
 
     def start_over(self, statistic: jax.Array) -> None:
-        """Has the compiler hold 16-bit values as loaded, and not the floats made of them.
+        """Makes the compiler keep 16-bit values as they were loaded, and not their float32 copies.
 
-        They are multiplied by a 1 that is known only after `statistic`. Where that is NaN, so is
-        the row's result.
+        The values are multiplied by a 1 that is known only once `statistic` is, so the copies have
+        to be made again. Where the statistic is NaN, the row's result is NaN anyway.
         """
         one = self.threads.own.spread(jnp.where(statistic == statistic, 1.0, jnp.nan))
         self.values = [
@@ -208,7 +210,10 @@ class StepTile(Elements):
         return self._before_end(self.offset if geometry.sideways else self.offset - self.lane)
 
     def _before_end(self, offset: jax.Array) -> jax.Array:
-        """Whether each offset is before the row's end. Those that always are cost nothing."""
+        """Returns whether each offset is before the row's end.
+
+        Where that is certain, it is free.
+        """
         geometry = self.geometry
         tiling = self.threads.tiling
         last_step = (tiling.splits * tiling.steps - 1) * self.threads.span

@@ -13,7 +13,7 @@ _SHORTEST_WINDOWED_ROW = 8
 
 @dataclasses.dataclass(frozen=True)
 class Dimension:
-    """Neighbouring axes that every operand runs through as one."""
+    """A run of neighbouring axes that is contiguous in every operand, and so acts as one axis."""
 
     axes: tuple[int, ...]
     size: int
@@ -22,11 +22,11 @@ class Dimension:
 
 @dataclasses.dataclass(frozen=True)
 class Geometry:
-    """A row is the elements that share their coordinates in the dimensions that are kept."""
+    """The layout of a pass's rows. A row is the elements that agree in all the kept dimensions."""
 
     shape: Shape
     dimensions: tuple[Dimension, ...]
-    full_vector: int  # How many of the main operand's elements 128 bits hold.
+    full_vector: int  # This many of the main operand's elements fit in 128 bits.
 
     @classmethod
     def of(

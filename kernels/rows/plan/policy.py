@@ -27,9 +27,9 @@ Mode = Literal["resident", "reduce", "map"]
 class Policy:
     """A row kernel's upper limits, which hold for any shape. A short row uses less."""
 
-    values: int  # How many a thread holds at once, over all the operands that vary along a row.
-    warpgroups: int  # In a block.
-    cluster: int = 1  # Blocks that may share a row.
+    values: int  # A thread holds this many at once, over all the operands that vary along a row.
+    warpgroups: int  # A block has this many.
+    cluster: int = 1  # This many blocks may share a row.
 
     def __post_init__(self) -> None:
         has_threads = self.warpgroups in (1, 2, 4) and self.cluster in (1, 2, 4, 8, 16)
@@ -43,9 +43,9 @@ class Policy:
 RESIDENT = (Policy(32, 1), Policy(32, 2), Policy(64, 2, 16), Policy(64, 4, 16))
 STREAMING = Policy(32, 1)
 
-# Threads side by side in a column reduction: together they read a cache line.
+# In a column reduction, this many threads work side by side, so that they read a cache line.
 _WIDTH = 8
-# Threads that a short row still gets, so that they read whole sectors.
+# Even a short row gets this many threads, so that they read whole sectors.
 _SMALLEST_TEAM = 4
 # A long row is split until there are this many blocks to a multiprocessor, but a block keeps a few
 # steps, over which to spread the cost of its partial result.
@@ -61,7 +61,7 @@ class RowKey(tuning.Key):
     kernel: str
     mode: Mode
     held: int  # How many operands vary along a row.
-    bits: int  # Of the main operand's elements.
+    bits: int  # This is the width of the main operand's elements.
     columns: bool  # Whether a row's elements lie apart in memory.
     length: int
     rows: int
@@ -73,7 +73,7 @@ class RowKey(tuning.Key):
 
     @property
     def entry(self) -> str:
-        """Its name in `policies.json`, where one entry serves any number of rows."""
+        """The key's name in `policies.json`, where one entry serves any number of rows."""
         lines = f"{'columns' if self.columns else 'rows'} of {self.length}"
         return f"{self.kernel} {self.mode}, {self.held} x {self.bits}-bit, {lines}"
 
@@ -99,10 +99,11 @@ def table() -> dict[str, dict[str, Policy]]:
 
 @dataclasses.dataclass(frozen=True)
 class RowTiling:
-    """A `team` takes a row, or one of its `splits`, in `steps` of `vectors` accesses per thread.
+    """How a kernel's threads are spread over the rows.
 
-    Threads are numbered by team, then by member, and last by the `width` of teams that work side by
-    side.
+    A `team` of threads takes a row, or one of its `splits` parts. It does so in `steps`, in each of
+    which a thread makes `vectors` accesses. In a column reduction, `width` teams work side by side.
+    Threads are numbered by team, then by member, and last across that width.
     """
 
     team: int
@@ -119,7 +120,7 @@ class RowTiling:
         return WARPGROUP * self.warpgroups * self.cluster
 
     def groups(self, geometry: Geometry) -> int:
-        """How many clusters it takes to give every row a team."""
+        """Returns how many clusters it takes to give every row a team."""
         return cdiv(geometry.rows // geometry.rows_per_vector, self.threads // self.team)
 
 
@@ -130,7 +131,7 @@ class Request(selection.Request[Policy]):
     name: str
     mode: Mode
     geometry: Geometry
-    held: int  # Registers to an element: one for each operand that varies along a row.
+    held: int  # An element needs this many registers: one for each operand that varies along a row.
     gpu: Gpu
 
     @property
@@ -182,7 +183,11 @@ class Request(selection.Request[Policy]):
 
     @property
     def most_warpgroups(self) -> int:
-        """Columns get 2, as with 4 a thread's 128 registers cannot hold statistics and values."""
+        """The most warpgroups in a block.
+
+        A column reduction gets 2. With 4, a thread has 128 registers, too few for both its
+        statistics and its values.
+        """
         return 2 if self.geometry.sideways else 4
 
     def _smallest_team(self, policy: Policy, cluster: int) -> RowTiling:

@@ -1,4 +1,4 @@
-"""For a sweep of the package's own table: a function's row kernels, and saving their winners."""
+"""Lists a function's row kernels, and saves their tuned policies in the package's own table."""
 
 import dataclasses
 import json
