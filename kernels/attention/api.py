@@ -57,7 +57,7 @@ def attention(
     Args:
         q: `(*B, T, H, D)`.
         k: `(*B, S, Hkv, D)`, where `Hkv` divides `H`.
-        v: `(*B, S, Hkv, Dv)`.
+        v: `(*B, S, Hkv, Dv)`. It and `k` have the dtype of `q`, or 16 bits beside float32.
         mask: A `Mask`, a function of `ix`, or booleans `(*B, H, T, S)` with 1 on any axis.
         bias: `(*B, H, T, S)` with 1 on any axis, added to the logits. It is never expanded.
         score: `fn(s, ix)`, elementwise `jnp` code that may index the arrays it closes over.
@@ -165,7 +165,9 @@ def prepare(
     if paging is not None:
         ragged, k_scaled, v_scaled = (x is not None for x in paging[2:])
         rules = dataclasses.replace(rules, paged=True, ragged=ragged, scaled=(k_scaled, v_scaled))
-    q, k, v = (x if x.dtype.itemsize == 1 else x.astype(dtype) for x in (q, k, v))
+    q = q.astype(dtype)
+    if paging is None and dtype.itemsize == 2:  # Pages, and what is widened, convert tile by tile.
+        k, v = k.astype(dtype), v.astype(dtype)
     inputs = [q, k, v, *jax.tree.leaves(paging), *operands]
     problem = Problem.of(rules, inputs)
     obstacle = functools.partial(policy.obstacle, problem)

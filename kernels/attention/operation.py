@@ -20,6 +20,7 @@ from tilemax.kernels.attention.plan.problem import (
     log_total,
     summed_to,
 )
+from tilemax.kernels.attention.shared_keys import SharedKeys
 from tilemax.kernels.attention.xla import blockwise, pages
 from tilemax.kernels.tile.online import origin
 from tilemax.kernels.transforms.operation import Arrays, Operation, Signature
@@ -57,7 +58,6 @@ class Attention(Operation):
             inputs=tuple(first + axes for axes in inputs),
             results=(first + queries, *[first + rows] * (1 + rules.returns_max)),
             extras=((*first, "head", "query"),) * 2 + (first + queries,) * has_remainder,
-            full=1 if rules.paged else 3,
             deciding=frozenset({1, 2}),
             grouped=frozenset({1, 2, *range(first_scale, first_scale + sum(rules.scaled))}),
             unused_results=frozenset(range(1, 2 + rules.returns_max)),
@@ -69,6 +69,10 @@ class Attention(Operation):
     @property
     def splittable(self) -> frozenset[str]:
         return frozenset({"head"} if self.rules.paged else {"head", "query"})
+
+    def shared_keys(self, inputs: Arrays) -> SharedKeys | None:
+        """Examples share a pool of pages through their tables, and need nothing more."""
+        return None if self.rules.paged else SharedKeys.of(self.signature, inputs)
 
     def problem(self, inputs: Arrays, split: Split) -> Problem:
         """Of one shard."""
@@ -83,6 +87,8 @@ class Attention(Operation):
 
         They are finite, for `jax_debug_infs`.
         """
+        if shared := self.shared_keys(inputs):
+            return shared.run(functools.partial(self.forward, split=split, extras=extras), inputs)
         problem = self.problem(inputs, split)
         has_backward = extras and not self.rules.paged
         rules = dataclasses.replace(problem.rules, is_differentiated=has_backward)
@@ -99,6 +105,9 @@ class Attention(Operation):
         wanted: tuple[int, ...],
         split: Split,
     ) -> Arrays:
+        if shared := self.shared_keys(inputs):
+            folded = shared.inputs(inputs), shared.outputs(outputs), shared.outputs(cotangents)
+            return shared.cotangents(self.backward(*folded, wanted, split), inputs, wanted)
         rules, problem = self.rules, self.problem(inputs, split)
         if rules.paged:
             raise TypeError(
@@ -178,12 +187,17 @@ class Attention(Operation):
         if not self.choice.uses_kernel:
             return blockwise.backward(problem, rows, d_out, operands)
         from tilemax.kernels.attention.gpu.backward.launch import backward
+        from tilemax.kernels.attention.gpu.operands import in_one_dtype
 
         tiles = policy.choose("backward", problem, self.choice.gpu)
-        return backward(problem, tiles, self.choice, rows, d_out, operands, self.deterministic)
+        return backward(
+            in_one_dtype(problem), tiles, self.choice, rows, d_out, operands, self.deterministic
+        )
 
     def plain(self, inputs: Arrays) -> Arrays:
         """The greatest logit has no derivative, so its value does not matter here."""
+        if shared := self.shared_keys(inputs):
+            return shared.run(functools.partial(Attention.plain, self), inputs)
         problem = Problem.of(self.rules, inputs)
         if self.rules.ragged:
             raise TypeError("paged_attention has no derivative with q_offsets")

@@ -196,18 +196,19 @@ def _summed_over_repeats(labels: jax.Array, shares: jax.Array) -> jax.Array:
     Sorting makes a run of each class, and a prefix sum leaves the run's total at its end. A scatter
     would be shorter, but on a GPU it adds in a different order each time.
     """
-    ordered, sums = lax.sort_key_val(labels, shares)
     count = labels.shape[0]
     place = jnp.arange(count, dtype=jnp.int32)
+    ordered, sums, origin = lax.sort((labels, shares, place))
 
     def add_earlier(step: jax.Array, sums: jax.Array) -> jax.Array:
-        distance = jnp.int32(1) << jnp.int32(step)
-        is_in_run = (place >= distance) & (jnp.roll(ordered, distance) == ordered)
-        return sums + jnp.where(is_in_run, jnp.roll(sums, distance), 0)
+        earlier = place - (jnp.int32(1) << jnp.int32(step))
+        is_in_run = (earlier >= 0) & (ordered[earlier] == ordered)
+        return sums + jnp.where(is_in_run, sums[earlier], 0)
 
-    steps, method = ((count - 1).bit_length(), "scan") if isinstance(count, int) else (31, "sort")
+    steps = (count - 1).bit_length() if isinstance(count, int) else 31
     sums = lax.fori_loop(0, steps, add_earlier, sums)
-    return sums[jnp.searchsorted(ordered, labels, side="right", method=method) - 1]
+    ends = jnp.where(jnp.diff(ordered, append=ordered[-1:]) != 0, place, place[-1])
+    return lax.sort_key_val(origin, sums[lax.cummin(ends, reverse=True)])[1]
 
 
 def _labels_shape(inputs: Arrays) -> tuple[int, ...]:

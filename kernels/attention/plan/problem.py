@@ -163,7 +163,9 @@ class Problem:
     @property
     def dense_bias(self) -> int | None:
         """Which of the score's operands has a float for each logit, in rows that copies take."""
-        if self.score is None or self.rules.paged or self.lengths[0] <= DECODE_QUERIES:
+        if self.score is None or self.rules.paged or jax.export.is_symbolic_dim(self.lengths[0]):
+            return None
+        if self.lengths[0] <= DECODE_QUERIES:
             return None
         pairs = zip(self.score.operands, self.score.program.tables, strict=True)
         for number, (x, is_table) in enumerate(pairs):

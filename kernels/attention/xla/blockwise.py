@@ -154,7 +154,7 @@ def _forward(problem: Problem, tile: Pair) -> Attended:
         maximum, total = jax.tree.map(lambda x, y: strip.put(x, y, -1, 0), results[1:3], own[1:3])
         return Attended(out, maximum, total, remainder)
 
-    return _from_last(len(lists.total), attend, _zeroed_results(problem))
+    return _from_last(lists.total.shape[0], attend, _zeroed_results(problem))
 
 
 def _backward(
@@ -210,7 +210,7 @@ def _backward(
 
     zeros = _zeroed_cotangents(problem, rows, wanted)
     dk, dv = (jnp.moveaxis(x, -3, -1) for x in (zeros.k, zeros.v))
-    sums = _from_last(len(lists.total), for_queries, zeros._replace(k=dk, v=dv))
+    sums = _from_last(lists.total.shape[0], for_queries, zeros._replace(k=dk, v=dv))
     dk = jnp.swapaxes(transposed(sums.k * rules.slope), -2, -3)
     dv = jnp.swapaxes(transposed(sums.v * rules.dropout_gain), -2, -3)
     return sums._replace(k=dk, v=dv, operands=[x * rules.slope for x in sums.operands])
@@ -219,7 +219,7 @@ def _backward(
 def differentiable(problem: Problem, queries: int) -> tuple[Array, Array]:
     """The output and the log-sum-exp, for this many queries at a time against all keys."""
     rules, (length, key_length) = problem.rules, problem.lengths
-    queries = min(queries, length)
+    queries = min(queries, length) if isinstance(length, int) else length
     whole = Block(problem, problem.lengths, (0, 0))
     q = whole.cleaned(problem.q, in_use_if_padded(problem, 0), 0)
     k, v = (
