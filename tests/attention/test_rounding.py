@@ -163,6 +163,17 @@ def test_gradients_of_a_bias_a_table_and_sinks_on_trained_heads(backend):
     assert_exact_on_trained_heads(call, (*trained_heads(bf16, T), *others), backend, 2 * ALLOWED)
 
 
+@pytest.mark.parametrize("taker", ["sinks", "return_lse"])
+@pytest.mark.compile_once
+def test_centred_keys_when_a_rows_cotangents_do_not_sum_to_zero(taker, backend):
+    options = {"sinks": np.full(len(HEADS), 3.0)} if taker == "sinks" else {taker: True}
+
+    def call(attention, *arrays):
+        return attention(*arrays, **options)
+
+    assert_exact_on_trained_heads(call, trained_heads(bf16, T), backend)
+
+
 @pytest.mark.behaviour
 def test_trained_heads_under_a_cap(backend):
     """Its keys are not centred, so this holds only if the output is a true mean of the values."""
