@@ -56,7 +56,8 @@ def tools() -> pathlib.Path | None:
 def run(gpu: gpus.Gpu, module: bytes, *, disassemble: bool = False) -> Output:
     """Compiles a module of StableHLO.
 
-    The disassembler takes half a second a kernel, which is most of a small one's.
+    Disassembly is optional, as it takes half a second for each kernel, which is most of a small
+    kernel's time.
     """
     child = _children.pop((gpu, disassemble), None) or _start(gpu, disassemble)
     try:
@@ -88,7 +89,7 @@ def _start(gpu: gpus.Gpu, disassemble: bool) -> subprocess.Popen[bytes]:
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, cwd=root
     )
     atexit.register(child.communicate)
-    atexit.register(child.kill)  # Handlers run last first.
+    atexit.register(child.kill)  # Exit handlers run in reverse order.
     pickle.dump(gpu, child.stdin)
     return child
 
@@ -131,7 +132,7 @@ def absent_devices(gpu: gpus.Gpu, count: int = 1) -> list[Any]:
         "block_dim_limit_x": 2**31 - 1,
         "block_dim_limit_y": 2**16 - 1,
         "block_dim_limit_z": 2**16 - 1,
-        # An H100's, for XLA's cost model.
+        # These are an H100's figures, for XLA's cost model.
         "fpus_per_core": 128,
         "clock_rate_ghz": 1.98,
         "memory_bandwidth": 3352 * 10**9,

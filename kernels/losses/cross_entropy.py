@@ -1,4 +1,4 @@
-"""The quantities of a row of logits that a cross-entropy is a weighted sum of."""
+"""Computes the per-row quantities, such as the log-sum-exp, of which a cross-entropy is made."""
 
 import dataclasses
 import functools
@@ -32,16 +32,16 @@ from tilemax.kernels.transforms.operation import Arrays, Signature
 
 @dataclasses.dataclass(frozen=True)
 class CrossEntropy(RowLoss):
-    """The inputs start with the logits and a row's labels, of which there may be several.
+    """Cross-entropy as a row operation. Its inputs start with the logits and each row's labels.
 
-    The kernels know the first label alone: comparing every class with each of a teacher's top
-    hundred would cost more than reading it. The others are looked up, and their gradients written
-    over the kernel's.
+    A row may have several labels, but the kernels handle only the first: comparing each class with
+    a teacher's top hundred would cost more than reading the logits. XLA looks up the other labels,
+    and writes their gradients over the kernel's.
     """
 
     name = "cross_entropy"
-    # Of "nll", the loss for each label; "uniform", its mean over all classes; "lse", "lse_squared",
-    # "entropy" and "argmax".
+    # The quantities to compute are among "nll" (the loss for each label), "uniform" (that loss
+    # averaged over all classes), "lse", "lse_squared", "entropy" and "argmax".
     quantities: tuple[str, ...]
 
     @property
@@ -68,7 +68,7 @@ class CrossEntropy(RowLoss):
 
     @property
     def streamed(self) -> Summary:
-        """The exponentials, and if they are wanted the mean logit and the greatest."""
+        """The kernel's summary: the online softmax, and if needed the mean logit and the argmax."""
         greatest = Extremum("max", self.reads_as_stored)
         optional: dict[str, Summary] = {"uniform": Fold("sum"), "argmax": greatest}
         wanted = (summary for name, summary in optional.items() if name in self.quantities)
@@ -91,7 +91,9 @@ class CrossEntropy(RowLoss):
         return terms
 
     def looked_up(self, inputs: Arrays) -> Statistics:
-        """Each label's logit, or 0 if the label is elsewhere."""
+        """Returns each label's logit, or 0 if the label is outside this shard or block of
+        classes.
+        """
         shape = _labels_shape(inputs)
         if inputs[0].shape[-1] == 0:
             return (jnp.zeros(shape, wide_dtype(inputs[0].dtype)),)
@@ -113,7 +115,11 @@ class CrossEntropy(RowLoss):
         return tuple(found[name]() for name in self.quantities)
 
     def shares(self, inputs: Arrays, cotangents: Cotangents) -> Shares:
-        """With several labels, that of "nll" becomes their sum, and three more tell them apart."""
+        """Returns the results' cotangents by name.
+
+        With several labels, "nll" holds the sum of their cotangents. Three more entries then hold
+        the first label's, the other labels', and the total for each label's class.
+        """
         shares, labels = dict(super().shares(inputs, cotangents)), inputs[1]
         if "nll" not in shares or labels.shape[-1] == 1:
             return shares
@@ -137,7 +143,7 @@ class CrossEntropy(RowLoss):
         shift, inverse = finite(maximum), normalizer(maximum, total)
         gap = self.read(elements) - shift
         weight = registers.exp(gap)
-        # Each of these quantities is the log-sum-exp, less something.
+        # Each of these quantities contains the log-sum-exp once, so its gradient has the softmax.
         factors = [shares[name] for name in ("nll", "lse", "uniform") if name in shares]
         if "lse_squared" in shares:
             lse = shift + registers.log2(total) * math.log(2)
@@ -151,10 +157,10 @@ class CrossEntropy(RowLoss):
         return gradient
 
     def completed(self, found: Pulled, inputs: Arrays, shares: Shares, kept: Statistics) -> Pulled:
-        """Brings in the labels after the first.
+        """Adds the gradients of the labels after the first, which the kernel leaves out.
 
-        The gradient at a label is made anew. It may be a small difference of large terms, so
-        subtracting from what was rounded to 16 bits would leave little of it.
+        The gradient at each label is recomputed. It may be a small difference of large terms, so
+        subtracting from the kernel's 16-bit result would lose most of its digits.
         """
         if "other labels" not in shares or inputs[0].shape[-1] == 0:
             return found
@@ -216,7 +222,9 @@ def _labels_shape(inputs: Arrays) -> tuple[int, ...]:
 
 
 def _is_at_hand(inputs: Arrays) -> jax.Array:
-    """Which labels are among the classes of these logits."""
+    """Returns which labels fall among the classes of these logits, which may be a shard
+    or block.
+    """
     return (inputs[1] >= 0) & (inputs[1] < inputs[0].shape[-1])
 
 
@@ -225,7 +233,9 @@ def _pick(x: jax.Array, labels: jax.Array) -> jax.Array:
 
 
 def _at_labels(inputs: Arrays) -> Arrays:
-    """The inputs, with an entry for each label where they had one for each class."""
+    """Gathers the inputs at the labels, so that their last axis runs over labels and not
+    classes.
+    """
     logits, labels, *others = inputs
     picked = jnp.broadcast_to(_pick(logits, labels), _labels_shape(inputs))
     return picked, labels, *(_pick(x, labels) for x in others)

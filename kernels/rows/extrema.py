@@ -190,7 +190,7 @@ class _Selection(RowOperation):
 
 @dataclasses.dataclass(frozen=True)
 class Max(_Selection, Reduction):
-    """The backward pass finds the maximum again by its value.
+    """The maximum of each row. The backward pass finds the maximal elements again by value.
 
     A prologue may round differently there, as compilers fuse as they please, so then the position
     is kept as well. XLA finds positions slowly, and keeps a flag for each element instead.

@@ -50,7 +50,10 @@ def mailboxes(summary: Summary, geometry: Geometry, tiling: RowTiling) -> list[R
 def merged(
     summary: Summary, own: Statistics, threads: Threads, boxes: Sequence[Ref]
 ) -> Iterator[Statistics]:
-    """Gives every thread its team's statistics. A kernel may do this once."""
+    """Merges the statistics of a team's threads, and gives each thread the result.
+
+    A kernel may do this only once.
+    """
     tiling = threads.tiling
     lanes = AcrossLanes(min(tiling.team, WARP // tiling.width), tiling.width)
     statistics = summary.merge([own], lanes) if lanes.count > 1 else own

@@ -86,7 +86,7 @@ class Threads:
         )
 
     def store_statistic(self, ref: Ref, values: jax.Array) -> None:
-        """Writes one value to a row, into an array with a leading axis for the splits."""
+        """Writes one value for each row, into an array with a leading axis for the splits."""
         address = [(self.split, self.geometry.rows), (self.first_row, 1), (self.row_in_vector, 1)]
         vector = (0, self.geometry.rows_per_vector)
         where = _all(self.member == 0, self.has_row)
