@@ -24,7 +24,10 @@ SECONDS = 540
 def plan(gpu: gpus.Gpu | None, rehearse: bool) -> list[Job]:
     """Returns the jobs in order: checks of this GPU's kernels, then timings, then the rest."""
     if rehearse:
-        backend, check_scale, scale, gpu = "interpret", "tiny", "tiny", gpus.HOPPER
+        backend = "interpret"
+        check_scale = "tiny"
+        scale = "tiny"
+        gpu = gpus.HOPPER
     else:
         backend, check_scale, scale = ("pallas", "check", "gpu") if gpu else ("xla", "", "cpu")
     cases = functools.partial(catalogue.cases, with_attention=has_attention(gpu))

@@ -58,7 +58,8 @@ def masked(scale: Scale) -> Iterator[Case]:
     length = min(scale.lengths[-1], 8192)
     qkv = _qkv(scale, length, scale.head_sizes[0])
     batch, _, heads, _ = qkv[0].shape
-    window, document = length // 8, length // 16
+    window = length // 8
+    document = length // 16
     ids = np.tile(np.arange(length, dtype=np.int32) // document, (batch, 1))
     in_window = window / length * (1 - window / length / 2)
 
@@ -200,7 +201,8 @@ def _paged(scale: Scale, batch: int, page_size: int) -> Case:
 def for_table_entry(scale: Scale, key: str) -> Case:
     """Returns a typical call for an entry of the policy table, such as "backward 128 masked"."""
     which, head_size, load = key.split()
-    head_size, length = int(head_size), min(scale.lengths[-1], 4096)
+    head_size = int(head_size)
+    length = min(scale.lengths[-1], 4096)
     if which == "decode":
         batch = scale.cache_batches[0]
         length = scale.cache_tokens // batch

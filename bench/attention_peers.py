@@ -45,7 +45,8 @@ def cudnn(options: Callable[..., dict[str, Any]], *, is_random: bool = False) ->
         from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention
 
         keywords = options(*rest)
-        mask_type, scale = MaskType[keywords.pop("mask_type", "NO_MASK")], q.shape[-1] ** -0.5
+        mask_type = MaskType[keywords.pop("mask_type", "NO_MASK")]
+        scale = q.shape[-1] ** -0.5
         return dot_product_attention(q, k, v, mask_type=mask_type, scale=scale, **keywords)
 
     return {"cuDNN": Peer(call, gpu_only=True, is_random=is_random)}
@@ -105,7 +106,8 @@ def paged() -> dict[str, Peer]:
         # cuDNN's paged attention has no public name in JAX.
         from jax._src.cudnn.fused_attention_stablehlo import MaskType, paged_attention
 
-        table, q_lengths = table[:, None, :, None], jnp.full_like(lengths, q.shape[1])
+        table = table[:, None, :, None]
+        q_lengths = jnp.full_like(lengths, q.shape[1])
         scale = q.shape[-1] ** -0.5
         return paged_attention(
             q, k, v, q_lengths, lengths, table, table, scale=scale, mask_type=MaskType.PADDING

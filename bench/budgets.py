@@ -15,8 +15,12 @@ from tilemax.kernels.dispatch import gpus
 
 # These are a multiprocessor's rates for each cycle. It also has 4 schedulers, each of which issues
 # one instruction.
-_OPERATIONS, _SHARED_BYTES, _SPECIAL_FUNCTIONS = 8192, 128, 16
-_COMPUTING_THREADS, _ROWS, _DEPTH = 256, 128, 16
+_OPERATIONS = 8192
+_SHARED_BYTES = 128
+_SPECIAL_FUNCTIONS = 16
+_COMPUTING_THREADS = 256
+_ROWS = 128
+_DEPTH = 16
 # A warp's access keeps shared memory busy this long. The statistics' loads are broadcasts.
 _ACCESS_CYCLES = {"LDS": 1, "STS.64": 2, "STSM": 4}
 _DESCRIPTOR = re.compile(r"UMOV (UR\d+), (0x[0-9a-f]+)")

@@ -84,7 +84,8 @@ def _start(gpu: gpus.Gpu, disassemble: bool) -> subprocess.Popen[bytes]:
     environment |= {f"MOSAIC_GPU_DUMP_{kind}": "1" for kind in kinds}
     # The first ptxas on the path wins, and figures should not depend on the machine's own.
     environment |= {"PATH": f"{tools()}{os.pathsep}{os.environ['PATH']}", "JAX_PLATFORMS": "cpu"}
-    command, root = [sys.executable, "-m", __name__], pathlib.Path(__file__).parents[1]
+    command = [sys.executable, "-m", __name__]
+    root = pathlib.Path(__file__).parents[1]
     child = subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, cwd=root
     )
@@ -107,7 +108,8 @@ def _serve() -> None:
             try:
                 program = device.client.compile(module, xla_client.DeviceList((device,)), options)
                 dumps.seek(0)
-                (hlo,), memory = program.hlo_modules(), program.get_compiled_memory_stats()
+                (hlo,) = program.hlo_modules()
+                memory = program.get_compiled_memory_stats()
                 answer = hlo.to_string(), memory.temp_size_in_bytes, dumps.read()
             except jax.errors.JaxRuntimeError as error:
                 answer = str(error)

@@ -116,10 +116,12 @@ def _rate(row: Row) -> tuple[float, str]:
 
 
 def _times(rows: Sequence[Row], copy_bandwidth: float | None) -> str:
-    entrants, lines = _entrants(rows), []
+    entrants = _entrants(rows)
+    lines = []
     for (label, direction), group in _grouped(rows, "label", "direction").items():
         by_name = {row["who"]: row for row in group}
-        first, rate = by_name.get(entrants[0], {}), ""
+        first = by_name.get(entrants[0], {})
+        rate = ""
         if "seconds" in first:
             rate = "{:.4g} {}".format(*_rate(first))
             if copy_bandwidth and not first["flops"]:
@@ -158,11 +160,13 @@ def plot(title: str, rows: Sequence[Row], directory: pathlib.Path) -> None:
     ]
     colours = {who: f"C{i}" for i, who in enumerate(_entrants(timed))}
     for (family, unit), group in _grouped(timed, "family", "unit").items():
-        places, entrants = list(_grouped(group, "label", "direction")), _entrants(group)
+        places = list(_grouped(group, "label", "direction"))
+        entrants = _entrants(group)
         figure = Figure(
             figsize=(10, 1.5 + 0.15 * len(places) * (len(entrants) + 1)), layout="constrained"
         )
-        axes, height = figure.subplots(), 1 / (len(entrants) + 1)
+        axes = figure.subplots()
+        height = 1 / (len(entrants) + 1)
         for (who,), bars in _grouped(group, "who").items():
             offset = (entrants.index(who) - (len(entrants) - 1) / 2) * height
             y = [places.index((row["label"], row["direction"])) + offset for row in bars]

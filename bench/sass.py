@@ -61,7 +61,9 @@ class Kernel:
         A backward branch marks a loop.
         """
         opcodes: list[str] = []
-        labels, spans, last_exit = {}, {}, -1
+        labels = {}
+        spans = {}
+        last_exit = -1
         for line in self.sass.splitlines():
             if label := _LABEL.match(line):
                 labels[label[1]] = len(opcodes)

@@ -85,7 +85,8 @@ def saturated(value: ArrayLike) -> jax.Array:
 
 def beyond_int32(value: ArrayLike) -> int | None:
     """Returns the first of these untraced integers that does not fit in int32, or None."""
-    array, limits = np.asarray(value), np.iinfo(np.int32)
+    array = np.asarray(value)
+    limits = np.iinfo(np.int32)
     return next(map(int, array[(array < limits.min) | (array > limits.max)]), None)
 
 

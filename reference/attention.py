@@ -119,7 +119,8 @@ def masked_logits(
     """Returns the logits that enter the softmax, `(*B, H, T, S)`, and which of them are visible."""
     dtype = jnp.promote_types(q.dtype, jnp.float32)
     ix = indices(q, k, q_positions, kv_positions)
-    visible, scores = shown_by(mask, ix), [score]
+    visible = shown_by(mask, ix)
+    scores = [score]
     if variant is not None:
         q = q if variant.query_transform is None else variant.query_transform(q)
         visible &= shown_by(variant.logits_mask, ix)
@@ -198,7 +199,8 @@ def dot_product_attention(
         [2.0, 3.0]
     """
     q, k, v = (jnp.array(x, ndmin=4) for x in (query, key, value))
-    i, j = jnp.arange(q.shape[1])[:, None], jnp.arange(k.shape[1])
+    i = jnp.arange(q.shape[1])[:, None]
+    j = jnp.arange(k.shape[1])
     live_q, live_kv = (
         index < jnp.reshape(jnp.asarray(index.size if lengths is None else lengths), (-1, 1, 1, 1))
         for index, lengths in ((i, query_seq_lengths), (j, key_value_seq_lengths))
@@ -219,7 +221,8 @@ def dot_product_attention(
     out = jnp.where(live_q.swapaxes(1, 2), out, 0).astype(q.dtype)
     lse = jnp.where(empty, -0.7 * jnp.finfo(jnp.float32).max, lse).astype(q.dtype)
     rows = jnp.asarray(query).shape[:-1]
-    out, lse = out.reshape(*rows, out.shape[-1]), lse.reshape(rows)
+    out = out.reshape(*rows, out.shape[-1])
+    lse = lse.reshape(rows)
     return (out, jax.lax.stop_gradient(lse)) if return_residual else out
 
 

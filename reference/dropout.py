@@ -37,7 +37,8 @@ def philox(key: jax.Array, counter: Sequence[jax.Array]) -> Sequence[jax.Array]:
 
 def _wide_product(a: int, b: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Returns the two 32-bit words of `a * b`, by long multiplication, as int64 is usually off."""
-    (a1, a0), (b1, b0) = divmod(a, 2**16), (b >> 16, b & 0xFFFF)
+    a1, a0 = divmod(a, 2**16)
+    b1, b0 = (b >> 16, b & 0xFFFF)
     first = a1 * b0 + (a0 * b0 >> 16)
     second = a0 * b1 + (first & 0xFFFF)
     return a1 * b1 + (first >> 16) + (second >> 16), np.uint32(a) * b

@@ -54,7 +54,8 @@ def cross_entropy(
         labels, label_weights = labels[..., None], jnp.ones((*labels.shape, 1))
     weights = jnp.where(counted[..., None], jnp.asarray(label_weights).astype(x.dtype), 0)
 
-    log_p, lse = jax.nn.log_softmax(x), jax.nn.logsumexp(x, -1)
+    log_p = jax.nn.log_softmax(x)
+    lse = jax.nn.logsumexp(x, -1)
     is_label = jax.nn.one_hot(labels, x.shape[-1], dtype=bool)
     nll = -jnp.where(is_label, log_p[..., None, :], 0).sum(-1)
     nll = jnp.sum(weights * jnp.where((weights == 0) & jnp.isinf(nll), 0, nll), -1)
@@ -173,7 +174,8 @@ def _logits(
     where: ArrayLike | None,
     precision: jax.lax.PrecisionLike,
 ) -> jax.Array:
-    hidden, weight = jnp.asarray(hidden), jnp.moveaxis(jnp.asarray(weight), vocab_axis, 1)
+    hidden = jnp.asarray(hidden)
+    weight = jnp.moveaxis(jnp.asarray(weight), vocab_axis, 1)
     hidden = jnp.where(_counted(where, hidden)[..., None], hidden, 0)
     dtype = _wide(jnp.result_type(hidden, weight))
     return jnp.dot(hidden.astype(dtype), weight[:, :vocab_size].astype(dtype), precision=precision)

@@ -69,7 +69,8 @@ def paged_attention(
         return attend(q, jnp.full_like(lengths, q.shape[1]), q_positions)
 
     # Each sequence gets as many rows as there are in all, starting with its own.
-    offsets, row = jnp.asarray(q_offsets, jnp.int32), jnp.arange(len(q), dtype=jnp.int32)
+    offsets = jnp.asarray(q_offsets, jnp.int32)
+    row = jnp.arange(len(q), dtype=jnp.int32)
     rows = jnp.minimum(offsets[:-1, None] + row, len(q) - 1)
     positions = None if q_positions is None else jnp.full(len(q), jnp.asarray(q_positions))[rows]
     padded = attend(q[rows], jnp.diff(offsets), positions)

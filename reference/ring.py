@@ -67,5 +67,6 @@ def ring_attention(
             options[name] = tree.unflatten(map(joined_parameter, parts))
 
     results = attention(joined(q, "q", -3), joined(k, "kv", -3), joined(v, "kv", -3), **options)
-    first, axis = lax.axis_index(axis_name) * lengths["q"], q.ndim - 3
+    first = lax.axis_index(axis_name) * lengths["q"]
+    axis = q.ndim - 3
     return jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, first, lengths["q"], axis), results)

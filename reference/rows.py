@@ -131,9 +131,11 @@ def logsumexp(
     total = jnp.sum(weights * jnp.exp(jnp.where(counts, values - top, 0)), axis, keepdims=True)
     size = jnp.abs(total) if return_sign else total
     result = jnp.where(total == 0, -jnp.inf, top + jnp.log(jnp.where(total == 0, 1, size)))
-    result, sign = result.astype(dtype), jnp.sign(total).astype(dtype)
+    result = result.astype(dtype)
+    sign = jnp.sign(total).astype(dtype)
     if not keepdims:
-        result, sign = result.squeeze(axis), sign.squeeze(axis)
+        result = result.squeeze(axis)
+        sign = sign.squeeze(axis)
     return (result, sign) if return_sign else result
 
 

@@ -30,7 +30,8 @@ def of(gpu: str, case: Case, *, disassemble: bool = True) -> Counts:
     """Compiles a case and returns its counts. Those of the inner loops need `disassemble`."""
     (direction,) = case.work
     program = compile_case(gpu, case, direction, disassemble=disassemble)
-    started, kernels = launches.count(program.whole.hlo), program.kernels
+    started = launches.count(program.whole.hlo)
+    kernels = program.kernels
     counts = {kind: started[kind] for kind in ("launches", "kernels", "sorts", "host_waits")} | {
         "temporary_bytes": program.whole.temporary_bytes,
         "spill_bytes": sum(kernel.spill_bytes for kernel in kernels),
@@ -74,7 +75,8 @@ def table(gpu: gpus.Gpu, calls: Mapping[str, Counts]) -> str:
             return ", ".join(str(number) for number in found if number is not None)
 
         started = (counts[kind] for kind in ("launches", "kernels", "sorts", "host_waits"))
-        temporary, shared = counts["temporary_bytes"] / 2**20, counts["shared_bytes"] / 2**10
+        temporary = counts["temporary_bytes"] / 2**20
+        shared = counts["shared_bytes"] / 2**10
         memory = round(temporary), counts["spill_bytes"], math.ceil(shared)
         return name, *started, *memory, *map(by_pass, ("loop", "products", "blocks"))
 

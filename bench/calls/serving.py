@@ -75,11 +75,13 @@ def _paged(label: str, shape: Shape, stored: str = "bfloat16", news: Sequence[in
 
     If `news` gives each sequence's number of new tokens, the batch is ragged.
     """
-    batch, pages = shape.batch, shape.keys // _PAGE_SIZE
+    batch = shape.batch
+    pages = shape.keys // _PAGE_SIZE
     length = pages * _PAGE_SIZE - 3
     counts = np.minimum(news[:batch] or [1] * batch, length // 2)
     offsets = np.cumsum([0, *counts], dtype=np.int32)
-    is_latent, is_narrow = shape.value_width < shape.width, stored != "bfloat16"
+    is_latent = shape.value_width < shape.width
+    is_narrow = stored != "bfloat16"
 
     rows = (int(offsets[-1]),) if news else (batch, 1)
     q = jax.ShapeDtypeStruct((*rows, shape.heads, shape.width), shape.dtype)
@@ -94,7 +96,8 @@ def _paged(label: str, shape: Shape, stored: str = "bfloat16", news: Sequence[in
         if is_narrow:
             options |= {"k_scale": scales, "v_scale": None if is_latent else scales}
         if is_latent:
-            v, options = None, options | {"value_size": shape.value_width}
+            v = None
+            options = options | {"value_size": shape.value_width}
         return ops.paged_attention(q, k, v, table, lengths, **options)
 
     def gathered(attend: Callable[..., Any], q: Any, k: Any, v: Any, *rest: Any) -> jax.Array:
@@ -127,7 +130,8 @@ def _padded(
     attend: Callable[..., Any], q: Any, k: Any, v: Any, lengths: Any, offsets: Any, longest: int
 ) -> jax.Array:
     """Runs a peer on a ragged batch, by padding each sequence's queries to the longest's."""
-    step, row = jnp.arange(longest)[None], jnp.arange(len(q))
+    step = jnp.arange(longest)[None]
+    row = jnp.arange(len(q))
     queries = q.at[offsets[:-1, None] + step].get(mode="clip")
     out = attend(queries, k, v, (lengths - jnp.diff(offsets))[:, None] + step)
     owner = (offsets[1:, None] <= row[None]).sum(0)

@@ -214,7 +214,8 @@ def _t5(shape: Shape) -> Case:
         return padding | {"bias": bias, "dropout_rate": 0.1}
 
     table = jax.ShapeDtypeStruct((32, shape.heads), jnp.float32)
-    others, visible = peers.cudnn(dense, is_random=True), np.square(present.mean(1)).mean()
+    others = peers.cudnn(dense, is_random=True)
+    visible = np.square(present.mean(1)).mean()
     return _case("T5", shape, ours, others, table, present, lengths, _KEY, visible=visible)
 
 
@@ -238,7 +239,8 @@ def models(scale: Scale) -> Iterator[Case]:
     shape = Shape.at(scale, heads=16, width=256)
     # The sequence has two images, each a sixteenth of it, and the window is a quarter of it.
     is_image = np.tile(np.arange(shape.keys) * 16 // shape.keys % 8 == 1, (shape.batch, 1))
-    visible, window = 7 / 32 + 1 / 256, shape.keys // 4
+    visible = 7 / 32 + 1 / 256
+    window = shape.keys // 4
     yield _from_gallery("Gemma 3", "gemma3", shape, is_image, visible=visible, window=window)
 
 

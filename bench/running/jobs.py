@@ -32,7 +32,8 @@ def check(scale: str, name: str, backend: str, policies: Sequence[gpus.Gpu]) -> 
     direction = "forward" if list(case.work) == ["forward"] else "both"
     with jax.default_matmul_precision("highest"):
         oracle = Program.compile(case, Peer(functools.partial(_in_float32, case)), direction)
-    make_inputs, compiled = programs.input_maker(case), {}
+    make_inputs = programs.input_maker(case)
+    compiled = {}
     for gpu in policies:
         try:
             with tilemax.use_backend(backend), backends.assumed_gpu(gpu):
@@ -102,7 +103,8 @@ def race(case: Case, entrants: Mapping[str, Peer], directions: Sequence[str]) ->
     yield from compile_those(autotunes=True)
     inputs = make_inputs()
     for direction in directions:
-        calls, findings = {}, {}
+        calls = {}
+        findings = {}
         for who in (who for who in entrants if (who, direction) in compiled):
             yield COMPILING if entrants[who].loads_libraries else RUNNING
             try:

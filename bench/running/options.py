@@ -72,13 +72,13 @@ def run(args: argparse.Namespace, jobs: Sequence[processes.Job], log: processes.
             f"--only {args.only.pattern!r} matches none of:\n" + "\n".join(job.name for job in jobs)
         )
     if present_gpu() is None:
-        at_once, seconds, limits = 1, math.inf, {"compile_limit": 1800, "run_limit": 600}
+        at_once = 1
+        seconds = math.inf
+        limits = {"compile_limit": 1800, "run_limit": 600}
     else:
-        at_once, seconds, limits = (
-            _room_for_jobs(),
-            args.gpu_seconds,
-            {"compile_limit": 240, "run_limit": 20},
-        )
+        at_once = _room_for_jobs()
+        seconds = args.gpu_seconds
+        limits = {"compile_limit": 240, "run_limit": 20}
     left = processes.run(
         chosen, log, at_once=args.at_once or at_once, seconds=args.seconds or seconds, **limits
     )

@@ -105,9 +105,12 @@ class _Child:
     def __init__(
         self, job: Job, log: Log, deadline: float, compile_limit: float, run_limit: float
     ) -> None:
-        self.job, self.log, self.deadline = job, log, deadline
+        self.job = job
+        self.log = log
+        self.deadline = deadline
         self.limits = {COMPILING["kind"]: compile_limit, RUNNING["kind"]: run_limit}
-        self.limit, self.last_heard = compile_limit, time.monotonic()
+        self.limit = compile_limit
+        self.last_heard = time.monotonic()
         context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork.
         self.connection, theirs = context.Pipe()
         self.process = context.Process(target=_serve, args=(job, theirs), daemon=True)
@@ -118,7 +121,8 @@ class _Child:
         """Lets the child use the device, and returns whether it then asks for another turn."""
         with contextlib.suppress(BrokenPipeError):  # `listen` reports a child that has died.
             self.connection.send("go")
-        self.limit, self.last_heard = self.limits[RUNNING["kind"]], time.monotonic()
+        self.limit = self.limits[RUNNING["kind"]]
+        self.last_heard = time.monotonic()
         return self.listen()
 
     def listen(self) -> bool:
@@ -126,7 +130,8 @@ class _Child:
         while self.job.name not in self.log.ended and (row := self.next_row()):
             if row == MY_TURN:
                 return True
-            self.limit, self.last_heard = self.limits.get(row["kind"], self.limit), time.monotonic()
+            self.limit = self.limits.get(row["kind"], self.limit)
+            self.last_heard = time.monotonic()
             if row["kind"] not in self.limits:
                 self.log.add(self.job, row)
         self.stop()  # That frees its device memory, and ends any kernel that is still spinning.

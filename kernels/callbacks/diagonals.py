@@ -34,7 +34,8 @@ def on_diagonals(nodes: Sequence[Node], sizes: Sequence[int], row: int, column: 
         else:
             wraps = any(bound >= 2**31 for bound in bounds)
             drift = _drift(node, known, wraps=wraps) if any(known) else 0
-        drifts[node], sizes_of[node] = drift, _size(node, sizes, bounds)
+        drifts[node] = drift
+        sizes_of[node] = _size(node, sizes, bounds)
     return {node for node in nodes if drifts[node] == 0}
 
 

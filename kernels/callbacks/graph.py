@@ -126,7 +126,8 @@ def build(
         return nodes[atom]
 
     for eqn in jaxpr.eqns:
-        args, line = tuple(map(node_of, eqn.invars)), source or eqn.source_info
+        args = tuple(map(node_of, eqn.invars))
+        line = source or eqn.source_info
         if (name := eqn.primitive.name) in _CALLS:
             results = _divided(eqn, args, line) or build(eqn.params[_CALLS[name]], args, line)
         elif name == "select_n" and _is_negative_index(args[0]):

@@ -18,7 +18,7 @@ from tilemax.kernels.transforms import sharding
 from tilemax.kernels.transforms.sharding import MappedAxis
 
 Array = jax.Array
-Function = Callable[..., Array]
+ArrayFunction = Callable[..., Array]
 _CUSTOM = frozenset({"custom_jvp_call", "custom_vjp_call", "cond"})
 # With these primitives, a NaN in an operand either makes a result NaN or has no effect on it.
 _MIXING = frozenset({"dot_general", "reduce_max", "reduce_min", "reduce_prod", "custom_jvp_call"})
@@ -32,7 +32,8 @@ _LINEAR = frozenset(_LINEAR_NAMES.split())
 
 def bind(eqn: core.JaxprEqn, args: Sequence[Array]) -> Sequence[Array]:
     """Evaluates an equation so that a cotangent of 0 gives a gradient of 0, even beside NaN."""
-    name, results = eqn.primitive.name, graph.types(*eqn.outvars)
+    name = eqn.primitive.name
+    results = graph.types(*eqn.outvars)
     moving = [i for i, x in enumerate(args) if isinstance(x, jax.core.Tracer) and _is_real(x)]
     if not moving or len(results) != 1 or not _is_real(results[0]):
         return graph.bind(eqn, args)
@@ -57,7 +58,7 @@ def _broadcast(x: Array, like: jax.core.ShapedArray) -> Array:
     return jnp.broadcast_to(x, like.shape, out_sharding=sharded)
 
 
-def _elementwise(fn: Function) -> Function:
+def _elementwise(fn: ArrayFunction) -> ArrayFunction:
     def slope(number: int, *args: Array) -> Array:
         result, pull = jax.vjp(lambda x: fn(*args[:number], x, *args[number + 1 :]), args[number])
         return pull(jnp.ones_like(result))[0]
@@ -75,7 +76,7 @@ def _elementwise(fn: Function) -> Function:
     return guarded
 
 
-def _mixing(fn: Function, is_ordinary: Function) -> Function:
+def _mixing(fn: ArrayFunction, is_ordinary: ArrayFunction) -> ArrayFunction:
     """Wraps a reduction or a matmul so that one bad operand cannot spoil every gradient.
 
     For the derivative, each operand that fails `is_ordinary` is replaced by 1. A result that fails

@@ -27,7 +27,7 @@ class Interval(NamedTuple):
     high: jax.Array
 
 
-class Table(NamedTuple):
+class TableOperand(NamedTuple):
     """An operand that the program indexes. Its entries lie along one extra, last axis."""
 
     entries: jax.Array
@@ -35,7 +35,7 @@ class Table(NamedTuple):
 
 # What a kernel knows of an operand: its bounds, a function that reads its table, or nothing.
 Known = Interval | Callable[[jax.Array], jax.Array] | None
-_Argument = Interval | Table | None
+_Argument = Interval | TableOperand | None
 
 
 def bound(
@@ -45,7 +45,8 @@ def bound(
 
     All the arrays have this `rank`, and broadcast together.
     """
-    bounder, types = _Bounder(rank), program.arguments[program.values :]
+    bounder = _Bounder(rank)
+    types = program.arguments[program.values :]
     operands = [x or bounder.anything(aval) for x, aval in zip(operands, types, strict=True)]
     args = [*(index.get(axis) for axis in range(program.rank)), *operands]
     # The results are scalars of dtypes that have bounds.
@@ -74,7 +75,7 @@ def _as_program(program: Program, axes: tuple[int, ...], kinds: tuple[bool | Non
     """
 
     def run(ends: list[jax.Array], _: object, tables: list[jax.Array]) -> Interval:
-        bounded, looked_up = map(Interval, ends[::2], ends[1::2]), map(Table, tables)
+        bounded, looked_up = map(Interval, ends[::2], ends[1::2]), map(TableOperand, tables)
         index = {axis: next(bounded) for axis in axes}
         operands = [None if x is None else next(bounded) if x else next(looked_up) for x in kinds]
         return bound(program, index, operands, 0)[0]
@@ -118,12 +119,14 @@ class _Bounder:
 
     def step(self, eqn: core.JaxprEqn, given: Sequence[_Argument]) -> Sequence[Interval | None]:
         widest = [self.anything(var.aval) for var in eqn.outvars]
-        args, unknown = [x for x in given if isinstance(x, Interval)], [*filter(None, widest)]
-        if lookups.is_lookup(eqn) and isinstance(given[0], Table) and args and unknown:
+        args = [x for x in given if isinstance(x, Interval)]
+        unknown = [*filter(None, widest)]
+        if lookups.is_lookup(eqn) and isinstance(given[0], TableOperand) and args and unknown:
             return [self.look_up(given[0], *args, *unknown)]
         if lookups.is_lookup(eqn) or len(args) < len(given) or len(unknown) < len(widest):
             return widest
-        name, avals = eqn.primitive.name, graph.types(*eqn.invars, *eqn.outvars)
+        name = eqn.primitive.name
+        avals = graph.types(*eqn.invars, *eqn.outvars)
         if name in graph.RESHAPES:
             return args[:1]
         if name in _RULES and all(aval.dtype.kind in "bi" for aval in avals):
@@ -143,7 +146,7 @@ class _Bounder:
             for x, otherwise in zip(points, unknown, strict=True)
         ]
 
-    def look_up(self, table: Table, index: Interval, otherwise: Interval) -> Interval:
+    def look_up(self, table: TableOperand, index: Interval, otherwise: Interval) -> Interval:
         """Returns the table's entry where the index is a single value, and elsewhere `otherwise`.
 
         A block mask is thus read once for each tile, and is never expanded to its elements.

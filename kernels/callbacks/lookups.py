@@ -34,7 +34,7 @@ def is_lookup(eqn: core.JaxprEqn) -> bool:
 
 
 @dataclasses.dataclass(frozen=True)
-class Term:
+class Subscript:
     """One index into a table. Outside `[0, last]` it is clamped, or gives `fill` if that is set."""
 
     index: Node
@@ -51,24 +51,26 @@ class View:
     # For each axis of the slice that is longer than 1, this is the table's axis.
     axes: tuple[int, ...]
     offset: int = 0
-    terms: tuple[Term, ...] = ()
+    subscripts: tuple[Subscript, ...] = ()
 
     def stride(self, axis: int) -> int:
         return math.prod(self.table.aval.shape[axis + 1 :])
 
     def read(self, flat_table: jax.Array, value_of: Callable[[Node], jax.Array]) -> jax.Array:
-        indices = [jnp.reshape(value_of(term.index), ()) for term in self.terms]
+        values = [jnp.reshape(value_of(subscript.index), ()) for subscript in self.subscripts]
         clamped = [
-            jnp.clip(x, 0, jax.core.min_dim(term.last, jnp.iinfo(x.dtype).max))
-            for term, x in zip(self.terms, indices, strict=True)
+            jnp.clip(x, 0, jax.core.min_dim(subscript.last, jnp.iinfo(x.dtype).max))
+            for subscript, x in zip(self.subscripts, values, strict=True)
         ]
         flat_index = jnp.int32(self.offset)
-        for term, index in zip(self.terms, clamped, strict=True):
-            flat_index += index.astype(jnp.int32) * self.stride(term.table_axis)
+        for subscript, index in zip(self.subscripts, clamped, strict=True):
+            flat_index += index.astype(jnp.int32) * self.stride(subscript.table_axis)
         result = tilemax_lookup(flat_table, flat_index)
-        for term, index, inside in zip(self.terms, indices, clamped, strict=True):
-            if term.fill is not None:
-                result = jnp.where(index == inside, result, jnp.asarray(term.fill, result.dtype))
+        for subscript, index, inside in zip(self.subscripts, values, clamped, strict=True):
+            if subscript.fill is not None:
+                result = jnp.where(
+                    index == inside, result, jnp.asarray(subscript.fill, result.dtype)
+                )
         return result
 
 
@@ -92,16 +94,21 @@ def view_of(node: Node, is_table: Callable[[Node], bool]) -> View | None:
         return None
     starts, sizes, fill = window
     table_axis = dict(zip(_long(source.aval.shape), parent.axes, strict=True))
-    offset, terms = parent.offset, list(parent.terms)
+    offset = parent.offset
+    subscripts = list(parent.subscripts)
     for dim, start in starts.items():
         if dim not in table_axis:
             if fill is not None and isinstance(start, Node):
-                terms.append(Term(start, 0, 0, fill))
+                subscripts.append(Subscript(start, 0, 0, fill))
         elif isinstance(start, int):
             offset += start * parent.stride(table_axis[dim])
         else:
-            terms.append(Term(start, table_axis[dim], source.aval.shape[dim] - sizes[dim], fill))
-    return View(parent.table, tuple(table_axis[dim] for dim in _long(sizes)), offset, tuple(terms))
+            subscripts.append(
+                Subscript(start, table_axis[dim], source.aval.shape[dim] - sizes[dim], fill)
+            )
+    return View(
+        parent.table, tuple(table_axis[dim] for dim in _long(sizes)), offset, tuple(subscripts)
+    )
 
 
 def _long(shape: Sequence[int]) -> dict[int, int]:
@@ -117,7 +124,8 @@ def _window(node: Node) -> tuple[dict[int, Node | int], Sequence[int], float | N
         contiguous = set(params["strides"] or [1]) == {1}
         starts = dict(enumerate(params["start_indices"]))
         return (starts, node.aval.shape, None) if contiguous else None
-    numbers, indices = params["dimension_numbers"], graph.components(node.inputs[1])
+    numbers = params["dimension_numbers"]
+    indices = graph.components(node.inputs[1])
     is_batched = numbers.operand_batching_dims
     if indices is None or len(indices) != len(numbers.start_index_map) or is_batched:
         return None

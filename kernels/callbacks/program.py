@@ -237,7 +237,8 @@ class Program:
         """
         sources: dict[int, core.Var | core.Literal] = {}
         for eqn in self.jaxpr.eqns:
-            name, dtypes = eqn.primitive.name, [x.dtype for x in graph.types(*eqn.invars)]
+            name = eqn.primitive.name
+            dtypes = [x.dtype for x in graph.types(*eqn.invars)]
             if name in graph.RESHAPES and id(eqn.invars[0]) in sources:
                 sources[id(eqn.outvars[0])] = sources[id(eqn.invars[0])]
             is_cast = name == "convert_element_type" and dtypes == [jnp.float32]

@@ -93,7 +93,10 @@ class _Splitter:
         sides: tuple[Collection[int], Collection[int]],
         tables: bool,
     ) -> None:
-        self.sizes, self.elements, self.native, self.tables = sizes, elements, native, tables
+        self.sizes = sizes
+        self.elements = elements
+        self.native = native
+        self.tables = tables
         self.rows, self.columns = map(frozenset, sides)
         self.diagonal: set[Node] = set()
         self.divided: dict[Node, bool] = {}
@@ -131,18 +134,18 @@ class _Splitter:
         view = lookups.view_of(node, self.is_table)
         if view is None and node.name in graph.RESHAPES:
             return False
-        if node in self.diagonal and not (view and any(map(self.is_shifted, view.terms))):
+        if node in self.diagonal and not (view and any(map(self.is_shifted, view.subscripts))):
             return True
         return view is not None and (not self.tables or self.as_is(node) is not None)
 
-    def is_shifted(self, term: lookups.Term) -> bool:
+    def is_shifted(self, subscript: lookups.Subscript) -> bool:
         """Returns whether an index such as `q - kv` also has an offset for each sequence.
 
         That happens over a paged cache. Precomputing the diagonals would then copy the table for
         each sequence, and make it no cheaper to read.
         """
-        offsets = (x for x in graph.in_order([term.index]) if x in self.elements and x.axes)
-        return self.two_sided(term.index) and any(offsets)
+        offsets = (x for x in graph.in_order([subscript.index]) if x in self.elements and x.axes)
+        return self.two_sided(subscript.index) and any(offsets)
 
     def needs_long_division(self, node: Node) -> bool:
         """Returns whether computing `node` takes an integer division by a variable.
@@ -164,14 +167,14 @@ class _Splitter:
         if view is None or not node.is_scalar or view.offset or view.table in self.elements:
             return None
         shape = view.table.aval.shape
-        targets = {term.table_axis: term.index.index for term in view.terms}
+        targets = {subscript.table_axis: subscript.index.index for subscript in view.subscripts}
         long = [dim for dim, size in enumerate(shape) if size != 1]
         axes = [
             axis
             for dim in long
             if (axis := targets.get(dim)) is not None and self.sizes[axis] == shape[dim]
         ]
-        if not len(set(axes)) == len(long) == len(view.terms):
+        if not len(set(axes)) == len(long) == len(view.subscripts):
             return None
         array = jnp.reshape(view.table.held, [shape[dim] for dim in long])
         array = jnp.transpose(array, sorted(range(len(axes)), key=axes.__getitem__))
@@ -196,7 +199,11 @@ class _Splitter:
                 with source_info_util.user_context(node.source and node.source.traceback):
                     if node in flat:
                         known[node] = self.from_operand(node, flat[node], index)
-                    elif node.is_scalar and (view := lookups.view_of(node, is_flat)) and view.terms:
+                    elif (
+                        node.is_scalar
+                        and (view := lookups.view_of(node, is_flat))
+                        and view.subscripts
+                    ):
                         element = view.read(jnp.ravel(flat[view.table]), known.__getitem__)
                         known[node] = element.reshape(node.aval.shape).astype(node.aval.dtype)
                     elif node not in known:
@@ -255,7 +262,8 @@ class _Splitter:
         """
         if node.index is None:
             return node.array if node in self.elements else self.as_is(node)
-        axis, index = node.index, jnp.arange(self.sizes[node.index], dtype=jnp.int32)
+        axis = node.index
+        index = jnp.arange(self.sizes[node.index], dtype=jnp.int32)
         if diagonal and axis in self.rows | self.columns:
             (row,), (column,) = self.rows, self.columns
             differences = jnp.arange(1 - self.sizes[column], self.sizes[row], dtype=jnp.int32)

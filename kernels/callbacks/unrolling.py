@@ -74,7 +74,9 @@ def _each_step(scan: core.JaxprEqn, *args: Array) -> list[Array]:
         return sum(x.ndim == y.ndim for x, y in zip(graph.types(*outer), inner, strict=True))
 
     carried, whole = unstacked(scan.outvars, body.out_avals), unstacked(scan.invars, body.in_avals)
-    constants, carry, stacked = args[: whole - carried], args[whole - carried : whole], {}
+    constants = args[: whole - carried]
+    carry = args[whole - carried : whole]
+    stacked = {}
     for step in range(length)[:: -1 if scan.params["reverse"] else 1]:
         results = core.jaxpr_as_fun(body)(*constants, *carry, *(x[step] for x in args[whole:]))
         carry, stacked[step] = results[:carried], results[carried:]
@@ -130,8 +132,11 @@ def _elements(array: Array) -> np.ndarray:
 
 
 def _on_elements(node: Node, *args: np.ndarray) -> np.ndarray:
-    eqn, shape, dtype = node.equation, node.aval.shape, node.aval.dtype
-    name, params = eqn.primitive.name, eqn.params
+    eqn = node.equation
+    shape = node.aval.shape
+    dtype = node.aval.dtype
+    name = eqn.primitive.name
+    params = eqn.params
     if name in _MOVES:
         return _MOVES[name](node, *args, **params)
     if name == "dot_general":

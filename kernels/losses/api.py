@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from tilemax.kernels.dispatch.backends import Backend, Choice
 from tilemax.kernels.losses import arguments, linear
-from tilemax.kernels.losses.arguments import Head, Reduction, Tokens
+from tilemax.kernels.losses.arguments import CountedTokens, Head, Reduction
 from tilemax.kernels.losses.cross_entropy import CrossEntropy
 from tilemax.kernels.losses.divergence import Divergence
 from tilemax.kernels.losses.objective import Objective
@@ -78,9 +78,10 @@ def cross_entropy(
         0.693
     """
     logits = arguments.floats(logits, "logits")
-    wide, classes = jax.ShapeDtypeStruct(logits.shape, wide_dtype(logits.dtype)), logits.shape[-1]
+    wide = jax.ShapeDtypeStruct(logits.shape, wide_dtype(logits.dtype))
+    classes = logits.shape[-1]
     labels, weights = arguments.targets(labels, label_weights, wide, classes)
-    tokens = Tokens.checked(logits.shape[:-1], where, reduction, _like_where(label_weights))
+    tokens = CountedTokens.checked(logits.shape[:-1], where, reduction, _like_where(label_weights))
     objective = Objective.of_cross_entropy(tokens, labels, weights, label_smoothing, z_loss, aux)
     program, operands = arguments.prologue(wide, soft_cap, temperature)
     masks = [] if tokens.where is None else [tokens.where[..., None]]
@@ -149,7 +150,9 @@ def linear_cross_entropy(
     head = Head.checked(hidden, weight, vocab_axis)
     call = _LinearCall.of([head], vocab_size)
     labels, weights = arguments.targets(labels, label_weights, call.logits, call.classes)
-    tokens = Tokens.checked(call.logits.shape[:-1], where, reduction, _like_where(label_weights))
+    tokens = CountedTokens.checked(
+        call.logits.shape[:-1], where, reduction, _like_where(label_weights)
+    )
     objective = Objective.of_cross_entropy(tokens, labels, weights, label_smoothing, z_loss, aux)
     bias = None if bias is None else head.bias(bias)
     program, operands = arguments.prologue(call.logits, soft_cap, temperature, bias)
@@ -215,7 +218,9 @@ def linear_kl_divergence(
         weight = linear.with_classes(teacher.weight, student.logits_shape[-1], teacher.vocab_axis)
         teacher = dataclasses.replace(teacher, weight=weight)
     call = _LinearCall.of([student, teacher], vocab_size)
-    tokens = Tokens.checked(call.logits.shape[:-1], where, reduction, "hidden without its features")
+    tokens = CountedTokens.checked(
+        call.logits.shape[:-1], where, reduction, "hidden without its features"
+    )
     program, operands = arguments.prologue(call.logits, soft_cap, temperature)
     choice = call.choose("linear_kl_divergence", Divergence, backend)
     settings = call.logits.ndim, (-1,), bool(call.masks), program, call.classes
@@ -236,7 +241,8 @@ class _LinearCall:
 
     @classmethod
     def of(cls, heads: Sequence[Head], vocab_size: int | None) -> "_LinearCall":
-        shape, classes = heads[0].logits_shape, heads[0].classes(vocab_size)
+        shape = heads[0].logits_shape
+        classes = heads[0].classes(vocab_size)
         dtype = linear.logits_dtype([x for head in heads for x in (head.hidden, head.weight)])
         is_padded = classes != shape[-1]
         masks = [row_arguments.mask(jnp.arange(shape[-1]) < classes, shape)] if is_padded else []
@@ -264,7 +270,7 @@ class _LinearCall:
         is_uneven = self.heads[-1].logits_shape != self.logits.shape
         return linear.LinearLoss(loss.choice, loss, *settings, is_uneven=is_uneven)
 
-    def factors(self, tokens: Tokens) -> list[jax.Array]:
+    def factors(self, tokens: CountedTokens) -> list[jax.Array]:
         """Returns each model's hidden states and weight, with gradients for the first model only.
 
         Ignored tokens are zeroed, as a NaN in one would reach the weight's gradient.

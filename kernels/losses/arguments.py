@@ -50,14 +50,15 @@ def scalar(value: ArrayLike, argument: str, dtype: DTypeLike) -> Scalar:
 
 
 def extras(aux: str | Sequence[str]) -> tuple[str, ...]:
-    names, known = [aux] if isinstance(aux, str) else aux, get_args(Extra)
+    names = [aux] if isinstance(aux, str) else aux
+    known = get_args(Extra)
     if not isinstance(names, Sequence) or any(name not in known for name in names):
         raise ValueError(f"aux must be a sequence of names from {known}, got {aux!r}")
     return tuple(names)
 
 
 @dataclasses.dataclass(frozen=True)
-class Tokens:
+class CountedTokens:
     """Says which tokens count toward the loss, and how their losses are reduced."""
 
     shape: Shape
@@ -100,14 +101,16 @@ def targets(
     if isinstance(labels, np.ndarray | np.generic) and labels.dtype in (np.int64, np.uint64):
         # Without x64, JAX would wrap them around.
         labels = np.clip(labels.astype(np.int64), -1, np.iinfo(np.int32).max)
-    labels, rows = arguments.array(labels, "labels"), logits.shape[:-1]
+    labels = arguments.array(labels, "labels")
+    rows = logits.shape[:-1]
     if not jnp.issubdtype(labels.dtype, jnp.integer):
         raise TypeError(f"labels must be integer class indices, got {labels.dtype}")
     got = f"got shape {labels.shape}"
     if weights is None:
         if labels.shape != rows:
             raise ValueError(f"labels must have shape {rows}, one for each row, {got}")
-        labels, weights = labels[..., None], jnp.ones((*rows, 1), logits.dtype)
+        labels = labels[..., None]
+        weights = jnp.ones((*rows, 1), logits.dtype)
     elif labels.ndim == 0 or labels.shape[:-1] != rows or labels.shape[-1] == 0:
         expected = f"the rows' shape {rows} and one more axis, which is not empty"
         raise ValueError(f"with label_weights, labels must have {expected}, {got}")
@@ -135,7 +138,8 @@ class Head:
         hidden, weight = floats(hidden, f"{whose}hidden"), floats(weight, f"{whose}weight")
         if not isinstance(vocab_axis, numbers.Integral) or vocab_axis not in range(-2, 2):
             raise ValueError(f"vocab_axis must be 0 or 1, got {vocab_axis!r}")
-        axis, features = int(vocab_axis) % 2 - 2, hidden.shape[-1]
+        axis = int(vocab_axis) % 2 - 2
+        features = hidden.shape[-1]
         if weight.ndim != 2 or weight.shape[-3 - axis] != features:
             expected = f"({features}, classes)" if axis == -1 else f"(classes, {features})"
             raise ValueError(
@@ -160,14 +164,16 @@ class Head:
 
     def bias(self, bias: ArrayLike) -> jax.Array:
         """Checks a bias, and returns it with the rank of the logits."""
-        bias, shape = floats(bias, "bias"), self.logits_shape
+        bias = floats(bias, "bias")
+        shape = self.logits_shape
         if bias.shape != shape[-1:]:
             expected = f"shape {shape[-1:]}, one for each class of weight"
             raise ValueError(f"bias must have {expected}, got shape {bias.shape}")
         return arguments.with_rank_of(shape, bias, "bias")
 
     def check_teacher(self, teacher: "Head", vocab_size: int | None) -> None:
-        (*tokens, classes), (*their_tokens, their_classes) = self.logits_shape, teacher.logits_shape
+        *tokens, classes = self.logits_shape
+        *their_tokens, their_classes = teacher.logits_shape
         if tokens != their_tokens:
             raise ValueError(
                 "hidden and teacher_hidden must have the same tokens, "
@@ -207,6 +213,7 @@ def prologue(
             return jnp.where(x == -jnp.inf, x, jnp.where(x == -jnp.inf, 0, x) * (1 / divisor))
         return x if divisor is None else x * (1 / divisor)
 
-    axes, arrays = range(logits.ndim), [] if bias is None else [bias]
+    axes = range(logits.ndim)
+    arrays = [] if bias is None else [bias]
     sides = axes[:-1], axes[-1:]
     return callbacks.split(transform, [logits.dtype], logits.shape, arrays=arrays, sides=sides)

@@ -13,7 +13,7 @@ from tilemax.kernels.losses.operation import Pulled, RowLoss, Shares
 from tilemax.kernels.mosaic import registers
 from tilemax.kernels.rows.elements import Elements, WholeArrays
 from tilemax.kernels.rows.extrema import first_position
-from tilemax.kernels.rows.operation import Cotangents
+from tilemax.kernels.rows.operation import ResultCotangents
 from tilemax.kernels.rows.skeleton import Rows
 from tilemax.kernels.rows.softmax import normalizer
 from tilemax.kernels.tile.reducers import wide_dtype, widen
@@ -81,7 +81,8 @@ class CrossEntropy(RowLoss):
         return inputs[0], inputs[1][..., :1], *inputs[2:]
 
     def terms(self, elements: Elements) -> list[jax.Array | float]:
-        visible, x = self.visible(elements), self.read(elements)
+        visible = self.visible(elements)
+        x = self.read(elements)
         logit = visible.masked(x, -jnp.inf)
         terms: list[jax.Array | float] = [logit, *(1.0, 0.0)[: 1 + self.exponentials.moment]]
         if "uniform" in self.quantities:
@@ -103,7 +104,8 @@ class CrossEntropy(RowLoss):
     def results(self, statistics: Statistics) -> Arrays:
         (maximum, total, *moment), others = statistics[: self.kept], statistics[self.kept :]
         # The logarithm is added last, as it would vanish beside a huge maximum.
-        shift, log_total = finite(maximum), jnp.log(total)
+        shift = finite(maximum)
+        log_total = jnp.log(total)
         found = {
             "nll": lambda: shift - others[-1] + log_total,
             "lse": lambda: shift + log_total,
@@ -114,13 +116,14 @@ class CrossEntropy(RowLoss):
         }
         return tuple(found[name]() for name in self.quantities)
 
-    def shares(self, inputs: Arrays, cotangents: Cotangents) -> Shares:
+    def shares(self, inputs: Arrays, cotangents: ResultCotangents) -> Shares:
         """Returns the results' cotangents by name.
 
         With several labels, "nll" holds the sum of their cotangents. Three more entries then hold
         the first label's, the other labels', and the total for each label's class.
         """
-        shares, labels = dict(super().shares(inputs, cotangents)), inputs[1]
+        shares = dict(super().shares(inputs, cotangents))
+        labels = inputs[1]
         if "nll" not in shares or labels.shape[-1] == 1:
             return shares
         each = shares["nll"]
@@ -140,7 +143,8 @@ class CrossEntropy(RowLoss):
 
     def _away_from_labels(self, elements: Elements, shares: Shares, kept: Statistics) -> jax.Array:
         maximum, total, *moment = kept
-        shift, inverse = finite(maximum), normalizer(maximum, total)
+        shift = finite(maximum)
+        inverse = normalizer(maximum, total)
         gap = self.read(elements) - shift
         weight = registers.exp(gap)
         # Each of these quantities contains the log-sum-exp once, so its gradient has the softmax.
@@ -164,7 +168,8 @@ class CrossEntropy(RowLoss):
         """
         if "other labels" not in shares or inputs[0].shape[-1] == 0:
             return found
-        picked, is_at_hand = _at_labels(inputs), _is_at_hand(inputs)
+        picked = _at_labels(inputs)
+        is_at_hand = _is_at_hand(inputs)
         rows = Rows(self.name, Choice("xla"), _labels_shape(inputs), (-1,))
         wide = {i: wide_dtype(x.dtype) for i, x in found.items()}
 

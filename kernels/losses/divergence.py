@@ -24,7 +24,8 @@ from tilemax.kernels.transforms.operation import Arrays
 
 # Where `abs(r)` is below `_CLOSE`, a Taylor series is used. `_TERMS` gives its length for floats of
 # 4 and 8 bytes.
-_CLOSE, _TERMS = 0.5, {4: 6, 8: 13}
+_CLOSE = 0.5
+_TERMS = {4: 6, 8: 13}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,7 +122,8 @@ class Divergence(RowLoss):
         return (jnp.where(jnp.isfinite(p_max) & jnp.isfinite(q_max), divergence, jnp.nan),)
 
     def gradients(self, elements: Elements, shares: Shares, kept: Statistics) -> Pulled:
-        (x, y), (p_max, p_total, q_max, q_total, divergence) = self.logits(elements), kept
+        x, y = self.logits(elements)
+        p_max, p_total, q_max, q_total, divergence = kept
         p = registers.exp(x - p_max) * _inverse(p_total)
         q = registers.exp(y - q_max) * _inverse(q_total)
         r = (y - x - (q_max - p_max)) - _log_ratio(q_total, p_total)

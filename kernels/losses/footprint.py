@@ -16,7 +16,7 @@ _WIDE = 4  # The bytes of a float32.
 
 
 @dataclasses.dataclass(frozen=True)
-class Footprint:
+class LossFootprint:
     """The sizes of one device's shard of a call, from which its memory use is estimated."""
 
     tokens: int

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from tilemax.kernels.losses.footprint import Footprint
+from tilemax.kernels.losses.footprint import LossFootprint
 from tilemax.kernels.losses.operation import Dtypes, Pulled, RowLoss
-from tilemax.kernels.rows.operation import Cotangents
+from tilemax.kernels.rows.operation import ResultCotangents
 from tilemax.kernels.rows.skeleton import Rows
 from tilemax.kernels.tile.reducers import Reducer, wide_dtype
 from tilemax.kernels.tile.summaries import NO_POSITION, Statistics
@@ -23,7 +23,9 @@ from tilemax.kernels.transforms.sharding import Split
 
 HIDDEN, WEIGHT, TEACHER_WEIGHT = 0, 1, 3  # These are positions among the inputs.
 # A block is `1 / _SHARE` of the classes, within limits that keep the matmuls bound by arithmetic.
-_SHARE, _NARROWEST, _WIDEST = 16, 512, 8192
+_SHARE = 16
+_NARROWEST = 512
+_WIDEST = 8192
 # But with few tokens, a block has at least this many logits, or launching its kernels would take
 # longer than they do.
 FEWEST_LOGITS = 2**22
@@ -83,7 +85,8 @@ class LinearLoss(Operation):
         return dataclasses.replace(self.loss, choice=self.choice)
 
     def forward(self, inputs: Arrays, split: Split, *, extras: bool) -> Arrays:
-        loss, shape = self.of_logits, self.logits_shape(inputs)
+        loss = self.of_logits
+        shape = self.logits_shape(inputs)
         rows = loss.rows(shape, split)
         inputs = self.lined_up(inputs, rows)
 
@@ -110,15 +113,18 @@ class LinearLoss(Operation):
         self,
         inputs: Arrays,
         outputs: Arrays,
-        cotangents: Cotangents,
+        cotangents: ResultCotangents,
         wanted: tuple[int, ...],
         split: Split,
     ) -> Arrays:
-        loss, shape = self.of_logits, self.logits_shape(inputs)
-        rows, wide = loss.rows(shape, split), logits_dtype(inputs[: self.factors])
+        loss = self.of_logits
+        shape = self.logits_shape(inputs)
+        rows = loss.rows(shape, split)
+        wide = logits_dtype(inputs[: self.factors])
         inputs = self.lined_up(inputs, rows)
         shares = loss.shares(inputs[loss.models :], cotangents)
-        kept, dtypes = outputs[len(cotangents) :], self.wanted_of_loss(inputs, wanted)
+        kept = outputs[len(cotangents) :]
+        dtypes = self.wanted_of_loss(inputs, wanted)
 
         def add_block(start: jax.Array, size: int, totals: Pulled) -> Pulled:
             block = self._block(inputs, start, size)
@@ -142,12 +148,13 @@ class LinearLoss(Operation):
     def logits_shape(self, inputs: Arrays) -> tuple[int, ...]:
         return *inputs[HIDDEN].shape[:-1], inputs[WEIGHT].shape[self.vocab_axis]
 
-    def footprint(self, inputs: Arrays, tokens: int, classes: int) -> Footprint:
+    def footprint(self, inputs: Arrays, tokens: int, classes: int) -> LossFootprint:
         """Returns the sizes for a device that has this many of the tokens and classes."""
-        weights, features = inputs[WEIGHT : self.factors : 2], -3 - self.vocab_axis
+        weights = inputs[WEIGHT : self.factors : 2]
+        features = -3 - self.vocab_axis
         gradient = jnp.dtype(self.wanted_of_loss(inputs, [HIDDEN])[0])
         logit_bytes = logits_dtype(inputs[: self.factors]).itemsize
-        return Footprint(
+        return LossFootprint(
             tokens=tokens,
             classes=classes,
             features=inputs[HIDDEN].shape[-1],
@@ -164,7 +171,8 @@ class LinearLoss(Operation):
         """
         if not (self.is_uneven and rows.split):
             return inputs
-        own, axis = self.logits_shape(inputs)[-1], self.vocab_axis
+        own = self.logits_shape(inputs)[-1]
+        axis = self.vocab_axis
         whole = with_classes(inputs[TEACHER_WEIGHT], own * lax.axis_size(rows.split[-1]), axis)
         part = lax.dynamic_slice_in_dim(whole, rows.offset(-1), own, axis)
         return *inputs[:TEACHER_WEIGHT], part, *inputs[TEACHER_WEIGHT + 1 :]
@@ -180,7 +188,8 @@ class LinearLoss(Operation):
 
     def with_logits(self, inputs: Arrays) -> Arrays:
         """Multiplies out each model's logits, and returns the inputs for `loss`."""
-        factors, wide = inputs[: self.factors], logits_dtype(inputs[: self.factors])
+        factors = inputs[: self.factors]
+        wide = logits_dtype(inputs[: self.factors])
         logits = (
             self._product(weight, "logits", wide, hidden=hidden, weight=weight)
             for hidden, weight in zip(factors[::2], factors[1::2], strict=True)
@@ -202,7 +211,8 @@ class LinearLoss(Operation):
 
     def through_product(self, inputs: Arrays, pulled: Pulled, wanted: Collection[int]) -> Pulled:
         """Returns the cotangents of the `wanted` inputs, given those of the inputs of `loss`."""
-        (hidden, weight), wide = inputs[:2], logits_dtype(inputs[: self.factors])
+        hidden, weight = inputs[:2]
+        wide = logits_dtype(inputs[: self.factors])
         found = {i + self.loss.models: x for i, x in pulled.items() if i}
         if HIDDEN in wanted:
             found[HIDDEN] = self._product(weight, "hidden", wide, logits=pulled[0], weight=weight)
@@ -220,7 +230,8 @@ class LinearLoss(Operation):
     ) -> State:
         # A class that only one of the models stores is padding.
         classes = min(x.shape[self.vocab_axis] for x in inputs[WEIGHT : self.factors : 2])
-        tokens, block = math.prod(inputs[HIDDEN].shape[:-1]), self.block
+        tokens = math.prod(inputs[HIDDEN].shape[:-1])
+        block = self.block
         if not any(jax.export.is_symbolic_dim(n) for x in inputs for n in x.shape):
             footprint = self.footprint(inputs, tokens, classes)
             block = footprint.block(block, differentiated=differentiated)
@@ -239,7 +250,8 @@ class LinearLoss(Operation):
         """
         if number < self.factors:
             return self.vocab_axis if number % 2 else None
-        axes, classes = self.signature.inputs[number], self.loss.full_axes[-1]
+        axes = self.signature.inputs[number]
+        classes = self.loss.full_axes[-1]
         if classes not in axes:
             return None
         axis = axes.index(classes) - len(axes)

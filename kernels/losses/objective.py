@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from tilemax.kernels.losses import arguments, totals
-from tilemax.kernels.losses.arguments import Tokens
+from tilemax.kernels.losses.arguments import CountedTokens
 from tilemax.kernels.losses.linear import LinearLoss
 from tilemax.kernels.transforms.operation import Arrays
 
@@ -25,19 +25,19 @@ class Objective:
     quantities' cotangents, up to one factor.
     """
 
-    tokens: Tokens
+    tokens: CountedTokens
     shares: Mapping[str, jax.Array]  # Each has its quantity's shape, and is 0 unless `scored`.
     scored: jax.Array  # These are the tokens that count and whose labels are all valid.
     aux: tuple[str, ...] = ()
 
     @classmethod
-    def of_divergence(cls, tokens: Tokens, dtype: DTypeLike) -> Self:
+    def of_divergence(cls, tokens: CountedTokens, dtype: DTypeLike) -> Self:
         return cls(tokens, {"divergence": tokens.counted[..., None].astype(dtype)}, tokens.counted)
 
     @classmethod
     def of_cross_entropy(
         cls,
-        tokens: Tokens,
+        tokens: CountedTokens,
         labels: jax.Array,
         weights: jax.Array,
         label_smoothing: ArrayLike,

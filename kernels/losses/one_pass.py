@@ -21,7 +21,8 @@ from tilemax.kernels.transforms.sharding import Axes, Split
 # A chunk is `1 / _SHARE` of the tokens, but at least `_FEWEST_TOKENS`. Each chunk reads and writes
 # the weight's float32 gradient, and an H100 needs about that many tokens for that matmul to be
 # bound by arithmetic.
-_SHARE, _FEWEST_TOKENS = 8, 1024
+_SHARE = 8
+_FEWEST_TOKENS = 1024
 _ALIGNMENT = 16  # A chunk's tokens are a multiple of this, for the tensor cores.
 _OfTokens = tuple[Statistics, Pulled]  # These are a chunk's outputs for each of its tokens.
 
@@ -57,8 +58,11 @@ class OnePass(LinearLoss):
         return dataclasses.replace(signature, inputs=inputs, results=results, extras=())
 
     def forward(self, inputs: Arrays, split: Split, *, extras: bool) -> Arrays:
-        loss, shape, wanted = self.of_logits, self.logits_shape(inputs), dict(self.wanted)
-        rows, count = loss.rows(shape, split), len(inputs) - len(self.given)
+        loss = self.of_logits
+        shape = self.logits_shape(inputs)
+        wanted = dict(self.wanted)
+        rows = loss.rows(shape, split)
+        count = len(inputs) - len(self.given)
         inputs = self.lined_up(inputs, rows)
         batch, tokens = shape[: -loss.rank], shape[-loss.rank : -1]
         size = chunk_size(math.prod(tokens), shape[-1], self.most_logits)
@@ -104,7 +108,8 @@ class OnePass(LinearLoss):
 
         In both, the axes of tokens are flattened into one.
         """
-        shared, stacked = {}, {}
+        shared = {}
+        stacked = {}
         for i, (x, axes) in enumerate(zip(arrays, self.signature.inputs, strict=False)):
             if i in range(WEIGHT, self.factors, 2):
                 shared[i] = x
@@ -125,7 +130,9 @@ class _Chunks:
 
     def cut(self, x: jax.Array) -> jax.Array:
         """Cuts `x` into chunks. The padding has cotangents of 0, and so adds nothing to any sum."""
-        batch, last, count = x.shape[: self.batch_axes], x.shape[-1], math.prod(self.tokens)
+        batch = x.shape[: self.batch_axes]
+        last = x.shape[-1]
+        count = math.prod(self.tokens)
         widths = [*[(0, 0)] * len(batch), (0, -count % self.size), (0, 0)]
         padded = jnp.pad(x.reshape(*batch, count, last), widths)
         return jnp.moveaxis(padded.reshape(*batch, cdiv(count, self.size), self.size, last), -3, 0)

@@ -9,7 +9,7 @@ import jax
 from jax.typing import DTypeLike
 
 from tilemax.kernels.rows.elements import Elements
-from tilemax.kernels.rows.operation import Cotangents, Gradients, RowOperation
+from tilemax.kernels.rows.operation import Gradients, ResultCotangents, RowOperation
 from tilemax.kernels.tile.summaries import Fold, Statistics, Summary, Together
 from tilemax.kernels.transforms.operation import Arrays, Signature
 from tilemax.kernels.transforms.sharding import Split
@@ -78,7 +78,7 @@ class RowLoss(RowOperation):
         """Returns the inputs in the form that a kernel takes, which broadcasts to the logits."""
         return inputs
 
-    def shares(self, inputs: Arrays, cotangents: Cotangents) -> Shares:
+    def shares(self, inputs: Arrays, cotangents: ResultCotangents) -> Shares:
         pairs = zip(self.result_names, cotangents, strict=True)
         return {name: x for name, x in pairs if x is not None}
 
@@ -113,19 +113,21 @@ class RowLoss(RowOperation):
         self,
         inputs: Arrays,
         outputs: Arrays,
-        cotangents: Cotangents,
+        cotangents: ResultCotangents,
         wanted: tuple[int, ...],
         split: Split,
     ) -> Arrays:
         own = self.starting_at(self.rows(inputs[0].shape, split).offset(-1), inputs)
-        shares, kept = self.shares(inputs, cotangents), outputs[len(cotangents) :]
+        shares = self.shares(inputs, cotangents)
+        kept = outputs[len(cotangents) :]
         found = self.pulled(own, shares, kept, {i: inputs[i].dtype for i in wanted})
         return tuple(found[i] for i in wanted)
 
     def pulled(self, inputs: Arrays, shares: Shares, kept: Statistics, wanted: Dtypes) -> Pulled:
         """Returns the cotangents of the `wanted` inputs, in the given dtypes, for these classes."""
         per_row, gradients = self._for_kernel_gradients(shares)
-        rows, operands = self.rows(inputs[0].shape, {}), self.for_kernel(inputs)
+        rows = self.rows(inputs[0].shape, {})
+        operands = self.for_kernel(inputs)
         found = self.pull_back(rows, operands, [*per_row, *kept], gradients, [*wanted], wanted)
         return self.completed(dict(zip(wanted, found, strict=True)), inputs, shares, kept)
 
@@ -138,7 +140,8 @@ class RowLoss(RowOperation):
         """
         rows = self.rows(inputs[0].shape, split)
         per_row, gradients = self._for_kernel_gradients(shares)
-        operands, to_logits = self.for_kernel(inputs), self.through_prologue(gradients, [0])
+        operands = self.for_kernel(inputs)
+        to_logits = self.through_prologue(gradients, [0])
         if 0 not in wanted:
             statistics = rows.reduce(operands, self.streamed, self.terms)
             return statistics, self.pulled(inputs, shares, statistics[: self.kept], wanted)
@@ -158,7 +161,8 @@ class RowLoss(RowOperation):
             [wanted[0]],
             keep_statistics=True,
         )
-        kept, others = statistics[: self.kept], {i: x for i, x in wanted.items() if i}
+        kept = statistics[: self.kept]
+        others = {i: x for i, x in wanted.items() if i}
         found = self.completed({0: gradient}, inputs, shares, kept)
         return statistics, found | self.pulled(inputs, shares, kept, others)
 

@@ -19,7 +19,7 @@ from tilemax.kernels.losses.linear import HIDDEN, WEIGHT, LinearLoss, logits_dty
 from tilemax.kernels.losses.one_pass import OnePass
 from tilemax.kernels.transforms import sharding, unchecked
 from tilemax.kernels.transforms.operation import Arrays
-from tilemax.kernels.transforms.unchecked import Function, Tangent
+from tilemax.kernels.transforms.unchecked import FlatFunction, Tangent
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,7 +82,8 @@ class _Total:
 
     def logits_in_a_chunk(self, arrays: Sequence[jax.Array], wanted: Collection[int]) -> int:
         """Returns how many logits one pass may hold at a time, or 0 if it is not to be used."""
-        shape, weight = self.operation.logits_shape(tuple(arrays)), arrays[WEIGHT]
+        shape = self.operation.logits_shape(tuple(arrays))
+        weight = arrays[WEIGHT]
         if not wanted or any(map(jax.export.is_symbolic_dim, shape + weight.shape)) or 0 in shape:
             return 0
         is_narrow = WEIGHT in wanted and weight.dtype.itemsize < 4
@@ -127,7 +128,7 @@ def _shard_shape(x: jax.Array) -> tuple[int, ...]:
 
 
 def _jvp_of(
-    fn: Function, primals: Sequence[jax.Array], moving: Mapping[int, jax.Array]
+    fn: FlatFunction, primals: Sequence[jax.Array], moving: Mapping[int, jax.Array]
 ) -> tuple[list[jax.Array], list[Tangent]]:
     def of_moving(values: Mapping[int, jax.Array]) -> list[jax.Array]:
         return list(fn(*(values.get(i, x) for i, x in enumerate(primals))))
@@ -179,19 +180,25 @@ def _total_batch(
     return results, [0] * len(results)
 
 
-def _in_place_of(slow: Function, fast: Function, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+def _in_place_of(
+    slow: FlatFunction, fast: FlatFunction, arrays: Sequence[jax.Array]
+) -> list[jax.Array]:
     """Returns `fast(*arrays)`, but has JAX differentiate `slow` in its place."""
     return _in_place_p.bind(*arrays, slow=slow, jaxpr=jax.make_jaxpr(fast)(*arrays))
 
 
 def _in_place_jvp(
-    primals: Sequence[jax.Array], tangents: Sequence[Tangent], *, slow: Function, jaxpr: core.Jaxpr
+    primals: Sequence[jax.Array],
+    tangents: Sequence[Tangent],
+    *,
+    slow: FlatFunction,
+    jaxpr: core.Jaxpr,
 ) -> tuple[Sequence[jax.Array], Sequence[Tangent]]:
     return _jvp_of(slow, primals, _moving(tangents))
 
 
 def _in_place_batch(
-    args: Sequence[jax.Array], dims: Sequence[int | None], *, slow: Function, jaxpr: core.Jaxpr
+    args: Sequence[jax.Array], dims: Sequence[int | None], *, slow: FlatFunction, jaxpr: core.Jaxpr
 ) -> tuple[Sequence[jax.Array], list[int]]:
     slow, fast = (jax.vmap(f, tuple(dims)) for f in (slow, core.jaxpr_as_fun(jaxpr)))
     results = _in_place_of(slow, fast, args)

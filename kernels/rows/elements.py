@@ -20,7 +20,7 @@ from tilemax.kernels.tile.summaries import Statistics
 Arrays = Sequence[jax.Array]
 # This function returns each element's own statistics, the terms of a reduction. Those of an element
 # that is not valid must have no effect on the summary.
-Terms = Callable[["Elements"], Sequence[jax.Array | float]]
+ElementTerms = Callable[["Elements"], Sequence[jax.Array | float]]
 # This function returns the per-row values that `Finish` needs. It takes the whole row's statistics,
 # and those of the part that this thread holds.
 Coefficients = Callable[[Statistics, Statistics], Arrays]

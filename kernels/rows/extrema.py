@@ -16,7 +16,7 @@ from tilemax.kernels.mosaic.indices import INDEX_LIMIT
 from tilemax.kernels.rows import arguments
 from tilemax.kernels.rows.arguments import Axis, Prologue
 from tilemax.kernels.rows.elements import Elements, WholeArrays
-from tilemax.kernels.rows.operation import Cotangents, Reduction, RowOperation, sole
+from tilemax.kernels.rows.operation import ResultCotangents, RowOperation, RowReduction, sole
 from tilemax.kernels.rows.skeleton import Rows
 from tilemax.kernels.tile.reducers import AlongAxes, identity
 from tilemax.kernels.tile.summaries import NO_POSITION, Extremum, Fold, Ties, Together, indicator
@@ -24,7 +24,7 @@ from tilemax.kernels.transforms.debugging import opaque
 from tilemax.kernels.transforms.operation import Arrays, Signature
 from tilemax.kernels.transforms.sharding import Split
 
-Kind = Literal["max", "min"]
+MaxOrMin = Literal["max", "min"]
 
 
 @opaque
@@ -168,7 +168,7 @@ def first_position(position: jax.Array) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class _Selection(RowOperation):
-    kind: ClassVar[Kind]
+    kind: ClassVar[MaxOrMin]
 
     @classmethod
     def check(cls, shape: tuple[int, ...], axes: tuple[int, ...], has_prologue: bool) -> None:
@@ -189,7 +189,7 @@ class _Selection(RowOperation):
 
 
 @dataclasses.dataclass(frozen=True)
-class Max(_Selection, Reduction):
+class Max(_Selection, RowReduction):
     """The maximum of each row. The backward pass finds the maximal elements again by value.
 
     A prologue may round differently there, as compilers fuse as they please, so then the position
@@ -197,7 +197,7 @@ class Max(_Selection, Reduction):
     """
 
     name = "max"
-    kind: ClassVar[Kind] = "max"
+    kind: ClassVar[MaxOrMin] = "max"
     keeps_flags: bool = False
 
     def suited_to(self, dtype: DTypeLike) -> Self:
@@ -240,7 +240,7 @@ class Max(_Selection, Reduction):
         return best.astype(dtype), best, count, *located[1:]
 
     def coefficients(
-        self, rows: Rows, extras: Arrays, cotangents: Cotangents
+        self, rows: Rows, extras: Arrays, cotangents: ResultCotangents
     ) -> Sequence[jax.Array]:
         if self.keeps_flags:
             flags, count = extras
@@ -273,7 +273,7 @@ class Min(Max):
 @dataclasses.dataclass(frozen=True)
 class ArgMax(_Selection):
     name = "argmax"
-    kind: ClassVar[Kind] = "max"
+    kind: ClassVar[MaxOrMin] = "max"
 
     @property
     def signature(self) -> Signature:

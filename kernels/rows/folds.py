@@ -12,7 +12,7 @@ from tilemax.kernels.mosaic import registers
 from tilemax.kernels.rows import arguments
 from tilemax.kernels.rows.arguments import Axis, Prologue
 from tilemax.kernels.rows.elements import Elements
-from tilemax.kernels.rows.operation import Cotangents, Reduction, sole
+from tilemax.kernels.rows.operation import ResultCotangents, RowReduction, sole
 from tilemax.kernels.rows.skeleton import Rows
 from tilemax.kernels.tile.summaries import Fold, Together, indicator
 from tilemax.kernels.transforms.debugging import opaque
@@ -87,7 +87,7 @@ def prod(
 
 
 @dataclasses.dataclass(frozen=True)
-class Sum(Reduction):
+class Sum(RowReduction):
     name = "sum"
 
     @property
@@ -100,7 +100,7 @@ class Sum(Reduction):
         return (total.astype(inputs[0].dtype),)
 
     def coefficients(
-        self, rows: Rows, extras: Arrays, cotangents: Cotangents
+        self, rows: Rows, extras: Arrays, cotangents: ResultCotangents
     ) -> Sequence[jax.Array]:
         return [sole(cotangents)]
 
@@ -113,7 +113,7 @@ class Sum(Reduction):
 
 
 @dataclasses.dataclass(frozen=True)
-class Prod(Reduction):
+class Prod(RowReduction):
     """The product of each row. An element's gradient is the product of the other elements.
 
     A zero or an infinity cannot be divided out, so those are counted, with NaN as one of each. The
@@ -145,7 +145,7 @@ class Prod(Reduction):
         return product.astype(inputs[0].dtype), *statistics
 
     def coefficients(
-        self, rows: Rows, extras: Arrays, cotangents: Cotangents
+        self, rows: Rows, extras: Arrays, cotangents: ResultCotangents
     ) -> Sequence[jax.Array]:
         product, logarithm, zeros, infinities = extras
         cotangent = sole(cotangents)

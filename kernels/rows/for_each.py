@@ -17,7 +17,7 @@ from tilemax.kernels.rows import arguments, cotangents
 from tilemax.kernels.rows.elements import Elements, WholeArrays
 from tilemax.kernels.rows.operation import (
     UNSEEN_MESH,
-    Cotangents,
+    ResultCotangents,
     axis_names,
     indexed_axes,
     operand_axes,
@@ -148,7 +148,7 @@ class ForEach(Operation):
         self,
         inputs: Arrays,
         outputs: Arrays,
-        given: Cotangents,
+        given: ResultCotangents,
         wanted: tuple[int, ...],
         split: Split,
     ) -> Arrays:

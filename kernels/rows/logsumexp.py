@@ -13,7 +13,7 @@ from tilemax.kernels.mosaic import registers
 from tilemax.kernels.rows import arguments
 from tilemax.kernels.rows.arguments import Axis, Prologue
 from tilemax.kernels.rows.elements import Elements
-from tilemax.kernels.rows.operation import Cotangents, Reduction
+from tilemax.kernels.rows.operation import ResultCotangents, RowReduction
 from tilemax.kernels.rows.skeleton import Rows
 from tilemax.kernels.rows.softmax import normalizer
 from tilemax.kernels.tile.reducers import widen
@@ -75,7 +75,7 @@ def _with_weights(a: ArrayLike, b: ArrayLike) -> list[jax.Array]:
 
 
 @dataclasses.dataclass(frozen=True)
-class LogSumExp(Reduction):
+class LogSumExp(RowReduction):
     name = "logsumexp"
     weighted: bool
     signed: bool
@@ -113,7 +113,7 @@ class LogSumExp(Reduction):
         return result.astype(jnp.finfo(dtype).dtype), jnp.sign(total).astype(dtype)
 
     def coefficients(
-        self, rows: Rows, extras: Arrays, cotangents: Cotangents
+        self, rows: Rows, extras: Arrays, cotangents: ResultCotangents
     ) -> Sequence[jax.Array]:
         maximum, total = extras
         if cotangents[0] is None:

@@ -20,11 +20,11 @@ from tilemax.kernels.transforms.sharding import Axes, Split
 
 # This function returns each element's gradients for some inputs, given the row's coefficients.
 Gradients = Callable[..., Mapping[int, jax.Array]]
-Cotangents = Sequence[jax.Array | None]  # A cotangent that is zero is None.
+ResultCotangents = Sequence[jax.Array | None]  # A cotangent that is zero is None.
 UNSEEN_MESH = "a callback reads indices along it, so show the mesh to tracing with jax.set_mesh"
 
 
-def sole(cotangents: Cotangents) -> jax.Array:
+def sole(cotangents: ResultCotangents) -> jax.Array:
     """Returns the cotangent of an operation's only result. In a backward pass it is never None."""
     (cotangent,) = cotangents
     assert cotangent is not None
@@ -195,12 +195,12 @@ class RowOperation(Operation):
 
 
 @dataclasses.dataclass(frozen=True)
-class Reduction(RowOperation):
+class RowReduction(RowOperation):
     """A reduction, in which an element's gradient depends on it and a few values for its row."""
 
     @abc.abstractmethod
     def coefficients(
-        self, rows: Rows, extras: Arrays, cotangents: Cotangents
+        self, rows: Rows, extras: Arrays, cotangents: ResultCotangents
     ) -> Sequence[jax.Array]: ...
 
     @abc.abstractmethod
@@ -212,7 +212,7 @@ class Reduction(RowOperation):
         self,
         inputs: Arrays,
         outputs: Arrays,
-        cotangents: Cotangents,
+        cotangents: ResultCotangents,
         wanted: tuple[int, ...],
         split: Split,
     ) -> Arrays:

@@ -13,7 +13,14 @@ from jax.typing import DTypeLike
 from tilemax.kernels.callbacks.in_kernel.conversions import loadable
 from tilemax.kernels.dispatch.backends import Choice
 from tilemax.kernels.mosaic.indices import INDEX_LIMIT, Index
-from tilemax.kernels.rows.elements import Arrays, Coefficients, Elements, Finish, Terms, WholeArrays
+from tilemax.kernels.rows.elements import (
+    Arrays,
+    Coefficients,
+    Elements,
+    ElementTerms,
+    Finish,
+    WholeArrays,
+)
 from tilemax.kernels.rows.plan import policy
 from tilemax.kernels.rows.plan.geometry import Geometry, Shape
 from tilemax.kernels.tile.reducers import AlongAxes
@@ -50,7 +57,7 @@ class Rows:
     def uses_kernel(self) -> bool:
         return self.choice.uses_kernel and 0 not in self.shape
 
-    def reduce(self, operands: Arrays, summary: Summary, terms: Terms) -> Statistics:
+    def reduce(self, operands: Arrays, summary: Summary, terms: ElementTerms) -> Statistics:
         if self.uses_kernel:
             partials = self._pass("reduce", operands).reduce(_loadable(operands), summary, terms)
             statistics = self._merge_partials(summary, partials)
@@ -74,7 +81,7 @@ class Rows:
         self,
         operands: Arrays,
         summary: Summary,
-        terms: Terms,
+        terms: ElementTerms,
         coefficients: Coefficients,
         finish: Finish,
         dtypes: Sequence[DTypeLike],
@@ -140,7 +147,7 @@ class Rows:
             flat = flat * self.global_size(axis) + index.astype(jnp.int32) + self.offset(axis)
         return jnp.where(position == NO_POSITION, position, flat)
 
-    def _request(self, mode: policy.Mode, operands: Sequence[Shaped]) -> policy.Request:
+    def _request(self, mode: policy.PassMode, operands: Sequence[Shaped]) -> policy.RowRequest:
         rank = len(self.shape)
         axes, apart = ({axis % rank for axis in group} for group in (self.axes, self.apart))
         itemsize = 2 if operands[0].dtype in _HALVES else 4
@@ -151,11 +158,11 @@ class Rows:
             geometry = geometry.with_indexable_rows()
         # Masks take next to no registers.
         held = sum(geometry.varies_along_rows(x.shape) and x.dtype != jnp.bool_ for x in operands)
-        return policy.Request(
+        return policy.RowRequest(
             self.name, mode, geometry, max(held, self.least_held), self.choice.gpu
         )
 
-    def _pass(self, mode: policy.Mode, operands: Arrays) -> "RowKernel":
+    def _pass(self, mode: policy.PassMode, operands: Arrays) -> "RowKernel":
         from tilemax.kernels.rows.gpu.passes import RowKernel  # It imports Pallas.
 
         request = self._request(mode, operands)

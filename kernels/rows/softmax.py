@@ -13,7 +13,7 @@ from tilemax.kernels.mosaic import registers
 from tilemax.kernels.rows import arguments
 from tilemax.kernels.rows.arguments import Axis, Prologue
 from tilemax.kernels.rows.elements import Elements, WholeArrays, rounded
-from tilemax.kernels.rows.operation import Cotangents, RowOperation, sole
+from tilemax.kernels.rows.operation import ResultCotangents, RowOperation, sole
 from tilemax.kernels.rows.skeleton import Rows
 from tilemax.kernels.tile.reducers import wide_dtype, widen
 from tilemax.kernels.tile.summaries import Exponentials, Fold, Statistics, finite
@@ -213,7 +213,7 @@ class Softmax(RowOperation):
         self,
         inputs: Arrays,
         outputs: Arrays,
-        cotangents: Cotangents,
+        cotangents: ResultCotangents,
         wanted: tuple[int, ...],
         split: Split,
     ) -> Arrays:

@@ -129,7 +129,8 @@ def _position(
 
 
 def _spread(v: ArrayLike, tile: jax.Array, axis: int) -> jax.Array:
-    vector, length = jnp.asarray(v), tile.shape[1 - axis]
+    vector = jnp.asarray(v)
+    length = tile.shape[1 - axis]
     if vector.shape != (length,):
         expected = f"shape {(length,)}, one value for each {_LINES[axis]}"
         raise ValueError(f"v must have {expected}, got shape {vector.shape}")

@@ -41,7 +41,8 @@ def cast(x: ArrayLike, dtype: DTypeLike, mode: Mode = "rint") -> jax.Array:
     """
     if mode not in get_args(Mode):
         raise ValueError(f"mode must be one of {', '.join(get_args(Mode))}, got {mode!r}")
-    x, target = jnp.asarray(x), jax.dtypes.canonicalize_dtype(dtype)
+    x = jnp.asarray(x)
+    target = jax.dtypes.canonicalize_dtype(dtype)
     from_float, to_float = (jnp.issubdtype(kind, jnp.floating) for kind in (x.dtype, target))
     if from_float and jnp.issubdtype(target, jnp.integer):
         return _to_integer(widen(x), target, mode)
@@ -70,9 +71,11 @@ def cast(x: ArrayLike, dtype: DTypeLike, mode: Mode = "rint") -> jax.Array:
 
 def _to_integer(x: jax.Array, target: np.dtype, mode: Mode) -> jax.Array:
     size = _rounded(*_split(jnp.abs(x)), x < 0, mode)
-    value, limits = jnp.where(x < 0, -size, size), jnp.iinfo(target)
+    value = jnp.where(x < 0, -size, size)
+    limits = jnp.iinfo(target)
     wide = np.dtype(target if np.dtype(target).itemsize >= 4 else np.int32)
-    low, high = value <= float(limits.min), value >= float(limits.max)
+    low = value <= float(limits.min)
+    high = value >= float(limits.max)
     inside = jnp.where(low | high | (value != value), 0.0, value).astype(wide)
     capped = jnp.where(high, wide.type(limits.max), inside)
     return jnp.where(low, wide.type(limits.min), capped).astype(target)

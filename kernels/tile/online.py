@@ -150,7 +150,8 @@ class FusedOnlineSoftmax(OnlineSoftmax):
         The maximum starts at the least value that is finite when scaled, so that no step has to
         test for -inf.
         """
-        slope, zeros = _power_of_two(scale), OnlineSoftmax.init(like, scale=scale).total
+        slope = _power_of_two(scale)
+        zeros = OnlineSoftmax.init(like, scale=scale).total
         least = float(jnp.finfo(jnp.float32).min) / max(slope, 1)
         return cls(zeros + least, zeros, scale, shift=zeros + least * slope)
 

@@ -13,10 +13,10 @@ from tilemax.kernels.tile.axes import as_tile
 from tilemax.kernels.tile.reducers import PAIRWISE, Kind, identity
 
 # A corner is a count of rows and of columns. Either may be traced.
-Corner = Sequence[Index] | jax.Array
+ValidShape = Sequence[Index] | jax.Array
 
 
-def fillpad(x: ArrayLike, valid_shape: Corner, value: ArrayLike) -> jax.Array:
+def fillpad(x: ArrayLike, valid_shape: ValidShape, value: ArrayLike) -> jax.Array:
     """Overwrites all of a tile but its top left corner.
 
     Args:
@@ -36,7 +36,7 @@ def fillpad(x: ArrayLike, valid_shape: Corner, value: ArrayLike) -> jax.Array:
     return _filled(as_tile(x, "x"), valid_shape, "valid_shape", value)
 
 
-def _filled(tile: jax.Array, corner: Corner, argument: str, value: ArrayLike) -> jax.Array:
+def _filled(tile: jax.Array, corner: ValidShape, argument: str, value: ArrayLike) -> jax.Array:
     if not hasattr(corner, "__len__") or len(corner) != 2 or any(np.ndim(size) for size in corner):
         expected = "a count of rows and a count of columns"
         raise ValueError(f"{argument} must be {expected}, got {corner!r}")
@@ -49,9 +49,9 @@ def _filled(tile: jax.Array, corner: Corner, argument: str, value: ArrayLike) ->
 
 def _partial(
     name: str, kind: Kind, example: list[int]
-) -> Callable[[ArrayLike, Corner, ArrayLike, Corner], jax.Array]:
+) -> Callable[[ArrayLike, ValidShape, ArrayLike, ValidShape], jax.Array]:
     def combine(
-        a: ArrayLike, a_valid_shape: Corner, b: ArrayLike, b_valid_shape: Corner
+        a: ArrayLike, a_valid_shape: ValidShape, b: ArrayLike, b_valid_shape: ValidShape
     ) -> jax.Array:
         a, b = as_tile(a, "a"), as_tile(b, "b")
         if (a.shape, a.dtype) != (b.shape, b.dtype):

@@ -137,7 +137,8 @@ class Extremum(Summary):
 
         def better(one: Part, other: Part) -> Statistics:
             (x, here), (y, there) = one, other
-            x_holds, y_holds = reaches(x, y) | (x != x), reaches(y, x) | (y != y)
+            x_holds = reaches(x, y) | (x != x)
+            y_holds = reaches(y, x) | (y != y)
             is_first = x_holds & (~y_holds | (here < there))
             return jnp.where(x_holds, x, y), jnp.where(is_first, here, there)
 

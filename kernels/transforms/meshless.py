@@ -39,7 +39,8 @@ def types(*atoms: core.Var | core.Literal) -> list[ShapedArray]:
 
 def bind(eqn: core.JaxprEqn, args: Sequence[ArrayLike]) -> Sequence[ArrayLike]:
     """Evaluates an equation on arguments that have no mesh, and strips any from its parameters."""
-    params, args = eqn.params, [*map(value, args)]
+    params = eqn.params
+    args = [*map(value, args)]
     if eqn.primitive.name in _CASTS:
         return args
     if avals := [x for x in types(*eqn.invars, *eqn.outvars) if not x.sharding.mesh.empty]:
@@ -82,7 +83,8 @@ def _parameter(x: object) -> object:
 def _thunk(thunk: linear_util.WrappedFun, avals: Sequence[ShapedArray]) -> linear_util.WrappedFun:
     from tilemax.kernels.jax_internals import meshes
 
-    mesh, varies = avals[0].sharding.mesh, not all(aval.manual_axis_type.empty for aval in avals)
+    mesh = avals[0].sharding.mesh
+    varies = not all(aval.manual_axis_type.empty for aval in avals)
     manual = [(axis, mesh.shape[axis]) for axis in mesh.manual_axes]
 
     def meshless(*flags: bool) -> tuple[object, ...]:

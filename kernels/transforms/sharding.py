@@ -22,7 +22,7 @@ Axes = tuple[str | None, ...]
 # This maps each named axis that is split to the mesh axes over which it is split.
 Split = Mapping[str, tuple[str, ...]]
 # One entry of a `PartitionSpec`.
-Entry = str | tuple[str, ...] | None
+SpecEntry = str | tuple[str, ...] | None
 Local = Callable[..., Sequence[jax.Array]]
 
 
@@ -73,7 +73,7 @@ class Plan:
     repeated: dict[int, tuple[int, tuple[str, ...]]]
 
 
-def mesh_axes(entry: Entry) -> tuple[str, ...]:
+def mesh_axes(entry: SpecEntry) -> tuple[str, ...]:
     return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
 
 
@@ -88,13 +88,13 @@ def has_devices(mesh: AbstractMesh) -> bool:
     return any(mesh.shape[axis] > 1 for axis in (*mesh.explicit_axes, *mesh.auto_axes))
 
 
-def _with_spec(array: jax.Array, entries: Sequence[Entry], mesh: AbstractMesh) -> jax.Array:
+def _with_spec(array: jax.Array, entries: Sequence[SpecEntry], mesh: AbstractMesh) -> jax.Array:
     spec = PartitionSpec(*entries, *[None] * (array.ndim - len(entries)))
     same = all(mesh_axes(a) == mesh_axes(b) for a, b in zip(spec, _entries(array), strict=True))
     return array if same else jax.reshard(array, jax.NamedSharding(mesh, spec))
 
 
-def _entries(array: jax.Array) -> tuple[Entry, ...]:
+def _entries(array: jax.Array) -> tuple[SpecEntry, ...]:
     spec = tuple(jax.typeof(array).sharding.spec)
     return spec + (None,) * (array.ndim - len(spec))
 
@@ -110,7 +110,7 @@ def shard_alike(arrays: Sequence[jax.Array], rank: int) -> list[jax.Array]:
 
     Each axis follows the first array that is sharded along it.
     """
-    common: list[Entry] = [None] * rank
+    common: list[SpecEntry] = [None] * rank
     for array in arrays:
         for dim, entry in enumerate(_entries(array)[:rank]):
             taken = {axis for other in common for axis in mesh_axes(other)}
@@ -137,7 +137,7 @@ def plan(
     """
     input_names, output_names = layout.names(shapes)
 
-    def splitting(entry: Entry) -> tuple[str, ...]:
+    def splitting(entry: SpecEntry) -> tuple[str, ...]:
         return tuple(axis for axis in mesh_axes(entry) if mesh.shape[axis] > 1)
 
     given = [[*map(splitting, spec), *[()] * len(x)] for spec, x in zip(specs, shapes, strict=True)]
@@ -165,7 +165,8 @@ def plan(
             if wanted and shapes[i][dim] % count(wanted):
                 own = given[i][dim]
                 own = own if wanted[: len(own)] == own and shapes[i][dim] % count(own) == 0 else ()
-                entries[dim], repeated[i] = own or None, (dim, wanted[len(own) :])
+                entries[dim] = own or None
+                repeated[i] = (dim, wanted[len(own) :])
     for output, i in layout.mirrors:
         outputs[output] = inputs[i]
     in_specs, out_specs = (tuple(PartitionSpec(*x) for x in xs) for xs in (inputs, outputs))
@@ -177,7 +178,8 @@ def _own_groups(array: jax.Array, dim: int, axes: tuple[str, ...]) -> tuple[slic
 
     The entries are repeated until the devices do divide them, as key heads are for their groups.
     """
-    size, devices = array.shape[dim], lax.axis_size(axes)
+    size = array.shape[dim]
+    devices = lax.axis_size(axes)
     total = math.lcm(size, devices)
     each = total // devices
     entries = lax.axis_index(axes) * each + jnp.arange(each, dtype=jnp.int32)

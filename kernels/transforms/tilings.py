@@ -44,7 +44,8 @@ def to_specs(
     XLA may split an array over only part of a mesh axis, so the mesh's axes are subdivided to
     match.
     """
-    runs, sizes = [_runs(*pair) for pair in zip(tilings, ranks, strict=True)], _remaining(mesh)
+    runs = [_runs(*pair) for pair in zip(tilings, ranks, strict=True)]
+    sizes = _remaining(mesh)
     # An axis runs from its stride in the list of devices up to the stride of the axis before it.
     ends = {name: math.prod([*sizes.values()][n:]) for n, name in enumerate(sizes)}
     cuts = {1, *ends.values()}

@@ -17,12 +17,12 @@ from jax.interpreters import ad, batching, mlir
 
 from tilemax.kernels.transforms import sharding
 
-Function = Callable[..., Sequence[jax.Array]]
+FlatFunction = Callable[..., Sequence[jax.Array]]
 # JAX's rules get a symbolic zero for a tangent or cotangent that is known to be 0.
 Tangent = jax.Array | ad.Zero
 
 
-def call(fn: Function, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
+def call(fn: FlatFunction, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
     """Returns `fn(*arrays)`, whose results must be floating-point.
 
     The call can be differentiated and mapped any number of times.
@@ -35,14 +35,15 @@ def call(fn: Function, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
     return _unchecked_p.bind(*arrays, jaxpr=jaxpr)
 
 
-def _of_some(jaxpr: core.Jaxpr, fixed: Sequence[jax.Array], numbers: Sequence[int]) -> Function:
+def _of_some(jaxpr: core.Jaxpr, fixed: Sequence[jax.Array], numbers: Sequence[int]) -> FlatFunction:
     """Returns the jaxpr as a function of the arguments at the positions `numbers`.
 
     `fixed` holds the other arguments, in order.
     """
 
     def fn(*values: jax.Array) -> Sequence[jax.Array]:
-        given, rest = dict(zip(numbers, values, strict=True)), iter(fixed)
+        given = dict(zip(numbers, values, strict=True))
+        rest = iter(fixed)
         args = [given[i] if i in given else next(rest) for i in range(len(jaxpr.in_avals))]
         return core.jaxpr_as_fun(jaxpr)(*args)
 
@@ -57,7 +58,8 @@ def nonzero(tangents: Sequence[Tangent]) -> dict[int, jax.Array]:
 def _jvp(
     primals: Sequence[jax.Array], tangents: Sequence[Tangent], *, jaxpr: core.Jaxpr
 ) -> tuple[Sequence[jax.Array], Sequence[jax.Array]]:
-    moving, count = nonzero(tangents), len(primals)
+    moving = nonzero(tangents)
+    count = len(primals)
 
     def push(*arrays: jax.Array) -> Sequence[jax.Array]:
         fixed = [x for i, x in enumerate(arrays[:count]) if i not in moving]

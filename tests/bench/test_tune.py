@@ -66,7 +66,7 @@ def test_winners_are_checked_for_spills_and_written_to_the_tables(tmp_path):
     too_wide = dataclasses.replace(good, warpgroups=3, keys=192)
     rankings = {
         dataclasses.replace(attention, scale="check"): [too_wide, good],
-        rows: [row_policy.Policy(16, 1)],
+        rows: [row_policy.RowPolicy(16, 1)],
     }
     with tune.tables_copied_to(tmp_path):
         tune.save(gpus.HOPPER, tune.winners(rankings, tmp_path))
@@ -76,7 +76,7 @@ def test_winners_are_checked_for_spills_and_written_to_the_tables(tmp_path):
     written["sm_90"][attention.key] = attention_policy.table()["sm_90"][attention.key]
     assert written == attention_policy.table()
     written = json.loads((tmp_path / "rows-policies.json").read_text())
-    assert row_policy.Policy(**written["sm_90"][rows.key]) == row_policy.Policy(16, 1)
+    assert row_policy.RowPolicy(**written["sm_90"][rows.key]) == row_policy.RowPolicy(16, 1)
 
 
 @pytest.mark.slow

@@ -17,7 +17,7 @@ from tilemax import masks, reference
 from tilemax.kernels.attention.plan.tiles import BackwardPolicy, ForwardPolicy
 from tilemax.kernels.attention.xla.sizes import Blocks
 from tilemax.kernels.dispatch import backends, gpus, selection, tuning
-from tilemax.kernels.rows.plan.policy import Policy
+from tilemax.kernels.rows.plan.policy import RowPolicy
 
 PASS = {
     "features": "mask",
@@ -302,7 +302,7 @@ def test_recording_replaces_one_entry_and_keeps_the_rest(tmp_path):
     (link := tmp_path / "link.json").symlink_to(path)
     with tilemax.use_backend("interpret"):
         (key,) = selections(tilemax.softmax, X)
-    tuning.record(link, {key: Policy(64, 2, 16)})
+    tuning.record(link, {key: RowPolicy(64, 2, 16)})
     entries = document["devices"]["cpu"]
     entries.append(entries.pop(4) | {"policy": {"values": 64, "warpgroups": 2, "cluster": 16}})
     assert json.loads(path.read_text()) == document

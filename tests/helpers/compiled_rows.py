@@ -35,7 +35,7 @@ class Case:
     dtype: str = "bfloat16"
     axis: int = -1
     backward: bool = True
-    forced: tuple[policy.Policy, str] | None = None
+    forced: tuple[policy.RowPolicy, str] | None = None
 
     def __str__(self):
         return f"{self.op}-{self.dtype}-{self.shape[0]}x{self.shape[1]}"

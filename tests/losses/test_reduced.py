@@ -73,7 +73,7 @@ def test_every_option_traced_beside_garbage(aux, backend):
 
 
 def test_rows_too_long_for_the_registers(kernel_backend):
-    with policy.force(policy.Policy(8, 1)):
+    with policy.force(policy.RowPolicy(8, 1)):
         agree(mean_loss, kernel_backend, HIDDEN, normal((8, 1100)))
 
 

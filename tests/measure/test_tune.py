@@ -140,7 +140,7 @@ def test_an_interrupt_keeps_the_winners_so_far(monkeypatch, tmp_path):
 def test_where_xla_is_the_fastest_the_call_takes_it(monkeypatch, tmp_path):
     """Executed on a CPU, a compiled kernel is far slower than XLA."""
     path, x = tmp_path / "tuning.json", jax.ShapeDtypeStruct((4, 256), jnp.bfloat16)
-    monkeypatch.setattr(row_policy.Request, "candidates", lambda self: [self.default()])
+    monkeypatch.setattr(row_policy.RowRequest, "candidates", lambda self: [self.default()])
     step = jax.grad(lambda x: tilemax.softmax(x)[0, 0])
     with ptx.executing(), backends.assumed_gpu(gpus.HOPPER):
         report = tilemax.tune(step, x, path=path)

@@ -214,8 +214,8 @@ def _bounds(program: Program, operands: Sequence[jax.Array], lengths: Pair, tile
     return Interval(*(jnp.broadcast_to(x, leading + _counts(lengths, tile)) for x in visible))
 
 
-def _table(operand: jax.Array) -> intervals.Table | None:
-    return intervals.Table(operand) if operand.shape[-3:-1] == (1, 1) else None
+def _table(operand: jax.Array) -> intervals.TableOperand | None:
+    return intervals.TableOperand(operand) if operand.shape[-3:-1] == (1, 1) else None
 
 
 def over_tiles(array: jax.Array, tile: Pair) -> Interval | None:

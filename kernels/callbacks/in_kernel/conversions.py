@@ -16,8 +16,8 @@ from tilemax.kernels.mosaic import registers
 
 Array = jax.Array
 # A "stored" float can be read, compared and converted to another dtype, but no kernel rounds to it.
-Kind = Literal["bool", "integer", "float", "double", "stored"]
-_NAMES: dict[Kind, str] = {
+DtypeKind = Literal["bool", "integer", "float", "double", "stored"]
+_NAMES: dict[DtypeKind, str] = {
     "bool": "bool",
     "integer": "int4 int8 int16 int32 int64 uint4 uint8 uint16 uint32 uint64",
     "float": "float32 bfloat16 float16 float8_e4m3fn float8_e5m2",
@@ -27,7 +27,7 @@ _NAMES: dict[Kind, str] = {
         float8_e8m0fnu
     """,
 }
-KINDS: dict[np.dtype, Kind] = {
+KINDS: dict[np.dtype, DtypeKind] = {
     np.dtype(name): kind for kind, names in _NAMES.items() for name in names.split()
 }
 
@@ -83,7 +83,8 @@ def _to_float8(x: Array, dtype: np.dtype) -> Array:
     The GPU's own conversion saturates, and JAX's does not. Adding and subtracting a large power of
     two rounds to nearest even, as both do.
     """
-    limits, size = jnp.finfo(dtype), jnp.abs(x)
+    limits = jnp.finfo(dtype)
+    size = jnp.abs(x)
     within = lax.min(lax.max(size, full(x, float(limits.tiny))), full(x, float(limits.max)))
     power = registers.bitcast(registers.bitcast(within, jnp.int32) & 0x7F800000, jnp.float32)
     large = power * 2.0 ** (23 - limits.nmant)
@@ -100,7 +101,8 @@ def convert(x: Array, *, new_dtype: np.dtype) -> Array:
         return x != 0
     if x.dtype.kind != "f" or target.kind == "f":
         return fitted(x if x.dtype == target else x.astype(target), new_dtype)
-    whole, limits = registers.truncate(x, target), jnp.iinfo(new_dtype)
+    whole = registers.truncate(x, target)
+    limits = jnp.iinfo(new_dtype)
     if target == new_dtype:
         return whole
     return lax.min(lax.max(whole, full(whole, limits.min)), full(whole, limits.max))

@@ -16,7 +16,7 @@ from tilemax.kernels.mosaic import registers
 Array = jax.Array
 # An operand is a tile, a scalar, or a table given as a function from indices to entries.
 Operand = Array | Callable[[Array], Array]
-Argument = Operand | None  # None is an index that is not read.
+ProgramArgument = Operand | None  # None is an index that is not read.
 
 
 def bodies(eqn: core.JaxprEqn) -> Sequence[core.Jaxpr]:
@@ -29,7 +29,10 @@ def bodies(eqn: core.JaxprEqn) -> Sequence[core.Jaxpr]:
 
 
 def evaluate(
-    jaxpr: core.Jaxpr, args: Sequence[Argument], like: Array, counts: tuple[Array, Array] | None
+    jaxpr: core.Jaxpr,
+    args: Sequence[ProgramArgument],
+    like: Array,
+    counts: tuple[Array, Array] | None,
 ) -> list[Array]:
     evaluator = _Evaluator(like, counts or ())
     widened = [x if x is None or callable(x) else _widen(x) for x in args]
@@ -49,7 +52,8 @@ class _Evaluator:
     """
 
     def __init__(self, like: Array, counts: Sequence[Array]) -> None:
-        self.like, self.counts = like, counts
+        self.like = like
+        self.counts = counts
         # This maps the id of each float32 product to the product and its two factors. Holding the
         # product keeps Python from reusing the id.
         self.products: dict[int, tuple[Array, ...]] = {}
@@ -60,11 +64,11 @@ class _Evaluator:
     def aligned(self, values: Sequence[Array]) -> Sequence[Array]:
         return self.as_tiles(values) if any(x.ndim for x in values) else values
 
-    def run(self, jaxpr: core.Jaxpr, args: Sequence[Argument]) -> list[Array]:
+    def run(self, jaxpr: core.Jaxpr, args: Sequence[ProgramArgument]) -> list[Array]:
         known = dict(zip(jaxpr.invars, args, strict=True))
         constants = dict(zip(jaxpr.constvars, jaxpr.consts, strict=True))
 
-        def read(atom: core.Var | core.Literal) -> Argument:
+        def read(atom: core.Var | core.Literal) -> ProgramArgument:
             if isinstance(atom, core.Literal) or atom in constants:
                 value = atom.val if isinstance(atom, core.Literal) else constants[atom]
                 return constant(np.asarray(value, graph.types(atom)[0].dtype))
@@ -74,8 +78,9 @@ class _Evaluator:
             known.update(zip(eqn.outvars, self.step(eqn, *map(read, eqn.invars)), strict=True))
         return [x for x in map(read, jaxpr.outvars) if isinstance(x, Array)]
 
-    def step(self, eqn: core.JaxprEqn, *args: Argument) -> Sequence[Array]:
-        name, operands = eqn.primitive.name, [x for x in args if isinstance(x, Array)]
+    def step(self, eqn: core.JaxprEqn, *args: ProgramArgument) -> Sequence[Array]:
+        name = eqn.primitive.name
+        operands = [x for x in args if isinstance(x, Array)]
         if lookups.is_lookup(eqn) and callable(args[0]):
             return [_widen(args[0](*operands))]
         if name == "cond":

@@ -60,7 +60,8 @@ def expm1(x: Array) -> Array:
 def erfc(x: Array) -> Array:
     """Returns `1 - erf(x)`. Above 1.5, where that cancels, it uses Laplace's continued fraction."""
     z = jnp.clip(x, 1.5, 12)
-    numerator, denominator = z, full(z, 1)
+    numerator = z
+    denominator = full(z, 1)
     for n in range(20, 0, -1):
         numerator, denominator = z * numerator + n / 2 * denominator, numerator
     tail = exp(-z * z) * registers.divide(denominator, numerator) * (1 / math.sqrt(math.pi))

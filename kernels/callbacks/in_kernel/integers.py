@@ -61,7 +61,8 @@ def shift_right_logical(x: Array, count: Array, *, bits: int) -> Array:
 
 def shift_right_arithmetic(x: Array, count: Array, *, bits: int) -> Array:
     """Shifts right and repeats the top bit, even that of an unsigned value."""
-    signed, spare = f"i{x.dtype.itemsize}", 8 * x.dtype.itemsize - bits
+    signed = f"i{x.dtype.itemsize}"
+    spare = 8 * x.dtype.itemsize - bits
     count = lax.min(_unsigned(count, bits), full(x, bits - 1, f"u{x.dtype.itemsize}"))
     count = registers.bitcast(count, signed)
     return registers.bitcast((registers.bitcast(x, signed) << spare >> spare) >> count, x.dtype)

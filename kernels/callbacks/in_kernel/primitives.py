@@ -16,15 +16,15 @@ from jax.extend.core import JaxprEqn
 
 from tilemax.kernels.callbacks import graph
 from tilemax.kernels.callbacks.in_kernel import conversions, floats, integers
-from tilemax.kernels.callbacks.in_kernel.conversions import KINDS, Kind, fitted, full, where
+from tilemax.kernels.callbacks.in_kernel.conversions import KINDS, DtypeKind, fitted, full, where
 from tilemax.kernels.mosaic import libdevice, registers
 
 Array = jax.Array
-Rules = dict[str, Callable[..., Array]]
+PrimitiveRules = dict[str, Callable[..., Array]]
 # Applied to a single element, these primitives return it unchanged.
 _IDENTITIES = (*sorted(graph.RESHAPES), "copy", "name", "pvary", "reduce_sum", "stop_gradient")
 _PARAMETERS = ("new_dtype", "y", "rounding_method")
-_BY_WIDTH: Rules = {
+_BY_WIDTH: PrimitiveRules = {
     "clz": integers.leading_zeros,
     "population_count": integers.population_count,
     "shift_left": integers.shift_left,
@@ -66,11 +66,11 @@ def _power(x: Array, y: Array, *, dtype: np.dtype) -> Array:
     return libdevice.function("pow")(x, y)
 
 
-def _of_lax(names: str) -> Rules:
+def _of_lax(names: str) -> PrimitiveRules:
     return {name: getattr(lax, name) for name in names.split()}
 
 
-def _of_library(names: str) -> Rules:
+def _of_library(names: str) -> PrimitiveRules:
     return {name: libdevice.function(name) for name in names.split()}
 
 
@@ -78,20 +78,20 @@ def _not(x: Array) -> Array:
     return x ^ True
 
 
-_ANY: Rules = {
+_ANY: PrimitiveRules = {
     **dict.fromkeys(_IDENTITIES, lambda x: x),
     "convert_element_type": conversions.convert,
     # The derivative of `cond` saves this placeholder for the branches that were not taken.
     "empty2": lambda *, dtype: jnp.zeros((), conversions.register_dtype(dtype)),
     "select_n": select,
 }
-_BITWISE: Rules = {"and": lax.bitwise_and, "or": lax.bitwise_or, "xor": lax.bitwise_xor}
-_ORDERED: Rules = {
+_BITWISE: PrimitiveRules = {"and": lax.bitwise_and, "or": lax.bitwise_or, "xor": lax.bitwise_xor}
+_ORDERED: PrimitiveRules = {
     **_ANY,
     **_of_lax("eq ne lt le gt ge min max"),
     "clamp": lambda low, x, high: lax.min(lax.max(x, low), high),
 }
-_NUMBERS: Rules = {
+_NUMBERS: PrimitiveRules = {
     **_ORDERED,
     **_of_lax("abs add sub"),
     "add_any": lax.add,
@@ -100,7 +100,7 @@ _NUMBERS: Rules = {
     "mul": floats.product,
     "square": lambda x: floats.product(x, x),
 }
-_REALS: Rules = {
+_REALS: PrimitiveRules = {
     **_NUMBERS,
     **_of_lax("neg round"),
     **_of_library("acos acosh asin asinh atan atan2 atanh cos cosh sin sinh tan tanh"),
@@ -117,7 +117,7 @@ _REALS: Rules = {
     "pow": _power,
     "sign": floats.sign,
 }
-_BOOLEANS: Rules = {
+_BOOLEANS: PrimitiveRules = {
     **_ANY,
     **_BITWISE,
     "eq": lambda a, b: _not(a ^ b),
@@ -130,7 +130,7 @@ _BOOLEANS: Rules = {
     "ne": lax.bitwise_xor,
     "not": _not,
 }
-_INTEGERS: Rules = {
+_INTEGERS: PrimitiveRules = {
     **_NUMBERS,
     **_BITWISE,
     **_BY_WIDTH,
@@ -144,7 +144,7 @@ _INTEGERS: Rules = {
     "tilemax_multiply_high": registers.multiply_high,
     "tilemax_multiply_low": registers.multiply_low,
 }
-_FLOATS: Rules = {
+_FLOATS: PrimitiveRules = {
     **_REALS,
     "erfc": floats.erfc,
     "exp2": registers.exp2,
@@ -155,7 +155,7 @@ _FLOATS: Rules = {
     "tilemax_tanh": registers.tanh,
 }
 _DOUBLES = _REALS | _of_library("erfc exp2 expm1 log1p rsqrt sqrt")
-RULES: dict[Kind, Rules] = {
+RULES: dict[DtypeKind, PrimitiveRules] = {
     "bool": _BOOLEANS,
     "integer": _INTEGERS,
     "float": _FLOATS,
@@ -175,10 +175,12 @@ def _dtype(eqn: JaxprEqn) -> np.dtype:
 
 
 def supports(eqn: JaxprEqn) -> bool:
-    name, avals = eqn.primitive.name, graph.types(*eqn.invars, *eqn.outvars)
+    name = eqn.primitive.name
+    avals = graph.types(*eqn.invars, *eqn.outvars)
     if name not in _NAMES or any(aval.dtype not in KINDS or aval.size != 1 for aval in avals):
         return False
-    dtype, result = _dtype(eqn), avals[-1].dtype
+    dtype = _dtype(eqn)
+    result = avals[-1].dtype
     if name in _BYTES and not dtype.itemsize == result.itemsize in _BYTES[name]:
         return False
     rounds_to_stored = KINDS[result] == "stored" and result != dtype
@@ -188,7 +190,9 @@ def supports(eqn: JaxprEqn) -> bool:
 
 def apply(eqn: JaxprEqn, operands: Sequence[Array]) -> Array:
     """Evaluates a supported equation on operands that are in registers."""
-    name, dtype, result = eqn.primitive.name, _dtype(eqn), graph.result_type(eqn).dtype
+    name = eqn.primitive.name
+    dtype = _dtype(eqn)
+    result = graph.result_type(eqn).dtype
     params = {key: value for key, value in eqn.params.items() if key in _PARAMETERS}
     if name in _BY_WIDTH:
         params["bits"] = jnp.iinfo(dtype).bits

@@ -37,11 +37,11 @@ from jax.typing import DTypeLike
 from tilemax.kernels.dispatch.backends import Choice
 from tilemax.kernels.mosaic import launch, registers
 from tilemax.kernels.mosaic.memory import Ref
-from tilemax.kernels.rows.elements import Arrays, Coefficients, Finish, Terms
+from tilemax.kernels.rows.elements import Arrays, Coefficients, ElementTerms, Finish
 from tilemax.kernels.rows.gpu import exchange
 from tilemax.kernels.rows.gpu.threads import StepTile, Threads
 from tilemax.kernels.rows.plan.geometry import Geometry
-from tilemax.kernels.rows.plan.policy import Mode, RowTiling
+from tilemax.kernels.rows.plan.policy import PassMode, RowTiling
 from tilemax.kernels.tile.reducers import Reducer
 from tilemax.kernels.tile.summaries import Statistics, Summary
 
@@ -55,7 +55,7 @@ class RowKernel:
     geometry: Geometry
     tiling: RowTiling
 
-    def reduce(self, operands: Arrays, summary: Summary, terms: Terms) -> Statistics:
+    def reduce(self, operands: Arrays, summary: Summary, terms: ElementTerms) -> Statistics:
         """Returns the statistics of each split of each row, with the splits on a new first axis."""
 
         def body(refs: Refs, partials: Refs, _: object, boxes: Refs) -> None:
@@ -93,7 +93,7 @@ class RowKernel:
         self,
         operands: Arrays,
         summary: Summary,
-        terms: Terms,
+        terms: ElementTerms,
         coefficients: Coefficients,
         finish: Finish,
         dtypes: Sequence[DTypeLike],
@@ -133,7 +133,7 @@ class RowKernel:
     def _launch(
         self,
         body: Callable[..., None],
-        mode: Mode,
+        mode: PassMode,
         operands: Arrays,
         outputs: object,
         summary: Summary | None,

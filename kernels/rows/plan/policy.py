@@ -1,6 +1,6 @@
 """How many threads share a row, and how much of it each holds.
 
-A `Request` lists a kernel's candidates, and `dispatch.selection.select` picks among them. First
+A `RowRequest` lists a kernel's candidates, and `dispatch.selection.select` picks among them. First
 comes the measured entry in `policies.json`, by GPU and `RowKey.entry`, if there is one. The
 defaults here follow, and then the other policies that a tuner should time.
 """
@@ -20,11 +20,11 @@ from tilemax.kernels.mosaic.sizes import WARP, WARPGROUP, cdiv
 from tilemax.kernels.rows.plan.geometry import Geometry
 
 TABLE = pathlib.Path(__file__).with_name("policies.json")
-Mode = Literal["resident", "reduce", "map"]
+PassMode = Literal["resident", "reduce", "map"]
 
 
 @dataclasses.dataclass(frozen=True)
-class Policy:
+class RowPolicy:
     """A row kernel's upper limits, which hold for any shape. A short row uses less."""
 
     values: int  # A thread holds this many at once, over all the operands that vary along a row.
@@ -40,8 +40,8 @@ class Policy:
 
 # Rows that stay in registers take the first of these that holds them. Several small blocks to a
 # multiprocessor load while others compute, so blocks of 4 warpgroups are the last resort.
-RESIDENT = (Policy(32, 1), Policy(32, 2), Policy(64, 2, 16), Policy(64, 4, 16))
-STREAMING = Policy(32, 1)
+RESIDENT = (RowPolicy(32, 1), RowPolicy(32, 2), RowPolicy(64, 2, 16), RowPolicy(64, 4, 16))
+STREAMING = RowPolicy(32, 1)
 
 # In a column reduction, this many threads work side by side, so that they read a cache line.
 _WIDTH = 8
@@ -59,7 +59,7 @@ class RowKey(tuning.Key):
 
     kind = "rows"
     kernel: str
-    mode: Mode
+    mode: PassMode
     held: int  # How many operands vary along a row.
     bits: int  # This is the width of the main operand's elements.
     columns: bool  # Whether a row's elements lie apart in memory.
@@ -68,8 +68,8 @@ class RowKey(tuning.Key):
     gpu: str
 
     @property
-    def policy_type(self) -> type[Policy]:
-        return Policy
+    def policy_type(self) -> type[RowPolicy]:
+        return RowPolicy
 
     @property
     def entry(self) -> str:
@@ -78,7 +78,7 @@ class RowKey(tuning.Key):
         return f"{self.kernel} {self.mode}, {self.held} x {self.bits}-bit, {lines}"
 
 
-def force(policy: Policy, entry: str | None = None) -> contextlib.AbstractContextManager[None]:
+def force(policy: RowPolicy, entry: str | None = None) -> contextlib.AbstractContextManager[None]:
     """Makes the row kernels in a `with` block follow `policy`: all, or those of a table's `entry`.
 
     Rows that it cannot hold in registers take two passes.
@@ -89,10 +89,10 @@ def force(policy: Policy, entry: str | None = None) -> contextlib.AbstractContex
 
 
 @functools.cache
-def table() -> dict[str, dict[str, Policy]]:
+def table() -> dict[str, dict[str, RowPolicy]]:
     entries = json.loads(TABLE.read_text())
     return {
-        gpu: {key: Policy(**fields) for key, fields in tuned.items()}
+        gpu: {key: RowPolicy(**fields) for key, fields in tuned.items()}
         for gpu, tuned in entries.items()
     }
 
@@ -125,11 +125,11 @@ class RowTiling:
 
 
 @dataclasses.dataclass(frozen=True)
-class Request(selection.Request[Policy]):
+class RowRequest(selection.Request[RowPolicy]):
     """One kernel that needs a tiling."""
 
     name: str
-    mode: Mode
+    mode: PassMode
     geometry: Geometry
     held: int  # An element needs this many registers: one for each operand that varies along a row.
     gpu: Gpu
@@ -147,11 +147,11 @@ class Request(selection.Request[Policy]):
             gpu=self.gpu.name,
         )
 
-    def policies(self) -> Iterator[Policy]:
+    def policies(self) -> Iterator[RowPolicy]:
         measured = table().get(self.gpu.name, {}).get(self.key.entry)
         defaults = RESIDENT if self.mode == "resident" else (STREAMING,)
         cluster = self.largest_cluster if self.mode == "resident" else 1
-        grid = itertools.starmap(Policy, itertools.product((16, 32, 64), (1, 2, 4), [cluster]))
+        grid = itertools.starmap(RowPolicy, itertools.product((16, 32, 64), (1, 2, 4), [cluster]))
         every = itertools.chain([measured] if measured else [], defaults, grid)
         return (policy for policy in every if policy.warpgroups <= self.most_warpgroups)
 
@@ -160,7 +160,7 @@ class Request(selection.Request[Policy]):
         policy = selection.select(self)
         return self.outcome(policy) if policy else None
 
-    def outcome(self, policy: Policy) -> RowTiling | None:
+    def outcome(self, policy: RowPolicy) -> RowTiling | None:
         if self.mode == "resident":
             tiling = self._smallest_team(policy, min(policy.cluster, self.largest_cluster))
             return tiling if tiling.steps == 1 else None
@@ -190,7 +190,7 @@ class Request(selection.Request[Policy]):
         """
         return 2 if self.geometry.sideways else 4
 
-    def _smallest_team(self, policy: Policy, cluster: int) -> RowTiling:
+    def _smallest_team(self, policy: RowPolicy, cluster: int) -> RowTiling:
         """Tiles a row with the smallest team that takes it in one step, or else the largest."""
         geometry = self.geometry
         width = 1

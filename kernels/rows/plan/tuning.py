@@ -9,17 +9,17 @@ import jax
 from tilemax.kernels.dispatch import backends, selection
 from tilemax.kernels.dispatch.gpus import Gpu
 from tilemax.kernels.rows.plan import policy
-from tilemax.kernels.rows.plan.policy import Policy, Request
+from tilemax.kernels.rows.plan.policy import RowPolicy, RowRequest
 
 
-def requests(fn: Callable[..., object], *args: object, gpu: Gpu) -> list[Request]:
+def requests(fn: Callable[..., object], *args: object, gpu: Gpu) -> list[RowRequest]:
     """Returns one request for each key among the row kernels that `fn(*args)` traces."""
     with selection.listening() as heard, backends.assumed_gpu(gpu):
         jax.jit(fn).trace(*args)
-    return [request for request, _ in heard.values() if isinstance(request, Request)]
+    return [request for request, _ in heard.values() if isinstance(request, RowRequest)]
 
 
-def save(gpu: Gpu, winners: dict[str, Policy]) -> None:
+def save(gpu: Gpu, winners: dict[str, RowPolicy]) -> None:
     """Adds policies, by `RowKey.entry`, to `policy.TABLE`."""
     entries = json.loads(policy.TABLE.read_text())
     entries.setdefault(gpu.name, {}).update(

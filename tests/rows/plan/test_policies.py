@@ -12,7 +12,7 @@ from tests.helpers.chips import as_on
 from tests.helpers.rows import agree, coins, normal
 from tilemax.kernels.dispatch import backends, gpus
 from tilemax.kernels.rows.plan import policy, tuning
-from tilemax.kernels.rows.plan.policy import Policy
+from tilemax.kernels.rows.plan.policy import RowPolicy
 
 
 def tiling(gpu, length):
@@ -82,7 +82,9 @@ def test_long_rows_on_other_gpus(kernel_backend, gpu):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("forced", [Policy(16, 1), Policy(16, 4, 2), Policy(64, 4, 16)], ids=str)
+@pytest.mark.parametrize(
+    "forced", [RowPolicy(16, 1), RowPolicy(16, 4, 2), RowPolicy(64, 4, 16)], ids=str
+)
 def test_any_policy_is_right_for_any_shape(forced, kernel_backend):
     def call(library, x):
         return (
