@@ -33,5 +33,6 @@ def count_columns(length: int, start: Index) -> jax.Array:
 
 def padded_to(tile: jax.Array, multiple: int) -> jax.Array:
     """With columns of zeros up to a multiple."""
-    rows, spare = tile.shape[0], -tile.shape[1] % multiple
+    rows = tile.shape[0]
+    spare = -tile.shape[1] % multiple
     return jnp.concatenate([tile, zeros((rows, spare)).astype(tile.dtype)], 1) if spare else tile

@@ -71,7 +71,7 @@ def gather(
     Global memory must not change while the kernel runs. An aligned vector may hang over the end of
     the array. For shared memory, `block` picks the block of the cluster to read from.
     """
-    indices, strides = terms(address)
+    indices, strides = indices_and_strides(address)
     peer = jnp.int32(0) if block is None else block
     params = dict(strides=strides, vector=vector, remote=block is not None, always=where is True)
     return gather_p.bind(ref, jnp.asarray(where), peer, *indices, **params)[0]
@@ -94,7 +94,7 @@ def scatter(
 
     Along a `vector` it is all or nothing, unless the access is `ragged`.
     """
-    indices, strides = terms(address)
+    indices, strides = indices_and_strides(address)
     params = dict(strides=strides, vector=vector, ragged=ragged)
     scatter_p.bind(ref, jnp.asarray(where), values, *indices, **params)
 
@@ -119,7 +119,7 @@ def scatter_add(
     Within a warp, neither the address nor `where` may vary along the `uniform` axes: the warp sums
     those first.
     """
-    indices, strides = terms(address)
+    indices, strides = indices_and_strides(address)
     scatter_add_p.bind(ref, jnp.asarray(where), values, *indices, strides=strides, uniform=uniform)
 
 
@@ -128,7 +128,7 @@ def bulk_copy(array: Ref, address: Address, buffer: Ref, filled: Barriers, slot:
 
     It counts as one arrival on `filled[slot]`.
     """
-    indices, strides = terms(address)
+    indices, strides = indices_and_strides(address)
     bulk_copy_p.bind(array, buffer, filled, slot, *indices, strides=strides)
 
 
@@ -137,7 +137,7 @@ def take_ticket(counter: Ref, slots: Ref, slot: jax.Array) -> None:
     take_ticket_p.bind(counter, slots, slot)
 
 
-def terms(address: Address) -> tuple[list[jax.Array], tuple[int, ...]]:
+def indices_and_strides(address: Address) -> tuple[list[jax.Array], tuple[int, ...]]:
     return int32s(*(index for index, _ in address)), tuple(int(stride) for _, stride in address)
 
 

@@ -27,18 +27,18 @@ from tilemax.kernels.mosaic.lowering.intrinsics import Context, Fragments, const
 from tilemax.kernels.mosaic.memory import Ref
 from tilemax.kernels.mosaic.sizes import ELEMENT_BYTES, PANEL_BYTES
 
-Shape = tuple[int, int]
+MatrixShape = tuple[int, int]
 SWIZZLE_ROWS = 8
 
 
 class Form(NamedTuple):
     """What is known of a `Matrix` when the kernel is traced."""
 
-    shape: Shape
+    shape: MatrixShape
     transposed: bool = False
 
     @property
-    def as_used(self) -> Shape:
+    def as_used(self) -> MatrixShape:
         return self.shape[::-1] if self.transposed else self.shape
 
 
@@ -52,7 +52,7 @@ class Matrix:
 
     ref: Ref
     slot: Index
-    shape: Shape
+    shape: MatrixShape
     row: Index = 0
     column: Index = 0
     transposed: bool = False
@@ -82,7 +82,7 @@ class Matrix:
 
     @property
     def leads(self) -> bool:
-        return isinstance(self.ref, terms.Terms) and self.ref.leads
+        return isinstance(self.ref, terms.Bfloat16Terms) and self.ref.leads
 
     @property
     def operands(self) -> list[Ref]:
@@ -139,7 +139,8 @@ def bind_product(
 def product_type(
     *avals: jax.core.ShapedArray, a: Form | None, b: Form, **params: bool
 ) -> list[jax.ShapeDtypeStruct]:
-    (rows, depth), (b_depth, columns) = avals[4].shape if a is None else a.as_used, b.as_used
+    rows, depth = avals[4].shape if a is None else a.as_used
+    b_depth, columns = b.as_used
     assert depth == b_depth and rows % 64 == 0, (a, b)
     return [jax.ShapeDtypeStruct((rows, columns), jnp.float32)]
 
@@ -169,10 +170,11 @@ class Window:
 
     def offset(self, *, pin: bool = True) -> ir.Value:
         """Of the corner before swizzling, in elements."""
-        (_, rows, columns), width = ir.MemRefType(self.ref.type).shape, self.panel_width
+        _, rows, columns = ir.MemRefType(self.ref.type).shape
+        width = self.panel_width
         edge, within = (arith.andi(self.column, constant(bits)) for bits in (-width, width - 1))
-        terms = (self.slot, rows * columns), (edge, rows), (self.row, width), (within, 1)
-        offset = functools.reduce(arith.addi, (arith.muli(x, constant(n)) for x, n in terms))
+        places = (self.slot, rows * columns), (edge, rows), (self.row, width), (within, 1)
+        offset = functools.reduce(arith.addi, (arith.muli(x, constant(n)) for x, n in places))
         return intrinsics.pinned(offset) if pin else offset
 
     def address(self, *, pin: bool = True) -> ir.Value:
@@ -183,12 +185,14 @@ class Window:
     @property
     def in_words(self) -> words.Stored | None:
         """If its elements have 32 bits."""
-        rows, size = ir.MemRefType(self.ref.type).shape[1], mgpu.bytewidth(self.element_type)
+        rows = ir.MemRefType(self.ref.type).shape[1]
+        size = mgpu.bytewidth(self.element_type)
         return words.Stored(self.address(), rows) if size == 4 else None
 
     def panels(self) -> ir.Value:
         """As a memref of shape (panels, rows / 8, 8, width)."""
-        (slots, rows, columns), width = ir.MemRefType(self.ref.type).shape, self.panel_width
+        slots, rows, columns = ir.MemRefType(self.ref.type).shape
+        width = self.panel_width
         start = arith.index_castui(ir.IndexType.get(), self.offset())
         # A slot's worth of memory from the window's corner on has the slot's strides.
         flat = mgpu.memref_reshape(self.ref, (slots * rows * columns,))
@@ -215,7 +219,8 @@ def relabelled(tile: Fragments, layout: mgpu.TiledLayout) -> Fragments:
 
 
 def lower_write(ctx: Context, values: Fragments, *operands: Fragments, form: Form) -> None:
-    window, values = Window.of(form, operands), values.to_layout(mgpu.WGMMA_LAYOUT)
+    window = Window.of(form, operands)
+    values = values.to_layout(mgpu.WGMMA_LAYOUT)
     if form.transposed and window.in_words:
         return words.write_transposed(window.in_words, values)
     if form.transposed and mgpu.utils.get_arch().major < 9:  # There is no `stmatrix` to do it.
@@ -239,7 +244,8 @@ def _lower_clear(ctx: Context, unused: Fragments, *operands: Fragments, form: Fo
     window = Window.of(form, operands)
     by_warp = words.bits_of_thread(5, 2, 16 * PANEL_BYTES)
     own = arith.addi(by_warp, words.bits_of_thread(0, 5, PANEL_BYTES // 4))
-    start, panel = arith.addi(window.address(), own), ir.MemRefType(window.ref.type).shape[1]
+    start = arith.addi(window.address(), own)
+    panel = ir.MemRefType(window.ref.type).shape[1]
     for number, flag in enumerate(unused.registers.flat):
         for row in range(8 * number, form.shape[1] // window.panel_width * panel, panel):
             offsets = row * PANEL_BYTES, row * PANEL_BYTES + 16

@@ -25,7 +25,7 @@ from tilemax.kernels.mosaic.panels import Matrix
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Ring:
+class RingBuffer:
     """Slots of shared memory that are filled and read in order.
 
     Use number `n` of the ring takes slot `n % slots`.
@@ -36,7 +36,7 @@ class Ring:
     emptied: Barriers | None
 
     @classmethod
-    def of(cls, buffer: Ref, *, arrivals: int, readers: int) -> "Ring":
+    def of(cls, buffer: Ref, *, arrivals: int, readers: int) -> "RingBuffer":
         """`arrivals` fill a slot, and that many warpgroups read it."""
         filled, emptied = (
             barriers.allocate(buffer.shape[0], arrivals=n) for n in (arrivals, readers)
@@ -75,13 +75,13 @@ class Ring:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class SelfServedRing(Ring):
+class SelfServedRingBuffer(RingBuffer):
     """A ring that its readers fill, so a slot is free once they have all come to claim it."""
 
     readers: int = dataclasses.field(metadata=dict(static=True))
 
     @classmethod
-    def of(cls, buffer: Ref, *, arrivals: int, readers: int) -> "Ring":
+    def of(cls, buffer: Ref, *, arrivals: int, readers: int) -> "RingBuffer":
         return cls(buffer, barriers.allocate(buffer.shape[0], arrivals=arrivals), None, readers)
 
     def open(self) -> None:
@@ -137,11 +137,13 @@ class PingPong:
 class Tickets:
     """Tells a block's warpgroups the number that one of them drew from the grid's counter."""
 
-    ring: Ring
+    ring: RingBuffer
 
     @classmethod
     def of(cls, warpgroups: int) -> "Tickets":
-        return cls(Ring.of(memory.shared((1, 1, 1), jnp.int32), arrivals=1, readers=warpgroups))
+        return cls(
+            RingBuffer.of(memory.shared((1, 1, 1), jnp.int32), arrivals=1, readers=warpgroups)
+        )
 
     def draw(self, n: jax.Array, counter: Ref) -> None:
         self.ring.claim(n)
@@ -171,7 +173,8 @@ def for_each_item(
         return
 
     def advance(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        steps, (item, number, _) = body(*state), state
+        steps = body(*state)
+        item, number, _ = state
         return blocks + (item if ticket is None else ticket(number)), number + 1, steps
 
     lax.while_loop(lambda state: state[0] < items, advance, start)

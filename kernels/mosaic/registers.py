@@ -129,7 +129,8 @@ def _expand_jvp(
 
 
 def _multiply_high(a: Array, b: Array) -> Array:
-    half, low = np.uint32(16), np.uint32(0xFFFF)
+    half = np.uint32(16)
+    low = np.uint32(0xFFFF)
     carried = (a >> half) * (b & low) + (((a & low) * (b & low)) >> half)
     middle = (a & low) * (b >> half) + (carried & low)
     return (a >> half) * (b >> half) + (carried >> half) + (middle >> half)
@@ -138,7 +139,8 @@ def _multiply_high(a: Array, b: Array) -> Array:
 iota_p = transformable("iota", _iota)
 expand_p = transformable("expand", _expand)
 # In a kernel, their results must keep the layout.
-ad.primitive_jvps[iota_p], ad.primitive_jvps[expand_p] = _iota_jvp, _expand_jvp
+ad.primitive_jvps[iota_p] = _iota_jvp
+ad.primitive_jvps[expand_p] = _expand_jvp
 multiply_high_p = transformable("multiply_high", _multiply_high)
 multiply_low_p = transformable("multiply_low", jnp.multiply)
 difference_p = pure("difference", lambda rows, columns, sign: (rows - columns) * sign)
@@ -158,9 +160,12 @@ truncate_p = pure("truncate", lambda x, dtype: x.astype(dtype))
 # In a kernel each of these is one approximate float32 instruction. tanh is good to 2**-11, and the
 # rest to 2 units in the last place (log2 near 1: to 2**-22). The correctly rounded forms call a
 # subroutine, which would serialize any wgmma in flight.
-exp2_p, exp_p = transformable("exp2", jnp.exp2), transformable("exp", jnp.exp)
-log2_p, tanh_p = transformable("log2", jnp.log2), transformable("tanh", jnp.tanh)
-sqrt_p, divide_p = transformable("sqrt", jnp.sqrt), transformable("divide", lax.div)
+exp2_p = transformable("exp2", jnp.exp2)
+exp_p = transformable("exp", jnp.exp)
+log2_p = transformable("log2", jnp.log2)
+tanh_p = transformable("tanh", jnp.tanh)
+sqrt_p = transformable("sqrt", jnp.sqrt)
+divide_p = transformable("divide", lax.div)
 exp2, log2, tanh, sqrt, divide = (p.bind for p in (exp2_p, log2_p, tanh_p, sqrt_p, divide_p))
 
 

@@ -33,7 +33,7 @@ def allocate() -> Ref:
 
 
 @dataclasses.dataclass(frozen=True)
-class Tile:
+class TensorTile:
     """128 rows of `width` elements, from a column on. Two of 16 bits share a column."""
 
     ref: Ref
@@ -42,17 +42,17 @@ class Tile:
     dtype: np.dtype = _FLOAT32
     gap: int = 0  # For float32 in two terms: how many columns after the high one the low one lies.
 
-    def columns(self, start: int, count: int) -> "Tile":
+    def columns(self, start: int, count: int) -> "TensorTile":
         column = self.column + start * self.dtype.itemsize // 4
         return dataclasses.replace(self, column=column, width=count)
 
-    def narrowed(self, like: Ref, *, gap: int) -> "Tile":
+    def narrowed(self, like: Ref, *, gap: int) -> "TensorTile":
         """As many elements in the first half of the same columns, to be multiplied by `like`."""
         high, *low = terms.of(like)
         return dataclasses.replace(self, dtype=high.dtype, gap=gap if low else 0)
 
     @property
-    def terms(self) -> list["Tile"]:
+    def terms(self) -> list["TensorTile"]:
         gaps = (0, self.gap) if self.gap else (0,)
         return [dataclasses.replace(self, column=self.column + gap, gap=0) for gap in gaps]
 
@@ -70,7 +70,7 @@ class Tile:
         """A warp whose factors are all 1 skips it."""
         _scale_p.bind(self.ref, *int32s(self.column, half), factors, width=self.width)
 
-    def multiply(self, a: "Matrix | Tile", b: Matrix, *, adds: bool | Array = False) -> None:
+    def multiply(self, a: "Matrix | TensorTile", b: Matrix, *, adds: bool | Array = False) -> None:
         """Starts setting it to `a @ b`, or adding that. It is for the issuing warp."""
         form = a.form if isinstance(a, Matrix) else None
         shape = a.form.as_used if isinstance(a, Matrix) else (LANES, a.width)
@@ -160,7 +160,8 @@ def _half_type(*avals: jax.core.ShapedArray, width: int) -> list[jax.ShapeDtypeS
     return [jax.ShapeDtypeStruct((HALF, width), jnp.float32)]
 
 
-_INDICES, _FLAG = jax.ShapeDtypeStruct((HALF,), jnp.int32), jax.ShapeDtypeStruct((), jnp.bool_)
+_INDICES = jax.ShapeDtypeStruct((HALF,), jnp.int32)
+_FLAG = jax.ShapeDtypeStruct((), jnp.bool_)
 _load_p = effectful("tensor_load", tcgen05.load, _half_type, reads=[0])
 _store_p = effectful("tensor_store", tcgen05.store, writes=[0])
 _scale_p = effectful("tensor_scale", tcgen05.scale_rows, writes=[0])

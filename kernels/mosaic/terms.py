@@ -19,7 +19,7 @@ Array = jax.Array
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Terms:
+class Bfloat16Terms:
     """Stands for a float32 array in global memory, or for a buffer in shared memory."""
 
     high: Ref
@@ -57,12 +57,12 @@ def split_array(values: Array) -> tuple[Array, Array]:
 
 def of(ref: Ref) -> Sequence[Ref]:
     """Any other ref is its own only term."""
-    return (ref.high, ref.low) if isinstance(ref, Terms) else (ref,)
+    return (ref.high, ref.low) if isinstance(ref, Bfloat16Terms) else (ref,)
 
 
 def like(ref: Ref, values: Array) -> Sequence[Array]:
     """A tile in as many terms as the ref that it is stored in, or multiplied by."""
-    return split(values) if isinstance(ref, Terms) else [values]
+    return split(values) if isinstance(ref, Bfloat16Terms) else [values]
 
 
 def products[Left, Right](

@@ -173,13 +173,13 @@ def test_ragged_8_bit_pages_with_sharded_heads(backend, kind):
 
 
 def test_a_latent_page_is_copied_once(monkeypatch):
-    arrays, copy = set(), loader.Loader._copy
+    arrays, copy = set(), loader.ForwardLoader._copy
 
     def listen(self, item, step, array, ring):
         arrays.add(id(array))
         copy(self, item, step, array, ring)
 
-    monkeypatch.setattr(loader.Loader, "_copy", listen)
+    monkeypatch.setattr(loader.ForwardLoader, "_copy", listen)
     case = served([20], 1, latent=32, scale=0.321)
     attention = functools.partial(tilemax.paged_attention, backend="interpret")
     jax.eval_shape(functools.partial(case.call, attention), *case.arrays)

@@ -9,10 +9,10 @@ import jax
 from tilemax.kernels.attention.plan.problem import Problem
 from tilemax.kernels.attention.plan.schedule import Pair
 from tilemax.kernels.mosaic import panels
-from tilemax.kernels.mosaic.engines.protocol import Corner, Engine
+from tilemax.kernels.mosaic.engines.protocol import Copies, Corner
 from tilemax.kernels.mosaic.indices import Index, unravel
 from tilemax.kernels.mosaic.memory import Ref
-from tilemax.kernels.mosaic.pipelines import Ring
+from tilemax.kernels.mosaic.pipelines import RingBuffer
 
 _STATIC = dict(static=True)
 
@@ -31,11 +31,12 @@ class Bias:
         *leading, queries, keys = (array := problem.score.operands[number]).shape
         return cls(array.reshape(-1, queries, 1, keys), number, tuple(leading))
 
-    def ring(self, engine: Engine, stages: int, tile: Pair) -> Ring:
-        return engine.ring(panels.buffer(stages, *tile, self.matrices.dtype))
+    def ring(self, copies: Copies, stages: int, tile: Pair) -> RingBuffer:
+        return copies.ring(panels.buffer(stages, *tile, self.matrices.dtype))
 
     def corner(self, sizes: Sequence[int], batch: Index, head: Index, *start: Index) -> Corner:
         """Of the tile that starts at this query and key."""
-        index, leading = enumerate([*unravel(batch, sizes[:-3]), head]), self.leading
+        index = enumerate([*unravel(batch, sizes[:-3]), head])
+        leading = self.leading
         matrix = sum(i * math.prod(leading[axis + 1 :]) for axis, i in index if leading[axis] > 1)
         return Corner(matrix, start[0], 0, start[1])

@@ -92,7 +92,8 @@ class TileCoordinates:
         if callback.program.picks_bits and not self.by_bits:
             return dataclasses.replace(self, by_bits=True).bind(callback, loaded)
         queries, keys = (self.spread(*line) for line in self.index[-2:])
-        refs, given = enumerate(callback.operands), loaded or {}
+        refs = enumerate(callback.operands)
+        given = loaded or {}
         operands = [given[i] if i in given else self._operand(ref) for i, ref in refs]
         counts = (keys, queries) if self.transposed else (queries, keys)
         rest = callback.index(queries, keys), operands, counts if self.pack == 1 else None
@@ -134,7 +135,8 @@ class TileCoordinates:
         for first in range(0, self.shape[1], width):
             if runs:
                 barriers.scheduling_fence(runs[-1])
-            (query, key), shape = self.starts, (self.shape[0], width)
+            query, key = self.starts
+            shape = self.shape[0], width
             starts = (query + first, key) if self.transposed else (query, key + first)
             run = dataclasses.replace(self, starts=starts, shape=shape)
             runs.append(fn(run, tile[:, first : first + width]))
@@ -145,8 +147,8 @@ class TileCoordinates:
         index, inside = self._in_tiles(sums.shape[1:])
         varying = self._sides(sums.shape[1:]) if place is None else (0, 1)
         uniform = tuple(self.axis(side) for side in (0, 1) if side not in varying)
-        terms = address(sums, [copy, *index, *([] if place is None else [place])])
-        memory.scatter_add(sums, terms, values, where=inside, uniform=uniform)
+        offsets = address(sums, [copy, *index, *([] if place is None else [place])])
+        memory.scatter_add(sums, offsets, values, where=inside, uniform=uniform)
 
     def _operand(self, ref: Ref) -> Operand:
         if ref.ndim == len(self.sizes):

@@ -18,7 +18,8 @@ Array = jax.Array
 
 def flat(array: Array) -> Array:
     """Queries, keys or values, with rows of a multiple of 16 bytes and of 8 elements."""
-    width, multiple = array.shape[-1], max(16 // array.dtype.itemsize, 8)
+    width = array.shape[-1]
+    multiple = max(16 // array.dtype.itemsize, 8)
     padding = padded(max(width, 1), multiple) - width
     array = jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, padding)])
     return array.reshape(-1, *array.shape[-3:])
@@ -34,7 +35,9 @@ def factors(k: Array, *others: Array, in_terms: bool) -> list[Ref]:
     """Flat arrays as a kernel's products read them."""
     if not in_terms:
         return [k, *others]
-    return [terms.Terms(*terms.split_array(x), leads=i == 0) for i, x in enumerate((k, *others))]
+    return [
+        terms.Bfloat16Terms(*terms.split_array(x), leads=i == 0) for i, x in enumerate((k, *others))
+    ]
 
 
 def restored(array: Array, like: Array) -> Array:

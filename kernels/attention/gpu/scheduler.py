@@ -77,7 +77,8 @@ class TileScheduler:
     def place(self, item: Array, batch: int, heads: int, ranks: int) -> tuple[Array, Array, Array]:
         """An item's batch entry, head, and rank among the `ranks` items of that head."""
         section, within = divide(item, self.section * ranks)
-        first, count = section * self.section, batch * heads
+        first = section * self.section
+        count = batch * heads
         is_even = count % self.section == 0
         size = self.section if is_even else jnp.minimum(self.section, count - first)
         rank, member = divide(within, size)
@@ -97,8 +98,9 @@ class TileScheduler:
         columns, *counts = self.lists
         partial, total = (element(ref, batch, head, row) for ref in counts)
         # An offset takes one register, and an address two.
-        terms = memory.address(columns, (batch, head, row))
-        start, capacity = sum(index * stride for index, stride in terms), columns.shape[-1]
+        offsets = memory.address(columns, (batch, head, row))
+        start = sum(index * stride for index, stride in offsets)
+        capacity = columns.shape[-1]
 
         def column(step: Index) -> Array:
             if not self.is_planned:

@@ -28,7 +28,7 @@ class Strip(NamedTuple):
     is_owned: bool | Array = True  # A ragged batch has queries that belong to no sequence.
 
 
-class Tokens(NamedTuple):
+class RowTokens(NamedTuple):
     """Where each of a tile's rows lies in q, the output and the statistics."""
 
     entry: Index
@@ -115,13 +115,15 @@ class Tiling:
     ) -> TileCoordinates:
         """Of the elements from this row of a strip and this column on."""
         row = strip.first_row + row
-        starts, head = (column, row) if self.transposed else (row, column), head * self.pack
+        starts = (column, row) if self.transposed else (row, column)
+        head = head * self.pack
         return TileCoordinates(
             self.sizes, strip.batch, head, starts, shape, self.overhangs, self.transposed, self.pack
         )
 
-    def tokens(self, strip: Strip, head: Index, rows: Array) -> Tokens:
+    def tokens(self, strip: Strip, head: Index, rows: Array) -> RowTokens:
         """For a vector of a strip's rows."""
         query, member = divide(strip.first_row + rows, self.pack)
-        token, head = strip.start + query, head * self.pack + member
-        return Tokens(strip.entry, token, head, query < strip.queries)
+        token = strip.start + query
+        head = head * self.pack + member
+        return RowTokens(strip.entry, token, head, query < strip.queries)

@@ -116,7 +116,7 @@ class Request(selection.Request[Policy]):
         """Returns the entry of the table that this pass follows, and the policy to start from."""
         entry = Entry.of(self.which, self.problem)
         policy = from_entry(self.which, entries(self.gpu)[str(entry)])
-        if not policy.engine.asynchronous:
+        if policy.engine_name == "portable":
             if self.in_terms and isinstance(policy, BackwardPolicy):
                 policy = dataclasses.replace(policy, queries_at_once=16)  # Terms take more room.
             return entry, policy

@@ -12,7 +12,7 @@ from tilemax.kernels.dispatch.gpus import Gpu
 from tilemax.kernels.mosaic.sizes import ELEMENT_BYTES, PANEL_BYTES, PANEL_WIDTH, cdiv, padded
 
 if TYPE_CHECKING:
-    from tilemax.kernels.mosaic.engines.protocol import Engine
+    from tilemax.kernels.mosaic.engines import Engine
 
 # The most columns of a sum that a warpgroup's registers hold, and the table's widest heads.
 WIDEST = 256
@@ -105,24 +105,26 @@ class ForwardPolicy(_Policy):
         rings = self.query_stages * self.queries * width + self.stages * self.keys * sum(widths)
         narrow = self.narrow_stages * self.keys * sum(padded(x, PANEL_BYTES) for x in widths)
         bias = self.bias_stages * self.queries * self.keys * footprint.bias_bytes
-        staging = self.engine.staging_bytes(self.rows * 2 * PANEL_BYTES) if self.staged else 0
+        staging = (
+            self.engine.copies.staging_bytes(self.rows * 2 * PANEL_BYTES) if self.staged else 0
+        )
         return footprint.element_bytes * rings + narrow + bias + staging + _OVERHEAD_BYTES
 
     def tile_registers(self, width: int, value_width: int) -> int:
         # Overlapping steps keeps the weights of the one before.
-        weights = self.keys * ELEMENT_BYTES // 4 if self.engine.asynchronous else 0
+        weights = self.keys * ELEMENT_BYTES // 4 if self.engine.matmuls.are_asynchronous else 0
         return self.rows * (padded(value_width) + self.keys // self.parts + weights) // 128
 
     def options(self, footprint: Footprint) -> Iterator["ForwardPolicy"]:
         """Yields this policy adapted to a footprint, and then ones that take ever less memory."""
         best = self
-        overlaps = self.engine.asynchronous
+        overlaps = self.engine.matmuls.are_asynchronous
         if footprint.size > WIDEST:
             parts = 1 if overlaps else 2
             best = ForwardPolicy(2, 2, self.engine_name, 64, parts=parts, split_columns=True)
         if footprint.is_narrow:
             best = replace(best, stages=min(best.stages, 1 + overlaps), narrow_stages=2)
-        if footprint.bias_bytes and overlaps:
+        if footprint.bias_bytes and self.engine.copies.has_producer:
             best = replace(best, bias_stages=2)
         # A tile must load while another is used. Keys and values can take turns at that.
         takes_turns = not footprint.is_latent and (best.split_columns or not overlaps)
@@ -157,7 +159,7 @@ class BackwardPolicy(_Policy):
     def width(self, width: int) -> int:
         """Returns the padded width of a head's buffers."""
         # With under 64 queries dQ is computed transposed, and then takes whole panels.
-        step = self.engine.column_step if self.queries >= 64 else PANEL_WIDTH
+        step = self.engine.matmuls.column_step if self.queries >= 64 else PANEL_WIDTH
         return padded(width, step * self.warpgroups * self.passes if self.split_columns else 64)
 
     @property
@@ -189,7 +191,7 @@ class BackwardPolicy(_Policy):
         rings = (keys + self.stages * queries) * self.width(footprint.width)
         rings += (keys + self.cotangent_stages * queries) * self.width(footprint.value_width)
         rings += 0 if self.exchanges_in_values else math.prod(self.exchange_shape)
-        staging = self.engine.staging_bytes(4 * min(queries, 64) * 64)
+        staging = self.engine.copies.staging_bytes(4 * min(queries, 64) * 64)
         rest = queries * (4 * self.stages * 3 + self.bias_stages * keys * footprint.bias_bytes)
         return footprint.element_bytes * rings + staging + rest + _OVERHEAD_BYTES
 
@@ -209,7 +211,7 @@ class BackwardPolicy(_Policy):
         """Yields this policy adapted to a footprint, and then ones that take ever less memory."""
         passes = cdiv(max(footprint.width, footprint.value_width), WIDEST)
         smallest = BackwardPolicy(2, 2, self.engine_name, 32, 16, split_columns=True, passes=passes)
-        if footprint.bias_bytes and self.engine.asynchronous and footprint.size <= WIDEST:
+        if footprint.bias_bytes and self.engine.copies.has_producer and footprint.size <= WIDEST:
             for queries, stages in itertools.product((self.queries, 64), (2, 1)):
                 yield replace(self, queries=queries, bias_stages=stages)
         for policy in [smallest] if footprint.size > WIDEST else [self, smallest]:

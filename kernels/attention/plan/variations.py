@@ -27,7 +27,7 @@ def of_table(
     policy: ForwardPolicy | BackwardPolicy, entry: Entry
 ) -> Sequence[ForwardPolicy | BackwardPolicy]:
     """Returns variations of a table's policy on the same engine, the most promising first."""
-    overlaps = policy.engine.asynchronous
+    overlaps = policy.engine.matmuls.are_asynchronous
     if isinstance(policy, BackwardPolicy):
         return varied(policy, _backward_choices(entry.width, overlaps))
     grid = varied(policy, _forward_choices(entry, overlaps))
@@ -54,7 +54,7 @@ def varied[Policy: (ForwardPolicy, BackwardPolicy)](
 def fits_registers(policy: ForwardPolicy | BackwardPolicy, footprint: Footprint) -> bool:
     """Estimates whether a thread can hold its tiles. Only the compiler can rule out spills."""
     tiles = policy.tile_registers(footprint.width, footprint.value_width)
-    return tiles + _OTHER_REGISTERS <= policy.engine.registers
+    return tiles + _OTHER_REGISTERS <= policy.engine.copies.registers
 
 
 def _forward_choices(entry: Entry, overlaps: bool) -> Choices:

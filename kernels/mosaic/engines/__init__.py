@@ -1,18 +1,27 @@
-"""How a kernel multiplies and copies: the part that differs between generations of GPU.
+"""How a kernel copies and multiplies tiles: the part that differs between generations of GPU.
 
-A generation is one file with an `Engine` in it and an entry here. A policy names its engine.
+Each generation has a module here and an entry in `ENGINES`. A policy names its engine.
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
-from tilemax.kernels.mosaic.engines.blackwell import Blackwell
-from tilemax.kernels.mosaic.engines.hopper import Hopper
-from tilemax.kernels.mosaic.engines.portable import Portable
-from tilemax.kernels.mosaic.engines.protocol import Engine
+from tilemax.kernels.mosaic.engines.blackwell import Tcgen05, TmaForTcgen05
+from tilemax.kernels.mosaic.engines.hopper import Tma, Wgmma
+from tilemax.kernels.mosaic.engines.portable import CpAsync, MmaSync
+from tilemax.kernels.mosaic.engines.protocol import Copies, Matmuls
 
-# Each is made from the number of warpgroups that compute.
+
+class Engine(NamedTuple):
+    """One generation's way to copy tiles, paired with its way to multiply them."""
+
+    copies: Copies
+    matmuls: Matmuls | Tcgen05
+
+
+# Each engine is made from the number of warpgroups that compute.
 ENGINES: dict[str, Callable[[int], Engine]] = {
-    "blackwell": Blackwell,
-    "hopper": Hopper,
-    "portable": Portable,
+    "blackwell": lambda warpgroups: Engine(TmaForTcgen05(warpgroups), Tcgen05()),
+    "hopper": lambda warpgroups: Engine(Tma(warpgroups), Wgmma()),
+    "portable": lambda warpgroups: Engine(CpAsync(warpgroups), MmaSync()),
 }

@@ -18,7 +18,7 @@ from jax.extend.mlir.dialects import arith
 from jax.typing import DTypeLike
 
 from tilemax.kernels.mosaic import barriers, launch, panels, tensor_memory
-from tilemax.kernels.mosaic.engines.hopper import Hopper
+from tilemax.kernels.mosaic.engines.hopper import Tma
 from tilemax.kernels.mosaic.engines.protocol import Corner
 from tilemax.kernels.mosaic.indices import Index, divide, int32s
 from tilemax.kernels.mosaic.lowering import intrinsics, tcgen05
@@ -32,7 +32,7 @@ from tilemax.kernels.mosaic.lowering.intrinsics import (
 from tilemax.kernels.mosaic.lowering.tcgen05 import BAND, HALF
 from tilemax.kernels.mosaic.memory import Ref
 from tilemax.kernels.mosaic.panels import Form, Matrix, Window
-from tilemax.kernels.mosaic.pipelines import Ring
+from tilemax.kernels.mosaic.pipelines import RingBuffer
 from tilemax.kernels.mosaic.sizes import PANEL_BYTES, WARP, WARPGROUP
 
 Array = jax.Array
@@ -42,7 +42,7 @@ Role = tuple[int, Callable[[], None]]
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class FactorRing(Ring):
+class Tcgen05RingBuffer(RingBuffer):
     """A ring that products read. The issuing warp opens it, and releases a slot as soon as it has
     started them: the slot is free when they have finished.
     """
@@ -52,17 +52,24 @@ class FactorRing(Ring):
         tensor_memory.commit(self.emptied, slot)
 
 
+class Tcgen05:
+    """The traits of tcgen05's matmuls, as in `Matmuls`. `TensorTile.multiply` starts one."""
+
+    are_asynchronous = True
+    column_step = 32
+
+
 @dataclasses.dataclass(frozen=True)
-class Blackwell(Hopper):
+class TmaForTcgen05(Tma):
     @property
     def block_warpgroups(self) -> int:
         """One loads, and one has the issuing warp."""
         return self.warpgroups + 2
 
-    def ring(self, buffer: Ref, copies: int = 1) -> Ring:
+    def ring(self, buffer: Ref, copies_per_slot: int = 1) -> RingBuffer:
         slots = buffer.shape[0]
-        filled = barriers.allocate(slots, arrivals=copies)
-        return FactorRing(buffer, filled, tensor_memory.counting_products(slots))
+        filled = barriers.allocate(slots, arrivals=copies_per_slot)
+        return Tcgen05RingBuffer(buffer, filled, tensor_memory.counting_products(slots))
 
     def staging(self, rows: int, columns: int, dtype: DTypeLike) -> Ref:
         """Two panels for each warpgroup, whatever the tile."""
@@ -71,25 +78,21 @@ class Blackwell(Hopper):
     def staging_bytes(self, tile_bytes: int) -> int:
         return 2 * self.warpgroups * HALF * PANEL_BYTES
 
-    def matmul(
-        self, a: Matrix | Array, b: Matrix, onto: Array | None = None, *, steady: bool = False
-    ) -> Array:
-        raise TypeError("Blackwell has no products in registers; use tensor_memory.Tile.multiply")
 
-    def share_out(self, compute: Role, others: Sequence[Role]) -> None:
-        """The computing warpgroups come first, and then one for each other role."""
-        warpgroups = self.warpgroups + len(others)
-        at_launch = 2**16 // (WARPGROUP * warpgroups) // 8 * 8
-        wanted = self.warpgroups * compute[0] + sum(registers for registers, _ in others)
-        assert wanted <= at_launch * warpgroups, "a warpgroup would wait for registers for ever"
+def divide_roles(computing: int, compute: Role, others: Sequence[Role]) -> None:
+    """The computing warpgroups come first, and then one for each other role."""
+    warpgroups = computing + len(others)
+    at_launch = 2**16 // (WARPGROUP * warpgroups) // 8 * 8
+    wanted = computing * compute[0] + sum(registers for registers, _ in others)
+    assert wanted <= at_launch * warpgroups, "a warpgroup would wait for registers for ever"
 
-        def play(registers: int, act: Callable[[], None]) -> None:
-            grows = registers > at_launch
-            plgpu.set_max_registers(registers, action="increase" if grows else "decrease")
-            act()
+    def play(registers: int, act: Callable[[], None]) -> None:
+        grows = registers > at_launch
+        plgpu.set_max_registers(registers, action="increase" if grows else "decrease")
+        act()
 
-        branches = [functools.partial(play, *role) for role in (compute, *others)]
-        lax.switch(launch.warpgroup_index() - (self.warpgroups - 1), branches)
+    branches = [functools.partial(play, *role) for role in (compute, *others)]
+    lax.switch(launch.warpgroup_index() - (computing - 1), branches)
 
 
 def staging(slots: int, dtype: DTypeLike) -> Ref:
@@ -97,7 +100,7 @@ def staging(slots: int, dtype: DTypeLike) -> Ref:
     return panels.buffer(slots, HALF, PANEL_BYTES // jnp.dtype(dtype).itemsize, dtype)
 
 
-def claim(buffer: Ref, n: Index, slots: int, first: Index = 0) -> Matrix:
+def claim_staging(buffer: Ref, n: Index, slots: int, first: Index = 0) -> Matrix:
     """For a warpgroup's `n`-th `store_half`, the next of its slots, once that has been read."""
     _wait_p.bind(later=slots - 1)
     return Matrix.of(buffer, first + divide(n, slots)[1])
@@ -123,7 +126,8 @@ def _lower_copy_out(
     ctx: Context, array: ir.Value, values: Fragments, *operands: Fragments, form: Form, add: bool
 ) -> None:
     intrinsics.with_pinned_threads(panels.lower_write)(ctx, values, *operands, form=form)
-    window, width = Window.of(Form((BAND, form.shape[1])), operands), form.shape[1]
+    window = Window.of(Form((BAND, form.shape[1])), operands)
+    width = form.shape[1]
     window = dataclasses.replace(window, row=arith.addi(window.row, tcgen05.warp_times(BAND)))
     corner = [scalar(x) for x in operands[4:]]
     corner[1] = arith.addi(corner[1], tcgen05.warp_times(WARP))

@@ -9,13 +9,14 @@ from tilemax.kernels.mosaic.memory import Ref
 
 
 def store(values: jax.Array, array: Ref, corner: Corner, *, whole: bool, add: bool) -> None:
-    """As `Engine.store`. A tile to `add` is transposed: only so do its adds fill whole sectors."""
+    """As `Copies.store`. A tile to `add` is transposed: only so do its adds fill whole sectors."""
 
     def along(axis: int, start: Index) -> jax.Array:
         index = layouts.count_along(axis, values.shape[axis], start)
         return registers.expand(index, values, axis)
 
-    rows, columns = along(int(add), corner.row), along(1 - add, corner.column)
+    rows = along(int(add), corner.row)
+    columns = along(1 - add, corner.column)
     address = memory.address(array, (corner.batch, rows, corner.head, columns))
     inside = whole or (rows < array.shape[1]) & (columns < array.shape[3])
     if add:

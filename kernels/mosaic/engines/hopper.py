@@ -18,14 +18,14 @@ from jax.typing import DTypeLike
 from tilemax.kernels.mosaic import barriers, launch, layouts, memory, panels, pipelines, terms
 from tilemax.kernels.mosaic.barriers import Barriers
 from tilemax.kernels.mosaic.engines import direct
-from tilemax.kernels.mosaic.engines.protocol import Corner, Engine
+from tilemax.kernels.mosaic.engines.protocol import Copies, Corner, Matmuls
 from tilemax.kernels.mosaic.indices import Index, int32s
 from tilemax.kernels.mosaic.lowering import wgmma, widening
 from tilemax.kernels.mosaic.lowering.intrinsics import Context, Fragments, effectful, scalar
 from tilemax.kernels.mosaic.memory import Address, Ref
-from tilemax.kernels.mosaic.panels import Form, Matrix, Shape, Window
-from tilemax.kernels.mosaic.pipelines import Ring
-from tilemax.kernels.mosaic.sizes import PANEL_BYTES, WARPGROUP
+from tilemax.kernels.mosaic.panels import Form, Matrix, MatrixShape, Window
+from tilemax.kernels.mosaic.pipelines import RingBuffer
+from tilemax.kernels.mosaic.sizes import PANEL_BYTES, PRODUCT_STEP, WARPGROUP
 
 Array = jax.Array
 
@@ -35,12 +35,42 @@ REGISTERS = {2: (240, 24), 3: (160, 32)}
 _FOR_A_BUSY_LOADER = {2: (232, 40), 3: (152, 56)}
 
 
-@dataclasses.dataclass(frozen=True)
-class Hopper(Engine):
-    warpgroups: int  # That compute.
-    frugal: bool = False
-    asynchronous = True
+class Wgmma(Matmuls):
+    are_asynchronous = True
     column_step = 32
+    added_column_step = PRODUCT_STEP
+
+    def start(
+        self, a: Matrix | Array, b: Matrix, onto: Array | None = None, *, steady: bool = False
+    ) -> Array:
+        """Descriptors are computed afresh, to spare registers, except those of a `steady` `a`."""
+        rows = a.form.as_used[0] if isinstance(a, Matrix) else len(a)
+        assert rows == 64
+        pairs = panels.products(a, b)
+        for number, (left, right) in enumerate(pairs):
+            group = {"opens": number == 0, "closes": number == len(pairs) - 1}
+            onto = panels.bind_product(_matmul_p, left, right, onto, steady=steady, **group)
+        assert onto is not None
+        return onto
+
+    def finish(self, product: Array, *, later: int = 0) -> Array:
+        return _finish_p.bind(product, later=later)[0]
+
+    def start_each(self, starts: Sequence[Callable[[], Array]], counter: Array) -> Iterable[Array]:
+        """They go ahead of the products that follow, which then hide their stores."""
+        return [start() for start in starts]
+
+    def factors_to_add(self, a: Matrix, b: Matrix) -> tuple[Matrix, Matrix]:
+        """A product has 64 rows."""
+        return (a, b) if a.form.as_used[0] == 64 else (b.T, a.T)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tma(Copies):
+    warpgroups: int  # That compute.
+    recomputes_addresses: bool = False
+    has_producer = True
+    reads_any_array = False
 
     @property
     def block_warpgroups(self) -> int:
@@ -51,7 +81,7 @@ class Hopper(Engine):
         return REGISTERS[self.warpgroups][0] if self.warpgroups in REGISTERS else 255
 
     def sparing_registers(self) -> Self:
-        return dataclasses.replace(self, frugal=True)
+        return dataclasses.replace(self, recomputes_addresses=True)
 
     def blocks(self, items: int, multiprocessors: int) -> int:
         """A block stays, so that it loads the next item while it stores the last."""
@@ -60,15 +90,15 @@ class Hopper(Engine):
     def staging_bytes(self, tile_bytes: int) -> int:
         return self.warpgroups * tile_bytes
 
-    def size_to_add_to(self, size: Shape, tile: Shape) -> Shape:
+    def size_to_add_to(self, size: MatrixShape, tile: MatrixShape) -> MatrixShape:
         """TMA clips for nothing."""
         return size
 
-    def ring(self, buffer: Ref, copies: int = 1) -> Ring:
-        return Ring.of(buffer, arrivals=copies, readers=self.warpgroups)
+    def ring(self, buffer: Ref, copies_per_slot: int = 1) -> RingBuffer:
+        return RingBuffer.of(buffer, arrivals=copies_per_slot, readers=self.warpgroups)
 
-    def loader_ring(self, buffer: Ref, copies: int) -> Ring:
-        return Ring.of(buffer, arrivals=copies, readers=1)
+    def loader_ring(self, buffer: Ref, copies_per_slot: int) -> RingBuffer:
+        return RingBuffer.of(buffer, arrivals=copies_per_slot, readers=1)
 
     def staging(self, rows: int, columns: int, dtype: DTypeLike) -> Ref:
         return panels.buffer(self.warpgroups, rows, columns, dtype)
@@ -115,32 +145,8 @@ class Hopper(Engine):
         self.commit()
         barriers.arrive(filled, target.slot)
 
-    def matmul(
-        self, a: Matrix | Array, b: Matrix, onto: Array | None = None, *, steady: bool = False
-    ) -> Array:
-        """Descriptors are computed afresh, to spare registers, except those of a `steady` `a`."""
-        rows = a.form.as_used[0] if isinstance(a, Matrix) else len(a)
-        assert rows == 64
-        pairs = panels.products(a, b)
-        for number, (left, right) in enumerate(pairs):
-            group = {"opens": number == 0, "closes": number == len(pairs) - 1}
-            onto = panels.bind_product(_matmul_p, left, right, onto, steady=steady, **group)
-        assert onto is not None
-        return onto
-
-    def finish(self, product: Array, *, later: int = 0) -> Array:
-        return _finish_p.bind(product, later=later)[0]
-
-    def start_each(self, starts: Sequence[Callable[[], Array]], counter: Array) -> Iterable[Array]:
-        """They go ahead of the products that follow, which then hide their stores."""
-        return [start() for start in starts]
-
-    def factors_to_add(self, a: Matrix, b: Matrix) -> tuple[Matrix, Matrix]:
-        """A product has 64 rows."""
-        return (a, b) if a.form.as_used[0] == 64 else (b.T, a.T)
-
     def write(self, matrix: Matrix, values: Array) -> None:
-        panels.write(matrix, values, afresh=self.frugal)
+        panels.write(matrix, values, afresh=self.recomputes_addresses)
 
     def commit(self) -> None:
         plgpu.commit_smem()
@@ -165,7 +171,7 @@ class Hopper(Engine):
             values = layouts.padded_to(values, PANEL_BYTES // values.dtype.itemsize)
             staging = staging.columns(0, values.shape[1])
         self.drain()
-        panels.write(staging, values, afresh=self.frugal or not add)
+        panels.write(staging, values, afresh=self.recomputes_addresses or not add)
         self.commit()
         form = Form(staging.shape)
         _copy_out_p.bind(array, *staging.operands, *int32s(*corner), form=form, add=add)
@@ -178,8 +184,10 @@ def _boxes(
     form: Form, operands: Sequence[Fragments]
 ) -> Iterator[tuple[ir.Value, tuple[ir.Value | mgpu.DynamicSlice, ...]]]:
     """Each panel of a window, with the slice of the global array that it mirrors."""
-    window, index = Window.of(form, operands), ir.IndexType.get()
-    strips, width = window.panels(), window.panel_width
+    window = Window.of(form, operands)
+    index = ir.IndexType.get()
+    strips = window.panels()
+    width = window.panel_width
     batch, row, head, first = (arith.index_castui(index, scalar(x)) for x in operands[4:])
     for i in range(form.shape[1] // width):
         panel = mgpu.memref_fold(mgpu.memref_slice(strips, (i,)), 0, 2)
@@ -195,7 +203,8 @@ def _lower_copy_in(
     *operands: Fragments,
     form: Form,
 ) -> None:
-    barrier, (rows, columns) = filled[scalar(index)], form.shape
+    barrier = filled[scalar(index)]
+    rows, columns = form.shape
     # A Pallas barrier counts 128 threads as one arrival, so each announces its share of the bytes.
     barrier.arrive_expect_tx(rows * columns * ctx.avals_in[0].dtype.itemsize // WARPGROUP)
     for panel, box in list(_boxes(form, operands)):

@@ -18,7 +18,7 @@ from tilemax.kernels.jax_internals.mosaic import llvm
 from tilemax.kernels.mosaic import barriers, launch, memory, panels, pipelines, terms
 from tilemax.kernels.mosaic.barriers import Barriers
 from tilemax.kernels.mosaic.engines import direct
-from tilemax.kernels.mosaic.engines.protocol import Corner, Engine
+from tilemax.kernels.mosaic.engines.protocol import Copies, Corner, Matmuls
 from tilemax.kernels.mosaic.indices import Index, int32s
 from tilemax.kernels.mosaic.lowering import chunks, widening, words
 from tilemax.kernels.mosaic.lowering.chunks import CHUNK_BYTES
@@ -33,8 +33,8 @@ from tilemax.kernels.mosaic.lowering.intrinsics import (
     with_pinned_threads,
 )
 from tilemax.kernels.mosaic.memory import Address, Ref
-from tilemax.kernels.mosaic.panels import SWIZZLE_ROWS, Form, Matrix, Shape, Window
-from tilemax.kernels.mosaic.pipelines import Ring, SelfServedRing
+from tilemax.kernels.mosaic.panels import SWIZZLE_ROWS, Form, Matrix, MatrixShape, Window
+from tilemax.kernels.mosaic.pipelines import RingBuffer, SelfServedRingBuffer
 from tilemax.kernels.mosaic.sizes import (
     PANEL_BYTES,
     PANEL_WIDTH,
@@ -47,11 +47,39 @@ Array = jax.Array
 _CHUNKS = PANEL_BYTES // CHUNK_BYTES
 
 
-@dataclasses.dataclass(frozen=True)
-class Portable(Engine):
-    warpgroups: int
-    asynchronous = False
+class MmaSync(Matmuls):
+    are_asynchronous = False
     column_step = PANEL_WIDTH
+    added_column_step = 64  # Those columns become the rows of the transposed product.
+
+    def start(
+        self, a: Matrix | Array, b: Matrix, onto: Array | None = None, *, steady: bool = False
+    ) -> Array:
+        """`a` may have any multiple of 64 rows."""
+        for pair in panels.products(a, b):
+            onto = panels.bind_product(_matmul_p, *pair, onto)
+        assert onto is not None
+        return onto
+
+    def finish(self, product: Array, *, later: int = 0) -> Array:
+        return product
+
+    def start_each(self, starts: Sequence[Callable[[], Array]], counter: Array) -> Iterable[Array]:
+        """They come last, and hide the loads. There are registers for one at a time."""
+        for number, start in enumerate(starts):
+            if number:
+                barriers.scheduling_fence(counter)
+            yield start()
+
+    def factors_to_add(self, a: Matrix, b: Matrix) -> tuple[Matrix, Matrix]:
+        return b.T, a.T
+
+
+@dataclasses.dataclass(frozen=True)
+class CpAsync(Copies):
+    warpgroups: int
+    has_producer = False
+    reads_any_array = True
 
     @property
     def block_warpgroups(self) -> int:
@@ -67,16 +95,18 @@ class Portable(Engine):
     def staging_bytes(self, tile_bytes: int) -> int:
         return 0
 
-    def size_to_add_to(self, size: Shape, tile: Shape) -> Shape:
+    def size_to_add_to(self, size: MatrixShape, tile: MatrixShape) -> MatrixShape:
         """A predicate on each atomic add costs a branch, which is worth some padding."""
         whole = padded(size[0], tile[0]), padded(size[1], tile[1])
         return whole if math.prod(whole) <= 1.75 * math.prod(size) else size
 
-    def ring(self, buffer: Ref, copies: int = 1) -> Ring:
-        return SelfServedRing.of(buffer, arrivals=copies * self.warpgroups, readers=self.warpgroups)
+    def ring(self, buffer: Ref, copies_per_slot: int = 1) -> RingBuffer:
+        return SelfServedRingBuffer.of(
+            buffer, arrivals=copies_per_slot * self.warpgroups, readers=self.warpgroups
+        )
 
-    def loader_ring(self, buffer: Ref, copies: int) -> Ring:
-        return self.ring(buffer, copies)
+    def loader_ring(self, buffer: Ref, copies_per_slot: int) -> RingBuffer:
+        return self.ring(buffer, copies_per_slot)
 
     def staging(self, rows: int, columns: int, dtype: DTypeLike) -> None:
         return None
@@ -107,35 +137,13 @@ class Portable(Engine):
     def copy_slot_in(
         self, array: Ref, address: Address, buffer: Ref, filled: Barriers, slot: Index
     ) -> None:
-        indices, strides = memory.terms(address)
+        indices, strides = memory.indices_and_strides(address)
         operands = array, buffer, filled, slot, *indices
         _copy_slot_in_p.bind(*operands, strides=strides, warpgroups=self.warpgroups)
 
     def widen(self, source: Matrix, target: Matrix, filled: Barriers) -> None:
         widening.widen(source, target, self.warpgroups)
         barriers.arrive(filled, target.slot)
-
-    def matmul(
-        self, a: Matrix | Array, b: Matrix, onto: Array | None = None, *, steady: bool = False
-    ) -> Array:
-        """`a` may have any multiple of 64 rows."""
-        for pair in panels.products(a, b):
-            onto = panels.bind_product(_matmul_p, *pair, onto)
-        assert onto is not None
-        return onto
-
-    def finish(self, product: Array, *, later: int = 0) -> Array:
-        return product
-
-    def start_each(self, starts: Sequence[Callable[[], Array]], counter: Array) -> Iterable[Array]:
-        """They come last, and hide the loads. There are registers for one at a time."""
-        for number, start in enumerate(starts):
-            if number:
-                barriers.scheduling_fence(counter)
-            yield start()
-
-    def factors_to_add(self, a: Matrix, b: Matrix) -> tuple[Matrix, Matrix]:
-        return b.T, a.T
 
     def write(self, matrix: Matrix, values: Array) -> None:
         panels.write(matrix, values, afresh=True)
@@ -202,7 +210,8 @@ def _lower_matmul(
 ) -> list[Fragments]:
     if Window.of(b, args).in_words:
         return [_in_tf32(ctx.avals_out[0].shape, args, a, b, accumulate)]
-    mma, shape = mgpu.MMALayouts(Window.of(b, args).element_type), ctx.avals_out[0].shape
+    mma = mgpu.MMALayouts(Window.of(b, args).element_type)
+    shape = ctx.avals_out[0].shape
     zero = Fragments.splat(mgpu.c(0.0, ir.F32Type.get()), shape, mma.acc)
     product = args[-1].to_layout(mma.acc).copy() if accumulate else zero
     # The left factor by its first column. Each panel is loaded when needed, which spares registers.
@@ -210,7 +219,8 @@ def _lower_matmul(
         left = {0: panels.relabelled(args[4], mma.lhs)}
     else:
         rows = min(a.shape[0], PANEL_WIDTH) if a.transposed else shape[0]
-        left, loads = {}, _pieces(a, args[4:], rows, mma.lhs)
+        left = {}
+        loads = _pieces(a, args[4:], rows, mma.lhs)
     for depth, column, right in _pieces(b, args, 16, mma.rhs):
         start = 0 if a is None else depth - depth % PANEL_WIDTH
         if start not in left:
@@ -229,9 +239,9 @@ def _start(ref: ir.Value, bits: int) -> ir.Value:
     return llvm.ptrtoint(integer(bits), mgpu.utils.memref_ptr(ref))
 
 
-def _sum(base: ir.Value, *terms: tuple[ir.Value, int]) -> ir.Value:
+def _sum(base: ir.Value, *offsets: tuple[ir.Value, int]) -> ir.Value:
     """An address: `base` plus int32 values times strides in bytes."""
-    for value, stride in terms:
+    for value, stride in offsets:
         value = value if value.type == base.type else arith.extui(base.type, value)
         base = arith.addi(base, arith.muli(value, arith.constant(base.type, stride)))
     return base
@@ -252,16 +262,20 @@ def _lower_copy_in(
     warpgroups: int,
 ) -> None:
     """Eight threads take a row of a panel. Chunk `c` of row `r` is swizzled to `c ^ r % 8`."""
-    window, (batch, row, head, column) = Window.of(form, operands), map(scalar, operands[4:])
-    (_, length, heads, width), (rows, columns) = ctx.avals_in[0].shape, form.shape
+    window = Window.of(form, operands)
+    batch, row, head, column = map(scalar, operands[4:])
+    _, length, heads, width = ctx.avals_in[0].shape
+    rows, columns = form.shape
     _, buffer_rows, buffer_columns = ctx.avals_in[3].shape
     transfer = chunks.Transfer(ctx.avals_in[0].dtype, ctx.avals_in[3].dtype, width)
     size = transfer.source.itemsize
     column_bytes = transfer.target.itemsize * buffer_rows
     row_bytes = size * heads * width
 
-    thread, rows_at_once = mgpu.utils.thread_idx(), WARPGROUP * warpgroups // _CHUNKS
-    own_row, chunk = arith.divui(thread, constant(_CHUNKS)), arith.remui(thread, constant(_CHUNKS))
+    thread = mgpu.utils.thread_idx()
+    rows_at_once = WARPGROUP * warpgroups // _CHUNKS
+    own_row = arith.divui(thread, constant(_CHUNKS))
+    chunk = arith.remui(thread, constant(_CHUNKS))
     target = _sum(
         _start(window.ref, 32),
         (window.slot, column_bytes * buffer_columns),
@@ -269,7 +283,8 @@ def _lower_copy_in(
         (arith.addi(window.row, own_row), PANEL_BYTES),
         (arith.xori(chunk, arith.remui(own_row, constant(SWIZZLE_ROWS))), CHUNK_BYTES),
     )
-    row, column = arith.addi(row, own_row), _sum(column, (chunk, transfer.elements))
+    row = arith.addi(row, own_row)
+    column = _sum(column, (chunk, transfer.elements))
     source = _sum(
         _start(array, 64),
         (batch, length * row_bytes),
@@ -307,11 +322,13 @@ def _lower_copy_slot_in(
     strides: Sequence[int],
     warpgroups: int,
 ) -> None:
-    itemsize, thread = ctx.avals_in[1].dtype.itemsize, mgpu.utils.thread_idx()
-    size, own = math.prod(ctx.avals_in[1].shape[1:]) * itemsize, (thread, CHUNK_BYTES)
+    itemsize = ctx.avals_in[1].dtype.itemsize
+    thread = mgpu.utils.thread_idx()
+    size = math.prod(ctx.avals_in[1].shape[1:]) * itemsize
+    own = thread, CHUNK_BYTES
     assert size <= WARPGROUP * warpgroups * CHUNK_BYTES
-    terms = ((scalar(i), stride * itemsize) for i, stride in zip(indices, strides, strict=True))
-    source = _sum(_start(array, 64), *terms, own)
+    offsets = ((scalar(i), stride * itemsize) for i, stride in zip(indices, strides, strict=True))
+    source = _sum(_start(array, 64), *offsets, own)
     target = _sum(_start(buffer, 32), (scalar(slot), size), own)
     chunks.start_copy(target, source, constant(1, 1), _below(thread, size // CHUNK_BYTES))
     _arrive_when_copied(filled, slot)

@@ -1,4 +1,9 @@
-"""What a kernel may ask of an engine. It never asks which one it has."""
+"""The two things that a kernel asks of a GPU generation: to copy tiles, and to multiply them.
+
+The kernels do not ask for an engine's name, but they do depend on the traits declared here, such
+as whether matmuls are asynchronous. Blackwell's matmuls accumulate in tensor memory, so they do not
+implement `Matmuls`, and the launchers run separate kernel bodies for them.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import ClassVar, NamedTuple, Protocol, Self
@@ -9,8 +14,8 @@ from jax.typing import DTypeLike
 from tilemax.kernels.mosaic.barriers import Barriers
 from tilemax.kernels.mosaic.indices import Index
 from tilemax.kernels.mosaic.memory import Address, Ref
-from tilemax.kernels.mosaic.panels import Matrix, Shape
-from tilemax.kernels.mosaic.pipelines import Ring
+from tilemax.kernels.mosaic.panels import Matrix, MatrixShape
+from tilemax.kernels.mosaic.pipelines import RingBuffer
 
 Array = jax.Array
 
@@ -24,52 +29,45 @@ class Corner(NamedTuple):
     column: Index = 0
 
 
-class Engine(Protocol):
-    """Products have one register layout on all engines, so the code between them is shared."""
+class Copies(Protocol):
+    """Moves tiles into and out of shared memory, and decides which warpgroups do so."""
 
-    # Whether products and copies go on while the threads do other work.
-    asynchronous: ClassVar[bool]
-    # A factor in shared memory starts at a multiple of this many columns.
-    column_step: ClassVar[int]
+    # Whether a producer warpgroup starts the loads. If not, the kernel must call `refill` for each.
+    has_producer: ClassVar[bool]
+    # Whether `copy_in` takes rows of any width, and converts floats to the buffer's dtype.
+    reads_any_array: ClassVar[bool]
 
     # Sizes, for policies and launches.
 
     @property
     def block_warpgroups(self) -> int:
-        """Those that compute, and any that only load."""
+        """The number of warpgroups in a block: those that compute, and any others."""
 
     @property
     def registers(self) -> int:
-        """For each thread that computes."""
-
-    def sparing_registers(self) -> Self:
-        """The same engine, which spends a few instructions in a loop to keep fewer registers."""
-        return self
+        """The number of registers that a computing thread may use."""
 
     def blocks(self, items: int, multiprocessors: int) -> int:
-        """How many blocks should share this many items of work."""
+        """Returns how many blocks to launch for this many items of work."""
 
     def staging_bytes(self, tile_bytes: int) -> int:
-        """The shared memory that `staging` takes."""
+        """Returns how much shared memory `staging` takes for tiles of this size."""
 
-    def size_to_add_to(self, size: Shape, tile: Shape) -> Shape:
-        """The rows and columns to give an array of this `size`, to which such tiles are added."""
+    def size_to_add_to(self, size: MatrixShape, tile: MatrixShape) -> MatrixShape:
+        """Returns the padded rows and columns of an array to which `store` adds such tiles."""
 
     # Scratch.
 
-    def ring(self, buffer: Ref, copies: int = 1) -> Ring:
-        """For slots that this many copies fill."""
+    def ring(self, buffer: Ref, copies_per_slot: int = 1) -> RingBuffer:
+        """Returns a ring over `buffer` whose slots the computing warpgroups read."""
 
-    def loader_ring(self, buffer: Ref, copies: int) -> Ring:
-        """The same, for slots that only `widen` reads."""
+    def loader_ring(self, buffer: Ref, copies_per_slot: int) -> RingBuffer:
+        """Returns a ring over `buffer` whose slots only the loader reads, in `widen`."""
 
     def staging(self, rows: int, columns: int, dtype: DTypeLike) -> Ref | None:
-        """What `store` needs for tiles of this size, with a slot for each warpgroup."""
+        """Returns the buffer that stored tiles pass through, with a slot for each warpgroup."""
 
-    def own(self, staging: Ref | None, warpgroup: Index) -> Matrix | None:
-        return None if staging is None else Matrix.of(staging, warpgroup)
-
-    # Who loads.
+    # Loading.
 
     def divide_roles(
         self,
@@ -78,56 +76,44 @@ class Engine(Protocol):
         *,
         busy_loader: bool = False,
     ) -> None:
-        """Runs `compute(warpgroup)`, and `load()` if a warpgroup is set aside for that.
+        """Runs `compute(warpgroup)` on the computing warpgroups, and `load()` on any producer.
 
-        A `busy_loader` does more than start copies, and needs registers for it.
+        A `busy_loader` does more than start copies, so it is given more registers.
         """
 
     def refill(self, load: Callable[[], None]) -> None:
-        """Marks where the computing threads start a load, if no warpgroup is set aside for it."""
+        """Runs `load()` on the computing threads if there is no producer, or else does nothing."""
 
     def copy_in(
         self, array: Ref, corner: Corner, matrix: Matrix, filled: Barriers, n: Index
     ) -> None:
-        """Starts a copy for each term, with zeros past the array's edges, for `filled[n]`."""
+        """Starts copying a tile of `array` to `matrix`, with zeros past the array's edges.
+
+        The copy arrives on `filled[n]`. An array in two bfloat16 terms takes two copies.
+        """
 
     def copy_slot_in(
         self, array: Ref, address: Address, buffer: Ref, filled: Barriers, slot: Index
     ) -> None:
-        """The same for contiguous elements, to all of `buffer[slot]`."""
+        """Starts copying contiguous elements to all of `buffer[slot]`, for `filled[slot]`."""
 
     def widen(self, source: Matrix, target: Matrix, filled: Barriers) -> None:
-        """For the loader: fills a slot with 8-bit numbers as 16-bit ones. It counts as a copy."""
+        """Converts an 8-bit tile in shared memory to 16 bits, and arrives as one copy would."""
 
-    # Products.
+    # Storing.
 
-    def matmul(
-        self, a: Matrix | Array, b: Matrix, onto: Array | None = None, *, steady: bool = False
-    ) -> Array:
-        """Starts `onto + a @ b` in float32. The result and both factors are in use until `finish`.
-
-        `steady` says that `a` is the same all through a loop.
-        """
-
-    def finish(self, product: Array, *, later: int = 0) -> Array:
-        """Waits for a product, leaving in flight the `later` ones that were started after it."""
-
-    def start_each(self, starts: Sequence[Callable[[], Array]], counter: Array) -> Iterable[Array]:
-        """Starts products that are stored one by one: all now, or each when it is asked for."""
-
-    def factors_to_add(self, a: Matrix, b: Matrix) -> tuple[Matrix, Matrix]:
-        """Those whose product is `a @ b` the way round that `store` adds it."""
-
-    # Results.
+    def sparing_registers(self) -> Self:
+        """Returns a variant that recomputes the addresses of its writes, to free registers."""
+        return self
 
     def write(self, matrix: Matrix, values: Array) -> None:
-        """As `panels.write`."""
+        """Writes a tile from registers to shared memory. Matmuls see it after a `commit`."""
 
     def commit(self) -> None:
-        """Orders this warpgroup's accesses to shared memory before later products and copies."""
+        """Orders this warpgroup's accesses to shared memory before later matmuls and copies."""
 
     def share(self) -> None:
-        """Commits, and waits until the other computing warpgroups have."""
+        """Commits, and waits until the other computing warpgroups have done so too."""
 
     def store(
         self,
@@ -139,31 +125,67 @@ class Engine(Protocol):
         whole: bool,
         add: bool = False,
     ) -> None:
-        """Starts writing or adding a tile, which is clipped unless it is promised to fit `whole`.
+        """Starts writing a tile from registers to global memory, or adding it there.
 
-        If `staging` is transposed, or there is none and it is added, so is the tile.
+        The tile is clipped to the array, unless `whole` promises that it fits. `values` must be
+        the tile's transpose if `staging` is transposed, or if it is added without staging.
         """
 
     def drain(self, *, landed: bool = False) -> None:
-        """Waits until the stores have left shared memory, or until they have `landed`."""
+        """Waits until the stores have left shared memory or, with `landed`, have completed."""
 
 
-class Products:
-    """Keeps count, while straight-line code is traced, of the products that it has in flight."""
+class Matmuls(Protocol):
+    """Multiplies tiles on the tensor cores, and accumulates in the warpgroup's registers.
 
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
-        self.in_flight: list[Array] = []
+    The accumulator has one register layout in all implementations, so the softmax, masks and
+    scores between the matmuls are the same code.
+    """
+
+    # Whether the threads can do other work between `start` and `finish`.
+    are_asynchronous: ClassVar[bool]
+    # An operand in shared memory must start at a multiple of this many columns.
+    column_step: ClassVar[int]
+    # The right operand given to `factors_to_add` must have a multiple of this many columns.
+    added_column_step: ClassVar[int]
+
+    def start(
+        self, a: Matrix | Array, b: Matrix, onto: Array | None = None, *, steady: bool = False
+    ) -> Array:
+        """Starts `onto + a @ b` in float32. The result and both operands are busy until `finish`.
+
+        `steady` says that `a` is the same in every iteration of the enclosing loop.
+        """
+
+    def finish(self, product: Array, *, later: int = 0) -> Array:
+        """Waits for a matmul, and leaves in flight the `later` ones that were started after it."""
+
+    def start_each(self, starts: Sequence[Callable[[], Array]], counter: Array) -> Iterable[Array]:
+        """Starts matmuls whose results are stored one by one: all now, or each when it is needed.
+
+        `counter` is any loop counter, which `barriers.scheduling_fence` needs.
+        """
+
+    def factors_to_add(self, a: Matrix, b: Matrix) -> tuple[Matrix, Matrix]:
+        """Returns `(a, b)` or `(b.T, a.T)`, whichever gives the tile that `Copies.store` adds."""
+
+
+class InFlight:
+    """Tracks the matmuls that straight-line code has started, to work out each wait's count."""
+
+    def __init__(self, matmuls: Matmuls) -> None:
+        self.matmuls = matmuls
+        self.pending: list[Array] = []
         self.finished: list[tuple[Array, Array]] = []
 
     def start(self, a: Matrix | Array, b: Matrix, onto: Array | None = None) -> Array:
-        self.in_flight.append(self.engine.matmul(a, b, None if onto is None else self.finish(onto)))
-        return self.in_flight[-1]
+        self.pending.append(self.matmuls.start(a, b, None if onto is None else self.finish(onto)))
+        return self.pending[-1]
 
     def finish(self, product: Array) -> Array:
-        """A tile that was not started here is ready as it is."""
-        # Products end in order, and ptxas serializes them all unless it is shown a wait for each.
-        while any(product is x for x in self.in_flight):
-            oldest = self.in_flight.pop(0)
-            self.finished.append((oldest, self.engine.finish(oldest, later=len(self.in_flight))))
+        """Waits for a matmul's result. A tile that `start` did not return is passed through."""
+        # Matmuls end in order, and ptxas serializes them all unless it is shown a wait for each.
+        while any(product is x for x in self.pending):
+            oldest = self.pending.pop(0)
+            self.finished.append((oldest, self.matmuls.finish(oldest, later=len(self.pending))))
         return next((result for started, result in self.finished if started is product), product)

@@ -11,16 +11,16 @@ import numpy as np
 from tilemax.kernels.mosaic.interpreter.machine import Buffer, Rules, Warpgroup, require
 from tilemax.kernels.mosaic.lowering.memory import Vector
 
-Shape = tuple[int, int]
+MatrixShape = tuple[int, int]
 
 
 def addresses(
     indices: Sequence[np.ndarray], strides: Sequence[int], *others: np.ndarray
 ) -> Sequence[np.ndarray]:
-    terms = (
+    offsets = (
         index.astype(np.int64) * stride for index, stride in zip(indices, strides, strict=True)
     )
-    return np.broadcast_arrays(sum(terms, np.int64(0)), *others)
+    return np.broadcast_arrays(sum(offsets, np.int64(0)), *others)
 
 
 def _within(address: np.ndarray, size: int) -> np.ndarray:
@@ -28,7 +28,7 @@ def _within(address: np.ndarray, size: int) -> np.ndarray:
 
 
 def _check_vectors(
-    address: np.ndarray, where: np.ndarray, vector: Shape, itemsize: int, ragged: bool
+    address: np.ndarray, where: np.ndarray, vector: MatrixShape, itemsize: int, ragged: bool
 ) -> None:
     axis, length = vector
     length = min(length, 16 // itemsize)
@@ -81,7 +81,8 @@ def _scatter(
     address, where, values = addresses(indices, strides, where, values)
     if vector is not None:
         _check_vectors(address, where, vector, flat.itemsize, ragged)
-    address, values = address[where], values[where]
+    address = address[where]
+    values = values[where]
     require(_within(address, flat.size), f"out-of-bounds store to an array of {flat.size}")
     flat[address] = values
 
@@ -101,7 +102,8 @@ def _scatter_add(
             by_warp = array.reshape(-1, 16, array.shape[1])
             spread = np.ptp(by_warp * 1, tuple(axis + 1 for axis in uniform))
             require(spread == 0, "an axis is not uniform")
-    flat, address = buffer.array.reshape(-1), address[where]
+    flat = buffer.array.reshape(-1)
+    address = address[where]
     require(_within(address, flat.size), f"out-of-bounds add to an array of {flat.size}")
     np.add.at(flat, address, values[where])
 

@@ -52,7 +52,8 @@ def _iota(shape: tuple[int, ...], axis: int) -> np.ndarray:
 def _convert(x: np.ndarray, *, new_dtype: np.dtype, **params: object) -> np.ndarray:
     # The GPU saturates, and makes NaN zero.
     if np.dtype(new_dtype).kind in "iu" and x.dtype.kind not in "biu":
-        x, limits = np.nan_to_num(x.astype(np.float64)), np.iinfo(new_dtype)
+        x = np.nan_to_num(x.astype(np.float64))
+        limits = np.iinfo(new_dtype)
         whole = np.maximum(x, limits.min).astype(new_dtype)
         return np.where(x >= limits.max, np.array(limits.max, new_dtype), whole)
     return x.astype(new_dtype)

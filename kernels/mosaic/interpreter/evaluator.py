@@ -49,7 +49,8 @@ def _evaluate(warpgroup: Any, jaxpr: core.Jaxpr, args: Sequence[Value]) -> Corou
 
     for eqn in jaxpr.eqns:
         # JAX 0.11 leaves the suffix in the name of set_max_registers_p.
-        name, operands = eqn.primitive.name.removesuffix("_p"), read(eqn.invars)
+        name = eqn.primitive.name.removesuffix("_p")
+        operands = read(eqn.invars)
         if name in arithmetic.RULES:
             results: Any = [arithmetic.evaluate(eqn, cast(list[np.ndarray], operands))]
         elif name in _EFFECTS:
@@ -77,7 +78,8 @@ def _launch(
     out_avals: Sequence[jax.core.ShapedArray],
     **params: object,
 ) -> list[np.ndarray]:
-    (mesh,), (jaxpr,) = meshes, jaxprs
+    (mesh,) = meshes
+    (jaxpr,) = jaxprs
     outputs = [Buffer.uninitialized(aval) for aval in out_avals]
     refs = [x if isinstance(x, Buffer) else Buffer(x) for x in args] + outputs
     for position in np.ndindex(*mesh.grid):
@@ -130,7 +132,8 @@ def _while(
     body_nconsts: int,
 ) -> Coroutine:
     constants = cond_nconsts + body_nconsts
-    cond_consts, body_consts = args[:cond_nconsts], args[cond_nconsts:constants]
+    cond_consts = args[:cond_nconsts]
+    body_consts = args[cond_nconsts:constants]
     carry: Sequence[Value] = args[constants:]
     while (yield from _evaluate(warpgroup, cond_jaxpr, [*cond_consts, *carry]))[0]:
         carry = yield from _evaluate(warpgroup, body_jaxpr, [*body_consts, *carry])

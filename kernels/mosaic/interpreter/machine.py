@@ -58,7 +58,8 @@ Rules = dict[str, Callable[..., Iterable[Value | None] | None]]
 
 class Cluster:
     def __init__(self, blocks: int, warpgroups: int) -> None:
-        self.blocks, self.warpgroups = blocks, warpgroups
+        self.blocks = blocks
+        self.warpgroups = warpgroups
         self.barrier = Barrier(blocks * warpgroups)
         self.arrivals = 0  # At any barrier. Nothing else lets a waiting warpgroup go on.
         self._scratch: dict[core.Var, Sequence[Scratch]] = {}
@@ -88,7 +89,10 @@ class Warpgroup:
     """One Pallas thread's view of its cluster."""
 
     def __init__(self, cluster: Cluster, block: int, index: int, axes: dict[str, int]) -> None:
-        self.cluster, self.block, self.index, self.axes = cluster, block, index, axes
+        self.cluster = cluster
+        self.block = block
+        self.index = index
+        self.axes = axes
         self.source = source_info_util.new_source_info()  # Where in the kernel it is, for messages.
         self.waits: collections.Counter[Barrier] = collections.Counter()
 

@@ -14,7 +14,8 @@ from tilemax.kernels.mosaic.sizes import PANEL_BYTES
 
 def window(form: Form, operands: Sequence[np.ndarray]) -> np.ndarray:
     """A view of the matrix that the first four operands name: a buffer, slot, row and column."""
-    buffer, (slot, row, column) = cast(Buffer, operands[0]).array, map(int, operands[1:4])
+    buffer = cast(Buffer, operands[0]).array
+    slot, row, column = map(int, operands[1:4])
     view = buffer[slot, row : row + form.shape[0], column : column + form.shape[1]]
     is_inside = min(slot, row, column) >= 0 and view.shape == form.shape
     require(is_inside, "a matrix lies outside its buffer")
@@ -29,7 +30,8 @@ def window(form: Form, operands: Sequence[np.ndarray]) -> np.ndarray:
 def _box(
     array: np.ndarray, corner: Sequence[np.ndarray], form: Form, *, by_tma: bool = True
 ) -> np.ndarray:
-    (batch, row, head, column), (rows, columns) = map(int, corner), form.shape
+    batch, row, head, column = map(int, corner)
+    rows, columns = form.shape
     require(min(batch, row, head, column) >= 0, "a TMA copy starts at a negative index")
     is_valid = array.shape[-1] * array.itemsize % 16 == 0 and rows <= 256
     require(is_valid or not by_tma, "TMA cannot describe this copy")
@@ -79,7 +81,8 @@ def _copy_slot_in(
     strides: Sequence[int],
     warpgroups: int | None = None,
 ) -> None:
-    (start,), target = addresses(indices, strides), buffer.array[int(slot)]
+    (start,) = addresses(indices, strides)
+    target = buffer.array[int(slot)]
     is_aligned = start * target.itemsize % 16 == 0 and target.nbytes % 128 == 0
     require(is_aligned, "a bulk copy is misaligned")
     require(0 <= start <= source.array.size - target.size, "out-of-bounds copy")
@@ -122,7 +125,8 @@ def _clear_rows(
 
 def _widen(warpgroup: Warpgroup, *operands: np.ndarray, form: Form, warpgroups: int) -> None:
     own = slice(warpgroup.index % warpgroups, None, warpgroups)
-    source, target = window(form, operands), window(form, operands[4:])
+    source = window(form, operands)
+    target = window(form, operands[4:])
     target[own] = source[own].astype(np.float32)
 
 

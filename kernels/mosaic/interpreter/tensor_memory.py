@@ -52,7 +52,8 @@ def _multiply(
     a: Form | None,
     b: Form,
 ) -> None:
-    (depth, width), dtype = b.as_used, cast(Buffer, factors[0]).array.dtype
+    depth, width = b.as_used
+    dtype = cast(Buffer, factors[0]).array.dtype
     sums = _tile(memory, column, width, memory.array.dtype)
     left = factors[4:] if a else [_tile(memory, factors[4], depth, dtype)]
     operands = *factors[:4], *left, sums

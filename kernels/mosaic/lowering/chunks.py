@@ -71,7 +71,8 @@ class Transfer:
 
     def _loaded(self, source: ir.Value, inside: ir.Value) -> list[ir.Value]:
         """Returns the elements of one piece, with the target's width."""
-        count, bits = self.pieces.step, 8 * self.source.itemsize
+        count = self.pieces.step
+        bits = 8 * self.source.itemsize
         held, kind = (32, "r") if count * bits == 32 else (16, "h")
         load = f"@$2 ld.global.nc.b{count * bits} $0, [$1];"
         operands = source, inside, constant(0, held)
@@ -83,6 +84,7 @@ class Transfer:
         if self.source == self.target:
             return bits
         source, target = map(mgpu.utils.dtype_to_ir_type, (self.source, self.target))
-        value, wide = arith.bitcast(source, bits), ir.F32Type.get()
+        value = arith.bitcast(source, bits)
+        wide = ir.F32Type.get()
         value = value if source == wide else arith.extf(wide, value)
         return value if target == wide else arith.truncf(target, value)

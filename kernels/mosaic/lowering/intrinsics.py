@@ -166,7 +166,8 @@ def vector_length(array: Fragments) -> int:
 
 def grouped_by_position(array: Fragments, axes: Sequence[int]) -> list[list[tuple[Register, int]]]:
     """A thread's (register, lane) pairs, grouped and ordered by their position along `axes`."""
-    layout, groups = tiled_layout(array), collections.defaultdict(list)
+    layout = tiled_layout(array)
+    groups = collections.defaultdict(list)
     steps = [steps_along(array, axis) for axis in axes]
     for at in np.ndindex(array.registers.shape):
         for lane in range(layout.vector_length):
@@ -217,7 +218,8 @@ def ptx(
     pure: bool = False,
 ) -> list[ir.Value]:
     """Inline PTX. Unless it is `pure`, it keeps its place among memory accesses and branches."""
-    effects, args = not pure, list(operands)
+    effects = not pure
+    args = list(operands)
     if effects:
         constraints = ",".join(filter(None, (constraints, "~{memory}")))
     if len(results) == 1:

@@ -37,8 +37,8 @@ class _Access:
         self.itemsize = ctx.avals_in[0].dtype.itemsize
         self.shared = mgpu.utils.is_smem_ref(ref)
         # Scalars first: what the threads share is added once.
-        self.terms = sorted(
-            zip(indices, strides, strict=True), key=lambda term: bool(term[0].shape)
+        self.offsets = sorted(
+            zip(indices, strides, strict=True), key=lambda pair: bool(pair[0].shape)
         )
         pointer = mgpu.utils.memref_ptr(ref)
         if not self.shared:
@@ -47,7 +47,7 @@ class _Access:
 
     def pointer(self, at: Register, lane: int) -> ir.Value:
         pointer = self.base
-        for index, stride in self.terms:
+        for index, stride in self.offsets:
             wide = arith.extsi(integer(64), element(index, at, lane))
             offset = arith.muli(wide, constant(stride * self.itemsize, 64))
             pointer = mgpu.utils.getelementptr(pointer, [offset], integer(8))
@@ -87,7 +87,8 @@ def _load(
     if where is None:  # LLVM can merge and move these, which it cannot do with inline PTX.
         return llvm.load(bits, access.pointer(at, lane), alignment=size, invariant=True)
     suffix, count, width = _words(size)
-    address, space = access.address(at, lane), "shared::cta" if access.shared else "global.nc"
+    address = access.address(at, lane)
+    space = "shared::cta" if access.shared else "global.nc"
     if block is not None:
         operands = [address, element(block, at, lane)]
         (address,) = ptx(
@@ -146,7 +147,8 @@ def gather(
     always: bool,
 ) -> list[Fragments]:
     access = _Access(ctx, ref, indices, strides)
-    dtype, is_plain = ctx.avals_out[0].dtype, always and not access.shared
+    dtype = ctx.avals_out[0].dtype
+    is_plain = always and not access.shared
 
     def load(at: Register, lane: int, length: int) -> list[ir.Value]:
         bits = _load(
@@ -173,7 +175,8 @@ def gather(
 def _first_replica(layout: mgpu.TiledLayout) -> ir.Value:
     """Whether this thread is the first of those that hold the same elements."""
     thread = arith.remui(mgpu.utils.thread_idx(), constant(WARPGROUP))
-    replicated_bits, step = 0, 1
+    replicated_bits = 0
+    step = 1
     for dim in reversed((*layout.warp_dims, *layout.lane_dims)):
         size = layout.tiled_tiling_shape[dim] if isinstance(dim, int) else dim.times
         replicated_bits |= 0 if isinstance(dim, int) else (size - 1) * step
@@ -211,10 +214,8 @@ def scatter(
             if not ragged or run == 1:
                 _store(access, at, start, scalars, wanted[0])
             else:
-                whole, some = (
-                    functools.reduce(arith.andi, wanted),
-                    functools.reduce(arith.ori, wanted),
-                )
+                whole = functools.reduce(arith.andi, wanted)
+                some = functools.reduce(arith.ori, wanted)
                 _store(access, at, start, scalars, whole)
                 with mgpu.when(arith.xori(whole, some)):
                     for lane, scalar, predicate in zip(span, scalars, wanted, strict=True):
@@ -234,7 +235,8 @@ def scatter_add(
     like = next(x for x in (values, *indices, where) if isinstance(x.layout, mgpu.TiledLayout))
     layout = intrinsics.tiled_layout(like)
     kept = [axis for axis in range(len(like.shape)) if axis not in uniform]
-    distances, bit = [], 1
+    distances = []
+    bit = 1
     for dim in reversed(layout.lane_dims):
         size = layout.tiled_tiling_shape[dim] if isinstance(dim, int) else dim.times
         if isinstance(dim, int) and not any(

@@ -114,7 +114,8 @@ def _widen(ctx: Context, x: Fragments) -> Fragments:
 
 
 def _truncate(ctx: Context, x: Fragments, *, dtype: np.dtype) -> Fragments:
-    name, result = f"llvm.fpto{'s' if dtype.kind == 'i' else 'u'}i.sat", integer(8 * dtype.itemsize)
+    name = f"llvm.fpto{'s' if dtype.kind == 'i' else 'u'}i.sat"
+    result = integer(8 * dtype.itemsize)
     return scalarwise(lambda value: llvm.call_intrinsic(result, name, [value], [], []), [x], dtype)
 
 
@@ -134,14 +135,14 @@ def _fma(ctx: Context, *args: Fragments) -> Fragments:
 
 def _rounded_tile(ctx: Context, x: Fragments) -> Fragments:
     def pair(at: Register) -> ir.Value:
-        terms = mgpu.utils.bitcast(x.registers[at], integer(64)), constant(-(2**63) + 2**31, 64)
-        (word,) = ptx("add.f32x2 $0, $1, $2;", "=l,l,l", terms, [integer(64)], pure=True)
+        addends = mgpu.utils.bitcast(x.registers[at], integer(64)), constant(-(2**63) + 2**31, 64)
+        (word,) = ptx("add.f32x2 $0, $1, $2;", "=l,l,l", addends, [integer(64)], pure=True)
         return mgpu.utils.bitcast(word, x.registers[at].type)
 
     return intrinsics.build(x, jnp.float32, pair) if _is_paired(x) else _each(_rounded)(ctx, x)
 
 
-def _terms(tile: Fragments, row: list[tuple[Register, int]]) -> list[ir.Value]:
+def _addends(tile: Fragments, row: list[tuple[Register, int]]) -> list[ir.Value]:
     if not _is_paired(tile):
         return [element(tile, *x) for x in row]
     pair = functools.reduce(arith.addf, (tile.registers[at] for at, lane in row if lane == 0))
@@ -152,7 +153,7 @@ def _add_rows(ctx: Context, sums: Fragments, factors: Fragments, tile: Fragments
     places, rows = (intrinsics.grouped_by_position(x, [0]) for x in (sums, tile))
     totals = {}
     for (place,), row in zip(places, rows, strict=True):
-        first, *rest = _terms(tile, row)
+        first, *rest = _addends(tile, row)
         start = math_dialect.fma(element(sums, *place), element(factors, *place), first)
         totals[place] = functools.reduce(arith.addf, rest, start)
     return intrinsics.build(sums, jnp.float32, lambda at: intrinsics.pack([totals[at, 0]]))
@@ -185,7 +186,8 @@ def iota(ctx: Context, like: Fragments, *, axis: int, start: Fragments | None = 
         return arith.ori(high, constant(step & own_bits))
 
     def register_at(at: Register) -> ir.Value:
-        first, step = int(np.dot(at, strides)), strides[layout.vector_dim]
+        first = int(np.dot(at, strides))
+        step = strides[layout.vector_dim]
         return intrinsics.pack([index(first + lane * step) for lane in range(layout.vector_length)])
 
     return intrinsics.build(like, jnp.int32, register_at)
@@ -193,7 +195,8 @@ def iota(ctx: Context, like: Fragments, *, axis: int, start: Fragments | None = 
 
 def _aligned_count(ctx: Context, start: Fragments, like: Fragments) -> Fragments:
     """The start, the thread's place and the register's have bits of their own."""
-    (length,), steps = like.shape, intrinsics.steps_along(like, 0)
+    (length,) = like.shape
+    steps = intrinsics.steps_along(like, 0)
     high = arith.andi(intrinsics.pinned(intrinsics.scalar(start)), constant(2**31 - length))
     own = arith.andi(intrinsics.pinned(words.bits_of_thread(0, 2, 2)), constant(6))
     offset = arith.ori(high, own)
@@ -232,7 +235,8 @@ def _product_by_sums(tile: jax.Array, *, axes: tuple[int]) -> jax.Array:
 
     Each sum picks one factor.
     """
-    (axis,), zero = axes, jnp.zeros((), tile.dtype)
+    (axis,) = axes
+    zero = jnp.zeros((), tile.dtype)
 
     def factor(n: jax.Array | int) -> jax.Array:
         return jnp.where(registers.iota(tile, axis) == n, tile, zero).sum(axis)

@@ -28,9 +28,11 @@ from tilemax.kernels.mosaic.lowering.intrinsics import (
 from tilemax.kernels.mosaic.panels import Form, Window
 from tilemax.kernels.mosaic.sizes import WARP
 
-LANES, COLUMNS = 128, 512
+LANES = 128
+COLUMNS = 512
 # The rows of a half, and those of them that one warp has.
-HALF, BAND = 64, 16
+HALF = 64
+BAND = 16
 # Elements of a row that one instruction moves. More would need too long a run of free registers.
 _RUN = 64
 _VERSION = 1 << 46  # What a descriptor has beyond wgmma's.
@@ -69,12 +71,14 @@ def _load(address: ir.Value, width: int) -> Fragments:
 
 def _store(address: ir.Value, values: Fragments) -> None:
     """What it overwrites has usually just been loaded, and only a wait orders the two."""
-    size, pairs = mgpu.bytewidth(values.mlir_dtype), values.to_layout(mgpu.WGMMA_LAYOUT).registers
+    size = mgpu.bytewidth(values.mlir_dtype)
+    pairs = values.to_layout(mgpu.WGMMA_LAYOUT).registers
     pieces = [[intrinsics.extract(x, i) for i in (0, 1)] if size == 4 else [x] for x in pairs.flat]
     words = [mgpu.utils.bitcast(x, integer(32)) for piece in pieces for x in piece]
     ptx("tcgen05.wait::ld.sync.aligned;")
     for number, run in enumerate(itertools.batched(words, _RUN * size // 8)):
-        count, target = len(run), arith.addi(address, constant(number * _RUN * size // 4))
+        count = len(run)
+        target = arith.addi(address, constant(number * _RUN * size // 4))
         opcode = f"tcgen05.st.sync.aligned.16x{64 * size}b.x{count // size}.b32"
         ptx(f"{opcode} [${count}], {_names(count)};", "r," * count + "r", [*run, target])
 
@@ -102,7 +106,8 @@ def scale_rows(
 ) -> None:
     own = [intrinsics.extract(x, 0) for x in factors.registers.flat]
     differ = (arith.cmpf(arith.CmpFPredicate.UNE, x, arith.constant(x.type, 1.0)) for x in own)
-    code, flag = "vote.sync.any.pred $0, $1, 0xffffffff;", functools.reduce(arith.ori, differ)
+    code = "vote.sync.any.pred $0, $1, 0xffffffff;"
+    flag = functools.reduce(arith.ori, differ)
     address = _address(memory, column, half)
     with mgpu.when(ptx(code, "=b,b", [flag], [flag.type])[0]):
         for first in range(0, width, _RUN):
@@ -133,18 +138,18 @@ def multiply(
     a: Form | None,
     b: Form,
 ) -> None:
-    window, base = Window.of(b, factors), intrinsics.pinned(memory.address)
+    window = Window.of(b, factors)
+    base = intrinsics.pinned(memory.address)
     rights = _descriptors(window, deep_rows=b.transposed)
     if a is None:
         start = arith.addi(base, scalar(factors[4]))
         lefts = [arith.addi(start, constant(i * wgmma.DEPTH // 2)) for i in range(len(rights))]
     else:
         lefts = _descriptors(Window.of(a, factors[4:]), deep_rows=not a.transposed)
-    form, sums = (
-        _instruction_descriptor(window.element_type, a, b),
-        arith.addi(base, scalar(column)),
-    )
-    opcode, left_name = "tcgen05.mma.cta_group::1.kind::f16", "$1" if a else "[$1]"
+    form = _instruction_descriptor(window.element_type, a, b)
+    sums = arith.addi(base, scalar(column))
+    opcode = "tcgen05.mma.cta_group::1.kind::f16"
+    left_name = "$1" if a else "[$1]"
     code = f"{{ {_BY_ONE_THREAD} {opcode} [$0], {left_name}, $2, $3, $4; }}"
     for number, pair in enumerate(zip(lefts, rights, strict=True)):
         flag = constant(1, 1) if number else scalar(adds)

@@ -43,7 +43,8 @@ def descriptors(
     fields = _WIDEST_SWIZZLE | SWIZZLE_ROWS * PANEL_BYTES // 16 << 32
     fields |= 0 if deep_rows else panel // 16 << 16
     if lean:
-        start, fields = _first_descriptor(window, fields), 0
+        start = _first_descriptor(window, fields)
+        fields = 0
     else:
         address = arith.andi(window.address(pin=pin), constant(0x3FFFF))
         start = arith.extui(integer(64), arith.shrui(address, constant(4)))
@@ -82,7 +83,8 @@ def start(
     closes: bool,
 ) -> list[Fragments]:
     """Products onto one sum make a group, which the first `opens` and the last `closes`."""
-    right, shape = Window.of(b, args), ctx.avals_out[0].shape
+    right = Window.of(b, args)
+    shape = ctx.avals_out[0].shape
     undefined = Fragments.splat(llvm.mlir_undef(ir.F32Type.get()), shape, mgpu.WGMMA_LAYOUT)
     like = args[-1].to_layout(mgpu.WGMMA_LAYOUT) if accumulate else undefined
     like = _fenced(like) if opens else like
@@ -90,10 +92,12 @@ def start(
     lefts: Iterator[Sequence[ir.Value]]
     if a is None:
         words = (mgpu.utils.bitcast(x, integer(32)) for x in _fenced(args[4]).registers.flat)
-        lefts, transposes = itertools.batched(words, 4), [not b.transposed]
+        lefts = itertools.batched(words, 4)
+        transposes = [not b.transposed]
     else:
         left = descriptors(Window.of(a, args[4:]), deep_rows=not a.transposed, pin=not steady)
-        lefts, transposes = zip(left), [a.transposed, not b.transposed]
+        lefts = zip(left)
+        transposes = [a.transposed, not b.transposed]
     steps = zip(lefts, descriptors(right, deep_rows=b.transposed, lean=True), strict=True)
     for number, (first_factor, descriptor) in enumerate(steps):
         adds = accumulate or number > 0
@@ -130,9 +134,11 @@ def _instruction(
     adds: bool,
     transposes: Sequence[bool],
 ) -> list[ir.Value]:
-    count, in_registers = len(sums), len(left) > 1
+    count = len(sums)
+    in_registers = len(left) > 1
     names = [f"${i}" for i in range(2 * count + len(left) + 1)]
-    d, a = ", ".join(names[:count]), ", ".join(names[2 * count : -1])
+    d = ", ".join(names[:count])
+    a = ", ".join(names[2 * count : -1])
     flags = ", ".join(str(int(flag)) for flag in transposes)
     code = (
         f"{{ .reg .pred adds; setp.ne.b32 adds, {int(adds)}, 0; "

@@ -70,8 +70,10 @@ def _converted(words: Sequence[ir.Value], narrow: np.dtype, wide: np.dtype) -> l
 @with_pinned_threads
 def _lower(ctx: Context, *operands: Fragments, form: Form, warpgroups: int) -> None:
     """Sixteen threads take a row of a narrow panel, and so a row each of two wide ones."""
-    (rows, columns), (narrow, wide) = form.shape, (ctx.avals_in[i] for i in (0, 4))
-    panel_bytes, row = wide.shape[1] * PANEL_BYTES, bits_of_thread(4, 2 + warpgroups)
+    rows, columns = form.shape
+    narrow, wide = (ctx.avals_in[i] for i in (0, 4))
+    panel_bytes = wide.shape[1] * PANEL_BYTES
+    row = bits_of_thread(4, 2 + warpgroups)
 
     def own(window: Window, chunk: ir.Value, rest: ir.Value) -> ir.Value:
         swizzled = arith.xori(chunk, bits_of_thread(4, 3, 16))

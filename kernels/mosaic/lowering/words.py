@@ -41,7 +41,8 @@ class Stored:
 
         @functools.cache
         def swizzled(down: int, across: int) -> ir.Value:
-            r, c = arith.addi(row, constant(down)), arith.addi(column, constant(across))
+            r = arith.addi(row, constant(down))
+            c = arith.addi(column, constant(across))
             turn = arith.muli(arith.andi(r, constant(7)), constant(4))
             within = arith.xori(arith.andi(c, constant(_WIDTH - 1)), turn)
             edge = arith.muli(arith.andi(c, constant(-_WIDTH)), constant(self.rows))
@@ -96,7 +97,8 @@ def _as_product(shape: tuple[int, ...], pair: Callable[[int, int], list[ir.Value
 
 
 def read_transposed(matrix: Stored, shape: tuple[int, ...]) -> Fragments:
-    at, real = matrix.transposed(by_warp=True), ir.F32Type.get()
+    at = matrix.transposed(by_warp=True)
+    real = ir.F32Type.get()
     return _as_product(
         shape, lambda row, c: [arith.bitcast(real, *_load(at(row, c + i))) for i in (0, 1)]
     )
@@ -130,7 +132,8 @@ def as_tf32(word: ir.Value) -> ir.Value:
 
 def multiply(a: Factor, b: Factor, depth: int, onto: Fragments) -> Fragments:
     """`onto + a @ b` in TF32."""
-    (rows, columns), real = onto.shape, ir.F32Type.get()
+    rows, columns = onto.shape
+    real = ir.F32Type.get()
     places = _places(onto).items()
     sums = {place: [intrinsics.element(onto, at, i) for i in (0, 1)] for place, at in places}
     code = "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
@@ -144,5 +147,6 @@ def multiply(a: Factor, b: Factor, depth: int, onto: Fragments) -> Fragments:
                 factors = upper[i], lower[i], upper[i + 1], lower[i + 1], *right[i : i + 2]
                 old = *sums[row, column], *sums[row + 8, column]
                 new = ptx(code, constraints, [*factors, *old], [real] * 4)
-                sums[row, column], sums[row + 8, column] = new[:2], new[2:]
+                sums[row, column] = new[:2]
+                sums[row + 8, column] = new[2:]
     return _as_product(onto.shape, lambda *place: sums[place])

@@ -94,7 +94,7 @@ def test_few_keys_of_odd_sizes_split_their_queries_over_the_chip(kernel_backend,
 def assert_is_native(kernel, gpu, key):
     assert_fits(kernel, gpu, key)
     assert "tcgen05.mma" in kernel.ptx and "mma.sync" not in kernel.ptx
-    # `share_out` counts on the block starting with all the registers that it can have.
+    # `blackwell.divide_roles` counts on the block starting with all the registers that it can have.
     assert kernel.registers == 2**16 // kernel.threads // 8 * 8
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 
-from tilemax.kernels.attention.gpu.backward.plan import Inputs
+from tilemax.kernels.attention.gpu.backward.plan import BackwardInputs
 from tilemax.kernels.attention.gpu.coordinates import TileCoordinates
 from tilemax.kernels.attention.plan.problem import Rules
 from tilemax.kernels.mosaic import layouts, memory, panels, registers
@@ -26,7 +26,7 @@ _ORIGIN, _LOG_TOTAL, _DELTA = range(3)
 class Derivative:
     rules: Rules
     coordinates: TileCoordinates
-    inputs: Inputs
+    inputs: BackwardInputs
     masked: bool  # Whether the tile is partial.
     statistics: Ref  # In shared memory, (slots, 3, queries).
     slot: Array
@@ -34,7 +34,8 @@ class Derivative:
     bias: Matrix | None  # The tile's part of `inputs.bias`.
 
     def weights(self, products: Array) -> Array:
-        score, mask = self.inputs.score, self.inputs.mask
+        score = self.inputs.score
+        mask = self.inputs.mask
         scores = products if score is None else self._run_score(score.program, products)[0]
         scores = self.coordinates.hide(scores, mask, sides=(0, 1)) if self.masked else scores
         shifted = scores - self._statistic(_ORIGIN)
@@ -86,7 +87,8 @@ class Derivative:
     @functools.cached_property
     def _run_score(self) -> Callable[..., list[Array]]:
         assert self.inputs.score is not None
-        bias, tile = self.inputs.bias, self.bias
+        bias = self.inputs.bias
+        tile = self.bias
         loaded = {bias.number: panels.read(tile)} if bias and tile else {}
         return self.coordinates.bind(self.inputs.score, loaded)
 

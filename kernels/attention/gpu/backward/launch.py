@@ -1,14 +1,14 @@
 """Lays a problem out for the backward kernel, launches it, and adds up its sums."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 
 from tilemax.kernels.attention.gpu import operands, scheduler
 from tilemax.kernels.attention.gpu.backward import steps
-from tilemax.kernels.attention.gpu.backward.plan import Inputs, Plan, Sums
+from tilemax.kernels.attention.gpu.backward.plan import BackwardInputs, BackwardPlan, GradientSums
 from tilemax.kernels.attention.gpu.bias import Bias
 from tilemax.kernels.attention.gpu.blackwell import backward as blackwell
 from tilemax.kernels.attention.gpu.planner import launch as planner
@@ -17,6 +17,7 @@ from tilemax.kernels.attention.plan.problem import Cotangents, Problem, Rows, su
 from tilemax.kernels.attention.plan.tiles import BackwardPolicy
 from tilemax.kernels.dispatch.backends import Choice
 from tilemax.kernels.dispatch.gpus import Gpu
+from tilemax.kernels.mosaic.engines.blackwell import Tcgen05
 from tilemax.kernels.mosaic.launch import launch
 from tilemax.kernels.mosaic.sizes import cdiv
 from tilemax.kernels.tile.online import LOG2_E
@@ -33,9 +34,12 @@ def backward(
     wanted: Sequence[int],
     deterministic: bool,
 ) -> Cotangents:
-    rules, tile, gpu = problem.rules, (policy.queries, policy.keys), choice.gpu
+    rules = problem.rules
+    tile = policy.queries, policy.keys
+    gpu = choice.gpu
     q, k, v, d_out = map(operands.flat, (problem.q, problem.k, problem.v, d_out))
-    tiling, key_heads = Tiling(problem.sizes, tile, transposed=True), len(k) * problem.kv_heads
+    tiling = Tiling(problem.sizes, tile, transposed=True)
+    key_heads = len(k) * problem.kv_heads
     splits = 1 if deterministic else _splits(problem, policy, gpu, tiling)
     ranks = tiling.rows * splits * policy.passes
 
@@ -46,11 +50,11 @@ def backward(
     # They are under an additive score too, which then needs no multiplication to pull them back.
     scale = rules.slope if q.dtype == jnp.float16 or rules.is_additive else rules.factor
     work = splits, key_heads * ranks, key_heads * replicas
-    plan = Plan(rules, policy, problem.sizes, tuple(wanted), scale, *work, deterministic)
+    plan = BackwardPlan(rules, policy, problem.sizes, tuple(wanted), scale, *work, deterministic)
 
     tiles, keys_in_use, _ = planner.schedule_for(problem, tiling, choice, section)
     keys, values, queries, cotangents = operands.factors(k, v, q, d_out, in_terms=policy.in_terms)
-    inputs = Inputs(
+    inputs = BackwardInputs(
         queries,
         keys,
         values,
@@ -68,19 +72,20 @@ def backward(
     types = [_sums_for(plan, x.shape, replicas) for x in trained]
     copied = inputs.bias and inputs.bias.number
     sums_rows = rules.corrected and rows.excess is None
-    kernel = steps.OwnColumns if policy.split_columns else steps.OwnKeys
-    body: Callable[..., None] = lambda *refs: kernel(plan, *refs).run()  # noqa: E731
-    scratch: object = plan.scratch(inputs)
-    warpgroups = policy.engine.block_warpgroups
-    if policy.uses_tensor_memory:
+    copies, matmuls = policy.engine
+    if isinstance(matmuls, Tcgen05):
         body, inputs, scratch, warpgroups = blackwell.program(plan, inputs)
+    else:
+        body = steps.program(plan, matmuls)
+        scratch = plan.scratch(inputs)
+        warpgroups = copies.block_warpgroups
     (dk, dv), sums = launch(
         body,
         choice,
         name="attention_backward",
         inputs=inputs,
         outputs=(_parts_of(k, splits), _parts_of(v, splits)),
-        accumulators=Sums(
+        accumulators=GradientSums(
             _sums_for_dq(plan, q, replicas),
             [_as_matrices(x) if i == copied else x for i, x in zip(wanted, types, strict=True)],
             _sums_for(plan, (*rows.delta.shape, 1), replicas) if sums_rows else None,
@@ -141,16 +146,17 @@ def _statistics(rows: Rows, queries: int) -> Array:
     return jnp.stack([*map(tiled, (rows.origin, rows.log_total * LOG2_E, rows.delta))], 3)
 
 
-def _sums_for_dq(plan: Plan, q: Array, replicas: int) -> jax.ShapeDtypeStruct:
-    policy, (batch, length, heads, width) = plan.policy, q.shape
+def _sums_for_dq(plan: BackwardPlan, q: Array, replicas: int) -> jax.ShapeDtypeStruct:
+    policy = plan.policy
+    batch, length, heads, width = q.shape
     each_adds = not (policy.split_columns or policy.shares_d_products(width))
-    copies = replicas * (policy.warpgroups if each_adds else 1) if plan.deterministic else 1
+    count = replicas * (policy.warpgroups if each_adds else 1) if plan.deterministic else 1
     tile = max(policy.queries, policy.keys), policy.width(1)
-    length, width = policy.engine.size_to_add_to((length, width), tile)
-    return jax.ShapeDtypeStruct((copies * batch, length, heads, width), jnp.float32)
+    length, width = policy.engine.copies.size_to_add_to((length, width), tile)
+    return jax.ShapeDtypeStruct((count * batch, length, heads, width), jnp.float32)
 
 
-def _sums_for(plan: Plan, shape: tuple[int, ...], replicas: int) -> jax.ShapeDtypeStruct:
+def _sums_for(plan: BackwardPlan, shape: tuple[int, ...], replicas: int) -> jax.ShapeDtypeStruct:
     """For the cotangent of an operand of this shape."""
     if not plan.deterministic:
         return jax.ShapeDtypeStruct((1, *shape), jnp.float32)

@@ -8,39 +8,43 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from tilemax.kernels.attention.gpu.backward.plan import (
-    Inputs,
-    Item,
-    Plan,
-    Scratch,
-    Step,
+    BackwardInputs,
+    BackwardItem,
+    BackwardPlan,
+    BackwardScratch,
+    QueryStep,
     for_each_head,
 )
 from tilemax.kernels.attention.plan.tiles import BackwardPolicy
 from tilemax.kernels.mosaic import memory
-from tilemax.kernels.mosaic.engines.protocol import Corner
+from tilemax.kernels.mosaic.engines.protocol import Copies, Corner
 from tilemax.kernels.mosaic.indices import Index, anew
 from tilemax.kernels.mosaic.memory import Ref
 from tilemax.kernels.mosaic.panels import Matrix
-from tilemax.kernels.mosaic.pipelines import Ring
+from tilemax.kernels.mosaic.pipelines import RingBuffer
 
 
 @dataclasses.dataclass(frozen=True)
-class Loader:
+class BackwardLoader:
     """A loading warpgroup calls `load`.
 
     The computing ones call `refill_...` when a slot is free.
     """
 
-    plan: Plan
-    inputs: Inputs
-    scratch: Scratch
+    plan: BackwardPlan
+    inputs: BackwardInputs
+    scratch: BackwardScratch
 
     @property
     def policy(self) -> BackwardPolicy:
         return self.plan.policy
 
-    def load(self, item: Item, uses: jax.Array) -> jax.Array:
-        def for_head(first: Step, _: None) -> None:
+    @property
+    def copies(self) -> Copies:
+        return self.policy.engine.copies
+
+    def load(self, item: BackwardItem, uses: jax.Array) -> jax.Array:
+        def for_head(first: QueryStep, _: None) -> None:
             def for_step(n: jax.Array, _: None) -> None:
                 self._queries(first.later(n))
                 self._bias(first.later(n))
@@ -51,47 +55,50 @@ class Loader:
         self._keys(item)
         return for_each_head(self.inputs, item, for_head, uses, None)[0]
 
-    def refill_keys(self, item: Item) -> None:
-        self.policy.engine.refill(lambda: self._keys(item))
+    def refill_keys(self, item: BackwardItem) -> None:
+        self.copies.refill(lambda: self._keys(item))
 
-    def refill_queries(self, step: Step) -> None:
+    def refill_queries(self, step: QueryStep) -> None:
         self._refill(self._queries, step)
 
-    def refill_cotangents(self, step: Step) -> None:
+    def refill_cotangents(self, step: QueryStep) -> None:
         self._refill(self._cotangents, step)
 
-    def _refill(self, load: Callable[[Step], None], step: Step) -> None:
+    def _refill(self, load: Callable[[QueryStep], None], step: QueryStep) -> None:
         """If there is such a step."""
         exists = step.number < step.visits.total
-        self.policy.engine.refill(lambda: pl.when(exists)(lambda: load(step)))
+        self.copies.refill(lambda: pl.when(exists)(lambda: load(step)))
 
-    def _keys(self, item: Item) -> None:
-        engine, ring = self.policy.engine, self.scratch.keys
+    def _keys(self, item: BackwardItem) -> None:
+        ring = self.scratch.keys
         corner = Corner(item.batch, item.row * self.policy.keys, item.kv_head)
-        engine.copy_in(self.inputs.k, corner, ring.claim(item.number), ring.filled, 0)
+        self.copies.copy_in(self.inputs.k, corner, ring.claim(item.number), ring.filled, 0)
         if self.scratch.values is not None:
-            engine.copy_in(self.inputs.v, corner, Matrix.of(self.scratch.values), ring.filled, 0)
+            self.copies.copy_in(
+                self.inputs.v, corner, Matrix.of(self.scratch.values), ring.filled, 0
+            )
 
-    def _queries(self, step: Step) -> None:
-        statistics, ring = self.inputs.statistics, self.scratch.queries
+    def _queries(self, step: QueryStep) -> None:
+        statistics = self.inputs.statistics
+        ring = self.scratch.queries
         slot = self._rows(step, self.inputs.q, ring)
         source = memory.address(statistics, (step.item.batch, step.head, step.column))
         buffer = self.scratch.statistics
-        self.policy.engine.copy_slot_in(statistics, source, buffer, ring.filled, slot)
+        self.copies.copy_slot_in(statistics, source, buffer, ring.filled, slot)
 
-    def _bias(self, step: Step) -> None:
+    def _bias(self, step: QueryStep) -> None:
         if (bias := self.inputs.bias) and (ring := self.scratch.bias):
             start = step.column * self.policy.queries, step.item.row * self.policy.keys
             corner = bias.corner(self.plan.sizes, step.item.batch, step.head, *start)
             tile = ring.claim(step.use)
-            self.policy.engine.copy_in(bias.matrices, corner, tile, ring.filled, tile.slot)
+            self.copies.copy_in(bias.matrices, corner, tile, ring.filled, tile.slot)
 
-    def _cotangents(self, step: Step) -> None:
+    def _cotangents(self, step: QueryStep) -> None:
         self._rows(step, self.inputs.d_out, self.scratch.cotangents)
 
-    def _rows(self, step: Step, array: Ref, ring: Ring) -> Index:
+    def _rows(self, step: QueryStep, array: Ref, ring: RingBuffer) -> Index:
         batch, head = anew(step.use, step.item.batch, step.head)
         corner = Corner(batch, step.column * self.policy.queries, head)
         matrix = ring.claim(step.use)
-        self.policy.engine.copy_in(array, corner, matrix, ring.filled, matrix.slot)
+        self.copies.copy_in(array, corner, matrix, ring.filled, matrix.slot)
         return matrix.slot

@@ -15,12 +15,12 @@ from tilemax.kernels.attention.plan.tiles import BackwardPolicy
 from tilemax.kernels.mosaic import memory, panels, terms
 from tilemax.kernels.mosaic.indices import Index
 from tilemax.kernels.mosaic.memory import Ref
-from tilemax.kernels.mosaic.pipelines import Ring
+from tilemax.kernels.mosaic.pipelines import RingBuffer
 
 Array = jax.Array
 
 
-class Inputs(NamedTuple):
+class BackwardInputs(NamedTuple):
     q: Ref
     k: Ref
     v: Ref
@@ -37,8 +37,11 @@ class Inputs(NamedTuple):
     scheduler: TileScheduler
 
 
-class Sums(NamedTuple):
-    """Short of `Plan`'s scales. In deterministic mode, what adds concurrently has its own copy."""
+class GradientSums(NamedTuple):
+    """The float32 arrays that the kernel adds to atomically, before the plan's scales are applied.
+
+    In deterministic mode, whatever adds concurrently has its own copy, and XLA sums the copies.
+    """
 
     dq: Ref  # (copies * batch, T, H, D)
     operands: list[Ref]  # (copies, *an operand's axes), or for the dense bias as `Bias.matrices`.
@@ -46,19 +49,19 @@ class Sums(NamedTuple):
     rows: Ref | None
 
 
-class Scratch(NamedTuple):
-    keys: Ring
+class BackwardScratch(NamedTuple):
+    keys: RingBuffer
     values: Ref | None  # These travel with the keys, unless tensor memory holds them.
-    queries: Ring
-    cotangents: Ring
+    queries: RingBuffer
+    cotangents: RingBuffer
     statistics: Ref  # These travel with the queries.
     centred_keys: Ref | None
     exchange: Ref | None
     staging: Ref | None
-    bias: Ring | None
+    bias: RingBuffer | None
 
 
-class Item(NamedTuple):
+class BackwardItem(NamedTuple):
     """A tile of keys, against one of `splits` runs of its visits, for one pass over the columns."""
 
     batch: Array
@@ -70,10 +73,10 @@ class Item(NamedTuple):
     column_pass: Index = 0
 
 
-class Step(NamedTuple):
+class QueryStep(NamedTuple):
     """A tile of one head's queries against an item."""
 
-    item: Item
+    item: BackwardItem
     head: Array
     visits: Visits
     number: Index  # Among the visits.
@@ -83,12 +86,12 @@ class Step(NamedTuple):
     def column(self) -> Index:
         return self.visits.column(self.number)
 
-    def later(self, steps: Index) -> "Step":
+    def later(self, steps: Index) -> "QueryStep":
         return self._replace(number=self.number + steps, use=self.use + steps)
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class BackwardPlan:
     rules: Rules
     policy: BackwardPolicy
     sizes: tuple[int, ...]  # (*B, H, T, S)
@@ -105,39 +108,47 @@ class Plan:
         """What the cotangents of the score's operands are short of."""
         return self.rules.factor if self.rules.is_additive else self.scale
 
-    def scratch(self, inputs: Inputs) -> Scratch:
-        policy, engine, copies = self.policy, self.policy.engine, len(terms.of(inputs.q))
+    def scratch(self, inputs: BackwardInputs) -> BackwardScratch:
+        policy = self.policy
+        copies = self.policy.engine.copies
+        per_tile = len(terms.of(inputs.q))
 
         def buffer(slots: int, rows: int, array: Ref) -> Ref:
             return panels.buffer_like(array, slots, rows, policy.width(array.shape[-1]))
 
         exchange = panels.buffer_like(inputs.q, *policy.exchange_shape)
-        bias, tile = inputs.bias, (policy.queries, policy.keys)
+        bias = inputs.bias
+        tile = policy.queries, policy.keys
         cotangents = buffer(policy.cotangent_stages, policy.queries, inputs.d_out)
-        return Scratch(
-            keys=engine.ring(buffer(1, policy.keys, inputs.k), 2 * copies),
+        return BackwardScratch(
+            keys=copies.ring(buffer(1, policy.keys, inputs.k), 2 * per_tile),
             values=buffer(1, policy.keys, inputs.v),
-            queries=engine.ring(buffer(policy.stages, policy.queries, inputs.q), copies + 1),
-            cotangents=engine.ring(cotangents, copies),
+            queries=copies.ring(buffer(policy.stages, policy.queries, inputs.q), per_tile + 1),
+            cotangents=copies.ring(cotangents, per_tile),
             statistics=memory.shared((policy.stages, 3, policy.queries), jnp.float32),
             centred_keys=None if inputs.key_centre is None else buffer(1, policy.keys, inputs.k),
             exchange=None if policy.exchanges_in_values else exchange,
-            staging=engine.staging(min(policy.queries, 64), 64, jnp.float32),
-            bias=bias.ring(engine, policy.bias_stages, tile) if bias else None,
+            staging=copies.staging(min(policy.queries, 64), 64, jnp.float32),
+            bias=bias.ring(copies, policy.bias_stages, tile) if bias else None,
         )
 
 
 def for_each_head[Carry](
-    inputs: Inputs, item: Item, body: Callable[[Step, Carry], Carry], uses: Array, carry: Carry
+    inputs: BackwardInputs,
+    item: BackwardItem,
+    body: Callable[[QueryStep, Carry], Carry],
+    uses: Array,
+    carry: Carry,
 ) -> tuple[Array, Carry]:
     """Folds `body` over the first step of each head in the group, counting uses of the rings."""
     group = inputs.q.shape[2] // inputs.k.shape[2]
 
     def for_head(member: Index, state: tuple[Array, Carry]) -> tuple[Array, Carry]:
-        (uses, carry), head = state, item.kv_head * group + member
+        uses, carry = state
+        head = item.kv_head * group + member
         visits = inputs.scheduler.visits(item.batch, head, item.row)
         visits = visits.share(item.split, item.splits) if item.splits > 1 else visits
-        return uses + visits.total, body(Step(item, head, visits, 0, uses), carry)
+        return uses + visits.total, body(QueryStep(item, head, visits, 0, uses), carry)
 
     start = uses, carry
     return for_head(0, start) if group == 1 else lax.fori_loop(0, group, for_head, start)

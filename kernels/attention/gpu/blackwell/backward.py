@@ -7,22 +7,22 @@ weights are computed while the last step's dK and dQ are multiplied, and dS duri
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from tilemax.kernels.attention.gpu.backward.base import BackwardBase
 from tilemax.kernels.attention.gpu.backward.derivative import Derivative
-from tilemax.kernels.attention.gpu.backward.kernel import Kernel, KeySums, Runs, Strip
 from tilemax.kernels.attention.gpu.backward.plan import (
-    Inputs,
-    Item,
-    Plan,
-    Scratch,
-    Step,
-    Sums,
+    BackwardInputs,
+    BackwardItem,
+    BackwardPlan,
+    BackwardScratch,
+    GradientSums,
+    QueryStep,
     for_each_head,
 )
 from tilemax.kernels.attention.gpu.blackwell.halves import HalfCoordinates
@@ -41,17 +41,18 @@ from tilemax.kernels.mosaic.indices import Index
 from tilemax.kernels.mosaic.lowering.tcgen05 import BAND, HALF, LANES
 from tilemax.kernels.mosaic.memory import Ref
 from tilemax.kernels.mosaic.panels import Matrix
-from tilemax.kernels.mosaic.pipelines import Ring
+from tilemax.kernels.mosaic.pipelines import RingBuffer
 from tilemax.kernels.mosaic.sizes import PANEL_WIDTH, PRODUCT_STEP, padded
-from tilemax.kernels.mosaic.tensor_memory import FromProducts, FromThreads, Tile
+from tilemax.kernels.mosaic.tensor_memory import FromProducts, FromThreads, TensorTile
 
 Array = jax.Array
 _COMPUTING, _ADDING, _ISSUING, _LOADING = 152, 112, 32, 32  # Registers.
 # Of dQ's pieces, how many the staging holds, and how many the adding warpgroup's registers.
-_STAGED, _HELD = 3, 5
+_STAGED = 3
+_HELD = 5
 
 
-class Tensors(NamedTuple):
+class BackwardTensors(NamedTuple):
     memory: Ref
     logits: FromProducts
     d_weights: FromProducts
@@ -63,30 +64,38 @@ class Tensors(NamedTuple):
     held: FromThreads | None
 
 
-def program(plan: Plan, inputs: Inputs) -> tuple[Callable[..., None], Inputs, object, int]:
+def program(
+    plan: BackwardPlan, inputs: BackwardInputs
+) -> tuple[Callable[..., None], BackwardInputs, object, int]:
     """The body, the inputs, the scratch and the number of warpgroups for `launch`."""
     scratch = plan.scratch(inputs)
-    keys, warpgroups, in_terms = scratch.keys.buffer, plan.policy.warpgroups, plan.policy.in_terms
+    keys = scratch.keys.buffer
+    warpgroups = plan.policy.warpgroups
+    in_terms = plan.policy.in_terms
     assert not in_terms or max(inputs.k.shape[-1], inputs.v.shape[-1]) <= PANEL_WIDTH
     scratch = scratch._replace(
-        keys=Ring.of(keys, arrivals=2, readers=warpgroups),  # K and V, or the terms of K.
+        keys=RingBuffer.of(keys, arrivals=2, readers=warpgroups),  # K and V, or the terms of K.
         values=None if in_terms else scratch.values,
         exchange=panels.buffer_like(inputs.q, 1, LANES, LANES),
         staging=blackwell.staging(_STAGED, jnp.float32),
     )
-    news, answer = FromProducts.of(), FromThreads.of(senders=warpgroups)
+    news = FromProducts.of()
+    answer = FromThreads.of(senders=warpgroups)
     signals = news, news, news, news, answer, answer, FromThreads.of(senders=1)
 
     def body(
-        inputs: Inputs, outputs: tuple[Ref, Ref], sums: Sums, refs: tuple[Scratch, Tensors]
+        inputs: BackwardInputs,
+        outputs: tuple[Ref, Ref],
+        sums: GradientSums,
+        refs: tuple[BackwardScratch, BackwardTensors],
     ) -> None:
-        Backward(plan, inputs, outputs, sums, refs[0], tensors=refs[1]).run()
+        Tcgen05Backward(plan, inputs, outputs, sums, refs[0], tensors=refs[1]).run()
 
-    tensors = Tensors(tensor_memory.allocate(), *signals, held=answer if in_terms else None)
+    tensors = BackwardTensors(tensor_memory.allocate(), *signals, held=answer if in_terms else None)
     return body, _without_padding(inputs), (scratch, tensors), warpgroups + 3
 
 
-def _without_padding(inputs: Inputs) -> Inputs:
+def _without_padding(inputs: BackwardInputs) -> BackwardInputs:
     """Has XLA zero the padded tokens. The issuer runs a step ahead of any warp that could."""
 
     def cleared(in_use: Ref | None, *arrays: Ref) -> Sequence[Ref]:
@@ -100,44 +109,44 @@ def _without_padding(inputs: Inputs) -> Inputs:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Backward(Kernel):
-    tensors: Tensors
+class Tcgen05Backward(BackwardBase):
+    tensors: BackwardTensors
 
     @property
-    def logits(self) -> Tile:
-        return Tile(self.tensors.memory, 0, LANES)
+    def logits(self) -> TensorTile:
+        return TensorTile(self.tensors.memory, 0, LANES)
 
     @property
-    def d_weights(self) -> Tile:
-        return Tile(self.tensors.memory, LANES, LANES)
+    def d_weights(self) -> TensorTile:
+        return TensorTile(self.tensors.memory, LANES, LANES)
 
     @property
-    def dq(self) -> Tile:
+    def dq(self) -> TensorTile:
         return self.d_weights.columns(0, self.dk.width)
 
     @property
-    def dk(self) -> Tile:
-        return Tile(self.tensors.memory, 2 * LANES, self.scratch.keys.buffer.shape[2])
+    def dk(self) -> TensorTile:
+        return TensorTile(self.tensors.memory, 2 * LANES, self.scratch.keys.buffer.shape[2])
 
     @property
-    def dv(self) -> Tile:
-        return Tile(self.tensors.memory, 3 * LANES, self.scratch.cotangents.buffer.shape[2])
+    def dv(self) -> TensorTile:
+        return TensorTile(self.tensors.memory, 3 * LANES, self.scratch.cotangents.buffer.shape[2])
 
     # float32 heads have 64 columns, which leaves as many after dK and after dV.
 
     @property
-    def weights(self) -> Tile:
+    def weights(self) -> TensorTile:
         return self.logits.narrowed(self.inputs.q, gap=3 * LANES + PANEL_WIDTH)
 
     @property
-    def d_logits(self) -> Tile:
+    def d_logits(self) -> TensorTile:
         return self.d_weights.narrowed(self.inputs.q, gap=LANES // 2)
 
     @property
-    def values(self) -> Matrix | Tile:
+    def values(self) -> Matrix | TensorTile:
         if self.scratch.values is not None:
             return Matrix.of(self.scratch.values)
-        tile = Tile(self.tensors.memory, 2 * LANES + PANEL_WIDTH, PANEL_WIDTH)
+        tile = TensorTile(self.tensors.memory, 2 * LANES + PANEL_WIDTH, PANEL_WIDTH)
         return tile.narrowed(self.inputs.v, gap=PANEL_WIDTH // 2)
 
     @property
@@ -152,9 +161,7 @@ class Backward(Kernel):
     def run(self) -> None:
         load = functools.partial(self.for_each_item, self.loader.load)
         others = (_ADDING, self.add_all), (_ISSUING, self.issue_all), (_LOADING, load)
-        blackwell.Blackwell(self.plan.policy.warpgroups).share_out(
-            (_COMPUTING, self.compute_all), others
-        )
+        blackwell.divide_roles(self.plan.policy.warpgroups, (_COMPUTING, self.compute_all), others)
 
     # The issuing warp.
 
@@ -165,15 +172,18 @@ class Backward(Kernel):
             self.scratch.cotangents.open()
             self.for_each_item(self.issue)
 
-    def issue(self, item: Item, first: Array) -> Array:
+    def issue(self, item: BackwardItem, first: Array) -> Array:
         """The steps of all the group's heads are one run."""
-        tensors, (keys, _, queries, cotangents, *_) = self.tensors, self.scratch
+        tensors = self.tensors
+        keys, _, queries, cotangents, *_ = self.scratch
         end, _ = for_each_head(self.inputs, item, lambda step, _: None, first, None)
         k = keys.wait(item.number)
         if tensors.held:
             tensors.held.wait(item.number)
 
-        def start_products(tile: Tile, left: Matrix | Tile, right: Matrix, array: Ref) -> None:
+        def start_products(
+            tile: TensorTile, left: Matrix | TensorTile, right: Matrix, array: Ref
+        ) -> None:
             depth = padded(array.shape[-1], PRODUCT_STEP)
             tile.multiply(left.columns(0, depth), right.columns(0, depth).T)
 
@@ -222,13 +232,14 @@ class Backward(Kernel):
         self.for_each_item(dataclasses.replace(self, warpgroup=launch.warpgroup_index()).compute)
         tensor_memory.release()
 
-    def compute(self, item: Item, uses: Array) -> Array:
-        plan, half = self.plan, self.warpgroup
+    def compute(self, item: BackwardItem, uses: Array) -> Array:
+        plan = self.plan
+        half = self.warpgroup
         if self.tensors.held:
             self.hold_values(item)
             self.tensors.held.send()
-        for_head = functools.partial(self.over_queries, Matrix.of(self.scratch.keys.buffer), [])
-        end, _ = for_each_head(self.inputs, item, for_head, uses, cast(KeySums, ()))
+        for_head = functools.partial(self.over_queries, self.step)
+        end, _ = for_each_head(self.inputs, item, for_head, uses, None)
         self.tensors.finished.wait(item.number)
         gradients = (self.dk, plan.scale), (self.dv, plan.rules.dropout_gain)
         buffers = self.scratch.keys.buffer, self.scratch.values
@@ -239,21 +250,24 @@ class Backward(Kernel):
                     end > uses, tile.columns(column, PANEL_WIDTH).load(half) * gain, 0
                 )
                 self.write(item, piece, column, buffer, ref)
-        self.engine.drain()
+        self.copies.drain()
         self.scratch.keys.release(item.number)
         return end
 
-    def hold_values(self, item: Item) -> None:
+    def hold_values(self, item: BackwardItem) -> None:
         """In float32, shared memory has no room for them."""
-        assert isinstance(self.values, Tile)
+        assert isinstance(self.values, TensorTile)
         corner = Corner(item.batch, item.row * LANES, item.kv_head)
         address, inside = self.place(self.inputs.v, corner)
         for tile, ref in zip(self.values.terms, terms.of(self.inputs.v), strict=True):
             tile.store(self.warpgroup, memory.gather(ref, address, where=inside, vector=(1, 2)))
 
-    def write(self, item: Item, values: Array, column: int, buffer: Ref | None, ref: Ref) -> None:
+    def write(
+        self, item: BackwardItem, values: Array, column: int, buffer: Ref | None, ref: Ref
+    ) -> None:
         """A panel of dK or dV, through that of K or V. float32 would not fit there."""
-        half, batch = self.warpgroup, item.split * self.inputs.k.shape[0] + item.batch
+        half = self.warpgroup
+        batch = item.split * self.inputs.k.shape[0] + item.batch
         corner = Corner(batch, item.row * LANES, item.kv_head, column)
         if buffer is not None and ref.dtype != jnp.float32:
             slot = Matrix.of(buffer).columns(column, PANEL_WIDTH).rows(half * HALF, HALF)
@@ -270,23 +284,23 @@ class Backward(Kernel):
         inside = (rows < ref.shape[1]) & (columns < ref.shape[3])
         return memory.address(ref, (corner.batch, rows, corner.head, columns)), inside
 
-    def step(self, step: Step, k: Matrix, v: Runs, sums: KeySums, *, masked: bool) -> KeySums:
-        """dK and dV are in tensor memory, so `sums` is empty."""
-        q, d_out = self.scratch.queries.wait(step.use), Matrix.of(self.scratch.cotangents.buffer)
+    def step(self, step: QueryStep, _: None, *, masked: bool) -> None:
+        """Computes P and dS for one tile of queries, and hands them to the issuing warp."""
+        self.scratch.queries.wait(step.use)  # The rows' statistics arrive with the queries.
         self.tensors.logits.wait(step.use)
-        strip, count = Strip(step, 0, k, v, q, d_out, masked), self.plan.policy.queries_at_once
-        tiles = {first: self.derivative(strip, first) for first in range(0, LANES, count)}
+        firsts = range(0, LANES, self.plan.policy.queries_at_once)
+        tiles = {first: self.derivative(step, first, masked=masked) for first in firsts}
         pieces = (self.in_two_parts if self.has_two_parts else self.in_one_part)(step, tiles)
         d_products = jnp.concatenate(pieces, 1)
         self.d_logits.store(self.warpgroup, d_products)
         tensor_memory.write_half(self.exchange, self.warpgroup, d_products)
-        self.engine.commit()
+        self.copies.commit()
         self.tensors.pulled.send()
-        return sums
 
-    def in_two_parts(self, step: Step, tiles: dict[int, Derivative]) -> list[Array]:
+    def in_two_parts(self, step: QueryStep, tiles: dict[int, Derivative]) -> list[Array]:
         """A score's pullback is linear, so it is applied to the weights before dP is known."""
-        products, slopes = {first: self.piece(self.logits, first) for first in tiles}, {}
+        products = {first: self.piece(self.logits, first) for first in tiles}
+        slopes = {}
         for first, tile in tiles.items():
             weights = tile.weights(products[first])
             slopes[first] = self.d_products(tile, products[first], weights, weights)
@@ -298,7 +312,7 @@ class Backward(Kernel):
             for first, tile in tiles.items()
         ]
 
-    def in_one_part(self, step: Step, tiles: dict[int, Derivative]) -> list[Array]:
+    def in_one_part(self, step: QueryStep, tiles: dict[int, Derivative]) -> list[Array]:
         self.tensors.d_weights.wait(step.use)
         cotangents = []
         for first, tile in tiles.items():
@@ -311,39 +325,38 @@ class Backward(Kernel):
         self.tensors.weighed.send()
         return cotangents
 
-    def piece(self, tile: Tile, first: int) -> Array:
+    def piece(self, tile: TensorTile, first: int) -> Array:
         return tile.columns(first, self.plan.policy.queries_at_once).load(self.warpgroup)
 
     def keep(self, first: int, weights: Array) -> None:
         """They take half the room, so they overwrite only logits that have been loaded."""
         self.weights.columns(first, weights.shape[1]).store(self.warpgroup, self.narrow(weights))
 
-    def derivative(self, strip: Strip, offset: int) -> Derivative:
-        tile = super().derivative(strip, offset)
+    def derivative(self, step: QueryStep, first: Index, *, masked: bool) -> Derivative:
+        tile = super().derivative(step, first, masked=masked)
         return dataclasses.replace(tile, coordinates=HalfCoordinates.of(tile.coordinates))
 
     # The adding warpgroup.
 
     def add_all(self) -> None:
-        def for_head(first: Step, _: None) -> None:
+        def for_head(first: QueryStep, _: None) -> None:
             pl.loop(0, first.visits.total)(lambda n: self.add_tile(first.later(n)))
 
-        def add(item: Item, uses: Array) -> Array:
+        def add(item: BackwardItem, uses: Array) -> Array:
             uses, _ = for_each_head(self.inputs, item, for_head, uses, None)
-            self.engine.drain(landed=self.plan.deterministic)  # The next item adds after this one.
+            self.copies.drain(landed=self.plan.deterministic)  # The next item adds after this one.
             return uses
 
         self.tensors.vacant.send()
         self.for_each_item(add)
 
-    def add_tile(self, step: Step) -> None:
+    def add_tile(self, step: QueryStep) -> None:
         """The last pieces wait in registers, so that dP need not wait for the staging to drain."""
-        staging, batch = (
-            self.scratch.staging,
-            self.replica * self.inputs.q.shape[0] + step.item.batch,
-        )
+        staging = self.scratch.staging
+        batch = self.replica * self.inputs.q.shape[0] + step.item.batch
         assert staging is not None
-        width, row = staging.shape[2], step.column * LANES
+        width = staging.shape[2]
+        row = step.column * LANES
         places = [(half, x) for half in (0, 1) for x in range(0, self.dq.width, width)]
 
         def load(number: int) -> Array:
@@ -352,7 +365,7 @@ class Backward(Kernel):
 
         def add(number: int, values: Array) -> None:
             half, column = places[number]
-            slot = blackwell.claim(staging, step.use * len(places) + number, _STAGED)
+            slot = blackwell.claim_staging(staging, step.use * len(places) + number, _STAGED)
             corner = Corner(batch, row, step.head, column)
             blackwell.store_half(values, half, slot, self.sums.dq, corner, add=True)
 

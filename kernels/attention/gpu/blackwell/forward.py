@@ -16,8 +16,14 @@ from jax.experimental import pallas as pl
 
 from tilemax.kernels.attention.gpu.blackwell.halves import HalfCoordinates, PolynomialOnlineSoftmax
 from tilemax.kernels.attention.gpu.coordinates import TileCoordinates
-from tilemax.kernels.attention.gpu.forward.kernel import Kernel, Sums
-from tilemax.kernels.attention.gpu.forward.plan import Inputs, Item, Outputs, Plan, Scratch
+from tilemax.kernels.attention.gpu.forward.base import ForwardBase
+from tilemax.kernels.attention.gpu.forward.plan import (
+    ForwardInputs,
+    ForwardItem,
+    ForwardOutputs,
+    ForwardPlan,
+    ForwardScratch,
+)
 from tilemax.kernels.attention.gpu.padding import clear_unused
 from tilemax.kernels.attention.plan.problem import output_gain
 from tilemax.kernels.mosaic import barriers, launch, layouts, memory, registers, tensor_memory
@@ -27,7 +33,7 @@ from tilemax.kernels.mosaic.indices import Index, divide
 from tilemax.kernels.mosaic.lowering.tcgen05 import BAND, HALF, LANES
 from tilemax.kernels.mosaic.memory import Ref
 from tilemax.kernels.mosaic.panels import Matrix
-from tilemax.kernels.mosaic.tensor_memory import FromProducts, FromThreads, Tile
+from tilemax.kernels.mosaic.tensor_memory import FromProducts, FromThreads, TensorTile
 from tilemax.kernels.tile.online import FusedOnlineSoftmax, OnlineSoftmax, UnboundedOnlineSoftmax
 
 Array = jax.Array
@@ -36,7 +42,7 @@ _COMPUTING, _ISSUING, _LOADING = 232, 24, 24  # Registers.
 _TO_LOW_WEIGHTS = 2 * LANES  # Columns. With float32, the sums end there.
 
 
-class Tensors(NamedTuple):
+class ForwardTensors(NamedTuple):
     memory: Ref
     logits: FromProducts
     vacant: FromThreads
@@ -45,24 +51,33 @@ class Tensors(NamedTuple):
     idle: FromProducts
 
 
-def program(plan: Plan, scratch: Scratch) -> tuple[Callable[..., None], tuple[Scratch, Tensors]]:
+def program(
+    plan: ForwardPlan, scratch: ForwardScratch
+) -> tuple[Callable[..., None], tuple[ForwardScratch, ForwardTensors]]:
     """The body and the scratch for `launch`."""
     tiles = plan.policy.queries // LANES
     answer = FromThreads.of(tiles, senders=plan.policy.warpgroups // tiles)
     news = FromProducts.of(tiles)
-    tensors = Tensors(tensor_memory.allocate(), news, answer, answer, news, FromProducts.of())
+    tensors = ForwardTensors(
+        tensor_memory.allocate(), news, answer, answer, news, FromProducts.of()
+    )
 
-    def body(inputs: Inputs, outputs: Outputs, counter: Ref, refs: tuple[Scratch, Tensors]) -> None:
-        Forward(plan, inputs, outputs, counter, refs[0], tensors=refs[1]).run()
+    def body(
+        inputs: ForwardInputs,
+        outputs: ForwardOutputs,
+        counter: Ref,
+        refs: tuple[ForwardScratch, ForwardTensors],
+    ) -> None:
+        Tcgen05Forward(plan, inputs, outputs, counter, refs[0], tensors=refs[1]).run()
 
     return body, (scratch, tensors)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Forward(Kernel):
+class Tcgen05Forward(ForwardBase):
     """A computing warpgroup has a tile of its own, or for wide heads one half of the only tile."""
 
-    tensors: Tensors
+    tensors: ForwardTensors
     tile: Index = 0
     half: Index = 0
 
@@ -71,28 +86,26 @@ class Forward(Kernel):
         return self.plan.policy.queries // LANES
 
     @property
-    def logits(self) -> Tile:
-        return Tile(self.tensors.memory, 0, self.plan.policy.keys)
+    def logits(self) -> TensorTile:
+        return TensorTile(self.tensors.memory, 0, self.plan.policy.keys)
 
     @property
-    def weights(self) -> Tile:
+    def weights(self) -> TensorTile:
         keys = self.plan.policy.keys
-        tile = Tile(self.tensors.memory, keys + self.tile * (keys // 2), keys)
+        tile = TensorTile(self.tensors.memory, keys + self.tile * (keys // 2), keys)
         return tile.narrowed(self.values.buffer, gap=_TO_LOW_WEIGHTS)
 
     @property
-    def weighted(self) -> Tile:
+    def weighted(self) -> TensorTile:
         width = self.values.buffer.shape[2]
-        return Tile(self.tensors.memory, 2 * self.plan.policy.keys + self.tile * width, width)
+        return TensorTile(self.tensors.memory, 2 * self.plan.policy.keys + self.tile * width, width)
 
     def run(self) -> None:
         if self.scratch.tickets:
             self.scratch.tickets.ring.open()
         load = functools.partial(self.for_each_item, self.loader.load, draws=True)
         others = (_ISSUING, self.issue_all), (_LOADING, load)
-        blackwell.Blackwell(self.plan.policy.warpgroups).share_out(
-            (_COMPUTING, self.compute_all), others
-        )
+        blackwell.divide_roles(self.plan.policy.warpgroups, (_COMPUTING, self.compute_all), others)
 
     # The issuing warp.
 
@@ -104,8 +117,9 @@ class Forward(Kernel):
         alone(self.tensors.idle.send)
         alone(lambda: self.tensors.idle.wait(0))
 
-    def issue(self, item: Item) -> None:
-        q, steps = self.scratch.queries.wait(item.number), item.visits.total
+    def issue(self, item: ForwardItem) -> None:
+        q = self.scratch.queries.wait(item.number)
+        steps = item.visits.total
 
         def step(n: Array, _: None) -> None:
             use = item.tiles_before + n
@@ -146,18 +160,20 @@ class Forward(Kernel):
         pl.when(own.tile == self.tiles - 1)(own.vacate)
         own.for_each_item(own.compute, draws=False)
         tensor_memory.release()
-        self.engine.drain()
+        self.copies.drain()
 
     @property
-    def halves(self) -> list["Forward"]:
+    def halves(self) -> list["Tcgen05Forward"]:
         numbers = (0, 1) if self.tiles > 1 else (self.warpgroup,)
         return [dataclasses.replace(self, half=number) for number in numbers]
 
     def vacate(self) -> None:
         self.tensors.vacant.send(divide(self.tile + 1, self.tiles)[1])
 
-    def compute(self, item: Item) -> None:
-        rules, zeros, steps = self.plan.rules, layouts.zeros_along(0, HALF), item.visits.total
+    def compute(self, item: ForwardItem) -> None:
+        rules = self.plan.rules
+        zeros = layouts.zeros_along(0, HALF)
+        steps = item.visits.total
         online: FusedOnlineSoftmax = UnboundedOnlineSoftmax.init(zeros)
         if rules.bounded_logits:
             online = PolynomialOnlineSoftmax.init(zeros, scale=rules.factor)
@@ -177,19 +193,18 @@ class Forward(Kernel):
         for number, (own, state) in enumerate(zip(self.halves, states, strict=True)):
             own.write_half(item, state, item.number * len(states) + number)
 
-    def over_keys(self, item: Item, sums: Sums) -> Sums:
-        raise TypeError("the sums are in tensor memory, and `compute` has the loop")
-
-    def over_steps(self, item: Item, first: Index, end: Index, states: _States) -> _States:
+    def over_steps(self, item: ForwardItem, first: Index, end: Index, states: _States) -> _States:
         return lax.fori_loop(first, jnp.asarray(end), functools.partial(self.step, item), states)
 
-    def step(self, item: Item, n: Array, states: _States) -> _States:
-        use, halves = item.tiles_before + n, self.halves
+    def step(self, item: ForwardItem, n: Array, states: _States) -> _States:
+        use = item.tiles_before + n
+        halves = self.halves
         self.tensors.logits.wait(use, self.tile)
         products = [self.logits.load(own.half) for own in halves]
         self.vacate()
 
-        weights, corrections = [], []
+        weights = []
+        corrections = []
         for i, own in enumerate(halves):
             states[i], exponentials, correction = own.weigh(item, n, products[i], states[i])
             weights.append(registers.narrow(exponentials, self.inputs.q.dtype))
@@ -212,25 +227,28 @@ class Forward(Kernel):
         self.tensors.weighed.send(self.tile)
         return states
 
-    def clear_values(self, item: Item, n: Array) -> None:
+    def clear_values(self, item: ForwardItem, n: Array) -> None:
         """A weight of 0 would not hide a NaN. Every product with these values follows this."""
-        v, in_use = self.values.wait(item.tiles_before + n), self.inputs.keys_in_use
+        v = self.values.wait(item.tiles_before + n)
+        in_use = self.inputs.keys_in_use
         if in_use is None or not self.inputs.scheduler.has_partial:
             return
         for row in range(0, v.shape[0], HALF):
             key = item.visits.column(n) * v.shape[0] + row
             clear_unused(v.rows(row, HALF), in_use, item.strip.batch, item.head, key)
-        self.engine.commit()
+        self.copies.commit()
 
-    def coordinates(self, item: Item, first_key: Index) -> TileCoordinates:
+    def coordinates(self, item: ForwardItem, first_key: Index) -> TileCoordinates:
         starts = item.strip.first_row + self.tile * LANES + self.half * BAND, first_key
         tile = HalfCoordinates.of(super().coordinates(item, first_key))
         return dataclasses.replace(tile, starts=starts, shape=(HALF, self.plan.policy.keys))
 
-    def write_half(self, item: Item, online: OnlineSoftmax, halves_before: Array) -> None:
-        results, staging = self.outputs.results, self.scratch.staging
+    def write_half(self, item: ForwardItem, online: OnlineSoftmax, halves_before: Array) -> None:
+        results = self.outputs.results
+        staging = self.scratch.staging
         assert staging is not None
-        (online, gain), tile = self.finish(item, online), self.coordinates(item, 0)
+        online, gain = self.finish(item, online)
+        tile = self.coordinates(item, 0)
         sinks = self.inputs.sinks
         sink = None if sinks is None else memory.element(sinks, item.strip.batch, item.head)
         gain *= output_gain(self.plan.rules, online, sink)
@@ -246,7 +264,9 @@ class Forward(Kernel):
                 item.strip.batch, item.strip.first_row + self.tile * LANES, item.head, column
             )
             for n, (out, piece) in enumerate(pieces):
-                slot = blackwell.claim(staging, before + n, slots, first=self.warpgroup * slots)
+                slot = blackwell.claim_staging(
+                    staging, before + n, slots, first=self.warpgroup * slots
+                )
                 blackwell.store_half(piece, self.half, slot, out, corner)
         rows = tensor_memory.count_lanes(tile.starts[0])
         for ref, values in ((results.maximum, online.maximum), (results.total, online.total)):

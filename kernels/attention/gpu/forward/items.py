@@ -7,7 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tilemax.kernels.attention.gpu.forward.plan import Inputs, Item, Plan, Scratch
+from tilemax.kernels.attention.gpu.forward.plan import (
+    ForwardInputs,
+    ForwardItem,
+    ForwardPlan,
+    ForwardScratch,
+)
 from tilemax.kernels.attention.gpu.forward.streams import Segment
 from tilemax.kernels.mosaic import launch, memory, pipelines
 from tilemax.kernels.mosaic.indices import Index, divide
@@ -20,9 +25,9 @@ Array = jax.Array
 class Items:
     """Whole rows, in turn or by ticket; or with `plan.streams`, the runs of a segment."""
 
-    plan: Plan
-    inputs: Inputs
-    scratch: Scratch
+    plan: ForwardPlan
+    inputs: ForwardInputs
+    scratch: ForwardScratch
     counter: Ref | None
     handed_on: Ref | None
 
@@ -33,21 +38,26 @@ class Items:
         ):
             memory.put(self.scratch.segment, [field], value)
 
-    def for_each(self, handle: Callable[[Item], None], *, draws: bool) -> None:
+    def for_each(self, handle: Callable[[ForwardItem], None], *, draws: bool) -> None:
         if self.scratch.segment is None:
             self._for_each_row(handle, draws)
         else:
             self._for_each_run(handle, self.scratch.segment)
 
-    def _row(self, entry: Index, head: Array, row: Index, number: Array, tiles: Array) -> Item:
-        tiling, inputs = self.plan.tiling, self.inputs
+    def _row(
+        self, entry: Index, head: Array, row: Index, number: Array, tiles: Array
+    ) -> ForwardItem:
+        tiling = self.plan.tiling
+        inputs = self.inputs
         strip = tiling.strip(inputs.pieces, entry, row)
         visits = inputs.scheduler.visits(entry, head, row)
         kv_head = divide(head, tiling.heads // inputs.k.shape[2])[0]
-        return Item(strip, head, kv_head, visits, -1, number, tiles)
+        return ForwardItem(strip, head, kv_head, visits, -1, number, tiles)
 
-    def _for_each_row(self, handle: Callable[[Item], None], draws: bool) -> None:
-        plan, scheduler, tickets = self.plan, self.inputs.scheduler, self.scratch.tickets
+    def _for_each_row(self, handle: Callable[[ForwardItem], None], draws: bool) -> None:
+        plan = self.plan
+        scheduler = self.inputs.scheduler
+        tickets = self.scratch.tickets
 
         def body(index: Array, number: Array, tiles: Array) -> Array:
             shape = self.inputs.q.shape[0], plan.tiling.heads, scheduler.rows
@@ -63,13 +73,14 @@ class Items:
 
         pipelines.for_each_item(plan.items, plan.blocks, body, ticket if tickets else None)
 
-    def _for_each_run(self, handle: Callable[[Item], None], stored: Ref) -> None:
+    def _for_each_run(self, handle: Callable[[ForwardItem], None], stored: Ref) -> None:
         def read() -> Segment:
             return Segment(*(memory.element(stored, i) for i in range(len(Segment._fields))))
 
         def body(state: tuple[Array, Array]) -> tuple[Array, Array]:
             assert self.plan.streams is not None
-            (number, tiles), segment = state, read()
+            number, tiles = state
+            segment = read()
             place = self.plan.streams.place(segment.first_row + number, launch.block_index())
             item = self._row(*place, number, tiles)
             first = jnp.where(number == 0, segment.first_visit, 0)

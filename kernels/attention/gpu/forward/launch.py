@@ -1,7 +1,6 @@
 """Lays a problem out for the forward kernel, and launches it with those that it needs around it."""
 
 import math
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +8,14 @@ import jax.numpy as jnp
 from tilemax.kernels.attention.gpu import operands, scheduler
 from tilemax.kernels.attention.gpu.bias import Bias
 from tilemax.kernels.attention.gpu.blackwell import forward as blackwell
-from tilemax.kernels.attention.gpu.forward import merge, steps
-from tilemax.kernels.attention.gpu.forward.plan import Inputs, Outputs, Plan, Results
+from tilemax.kernels.attention.gpu.forward import merge, sources, steps
+from tilemax.kernels.attention.gpu.forward.plan import (
+    ForwardInputs,
+    ForwardOutputs,
+    ForwardPlan,
+    Results,
+)
 from tilemax.kernels.attention.gpu.forward.streams import Streams
-from tilemax.kernels.attention.gpu.pages import PageTable
 from tilemax.kernels.attention.gpu.planner import launch as planner
 from tilemax.kernels.attention.gpu.scheduler import TileScheduler
 from tilemax.kernels.attention.gpu.tiling import Tiling
@@ -22,6 +25,7 @@ from tilemax.kernels.attention.plan.problem import Attended, Problem
 from tilemax.kernels.attention.plan.tiles import Footprint, ForwardPolicy
 from tilemax.kernels.dispatch.backends import Choice
 from tilemax.kernels.dispatch.gpus import Gpu
+from tilemax.kernels.mosaic.engines.blackwell import Tcgen05
 from tilemax.kernels.mosaic.launch import launch
 from tilemax.kernels.mosaic.sizes import cdiv, padded
 
@@ -31,19 +35,22 @@ _STREAMED_ROWS = 4096
 
 
 def forward(problem: Problem, policy: ForwardPolicy, choice: Choice) -> Attended:
-    tiling, engine, pieces = _tiling(problem, policy), policy.engine, None
+    tiling = _tiling(problem, policy)
+    copies, matmuls = policy.engine
+    pieces = None
     if problem.q_offsets is not None:
         found = ragged.pieces(problem.q_offsets, problem.lengths[0], tiling.height, tiling.pack)
         pieces = jnp.stack(found, -1).reshape(-1, tiling.rows, len(found))
-    q, (k, v) = operands.flat(problem.q), _keys_and_values(problem, policy)
+    q = operands.flat(problem.q)
+    k, v = _keys_and_values(problem, policy)
     by_head = problem.k_scale, problem.v_scale, problem.sinks
     k_scale, v_scale, sinks = jax.tree.map(lambda x: operands.flat_batch(problem, x, 1), by_head)
     keys, values, queries = operands.factors(k, v, q, in_terms=policy.in_terms)
-    inputs = Inputs(
+    inputs = ForwardInputs(
         queries,
         keys,
         values if problem.rules.value_size is None else None,
-        PageTable.of(problem),
+        sources.source_of(problem),
         pieces,
         k_scale,
         v_scale,
@@ -52,14 +59,18 @@ def forward(problem: Problem, policy: ForwardPolicy, choice: Choice) -> Attended
         *operands.callbacks(problem),
         *planner.schedule_for(problem, tiling, choice, _section(problem, tiling), pieces),
     )
-    items, width = len(q) * tiling.heads * tiling.rows, padded(max(problem.value_size, 1), 8)
+    items = len(q) * tiling.heads * tiling.rows
+    width = padded(max(problem.value_size, 1), 8)
     streams = _streams(problem, policy, choice.gpu, tiling, inputs.scheduler)
-    blocks = streams.blocks if streams else engine.blocks(items, choice.gpu.multiprocessors)
-    plan = Plan(problem.rules, policy, tiling, width, items, blocks, streams)
+    blocks = streams.blocks if streams else copies.blocks(items, choice.gpu.multiprocessors)
+    plan = ForwardPlan(problem.rules, policy, tiling, width, items, blocks, streams)
 
-    scratch, kernel = plan.scratch(inputs), steps.Overlapped if plan.overlaps else steps.InOrder
-    program: tuple[Callable[..., None], object] = lambda *refs: kernel(plan, *refs).run(), scratch
-    body, buffers = blackwell.program(plan, scratch) if policy.uses_tensor_memory else program
+    scratch = plan.scratch(inputs)
+    buffers: object = scratch
+    if isinstance(matmuls, Tcgen05):
+        body, buffers = blackwell.program(plan, scratch)
+    else:
+        body = steps.program(plan, matmuls)
     outputs, _ = launch(
         body,
         choice,
@@ -69,7 +80,7 @@ def forward(problem: Problem, policy: ForwardPolicy, choice: Choice) -> Attended
         accumulators=jax.ShapeDtypeStruct((1,), jnp.int32) if scratch.tickets else None,
         scratch=buffers,
         blocks=blocks,
-        warpgroups=engine.block_warpgroups,
+        warpgroups=copies.block_warpgroups,
     )
     results = merge.merge(plan, inputs, outputs, choice) if streams else outputs.results
     shape = *problem.q.shape[:-1], problem.value_size
@@ -87,7 +98,7 @@ def kinds(problem: Problem, policy: ForwardPolicy) -> schedule.Table:
 
 def _keys_and_values(problem: Problem, policy: ForwardPolicy) -> list[Array]:
     """Where the threads do the copying, they take a cache of any width and dtype as it lies."""
-    if reads_a_cache(problem) and not policy.engine.asynchronous:
+    if reads_a_cache(problem) and policy.engine.copies.reads_any_array:
         arrays = problem.k, problem.v
         return [jax.lax.collapse(x[None], 0, -3) if x.size else operands.flat(x) for x in arrays]
     problem = operands.in_one_dtype(problem)
@@ -96,7 +107,8 @@ def _keys_and_values(problem: Problem, policy: ForwardPolicy) -> list[Array]:
 
 def _tiling(problem: Problem, policy: ForwardPolicy) -> Tiling:
     """When decoding, as many of a group's heads as fit share a tile."""
-    is_ragged, room = problem.rules.ragged, 1
+    is_ragged = problem.rules.ragged
+    room = 1
     if is_ragged or forward_pass(problem) == "decode":
         room = policy.queries if is_ragged else max(policy.queries // problem.lengths[0], 1)
     pack = max(n for n in range(1, room + 1) if problem.group % n == 0)
@@ -110,10 +122,12 @@ def _streams(
     if policy.uses_tensor_memory:
         return None
     by_memory = gpu.shared_bytes // policy.shared_bytes(Footprint.of(problem))
-    by_registers = 2 if policy.engine.block_warpgroups == 1 else 1
+    by_registers = 2 if policy.engine.copies.block_warpgroups == 1 else 1
     blocks = gpu.multiprocessors * max(min(by_memory, by_registers), 1)
-    entries, serves = math.prod(problem.q.shape[:-3]), forward_pass(problem) == "decode"
-    serves, items = serves or tiling.is_ragged, entries * tiling.heads * tiling.rows
+    entries = math.prod(problem.q.shape[:-3])
+    serves = forward_pass(problem) == "decode"
+    serves = serves or tiling.is_ragged
+    items = entries * tiling.heads * tiling.rows
     may_be_uneven = serves and tiles.is_planned
     leaves_idle = items < 0.85 * blocks * cdiv(items, blocks) and items < 4 * blocks
     if problem.lengths[1] < (512 if serves else 2048) or not (may_be_uneven or leaves_idle):
@@ -132,7 +146,7 @@ def _section(problem: Problem, tiling: Tiling) -> int:
     return 1 if problem.mask is None else min(cached, problem.batch * tiling.heads)
 
 
-def _outputs(plan: Plan, q: Array) -> Outputs:
+def _outputs(plan: ForwardPlan, q: Array) -> ForwardOutputs:
     def results(
         out: tuple[int, ...], dtype: jax.typing.DTypeLike, rows: tuple[int, ...]
     ) -> Results:
@@ -144,7 +158,7 @@ def _outputs(plan: Plan, q: Array) -> Outputs:
     if plan.rules.keeps_remainder:
         whole = whole._replace(remainder=whole.out)
     if plan.streams is None:
-        return Outputs(whole, None, None)
+        return ForwardOutputs(whole, None, None)
     slots = plan.blocks, 2, min(plan.tiling.height, plan.tiling.lengths[0])
     handed_on = jax.ShapeDtypeStruct((plan.blocks, 2), jnp.int32)
-    return Outputs(whole, results(slots, jnp.float32, slots), handed_on)
+    return ForwardOutputs(whole, results(slots, jnp.float32, slots), handed_on)

@@ -5,27 +5,37 @@ import dataclasses
 from jax import lax
 from jax.experimental import pallas as pl
 
-from tilemax.kernels.attention.gpu.forward.plan import Inputs, Item, Plan, Scratch, Tiles
-from tilemax.kernels.mosaic.engines.protocol import Corner
+from tilemax.kernels.attention.gpu.forward.plan import (
+    ForwardInputs,
+    ForwardItem,
+    ForwardPlan,
+    ForwardScratch,
+    TileRings,
+)
+from tilemax.kernels.mosaic.engines.protocol import Copies, Corner
 from tilemax.kernels.mosaic.indices import Index, anew
 from tilemax.kernels.mosaic.memory import Ref
-from tilemax.kernels.mosaic.pipelines import Ring
+from tilemax.kernels.mosaic.pipelines import RingBuffer
 
 
 @dataclasses.dataclass(frozen=True)
-class Loader:
+class ForwardLoader:
     """A method that takes a step does nothing if the item has no such step."""
 
-    plan: Plan
-    inputs: Inputs
-    scratch: Scratch
+    plan: ForwardPlan
+    inputs: ForwardInputs
+    scratch: ForwardScratch
+
+    @property
+    def copies(self) -> Copies:
+        return self.plan.policy.engine.copies
 
     def open(self) -> None:
         for tiles in (self.scratch.keys, self.scratch.values):
             if tiles and tiles.narrow:
                 tiles.narrow.open()
 
-    def load(self, item: Item) -> None:
+    def load(self, item: ForwardItem) -> None:
         """All of an item, in the order in which the steps need the tiles and free the slots."""
         lead = int(self.plan.overlaps)
 
@@ -39,7 +49,7 @@ class Loader:
         self.queries(item)
         lax.fori_loop(0, item.visits.total, for_step, None)
 
-    def prefetch(self, item: Item) -> None:
+    def prefetch(self, item: ForwardItem) -> None:
         """Starts the first copies of tiles that are stored in 8 bits."""
 
         def for_step(step: Index, _: None) -> None:
@@ -51,14 +61,16 @@ class Loader:
         if self.plan.policy.narrow_stages:
             lax.fori_loop(0, self.plan.policy.narrow_stages, for_step, None)
 
-    def queries(self, item: Item) -> None:
+    def queries(self, item: ForwardItem) -> None:
         if self.plan.gathers:
             return
-        engine, ring, strip = self.plan.policy.engine, self.scratch.queries, item.strip
-        corner, tile = Corner(strip.entry, strip.first_row, item.head), ring.claim(item.number)
-        engine.copy_in(self.inputs.q, corner, tile, ring.filled, ring.slot(item.number))
+        ring = self.scratch.queries
+        strip = item.strip
+        corner = Corner(strip.entry, strip.first_row, item.head)
+        tile = ring.claim(item.number)
+        self.copies.copy_in(self.inputs.q, corner, tile, ring.filled, ring.slot(item.number))
 
-    def keys(self, item: Item, step: Index) -> None:
+    def keys(self, item: ForwardItem, step: Index) -> None:
         self._tile(item, step, self.inputs.k, self.scratch.keys)
         if (bias := self.inputs.bias) and (ring := self.scratch.bias):
 
@@ -67,40 +79,33 @@ class Loader:
                 start = item.strip.first_row, item.visits.column(step) * self.plan.policy.keys
                 corner = bias.corner(self.plan.tiling.sizes, item.strip.batch, item.head, *start)
                 tile = ring.claim(item.tiles_before + step)
-                self.plan.policy.engine.copy_in(bias.matrices, corner, tile, ring.filled, tile.slot)
+                self.copies.copy_in(bias.matrices, corner, tile, ring.filled, tile.slot)
 
-    def values(self, item: Item, step: Index) -> None:
+    def values(self, item: ForwardItem, step: Index) -> None:
         if self.inputs.v is not None and self.scratch.values:
             self._tile(item, step, self.inputs.v, self.scratch.values)
 
-    def _tile(self, item: Item, step: Index, array: Ref, tiles: Tiles) -> None:
-        (ring, narrow), policy, use = tiles, self.plan.policy, item.tiles_before + step
+    def _tile(self, item: ForwardItem, step: Index, array: Ref, tiles: TileRings) -> None:
+        ring, narrow = tiles
+        policy = self.plan.policy
+        use = item.tiles_before + step
         if narrow is None:
             return self._copy(item, step, array, ring)
 
         @pl.when(step < item.visits.total)
         def _() -> None:
-            policy.engine.widen(narrow.wait(use), ring.claim(use), ring.filled)
+            self.copies.widen(narrow.wait(use), ring.claim(use), ring.filled)
             narrow.release(use)
             self._copy(item, step + policy.narrow_stages, array, narrow)
 
-    def _copy(self, item: Item, step: Index, array: Ref, ring: Ring) -> None:
+    def _copy(self, item: ForwardItem, step: Index, array: Ref, ring: RingBuffer) -> None:
         """A tile of pages is one copy for each page."""
-        policy, rows = self.plan.policy, self.plan.keys_per_copy(self.inputs.pages)
+        policy = self.plan.policy
 
         @pl.when(step < item.visits.total)
         def _() -> None:
             first_key = item.visits.column(step) * policy.keys
             tile = ring.claim(item.tiles_before + step)
             batch, kv_head = anew(item.tiles_before + step, item.strip.batch, item.kv_head)
-            for offset in range(0, policy.keys, rows):
-                corner, page = (
-                    self._corner(batch, kv_head, first_key + offset),
-                    tile.rows(offset, rows),
-                )
-                policy.engine.copy_in(array, corner, page, ring.filled, tile.slot)
-
-    def _corner(self, batch: Index, kv_head: Index, key: Index) -> Corner:
-        if self.inputs.pages is None:
-            return Corner(batch, key, kv_head)
-        return Corner(*self.inputs.pages.locate(batch, key), kv_head)
+            for corner, rows in self.inputs.source.locate(batch, kv_head, first_key, tile):
+                self.copies.copy_in(array, corner, rows, ring.filled, tile.slot)

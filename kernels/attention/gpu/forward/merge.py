@@ -11,7 +11,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from tilemax.kernels.attention.gpu.forward.plan import Inputs, Outputs, Plan, Results
+from tilemax.kernels.attention.gpu.forward.plan import (
+    ForwardInputs,
+    ForwardOutputs,
+    ForwardPlan,
+    Results,
+)
 from tilemax.kernels.attention.plan.problem import output_gain
 from tilemax.kernels.dispatch.backends import Choice
 from tilemax.kernels.mosaic import layouts, memory, registers
@@ -29,14 +34,16 @@ _FEATURES = 8  # A block takes 64 runs of this many.
 _PARTS_AT_ONCE = 8  # Their loads are in flight together.
 
 
-class _Inputs(NamedTuple):
+class _MergeInputs(NamedTuple):
     parts: Results
     handed_on: Ref
     pieces: Ref | None
     sinks: Ref | None
 
 
-def merge(plan: Plan, inputs: Inputs, outputs: Outputs, choice: Choice) -> Results:
+def merge(
+    plan: ForwardPlan, inputs: ForwardInputs, outputs: ForwardOutputs, choice: Choice
+) -> Results:
     """The results, with the shared rows filled in."""
     assert outputs.parts is not None and outputs.handed_on is not None
     blocks, _, rows, width = outputs.parts.out.shape
@@ -45,7 +52,7 @@ def merge(plan: Plan, inputs: Inputs, outputs: Outputs, choice: Choice) -> Resul
         lambda inputs, _, results, __: _kernel(plan, chunks, inputs, results),
         choice,
         name="attention_merge",
-        inputs=_Inputs(outputs.parts, outputs.handed_on, inputs.pieces, inputs.sinks),
+        inputs=_MergeInputs(outputs.parts, outputs.handed_on, inputs.pieces, inputs.sinks),
         outputs=None,
         accumulators=outputs.results,
         scratch=None,
@@ -53,15 +60,17 @@ def merge(plan: Plan, inputs: Inputs, outputs: Outputs, choice: Choice) -> Resul
     )[1]
 
 
-def _kernel(plan: Plan, chunks: int, inputs: _Inputs, results: Results) -> None:
+def _kernel(plan: ForwardPlan, chunks: int, inputs: _MergeInputs, results: Results) -> None:
     block, chunk = divide(block_index(), chunks)
     row, sharers = (memory.element(inputs.handed_on, block, i) for i in (0, 1))
 
     @pl.when(sharers > 0)
     def _() -> None:
         assert plan.streams is not None
-        (entry, head, tile_row), lanes = plan.streams.place(row, block), plan.streams.lanes
-        strip, like = plan.tiling.strip(inputs.pieces, entry, tile_row), layouts.zeros((64, 8))
+        entry, head, tile_row = plan.streams.place(row, block)
+        lanes = plan.streams.lanes
+        strip = plan.tiling.strip(inputs.pieces, entry, tile_row)
+        like = layouts.zeros((64, 8))
         height, width = inputs.parts.out.shape[2:]
         rows, run = divide(layouts.count_along(0, 64, chunk * 64), width // _FEATURES)
         columns = registers.expand(run * _FEATURES, like, 0) + registers.iota(like, 1)
@@ -69,10 +78,8 @@ def _kernel(plan: Plan, chunks: int, inputs: _Inputs, results: Results) -> None:
         tokens = tokens._replace(exists=tokens.exists & (rows < height))
 
         def load(n: Array) -> _Part:
-            slot, exists = (
-                (block + n * lanes, jnp.where(n == 0, 1, 0)),
-                tokens.exists & (n < sharers),
-            )
+            slot = block + n * lanes, jnp.where(n == 0, 1, 0)
+            exists = tokens.exists & (n < sharers)
             out, *statistics, _ = inputs.parts
             maximum, total = (
                 memory.gather(x, memory.address(x, (*slot, rows)), where=exists) for x in statistics
@@ -87,10 +94,11 @@ def _kernel(plan: Plan, chunks: int, inputs: _Inputs, results: Results) -> None:
             summary = Exponentials(scale=plan.rules.factor)
             maximum, total, factors = summary.rescale([x[:2] for x in parts], Reducer())
             pairs = zip(parts, factors, strict=True)
-            terms = (part[2] * registers.expand(factor, like, 0) for part, factor in pairs)
-            return maximum, total, functools.reduce(jnp.add, terms)
+            rescaled = (part[2] * registers.expand(factor, like, 0) for part, factor in pairs)
+            return maximum, total, functools.reduce(jnp.add, rescaled)
 
-        turns, zeros = divide(sharers - 1, _PARTS_AT_ONCE)[0] + 1, layouts.zeros_along(0, 64)
+        turns = divide(sharers - 1, _PARTS_AT_ONCE)[0] + 1
+        zeros = layouts.zeros_along(0, 64)
         maximum, total, weighted = lax.fori_loop(0, turns, add, (zeros - jnp.inf, zeros, like))
         sinks = tokens.of_heads(inputs.sinks, strip.batch)
         gain = output_gain(plan.rules, OnlineSoftmax(maximum, total), sinks)

@@ -1,15 +1,14 @@
 """What the forward kernel works on."""
 
 import dataclasses
-import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from tilemax.kernels.attention.gpu.bias import Bias
+from tilemax.kernels.attention.gpu.forward.sources import KeySource
 from tilemax.kernels.attention.gpu.forward.streams import Segment, Streams
-from tilemax.kernels.attention.gpu.pages import PageTable
 from tilemax.kernels.attention.gpu.scheduler import TileScheduler, Visits
 from tilemax.kernels.attention.gpu.tiling import Strip, Tiling
 from tilemax.kernels.attention.plan.problem import Callback, Rules
@@ -17,15 +16,15 @@ from tilemax.kernels.attention.plan.tiles import ForwardPolicy
 from tilemax.kernels.mosaic import memory, panels, registers, terms
 from tilemax.kernels.mosaic.indices import Index
 from tilemax.kernels.mosaic.memory import Ref
-from tilemax.kernels.mosaic.pipelines import Ring, Tickets
+from tilemax.kernels.mosaic.pipelines import RingBuffer, Tickets
 from tilemax.kernels.mosaic.sizes import PANEL_BYTES, padded
 
 
-class Inputs(NamedTuple):
+class ForwardInputs(NamedTuple):
     q: Ref  # (entries, T, H, D)
     k: Ref  # (batch, keys, kv heads, D), or with pages for a batch
     v: Ref | None  # None if the values are the keys' first features.
-    pages: PageTable | None
+    source: KeySource
     pieces: Ref | None  # Of a ragged batch.
     k_scale: Ref | None  # (batch, kv heads)
     v_scale: Ref | None
@@ -56,7 +55,7 @@ class Results(NamedTuple):
         ]
 
 
-class Outputs(NamedTuple):
+class ForwardOutputs(NamedTuple):
     results: Results  # (entries, T, H, Dv) and twice (entries, H, T).
     # For rows that several blocks share: (blocks, 2, rows, Dv) in float32 and not normalized, and
     # twice (blocks, 2, rows). A block has a slot for a row that it takes over, and one for a row
@@ -65,38 +64,38 @@ class Outputs(NamedTuple):
     handed_on: Ref | None  # (blocks, 2): that row, and how many blocks share it, or 0.
 
 
-class Tiles(NamedTuple):
+class TileRings(NamedTuple):
     """Of keys or of values. Those that are stored in 8 bits land in `narrow` first."""
 
-    ring: Ring
-    narrow: Ring | None
+    ring: RingBuffer
+    narrow: RingBuffer | None
 
 
-class Scratch(NamedTuple):
-    queries: Ring
-    keys: Tiles
-    values: Tiles | None
-    bias: Ring | None
+class ForwardScratch(NamedTuple):
+    queries: RingBuffer
+    keys: TileRings
+    values: TileRings | None
+    bias: RingBuffer | None
     staging: Ref | None
     tickets: Tickets | None
     segment: Ref | None  # A `Segment`. There are no registers to keep it in.
 
 
-class Item(NamedTuple):
+class ForwardItem(NamedTuple):
     """A row of tiles, or a run of its visits."""
 
     strip: Strip
     head: jax.Array
     kv_head: jax.Array
     visits: Visits
-    part: Index  # The slot in `Outputs.parts`, or -1 for a whole row.
+    part: Index  # The slot in `ForwardOutputs.parts`, or -1 for a whole row.
     # How many items, and how many tiles of keys, the block has had before this one.
     number: jax.Array
     tiles_before: jax.Array
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class ForwardPlan:
     rules: Rules
     policy: ForwardPolicy
     tiling: Tiling
@@ -113,44 +112,46 @@ class Plan:
     @property
     def overlaps(self) -> bool:
         """Whether one step's softmax runs beside the last one's product with the values."""
-        policy, has_values = self.policy, self.rules.value_size is None
+        policy = self.policy
+        engine = self.policy.engine
+        has_values = self.rules.value_size is None
         has_room = has_values and policy.stages > 1 and not policy.split_columns
-        return policy.engine.asynchronous and has_room
+        return has_room and engine.matmuls.are_asynchronous and engine.copies.has_producer
 
     @property
     def has_busy_loader(self) -> bool:
         return bool(self.policy.narrow_stages or (self.streams and self.rules.paged))
 
-    def keys_per_copy(self, pages: PageTable | None) -> int:
-        return math.gcd(self.policy.keys, pages.places if pages else 0)
+    def scratch(self, inputs: ForwardInputs) -> ForwardScratch:
+        policy = self.policy
+        copies = self.policy.engine.copies
+        dtype = inputs.q.dtype
+        per_tile = inputs.source.copies_per_tile(policy.keys)
 
-    def scratch(self, inputs: Inputs) -> Scratch:
-        policy, engine, dtype = self.policy, self.policy.engine, inputs.q.dtype
-        copies = policy.keys // self.keys_per_copy(inputs.pages)
-
-        def tiles(array: Ref, width: int) -> Tiles:
+        def tiles(array: Ref, width: int) -> TileRings:
             if array.dtype == dtype:
                 buffer = panels.buffer_like(array, policy.stages, policy.keys, width)
-                return Tiles(engine.ring(buffer, copies * len(terms.of(array))), None)
+                return TileRings(copies.ring(buffer, per_tile * len(terms.of(array))), None)
             buffer = panels.buffer(policy.stages, policy.keys, width, dtype)
             if array.dtype.itemsize != 1:  # The copy itself converts these.
-                return Tiles(engine.ring(buffer, copies), None)
+                return TileRings(copies.ring(buffer, per_tile), None)
             shape = policy.narrow_stages, policy.keys, padded(width, PANEL_BYTES)
-            narrow = engine.loader_ring(panels.buffer(*shape, array.dtype), copies)
-            return Tiles(engine.ring(buffer), narrow)
+            narrow = copies.loader_ring(panels.buffer(*shape, array.dtype), per_tile)
+            return TileRings(copies.ring(buffer), narrow)
 
-        width, value_width = padded(inputs.q.shape[-1]), policy.value_columns(self.value_width)
+        width = padded(inputs.q.shape[-1])
+        value_width = policy.value_columns(self.value_width)
         queries = panels.buffer_like(inputs.q, policy.query_stages, policy.queries, width)
         is_staged = policy.staged and not self.gathers
-        staging = engine.staging(policy.rows, policy.staged_columns(self.value_width), dtype)
+        staging = copies.staging(policy.rows, policy.staged_columns(self.value_width), dtype)
         uneven = self.rules.mask is not None and self.blocks < self.items and not self.streams
         bias = inputs.bias
-        return Scratch(
-            queries=engine.ring(queries, len(terms.of(queries))),
+        return ForwardScratch(
+            queries=copies.ring(queries, len(terms.of(queries))),
             keys=tiles(inputs.k, max(width, value_width) if inputs.v is None else width),
             values=None if inputs.v is None else tiles(inputs.v, value_width),
-            bias=bias.ring(engine, policy.bias_stages, self.tiling.tile) if bias else None,
+            bias=bias.ring(copies, policy.bias_stages, self.tiling.tile) if bias else None,
             staging=staging if is_staged else None,
-            tickets=Tickets.of(engine.block_warpgroups) if uneven else None,
+            tickets=Tickets.of(copies.block_warpgroups) if uneven else None,
             segment=memory.shared((len(Segment._fields),), jnp.int32) if self.streams else None,
         )

@@ -9,13 +9,20 @@ import jax.numpy as jnp
 from jax import lax
 
 from tilemax.kernels.attention.gpu.coordinates import is_long
-from tilemax.kernels.attention.gpu.forward.kernel import Kernel, Sums
-from tilemax.kernels.attention.gpu.forward.plan import Item
+from tilemax.kernels.attention.gpu.forward.kernel import ForwardKernel, RunningSums
+from tilemax.kernels.attention.gpu.forward.plan import ForwardItem, ForwardPlan
 from tilemax.kernels.mosaic import barriers, registers
+from tilemax.kernels.mosaic.engines.protocol import Matmuls
 from tilemax.kernels.mosaic.indices import Index
 from tilemax.kernels.tile.online import OnlineSoftmax
 
 Array = jax.Array
+
+
+def program(plan: ForwardPlan, matmuls: Matmuls) -> Callable[..., None]:
+    """Returns the kernel body for `launch`."""
+    kernel = Overlapped if plan.overlaps else InOrder
+    return lambda *refs: kernel(plan, *refs, matmuls=matmuls).run()
 
 
 class _State(NamedTuple):
@@ -35,7 +42,7 @@ def _rescaled(weighted: Array, correction: Array) -> Array:
     return weighted * registers.expand(correction, weighted, 0)
 
 
-class Overlapped(Kernel):
+class Overlapped(ForwardKernel):
     """Each tile's softmax runs while the last tile's weights are multiplied by its values."""
 
     @property
@@ -50,38 +57,43 @@ class Overlapped(Kernel):
         """That pays for summing rounded weights."""
         return self.plan.rules.is_differentiated
 
-    def over_keys(self, item: Item, sums: Sums) -> Sums:
+    def over_keys(self, item: ForwardItem, sums: RunningSums) -> RunningSums:
         if not (self.inputs.scheduler.has_empty_rows or self.plan.streams):
             return self.over_some(item, sums)
         some, none = (functools.partial(x, item) for x in (self.over_some, self.over_none))
         return lax.cond(item.visits.total > 0, some, none, sums)
 
-    def over_none(self, item: Item, sums: Sums) -> Sums:
+    def over_none(self, item: ForwardItem, sums: RunningSums) -> RunningSums:
         if not self.plan.gathers:
             self.wait_for_queries(item)
             self.release_queries(item)
         return sums
 
-    def over_some(self, item: Item, sums: Sums) -> Sums:
-        engine, keys, values = self.engine, self.keys, self.values
-        q, steps = self.wait_for_queries(item), jnp.asarray(item.visits.total)
+    def over_some(self, item: ForwardItem, sums: RunningSums) -> RunningSums:
+        matmuls = self.matmuls
+        keys = self.keys
+        values = self.values
+        q = self.wait_for_queries(item)
+        steps = jnp.asarray(item.visits.total)
         narrow = functools.partial(registers.narrow, dtype=q.ref.dtype)
 
         def step(state: _State) -> _State:
-            (n, online, weights, weighted, _), use = state, item.tiles_before + state.step
-            k, v = self.wait_for_keys(item, n), self.wait_for_values(item, n - 1)
+            n, online, weights, weighted, _ = state
+            use = item.tiles_before + state.step
+            k = self.wait_for_keys(item, n)
+            v = self.wait_for_values(item, n - 1)
             with self.ping_pong.turn():
-                products = engine.matmul(q, k.T, steady=self.keeps_descriptors)
-                weighted = engine.matmul(weights, v, weighted)
-            products = engine.finish(products, later=1)
+                products = matmuls.start(q, k.T, steady=self.keeps_descriptors)
+                weighted = matmuls.start(weights, v, weighted)
+            products = matmuls.finish(products, later=1)
             keys.release(use)
             online, weights, correction = self.weigh(item, n, products, online)
             barriers.scheduling_fence(online.total)
-            weighted = engine.finish(weighted)
+            weighted = matmuls.finish(weighted)
             values.release(use - 1)
             return _State(n + 1, online, narrow(weights), weighted, correction)
 
-        products = engine.finish(engine.matmul(q, self.wait_for_keys(item, 0).T))
+        products = matmuls.finish(matmuls.start(q, self.wait_for_keys(item, 0).T))
         keys.release(item.tiles_before)
         online, weights, _ = self.weigh(item, 0, products, sums.online)
         ones = registers.expand(jnp.float32(1), online.total)
@@ -89,9 +101,9 @@ class Overlapped(Kernel):
         _, online, weights, weighted, _ = self.repeat(step, first, steps)
         self.release_queries(item)
         v = self.wait_for_values(item, steps - 1)
-        weighted = engine.finish(engine.matmul(weights, v, weighted))
+        weighted = matmuls.finish(matmuls.start(weights, v, weighted))
         values.release(item.tiles_before + steps - 1)
-        return Sums(online, weighted)
+        return RunningSums(online, weighted)
 
     def repeat(self, step: Callable[[_State], _State], state: _State, steps: Array) -> _State:
         """With a shift that lags, a warp leaves the inner loop only when it has sums to correct."""
@@ -106,21 +118,25 @@ class Overlapped(Kernel):
         return lax.while_loop(lambda state: state.step < steps, run, state)
 
 
-class InOrder(Kernel):
+class InOrder(ForwardKernel):
     """Each product is waited for, and each slot is refilled as soon as it is free."""
 
-    def over_keys(self, item: Item, sums: Sums) -> Sums:
-        engine, loader, policy, scratch = self.engine, self.loader, self.plan.policy, self.scratch
+    def over_keys(self, item: ForwardItem, sums: RunningSums) -> RunningSums:
+        matmuls = self.matmuls
+        loader = self.loader
+        policy = self.plan.policy
+        scratch = self.scratch
         count = policy.keys // policy.parts
 
         def free_keys(n: Index) -> None:
             self.keys.release(item.tiles_before + n)
-            engine.refill(lambda: loader.keys(item, n + policy.stages))
+            self.copies.refill(lambda: loader.keys(item, n + policy.stages))
 
-        def step(n: Array, sums: Sums) -> Sums:
-            (online, weighted), k = sums, self.wait_for_keys(item, n)
+        def step(n: Array, sums: RunningSums) -> RunningSums:
+            online, weighted = sums
+            k = self.wait_for_keys(item, n)
             for first in range(0, policy.keys, count):
-                products = engine.finish(engine.matmul(q, k.rows(first, count).T))
+                products = matmuls.finish(matmuls.start(q, k.rows(first, count).T))
                 if scratch.values and first + count == policy.keys:
                     free_keys(n)
                 online, weights, correction = self.weigh(item, n, products, online, first)
@@ -128,13 +144,13 @@ class InOrder(Kernel):
                     v = self.wait_for_values(item, n)
                 weighted = _rescaled(weighted, correction)
                 weights = registers.narrow(weights, q.ref.dtype)
-                weighted = engine.finish(engine.matmul(weights, v.rows(first, count), weighted))
+                weighted = matmuls.finish(matmuls.start(weights, v.rows(first, count), weighted))
             if scratch.values:
                 self.values.release(item.tiles_before + n)
-                engine.refill(lambda: loader.values(item, n + policy.stages))
+                self.copies.refill(lambda: loader.values(item, n + policy.stages))
             else:
                 free_keys(n)
-            return Sums(online, weighted)
+            return RunningSums(online, weighted)
 
         def fill() -> None:
             loader.queries(item)
@@ -143,7 +159,7 @@ class InOrder(Kernel):
                 loader.keys(item, n)
                 loader.values(item, n)
 
-        engine.refill(fill)
+        self.copies.refill(fill)
         q = self.wait_for_queries(item)
         sums = lax.fori_loop(0, jnp.asarray(item.visits.total), step, sums)
         self.release_queries(item)

@@ -73,7 +73,8 @@ class Streams:
             return units(layouts.count_along(1, width, n * width)).sum()
 
         def seek(unit: Array) -> tuple[Array, Array]:
-            chunk, before = jnp.int32(0), jnp.int32(0)
+            chunk = jnp.int32(0)
+            before = jnp.int32(0)
             if self.rows > width:
                 chunk, before = _seek(unit, units_of_chunk, chunk, before)
             return _seek(unit, units, chunk * width, before)
@@ -82,9 +83,11 @@ class Streams:
         length = lax.fori_loop(0, chunks, lambda n, x: x + units_of_chunk(n), jnp.int32(0))
         # The last segments are longer by one.
         short, extra = divide(length, self.segments)
-        shorts, own = self.segments - extra, divide(launch.block_index(), self.lanes)[0]
+        shorts = self.segments - extra
+        own = divide(launch.block_index(), self.lanes)[0]
         start, end = (n * short + jnp.maximum(n - shorts, 0) for n in (own, own + 1))
-        (first, before), (last, before_last) = seek(start), seek(jnp.maximum(end - 1, start))
+        first, before = seek(start)
+        last, before_last = seek(jnp.maximum(end - 1, start))
 
         final = before_last + units(last) - 2  # The unit of the last row's last visit.
         among_long = shorts + divide(jnp.maximum(final - shorts * short, 0), short + 1)[0]

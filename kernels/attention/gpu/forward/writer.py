@@ -6,7 +6,12 @@ import functools
 import jax
 from jax import lax
 
-from tilemax.kernels.attention.gpu.forward.plan import Inputs, Item, Outputs, Plan
+from tilemax.kernels.attention.gpu.forward.plan import (
+    ForwardInputs,
+    ForwardItem,
+    ForwardOutputs,
+    ForwardPlan,
+)
 from tilemax.kernels.attention.plan.problem import output_gain
 from tilemax.kernels.mosaic import launch, layouts, memory, registers
 from tilemax.kernels.mosaic.engines.protocol import Corner
@@ -22,14 +27,14 @@ Array = jax.Array
 class Writer:
     """For the rows and columns of an item from `first_row` and `first_column` on."""
 
-    plan: Plan
-    inputs: Inputs
-    outputs: Outputs
+    plan: ForwardPlan
+    inputs: ForwardInputs
+    outputs: ForwardOutputs
     staging: Matrix | None
     first_row: Index
     first_column: Index
 
-    def write(self, item: Item, online: OnlineSoftmax, gain: Array, weighted: Array) -> None:
+    def write(self, item: ForwardItem, online: OnlineSoftmax, gain: Array, weighted: Array) -> None:
         """`weighted` is short of the rows' `gain`."""
         if self.outputs.parts is None:
             self._whole(item, online, gain, weighted)
@@ -44,8 +49,11 @@ class Writer:
     def _columns(self, like: Array) -> Array:
         return registers.expand(layouts.count_along(1, like.shape[1], self.first_column), like, 1)
 
-    def _whole(self, item: Item, online: OnlineSoftmax, gain: Array, weighted: Array) -> None:
-        results, strip = self.outputs.results, item.strip
+    def _whole(
+        self, item: ForwardItem, online: OnlineSoftmax, gain: Array, weighted: Array
+    ) -> None:
+        results = self.outputs.results
+        strip = item.strip
         tokens = self.plan.tiling.tokens(strip, item.head, self._rows)
         gain *= output_gain(
             self.plan.rules, online, tokens.of_heads(self.inputs.sinks, strip.batch)
@@ -58,17 +66,19 @@ class Writer:
         tokens.write_statistic(results.maximum, online.maximum)
         tokens.write_statistic(results.total, online.total)
 
-    def _through_staging(self, item: Item, staging: Matrix, out: Ref, result: Array) -> None:
-        plan, row = self.plan, item.strip.first_row + self.first_row
+    def _through_staging(self, item: ForwardItem, staging: Matrix, out: Ref, result: Array) -> None:
+        plan = self.plan
+        row = item.strip.first_row + self.first_row
         columns = staging.shape[1]
         for column in range(0, result.shape[1], columns):
             corner = Corner(item.strip.entry, row, item.head, self.first_column + column)
             piece = result[:, column : column + columns]
-            plan.policy.engine.store(piece, staging, out, corner, whole=False)
+            plan.policy.engine.copies.store(piece, staging, out, corner, whole=False)
 
-    def _part(self, item: Item, online: OnlineSoftmax, gain: Array, weighted: Array) -> None:
+    def _part(self, item: ForwardItem, online: OnlineSoftmax, gain: Array, weighted: Array) -> None:
         assert self.outputs.parts is not None
-        (out, *statistics, _), rows = self.outputs.parts, self._rows
+        out, *statistics, _ = self.outputs.parts
+        rows = self._rows
         slot = launch.block_index(), item.part
         exists = self.plan.tiling.tokens(item.strip, item.head, rows).exists
         for ref, values in zip(statistics, (online.maximum, online.total), strict=True):

@@ -66,9 +66,11 @@ class Bounds:
         self, side: int, columns: Array, values_at: Callable[[Array], Array], step: int = 1
     ) -> Interval:
         """Of a function of the positions along one side, which is constant for `step` of them."""
-        size, axis = self.tiling.tile[side], 1
+        size = self.tiling.tile[side]
+        axis = 1
         if side == self.tiling.transposed:
-            positions, axis = layouts.count_along(1, size, self.strip.first_row), 0
+            positions = layouts.count_along(1, size, self.strip.first_row)
+            axis = 0
         else:
             like = layouts.zeros((64, max(size // step, 8)))
             offsets = jnp.minimum(registers.iota(like, 1) * step, size - 1)

@@ -34,7 +34,7 @@ Array = jax.Array
 _ones_in = libdevice.function("population_count")
 
 
-class Inputs(NamedTuple):
+class PlannerInputs(NamedTuple):
     mask: Callback
     ranges: list[Interval | None]
     pages: PageTable | None
@@ -42,7 +42,7 @@ class Inputs(NamedTuple):
     scales: Sequence[Ref]  # Of 8-bit pages, each (batch, key heads).
 
 
-class Outputs(NamedTuple):
+class PlannerOutputs(NamedTuple):
     lists: Lists
     spans: Ref | None
     # (batch, heads, keys), if one tile holds all the queries: whether any of them sees the key.
@@ -53,17 +53,17 @@ class Outputs(NamedTuple):
     poison: Ref | None
 
 
-class Run(NamedTuple):
+class TileSet(NamedTuple):
     """How many tiles a set has, its first, and one past its last."""
 
     size: Array
     first: Array
     end: Array
 
-    def with_word(self, bits: Array, first: Array) -> "Run":
+    def with_word(self, bits: Array, first: Array) -> "TileSet":
         lowest = first + _ones_in((bits & (0 - bits)) - 1)
         end = first + 32 - libdevice.function("clz")(bits)
-        return Run(
+        return TileSet(
             self.size + _ones_in(bits),
             jnp.where(self.size == 0, lowest, self.first),
             jnp.where(bits == 0, self.end, end),
@@ -71,18 +71,21 @@ class Run(NamedTuple):
 
 
 class Tally(NamedTuple):
-    seen: Run
-    full: Run
+    seen: TileSet
+    full: TileSet
     missing: Array  # 1 if a missing page is visible.
 
 
-def plan(tiling: Tiling, inputs: Inputs, outputs: Outputs, poison_sums: Ref | None) -> None:
+def plan(
+    tiling: Tiling, inputs: PlannerInputs, outputs: PlannerOutputs, poison_sums: Ref | None
+) -> None:
     """Blocks that share a sequence add to `poison_sums`, in place of `outputs.poison`."""
     entry, head, row = place = unravel(launch.block_index(), outputs.lists.total.shape)
     strip = tiling.strip(inputs.pieces, entry, row)
     tally = _Row(tiling, inputs, outputs, strip, head, row).list_tiles()
 
-    total, full = tally.seen.size, tally.full.size
+    total = tally.seen.size
+    full = tally.full.size
     if outputs.spans is not None:
         overflows = total > outputs.lists.columns.shape[-1]
         is_run = (full > 0) & (tally.full.end - tally.full.first == full)
@@ -119,14 +122,16 @@ def _has_impossible_scale(scales: Ref, batch: Index) -> Array:
 @dataclasses.dataclass(frozen=True)
 class _Row:
     tiling: Tiling
-    inputs: Inputs
-    outputs: Outputs
+    inputs: PlannerInputs
+    outputs: PlannerOutputs
     strip: Strip
     head: Index
     row: Index
 
     def list_tiles(self) -> Tally:
-        tiling, strip, pages = self.tiling, self.strip, self.inputs.pages
+        tiling = self.tiling
+        strip = self.strip
+        pages = self.inputs.pages
         limit = jnp.int32(tiling.columns)
         if pages is not None:
             limit = divide(pages.places_in_use(strip.batch) + (tiling.width - 1), tiling.width)[0]
@@ -144,12 +149,14 @@ class _Row:
 
             return lax.fori_loop(0, min(cdiv(tiling.columns, 32), 2), for_word, tally)
 
-        nothing = Run(*[jnp.int32(0)] * 3)
+        nothing = TileSet(*[jnp.int32(0)] * 3)
         return lax.fori_loop(0, (limit + 63) >> 6, for_chunk, Tally(nothing, nothing, jnp.int32(0)))
 
     def bound(self, columns: Array) -> Interval:
         """A tile that hangs over an end, or has a missing page, is left in doubt."""
-        tiling, strip, (mask, ranges, pages, *_) = self.tiling, self.strip, self.inputs
+        tiling = self.tiling
+        strip = self.strip
+        mask, ranges, pages, *_ = self.inputs
         bounds = Bounds(tiling, mask, ranges, strip, self.head, self.row)
         sure, maybe = bounds.of_mask(columns)
         if tiling.overhangs[not tiling.transposed]:
@@ -192,8 +199,11 @@ class _Row:
 
     def examine(self, column: Array) -> tuple[Array, ...]:
         """Whether a tile shows an element, hides one, and shows a missing page, as 0 or 1."""
-        tiling, strip, pages = self.tiling, self.strip, self.inputs.pages
-        in_use, width = self.outputs.keys_in_use, math.gcd(tiling.width, 64)
+        tiling = self.tiling
+        strip = self.strip
+        pages = self.inputs.pages
+        in_use = self.outputs.keys_in_use
+        width = math.gcd(tiling.width, 64)
         across = tiling.width // width
 
         def goes_on(state: tuple[Array, ...]) -> Array:
@@ -202,18 +212,22 @@ class _Row:
             return remains if pages or in_use is not None else remains & (shows & hides == 0)
 
         def evaluate(state: tuple[Array, ...]) -> tuple[Array, ...]:
-            (piece, shows, hides, misses), (i, j) = state, divide(state[0], across)
+            piece, shows, hides, misses = state
+            i, j = divide(state[0], across)
             first = column * tiling.width + j * width
             tile = tiling.coordinates(strip, self.head, i * 64, first, (64, width))
-            visible, rows = tile.visible(self.inputs.mask, sides=(0, 1)), jnp.int32(64)
+            visible = tile.visible(self.inputs.mask, sides=(0, 1))
+            rows = jnp.int32(64)
             if not tiling.transposed:  # Queries past the end are computed and never stored.
                 rows = jnp.clip(strip.queries * tiling.pack - tile.starts[0], 0, 64)
                 visible &= registers.iota(visible, 0) < rows
             counts = jnp.where(visible, 1, 0).sum(0)
-            keys, count = tile.index[-1].values, counts.sum()
+            keys = tile.index[-1].values
+            count = counts.sum()
             if in_use is not None:
                 address = memory.address(in_use, (strip.entry, self.head, keys))
-                flags, inside = counts.astype(in_use.dtype), keys < in_use.shape[-1]
+                flags = counts.astype(in_use.dtype)
+                inside = keys < in_use.shape[-1]
                 memory.scatter(in_use, address, flags, where=inside)
             if pages is not None:
                 missing = jnp.where(pages.is_missing(strip.batch, keys), counts, 0)

@@ -25,12 +25,13 @@ Array = jax.Array
 class Schedule(NamedTuple):
     scheduler: TileScheduler
     keys_in_use: Array | None  # (batch, heads, keys), if the mask pads them.
-    poison: Array | None  # See `kernel.Outputs`.
+    poison: Array | None  # See `kernel.PlannerOutputs`.
 
 
 def kinds(problem: Problem, tiling: Tiling) -> schedule.Table:
     """By XLA, as (batch, heads, query tiles, key tiles), or 1 on the first two."""
-    tile, found = tiling.tile, schedule.classify(problem.mask, problem.lengths, tiling.tile)
+    tile = tiling.tile
+    found = schedule.classify(problem.mask, problem.lengths, tiling.tile)
     if found.ndim == 2:
         found = found[None, None]
     else:
@@ -64,7 +65,8 @@ def _entries(problem: Problem) -> int:
 def _planned(
     problem: Problem, tiling: Tiling, choice: Choice, section: int, pieces: Array | None
 ) -> Schedule:
-    mask, pages = problem.mask, PageTable.of(problem)
+    mask = problem.mask
+    pages = PageTable.of(problem)
     assert mask is not None
     schedule.check_size(mask, problem.lengths, tiling.tile)
     *batch_shape, heads = schedule.leading_shape(mask.program, mask.operands)
@@ -88,8 +90,8 @@ def _planned(
         lambda inputs, outputs, sums, _: kernel.plan(tiling, inputs, outputs, sums),
         choice,
         name="attention_planner",
-        inputs=kernel.Inputs(mask, ranges, pages, pieces, scales),
-        outputs=kernel.Outputs(
+        inputs=kernel.PlannerInputs(mask, ranges, pages, pieces, scales),
+        outputs=kernel.PlannerOutputs(
             schedule.Lists(columns, array(*shape), array(*shape)),
             array(*shape, 2) if capacity < tiling.columns else None,
             array(*shape[:2], problem.lengths[1], dtype=jnp.int16) if finds_padding else None,

@@ -1,0 +1,200 @@
+"""What the backward kernels share, whether they accumulate in registers or in tensor memory."""
+
+import abc
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from tilemax.kernels.attention.gpu.backward.derivative import Derivative
+from tilemax.kernels.attention.gpu.backward.loader import BackwardLoader
+from tilemax.kernels.attention.gpu.backward.plan import (
+    BackwardInputs,
+    BackwardItem,
+    BackwardPlan,
+    BackwardScratch,
+    GradientSums,
+    QueryStep,
+)
+from tilemax.kernels.attention.gpu.bias import Bias
+from tilemax.kernels.attention.gpu.coordinates import TileCoordinates
+from tilemax.kernels.mosaic import (
+    barriers,
+    launch,
+    pipelines,
+    registers,
+    terms,
+)
+from tilemax.kernels.mosaic.engines.protocol import Copies, Corner
+from tilemax.kernels.mosaic.indices import Index, divide, unravel
+from tilemax.kernels.mosaic.memory import Ref
+from tilemax.kernels.mosaic.panels import Matrix
+from tilemax.kernels.mosaic.sizes import PRODUCT_STEP
+
+Array = jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class BackwardBase(abc.ABC):
+    """One warpgroup's view of the backward kernel's refs, its loops, and its atomic adds."""
+
+    plan: BackwardPlan
+    inputs: BackwardInputs
+    outputs: tuple[Ref, Ref]
+    sums: GradientSums
+    scratch: BackwardScratch
+    warpgroup: Index = 0
+    column_pass: Index = 0
+
+    @property
+    @abc.abstractmethod
+    def first_key(self) -> Index:
+        """Of this warpgroup's 64, within the tile."""
+
+    @property
+    def copies(self) -> Copies:
+        copies = self.plan.policy.engine.copies
+        rules = self.plan.rules
+        is_crowded = rules.dropout or any(rules.pads) or (rules.mask and any(rules.mask.tables))
+        return copies.sparing_registers() if is_crowded else copies
+
+    @property
+    def loader(self) -> BackwardLoader:
+        return BackwardLoader(self.plan, self.inputs, self.scratch)
+
+    @property
+    def staging(self) -> Matrix | None:
+        """This warpgroup's slot of the buffer that its stores pass through, if there is one."""
+        buffer = self.scratch.staging
+        return None if buffer is None else Matrix.of(buffer, self.warpgroup)
+
+    def for_each_item(self, handle: Callable[[BackwardItem, Array], Array]) -> None:
+        scheduler = self.inputs.scheduler
+        batches, _, kv_heads, _ = self.inputs.k.shape
+        ranks = scheduler.rows, self.plan.splits, self.plan.policy.passes
+
+        def body(item: Array, number: Array, uses: Array) -> Array:
+            batch, kv_head, rank = scheduler.place(item, batches, kv_heads, math.prod(ranks))
+            rank, split, column_pass = unravel(rank, ranks)
+            row = scheduler.row(batch, rank)
+            return handle(
+                BackwardItem(batch, kv_head, row, number, split, ranks[1], column_pass), uses
+            )
+
+        pipelines.for_each_item(self.plan.items, self.plan.blocks, body)
+
+    def over_queries[Carry](
+        self, step: Callable[..., Carry], first: QueryStep, carry: Carry
+    ) -> Carry:
+        """One head's."""
+        policy = self.plan.policy
+        scheduler = self.inputs.scheduler
+
+        def body(n: Array, carry: Carry, *, masked: bool) -> Carry:
+            return step(first.later(n), carry, masked=masked)
+
+        for n in range(policy.stages):
+            self.loader.refill_queries(first.later(n))
+        for n in range(policy.cotangent_stages):
+            self.loader.refill_cotangents(first.later(n))
+        partial, total, _ = first.visits
+        if scheduler.has_partial:
+            carry = lax.fori_loop(0, partial, functools.partial(body, masked=True), carry)
+        if scheduler.has_full:
+            carry = lax.fori_loop(partial, total, functools.partial(body, masked=False), carry)
+        return carry
+
+    def derivative(self, step: QueryStep, first: Index, *, masked: bool) -> Derivative:
+        policy = self.plan.policy
+        sizes = self.plan.sizes
+        ring = self.scratch.bias
+        bias = None
+        query = step.column * policy.queries + first
+        key = step.item.row * policy.keys + self.first_key
+        overhangs = sizes[-2] % policy.queries != 0, sizes[-1] % policy.keys != 0
+        shape = 64, policy.queries_at_once
+        tile = TileCoordinates(
+            sizes, step.item.batch, step.head, (query, key), shape, overhangs, transposed=True
+        )
+        statistics = self.scratch.statistics, self.scratch.queries.slot(step.use), first
+        if ring:
+            whole = Matrix.of(ring.buffer, ring.slot(step.use))
+            bias = whole.rows(first, shape[1]).columns(self.first_key, 64).T
+        tile = tile.anew(step.use)
+        return Derivative(self.plan.rules, tile, self.inputs, masked, *statistics, bias)
+
+    def d_products(self, tile: Derivative, qk: Array, weights: Array, d_scores: Array) -> Array:
+        """The cotangent of k . q, or in a correcting pass what the first one's fell short by."""
+        plan = self.plan
+        where = tile.coordinates
+
+        def add(number: int, cotangent: Array, place: Array | None) -> None:
+            sums = self.sums.operands[number]
+            cotangent = self.once(cotangent)
+            if tile.bias and self.inputs.bias and plan.wanted[number] == self.inputs.bias.number:
+                self.add_to_bias(self.inputs.bias, sums, where, cotangent)
+            else:
+                where.add(sums, self.warp(cotangent), cotangent, place=place)
+
+        def pull(d_scores: Array, wanted: Sequence[int]) -> Array:
+            if self.inputs.score is None:
+                return d_scores
+            cotangent = d_scores * (plan.rules.factor / plan.operand_scale)
+            pulled = tile.pull(qk, weights, cotangent, wanted, add)
+            return d_scores if plan.rules.is_additive else pulled
+
+        if self.sums.rows is not None:
+            where.add(self.sums.rows, self.warp(d_scores), self.once(d_scores))
+        if self.inputs.excess is None:
+            return pull(d_scores, plan.wanted)
+        first = pull(d_scores, ())
+        rounding = first - self.narrow(first).astype(first.dtype)
+        return rounding + pull(-weights * where.load(self.inputs.excess), plan.wanted)
+
+    def once(self, tile: Array) -> Array:
+        """Zeros in all passes over the columns but the first."""
+        return tile if self.plan.policy.passes == 1 else jnp.where(self.column_pass == 0, tile, 0)
+
+    def add_to_bias(self, bias: Bias, sums: Ref, where: TileCoordinates, tile: Array) -> None:
+        if self.plan.deterministic:
+            bias = dataclasses.replace(bias, leading=self.plan.sizes[:-2])
+        corner = bias.corner(self.plan.sizes, where.batch, where.head, *where.starts)
+        staging = self.staging and self.staging.rows(0, tile.shape[1]).T
+        self.store(tile, staging, sums, corner, add=True)
+
+    def narrow(self, tile: Array) -> Array:
+        return registers.narrow(tile, self.inputs.q.dtype)
+
+    def fence(self, *tiles: Array) -> None:
+        """Has narrowed tiles computed, as products will read them, before what follows."""
+        barriers.scheduling_fence(*(terms.like(self.inputs.q, tile)[-1] for tile in tiles))
+
+    def store(
+        self,
+        values: Array,
+        staging: Matrix | None,
+        array: Ref,
+        corner: Corner,
+        *,
+        add: bool = False,
+    ) -> None:
+        policy = self.plan.policy
+        _, length, _, width = array.shape
+        columns = policy.width(1) if add or policy.split_columns else PRODUCT_STEP
+        whole = length % max(policy.queries, policy.keys) == 0 and width % columns == 0
+        self.copies.store(values, staging, array, corner, whole=whole, add=add)
+
+    @property
+    def replica(self) -> Index:
+        """In deterministic mode, which of the blocks that work on one key head this is."""
+        batches, _, kv_heads, _ = self.inputs.k.shape
+        return divide(launch.block_index(), batches * kv_heads)[0] if self.plan.deterministic else 0
+
+    def warp(self, tile: Array) -> Array:
+        """Which of those that work on one key head holds each element."""
+        warpgroup = self.replica * self.plan.policy.warpgroups + self.warpgroup
+        return warpgroup * 4 + (registers.iota(tile, 0) >> 4)

@@ -1,0 +1,139 @@
+"""What the forward kernels share, whether they accumulate in registers or in tensor memory."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+from jax import lax
+
+from tilemax.kernels.attention.gpu.coordinates import TileCoordinates
+from tilemax.kernels.attention.gpu.forward.items import Items
+from tilemax.kernels.attention.gpu.forward.loader import ForwardLoader
+from tilemax.kernels.attention.gpu.forward.plan import (
+    ForwardInputs,
+    ForwardItem,
+    ForwardOutputs,
+    ForwardPlan,
+    ForwardScratch,
+)
+from tilemax.kernels.mosaic import memory, panels, registers
+from tilemax.kernels.mosaic.engines.protocol import Copies
+from tilemax.kernels.mosaic.indices import Index
+from tilemax.kernels.mosaic.memory import Ref
+from tilemax.kernels.mosaic.pipelines import RingBuffer
+from tilemax.kernels.mosaic.sizes import PRODUCT_STEP, padded
+from tilemax.kernels.tile.online import FusedOnlineSoftmax, OnlineSoftmax
+
+Array = jax.Array
+_DROPOUT_RUN = 64  # Dropout is applied to this many columns at a time.
+
+
+@dataclasses.dataclass(frozen=True)
+class ForwardBase:
+    """One warpgroup's view of the forward kernel's refs, and the arithmetic between its matmuls."""
+
+    plan: ForwardPlan
+    inputs: ForwardInputs
+    outputs: ForwardOutputs
+    counter: Ref | None
+    scratch: ForwardScratch
+    warpgroup: Index = 0
+
+    @property
+    def copies(self) -> Copies:
+        return self.plan.policy.engine.copies
+
+    @property
+    def loader(self) -> ForwardLoader:
+        return ForwardLoader(self.plan, self.inputs, self.scratch)
+
+    @property
+    def keys(self) -> RingBuffer:
+        return self.scratch.keys.ring
+
+    @property
+    def values(self) -> RingBuffer:
+        """That of the keys, for a latent cache."""
+        return (self.scratch.values or self.scratch.keys).ring
+
+    @property
+    def depth(self) -> int:
+        """Of `q @ k.T`."""
+        return padded(self.inputs.q.shape[-1], PRODUCT_STEP)
+
+    @property
+    def first_row(self) -> Index:
+        """Of this warpgroup's, within a tile."""
+        return 0 if self.plan.policy.split_columns else self.warpgroup * self.plan.policy.rows
+
+    @property
+    def items(self) -> Items:
+        return Items(self.plan, self.inputs, self.scratch, self.counter, self.outputs.handed_on)
+
+    def for_each_item(self, handle: Callable[[ForwardItem], None], *, draws: bool) -> None:
+        self.items.for_each(handle, draws=draws)
+
+    def as_needed(self, start: FusedOnlineSoftmax) -> FusedOnlineSoftmax:
+        """A backward pass needs the output to be a true mean of the values. Terms come close."""
+        rules = self.plan.rules
+        if not rules.is_differentiated or self.plan.policy.in_terms:
+            return start
+        return start.summing_rounded(self.inputs.q.dtype, keeps_unrounded=rules.returns_lse)
+
+    def finish(self, item: ForwardItem, online: OnlineSoftmax) -> tuple[OnlineSoftmax, Array]:
+        """The rows' statistics, and a gain that their weighted sums are short of."""
+        assert isinstance(online, FusedOnlineSoftmax)
+        inputs = self.inputs
+        online, gain = online.exact(inputs.q.dtype)
+        if inputs.v_scale is not None:
+            gain *= memory.element(inputs.v_scale, item.strip.batch, item.kv_head)
+        if inputs.poison is not None:
+            address = memory.address(inputs.poison, [item.strip.batch])
+            poison = memory.gather(inputs.poison, address, where=item.strip.is_owned)
+            online = dataclasses.replace(online, total=online.total + poison)
+        return online, gain
+
+    def coordinates(self, item: ForwardItem, first_key: Index) -> TileCoordinates:
+        policy = self.plan.policy
+        shape = policy.rows, policy.keys // policy.parts
+        return self.plan.tiling.coordinates(item.strip, item.head, self.first_row, first_key, shape)
+
+    def weigh(
+        self, item: ForwardItem, step: Index, products: Array, online: OnlineSoftmax, first: int = 0
+    ) -> tuple[OnlineSoftmax, Array, Array]:
+        """From `q @ k.T`, for a tile's keys from the `first` on, to what `online.update` gives."""
+        inputs = self.inputs
+        scores = products
+
+        def tile() -> TileCoordinates:
+            return self.coordinates(item, item.visits.column(step) * self.plan.policy.keys + first)
+
+        def hide(scores: Array) -> Array:
+            return tile().anew(item.tiles_before + step).hide(scores, inputs.mask, sides=[1])
+
+        if inputs.k_scale is not None:
+            scale = memory.element(inputs.k_scale, item.strip.batch, item.kv_head)
+            scores = registers.rounded(scores * scale)
+        if inputs.score is not None:
+            run = tile().bind(inputs.score, self.read_bias(item, step))
+            scores = run(inputs.score.program, scores)[0]
+        if inputs.scheduler.has_partial:
+            scores = lax.cond(step < item.visits.partial, hide, lambda scores: scores, scores)
+        online, weights, correction = online.update(scores)
+        if inputs.dropout is not None:
+            # Beside a mask's code there are registers for only so many random words.
+            run_width = _DROPOUT_RUN if inputs.scheduler.has_partial else weights.shape[1]
+            weights = tile().drop(weights, inputs.dropout, run_width)
+        return online, weights, correction
+
+    def read_bias(self, item: ForwardItem, step: Index) -> dict[int, Array]:
+        """By its number among the score's operands."""
+        bias = self.inputs.bias
+        ring = self.scratch.bias
+        use = item.tiles_before + step
+        if bias is None or ring is None:
+            return {}
+        tile = panels.read(ring.wait(use).rows(self.first_row, self.plan.policy.rows))
+        self.copies.commit()
+        ring.release(use)
+        return {bias.number: tile}
