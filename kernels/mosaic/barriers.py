@@ -1,4 +1,7 @@
-"""Barriers that cost less than Pallas's, which keep phases in registers and are all polled."""
+"""Barriers in shared memory (mbarriers), named hardware barriers, and a scheduling fence.
+
+They cost less than Pallas's barriers, which keep their phases in registers and are all polled.
+"""
 
 import functools
 from typing import Protocol, cast
@@ -40,7 +43,10 @@ class Barriers(Protocol):
 
 
 def allocate(count: int, *, arrivals: int) -> Barriers:
-    """Scratch for `launch`. A phase ends after that many arrivals, each by a whole warpgroup."""
+    """Returns `count` mbarriers as scratch for `launch`.
+
+    A barrier's phase ends after that many `arrivals`, each by a whole warpgroup.
+    """
     return cast(Barriers, plgpu.Barrier(num_arrivals=arrivals, num_barriers=count))
 
 
@@ -49,27 +55,30 @@ def arrive(barriers: Barriers, index: Index) -> None:
 
 
 def wait_for_phase(barriers: Barriers, index: jax.Array, phase: jax.Array) -> None:
-    """`plgpu.barrier_wait`, for a caller that knows how many waits on the barrier came before."""
+    """Waits until `barriers[index]` has completed the given phase, counted from 0.
+
+    Unlike with `plgpu.barrier_wait`, the caller keeps the count, so it takes no extra register.
+    """
     _wait_p.bind(barriers, index, phase)
 
 
 def meet(name: Index, warpgroups: int, *, wait: bool = True) -> None:
-    """Arrives at the hardware barrier `name`, 0 to 7, which opens when this many warpgroups do."""
+    """Arrives at the hardware barrier `name` (0 to 7), and may wait for that many warpgroups."""
     _meet_p.bind(*int32s(name), warpgroups=warpgroups, wait=wait)
 
 
 def scheduling_fence(*values: jax.Array) -> None:
-    """Has these floats computed before anything that follows.
+    """Forces these floats to be computed before any code that follows.
 
-    ptxas orders a run of code as it likes, so this ends one. It branches, to a pause, on all bits
-    being set: a NaN that no arithmetic yields. To end a run and wait for nothing, give it a
-    counter.
+    ptxas reorders instructions freely within a basic block, so this ends the block. It branches to
+    a pause if all the values' bits are set, which is a NaN that no arithmetic yields. To end the
+    block without waiting for any value, pass a loop counter.
     """
     _fence_p.bind(*values)
 
 
 def address(barriers: mgpu.BarrierRef, index: Fragments) -> ir.Value:
-    """For a lowering rule."""
+    """Returns the shared-memory address of `barriers[index]`, inside a lowering rule."""
     return llvm.ptrtoint(integer(32), barriers[scalar(index)].get_ptr())
 
 
@@ -95,8 +104,9 @@ def _first_word(register: ir.Value) -> ir.Value:
 def _lower_fence(ctx: Context, *values: Fragments) -> None:
     registers = [register for x in values for register in x.registers.flat]
     words = [mgpu.utils.bitcast(_first_word(x), integer(32)) for x in registers]
-    # A branch that might part a warp would take the loop's counters out of uniform registers.
-    # On sm_80 the vote makes backward kernels spill.
+    # A branch on which a warp might diverge would take the loop's counters out of uniform
+    # registers, so the warp votes first. On sm_80 it does not, as the vote makes backward kernels
+    # spill.
     vote = "vote.sync.any.pred never, never, 0xffffffff;" * (mgpu.utils.get_arch().major >= 9)
     code = f"{{ .reg .pred never; setp.eq.b32 never, $0, -1; {vote} @never nanosleep.u32 0; }}"
     ptx(code, "r", [functools.reduce(arith.andi, words)])

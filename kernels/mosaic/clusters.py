@@ -15,12 +15,15 @@ from tilemax.kernels.mosaic.primitives import pure
 
 
 def shuffle(values: jax.Array, distance: int) -> jax.Array:
-    """Gives each thread the values of thread `index ^ distance`, from a vector in equal runs."""
+    """Gives each thread the values of thread `index ^ distance`.
+
+    `values` is a vector of which each of the 128 threads holds an equal, consecutive share.
+    """
     return _shuffle_p.bind(values, distance=distance)
 
 
 def synchronize_block() -> None:
-    """Waits for the block's other threads, and sees what they wrote."""
+    """Waits for the block's other threads, and makes their writes visible to this one."""
     _block_barrier_p.bind()
 
 

@@ -8,7 +8,7 @@ from jax import lax
 
 from tilemax.kernels.mosaic import registers
 
-# It is known when the kernel is traced, or else int32.
+# An index is a Python int if it is known when the kernel is traced, and otherwise an int32.
 Index = int | jax.Array
 # Indices are int32, with room for tiles that hang over the end.
 INDEX_LIMIT = 2**31 - 2**24
@@ -19,22 +19,26 @@ def int32s(*indices: Index) -> list[jax.Array]:
 
 
 def divide(number: Index, divisor: Index) -> tuple[jax.Array, jax.Array]:
-    """Quotient and remainder of a number that is not negative, which saves instructions."""
+    """Returns the quotient and remainder of a non-negative number.
+
+    It divides without signs, which takes fewer instructions.
+    """
     a, b = (x.astype(jnp.uint32) for x in int32s(number, divisor))
     b = registers.expand(b, a) if a.ndim else b
     return lax.div(a, b).astype(jnp.int32), lax.rem(a, b).astype(jnp.int32)
 
 
 def anew(counter: Index, *indices: Index) -> list[jax.Array]:
-    """The same indices, which ptxas cannot tell from new ones each time that a counter moves.
+    """Returns the same indices, made to look as if they depended on a non-negative loop counter.
 
-    It would keep in registers whatever does not change in a loop, such as each array's address.
+    Otherwise ptxas would hoist what is computed from them, such as each array's address, out of the
+    loop, and hold it in registers.
     """
     return [index + (jnp.asarray(counter) >> 31) for index in indices]
 
 
 def unravel(number: Index, shape: Sequence[int]) -> list[jax.Array]:
-    """The index along each axis of an element of a flat array."""
+    """Converts a flat index to the index along each axis of `shape`."""
     index: list[jax.Array] = []
     for size in reversed(shape):
         number, position = divide(number, size)

@@ -17,7 +17,7 @@ CLUSTER_AXIS = "cluster"
 
 
 def block_index() -> jax.Array:
-    """The index of this block in the grid, or of its cluster if there are clusters."""
+    """Returns the index of this block in the grid, or of its cluster if there are clusters."""
     return lax.axis_index("block")
 
 
@@ -43,12 +43,16 @@ def launch[Inputs, Outputs, Sums, Scratch](
     cluster: int = 1,
     reduces: bool = False,
 ) -> tuple[Any, Any]:
-    """Calls `body(inputs, outputs, accumulators, scratch)` with refs, and returns the middle two.
+    """Runs a kernel, and returns its outputs and its accumulators.
 
-    All four are pytrees: of arrays, of `ShapeDtypeStruct`s (twice) and of Pallas scratch types.
-    Accumulators start at zero or, if they are arrays, are updated in place. The grid has one axis,
-    as only the first may pass 65,535. Only a kernel of one warpgroup that `reduces` across its
-    warps gets barriers behind its back.
+    The kernel calls `body(inputs, outputs, accumulators, scratch)` with pytrees of refs. Here
+    `inputs` holds arrays, `outputs` holds `ShapeDtypeStruct`s, and `scratch` holds Pallas scratch
+    types. Accumulators start at zero if they are `ShapeDtypeStruct`s, and are updated in place if
+    they are arrays.
+
+    The grid has one axis, as only CUDA's first axis may exceed 65,535 blocks. Mosaic inserts no
+    barriers of its own, except in reductions across warps. A kernel that has those must have one
+    warpgroup, and set `reduces`.
     """
     if blocks * cluster >= 2**31:
         raise ValueError(f"{name} needs {blocks * cluster:,} blocks, and a grid holds under 2**31")
@@ -99,8 +103,8 @@ def launch[Inputs, Outputs, Sums, Scratch](
         )
         return [*kernel(*arrays, *refs), *map(jax.freeze, refs)]
 
-    # Only what a callback asks for has 64 bits. JAX's cache of traced branches holds the refs,
-    # which looks like a leak.
+    # Values in a kernel have 64 bits only where a callback asks for that. The check for leaked
+    # tracers is off because JAX's cache of traced branches holds the refs, which looks like a leak.
     with jax.enable_x64(False), explicit_x64_dtypes("allow"), jax.check_tracer_leaks(False):
         results = interpreter.call(run, arrays) if choice.backend == "interpret" else run(*arrays)
     count = len(output_types)

@@ -1,4 +1,7 @@
-"""Tiles and vectors in registers that are laid out as a matrix product is, on any engine."""
+"""Creates tiles and vectors in the accumulator layout: the register layout of a matmul's result.
+
+That layout is the same on all engines.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -13,26 +16,30 @@ def zeros(shape: tuple[int, int]) -> jax.Array:
 
 
 def zeros_along(axis: int, length: int) -> jax.Array:
-    """A vector with one element for each row (axis 0) or column (1) of a product."""
+    """Returns a vector of zeros, one for each row (axis 0) or column (1) of an accumulator."""
     return plgpu.layout_cast(jnp.zeros((length,), jnp.float32), plgpu.Layout.WGMMA.reduce(1 - axis))
 
 
 def count_along(axis: int, length: int, start: Index = 0) -> jax.Array:
-    """Such a vector that counts up from `start`, a multiple of 16. It takes one register."""
+    """Returns the indices of an accumulator's rows (axis 0) or columns (1), from `start` on.
+
+    `start` must be a multiple of 16. The whole vector takes one register.
+    """
     return registers.count_from_p.bind(*int32s(start), zeros_along(axis, length))
 
 
 def count_columns(length: int, start: Index) -> jax.Array:
-    """`count_along` the columns, for a power of two that divides `start`.
+    """Returns column indices as `count_along` does, if `length` is a power of two.
 
-    The compiler then knows which bits the columns share, so `column // 512` is computed once.
+    `length` must also divide `start`. The compiler then knows which high bits the columns share, so
+    it computes an expression such as `column // 512` only once.
     """
     assert length.bit_count() == 1
     return registers.aligned_count_p.bind(*int32s(start), zeros_along(1, length))
 
 
 def padded_to(tile: jax.Array, multiple: int) -> jax.Array:
-    """With columns of zeros up to a multiple."""
+    """Appends columns of zeros to a tile, until `multiple` divides its width."""
     rows = tile.shape[0]
     spare = -tile.shape[1] % multiple
     return jnp.concatenate([tile, zeros((rows, spare)).astype(tile.dtype)], 1) if spare else tile

@@ -12,5 +12,8 @@ library_p = pure("library", lambda *args, name: getattr(lax, name)(*args))
 
 
 def function(name: str) -> Callable[..., jax.Array]:
-    """`lax`'s function of that name, for arguments of one dtype, which has 32 or 64 bits."""
+    """Returns the kernel's version of `lax`'s function of that name.
+
+    Its arguments must share one dtype, of 32 or 64 bits.
+    """
     return functools.partial(library_p.bind, name=name)

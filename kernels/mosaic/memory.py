@@ -1,10 +1,10 @@
 """Loads, stores and atomic adds at computed addresses, with predicates.
 
-Pallas has only whole slices.
+Pallas itself reads and writes only whole slices.
 
-An address is a sum of terms `index * stride`, in elements from the start of the flattened ref,
-added up in 64 bits. Each index is an int32 scalar or a tile. All tiles of one access share a shape
-and a layout.
+An `Address` is a list of `(index, stride)` pairs. Their products, summed in 64 bits, give an offset
+in elements from the start of the flattened ref. Each index is an int32 scalar or a tile. All tiles
+of one access share a shape and a layout.
 
 `vector=(axis, length)` describes the elements that the layout keeps in one register. It promises
 that their addresses are consecutive and aligned to their total size, so that one instruction moves
@@ -33,7 +33,10 @@ Predicate = bool | jax.Array
 
 
 class Ref(Protocol):
-    """Global or shared memory in a kernel. `launch` makes one of an array, or of a type."""
+    """An array in global or shared memory, as a kernel sees it.
+
+    `launch` turns each input array, output type and scratch type into one.
+    """
 
     @property
     def shape(self) -> tuple[int, ...]: ...
@@ -46,12 +49,12 @@ class Ref(Protocol):
 
 
 def shared(shape: tuple[int, ...], dtype: DTypeLike) -> Ref:
-    """Scratch for `launch`."""
+    """Returns a buffer in shared memory, as scratch for `launch`."""
     return cast(Ref, plgpu.SMEM(shape, dtype))
 
 
 def address(ref: Ref, index: Sequence[Index]) -> Address:
-    """Of `ref[index]`, for a ref that may be broadcast on any axis."""
+    """Returns the address of `ref[index]`. Axes of size 1 are broadcast, whatever their index."""
     shape = ref.shape
     return [(i, math.prod(shape[axis + 1 :])) for axis, i in enumerate(index) if shape[axis] > 1]
 
@@ -64,12 +67,13 @@ def gather(
     vector: Vector = None,
     block: jax.Array | None = None,
 ) -> jax.Array:
-    """The elements at `address`, and 0 where `where` is False.
+    """Loads the elements at `address`, and gives 0 where `where` is False.
 
-    With `vector`, `where` is the same along a register.
+    With `vector`, `where` must be the same for all the elements of a register. An aligned vector
+    may hang over the end of the array.
 
-    Global memory must not change while the kernel runs. An aligned vector may hang over the end of
-    the array. For shared memory, `block` picks the block of the cluster to read from.
+    A ref in global memory must not change while the kernel runs. For a ref in shared memory,
+    `block` picks the block of the cluster to read from.
     """
     indices, strides = indices_and_strides(address)
     peer = jnp.int32(0) if block is None else block
@@ -90,9 +94,9 @@ def scatter(
     vector: Vector = None,
     ragged: bool = False,
 ) -> None:
-    """Stores `values` where `where` holds.
+    """Stores `values` at `address`, where `where` holds.
 
-    Along a `vector` it is all or nothing, unless the access is `ragged`.
+    `where` must be the same for all the elements of a `vector`, unless the access is `ragged`.
     """
     indices, strides = indices_and_strides(address)
     params = dict(strides=strides, vector=vector, ragged=ragged)
@@ -124,7 +128,7 @@ def scatter_add(
 
 
 def bulk_copy(array: Ref, address: Address, buffer: Ref, filled: Barriers, slot: Index) -> None:
-    """Starts a bulk copy to `buffer[slot]` from `address` on.
+    """Starts a bulk copy of the contiguous elements at `address` to all of `buffer[slot]`.
 
     It counts as one arrival on `filled[slot]`.
     """

@@ -1,9 +1,10 @@
 """Matrices in shared memory.
 
-A buffer of shape `(slots, rows, columns)` is stored as panels: strips 128 bytes wide, one after
-another, each swizzled. Pallas's own tiled copies need lengths that 8 divides and widths that 64
-divides. A panel is a plain two-dimensional TMA box, so the hardware pads and clips any length and
-any width, and XLA never has to. Only this module and the engines may touch a buffer.
+A buffer of shape `(slots, rows, columns)` is stored as *panels*: blocks of columns, 128 bytes wide,
+which lie one after another and are each swizzled. Pallas's own tiled copies need lengths that 8
+divides and widths that 64 divides. A panel is a plain two-dimensional TMA box, so the hardware pads
+and clips any length and any width, and XLA never has to. Only this module and the engines may touch
+a buffer.
 """
 
 import dataclasses
@@ -32,7 +33,7 @@ SWIZZLE_ROWS = 8
 
 
 class Form(NamedTuple):
-    """What is known of a `Matrix` when the kernel is traced."""
+    """The static part of a `Matrix`: its stored shape, and whether it is used transposed."""
 
     shape: MatrixShape
     transposed: bool = False
@@ -44,10 +45,10 @@ class Form(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Matrix:
-    """A window on one slot of a buffer.
+    """A rectangular view of one slot of a buffer in shared memory.
 
-    It starts at a multiple of 8 rows and on a panel's edge or, to be multiplied, at a multiple of
-    the engine's `column_step`.
+    It must start at a multiple of 8 rows, and at a panel's first column. A matmul's operand may
+    instead start at a multiple of `Matmuls.column_step`.
     """
 
     ref: Ref
@@ -69,7 +70,10 @@ class Matrix:
 
     @property
     def T(self) -> "Matrix":
-        """To multiply, read or write. `shape`, `rows` and `columns` still go by what is stored."""
+        """The transposed view, for matmuls, reads and writes.
+
+        Its `shape`, `rows` and `columns` still refer to the matrix as it is stored.
+        """
         return dataclasses.replace(self, transposed=not self.transposed)
 
     @property
@@ -78,6 +82,7 @@ class Matrix:
 
     @property
     def terms(self) -> list["Matrix"]:
+        """The same view of each of the buffer's bfloat16 terms, or else just this matrix."""
         return [dataclasses.replace(self, ref=ref) for ref in terms.of(self.ref)]
 
     @property
@@ -86,7 +91,7 @@ class Matrix:
 
     @property
     def operands(self) -> list[Ref]:
-        """For a primitive, whose rule makes a `Window` of them."""
+        """The arguments that pass it to a primitive, whose rule rebuilds it as a `Window`."""
         return [self.ref, *int32s(self.slot, self.row, self.column)]
 
 
@@ -96,14 +101,15 @@ def buffer(slots: int, rows: int, columns: int, dtype: DTypeLike) -> Ref:
 
 
 def buffer_like(array: Ref, slots: int, rows: int, columns: int) -> Ref:
-    """For tiles of an array, in as many terms as it has."""
+    """Returns a buffer for tiles of `array`, with its dtype and its number of bfloat16 terms."""
     return jax.tree.map(lambda term: buffer(slots, rows, columns, term.dtype), array)
 
 
 def write(matrix: Matrix, values: jax.Array, *, afresh: bool = False) -> None:
-    """Stores a tile that is laid out as a product. Products and copies see it after a commit.
+    """Stores a tile in the accumulator layout. Matmuls and copies see it after a commit.
 
-    Computing its offsets `afresh` takes instructions, and keeping them takes registers.
+    With `afresh` the threads' offsets are recomputed at each call, which costs instructions.
+    Otherwise they are kept across a loop, which costs registers.
     """
     assert values.shape == matrix.form.as_used and values.dtype == matrix.ref.dtype
     for target, term in zip(matrix.terms, terms.like(matrix.ref, values), strict=True):
@@ -115,13 +121,19 @@ def read(matrix: Matrix) -> jax.Array:
 
 
 def clear_rows(matrix: Matrix, unused: jax.Array) -> None:
-    """Zeroes those of up to 64 rows for which a vector along a product's rows is True."""
+    """Zeroes the rows of a matrix for which `unused` is True.
+
+    The matrix has at most 64 rows, and `unused` is a vector along an accumulator's rows.
+    """
     for term in matrix.terms:
         _clear_p.bind(unused, *term.operands, form=matrix.form)
 
 
 def products(a: Matrix | jax.Array, b: Matrix) -> Sequence[tuple[Matrix | jax.Array, Matrix]]:
-    """Those of single terms that add up to `a @ b`."""
+    """Returns the pairs of operands whose products add up to `a @ b`.
+
+    There are three for operands that are split into bfloat16 terms, and otherwise one.
+    """
     if isinstance(a, Matrix):
         return terms.products(a.terms, b.terms, left_leads=a.leads)
     return terms.products(terms.like(b.ref, a), b.terms)
@@ -130,7 +142,7 @@ def products(a: Matrix | jax.Array, b: Matrix) -> Sequence[tuple[Matrix | jax.Ar
 def bind_product(
     primitive: Primitive, a: Matrix | jax.Array, b: Matrix, onto: jax.Array | None, **params: bool
 ) -> jax.Array:
-    """The operands are those of `b`, those of `a`, and any `onto`."""
+    """Binds a matmul primitive. Its arguments are `b`'s operands, then `a`'s, then any `onto`."""
     form, left = (a.form, a.operands) if isinstance(a, Matrix) else (None, [a])
     operands = [*b.operands, *left, *([] if onto is None else [onto])]
     return primitive.bind(*operands, a=form, b=b.form, accumulate=onto is not None, **params)[0]
@@ -147,7 +159,7 @@ def product_type(
 
 @dataclasses.dataclass(frozen=True)
 class Window:
-    """A `Matrix` in a lowering rule."""
+    """A `Matrix` as a lowering rule sees it, with MLIR values for its buffer and position."""
 
     form: Form
     ref: ir.Value
@@ -169,7 +181,7 @@ class Window:
         return PANEL_BYTES // mgpu.bytewidth(self.element_type)
 
     def offset(self, *, pin: bool = True) -> ir.Value:
-        """Of the corner before swizzling, in elements."""
+        """Returns the offset of the first element in the buffer, in elements, before swizzling."""
         _, rows, columns = ir.MemRefType(self.ref.type).shape
         width = self.panel_width
         edge, within = (arith.andi(self.column, constant(bits)) for bits in (-width, width - 1))
@@ -184,37 +196,44 @@ class Window:
 
     @property
     def in_words(self) -> words.Stored | None:
-        """If its elements have 32 bits."""
+        """The matrix as `words` handles it if its elements have 32 bits, or else None."""
         rows = ir.MemRefType(self.ref.type).shape[1]
         size = mgpu.bytewidth(self.element_type)
         return words.Stored(self.address(), rows) if size == 4 else None
 
     def panels(self) -> ir.Value:
-        """As a memref of shape (panels, rows / 8, 8, width)."""
+        """Returns the matrix as a memref of shape (panels, rows / 8, 8, width)."""
         slots, rows, columns = ir.MemRefType(self.ref.type).shape
         width = self.panel_width
         start = arith.index_castui(ir.IndexType.get(), self.offset())
         # A slot's worth of memory from the window's corner on has the slot's strides.
         flat = mgpu.memref_reshape(self.ref, (slots * rows * columns,))
         slot = mgpu.memref_slice(flat, mgpu.ds(start, rows * columns))
-        strips = (columns // width, rows // SWIZZLE_ROWS, SWIZZLE_ROWS, width)
+        shape = (columns // width, rows // SWIZZLE_ROWS, SWIZZLE_ROWS, width)
         own = slice(0, self.form.shape[1] // width), slice(0, self.form.shape[0] // SWIZZLE_ROWS)
-        return mgpu.memref_slice(mgpu.memref_reshape(slot, strips), own)
+        return mgpu.memref_slice(mgpu.memref_reshape(slot, shape), own)
 
     def tiles(self) -> ir.Value:
-        """As Mosaic's (row tiles, column tiles, tile rows, tile columns)."""
+        """Returns the matrix as Mosaic tiles it: (row tiles, column tiles, rows, columns)."""
         order = (0, 1, 3, 2) if self.form.transposed else (1, 0, 2, 3)
         return mgpu.memref_transpose(self.panels(), order)
 
     @property
     def transfer_layout(self) -> mgpu.TiledLayout:
-        """In a left factor's layout, `ldmatrix` and `stmatrix` keep the products' order."""
+        """The register layout in which tiles are read from this matrix and written to it.
+
+        16-bit tiles take that of a left operand, in which `ldmatrix` and `stmatrix` keep the
+        registers in the accumulator's order.
+        """
         is_factor = mgpu.bytewidth(self.element_type) == ELEMENT_BYTES
         return mgpu.MMALayouts(self.element_type).lhs if is_factor else mgpu.WGMMA_LAYOUT
 
 
 def relabelled(tile: Fragments, layout: mgpu.TiledLayout) -> Fragments:
-    """Between a product's layout and a left factor's, which hold the same registers in order."""
+    """Converts a tile between the accumulator layout and a left operand's, at no cost.
+
+    Both layouts hold the same elements in the same order of registers.
+    """
     return fragments(tile.registers.reshape(layout.registers_shape(tile.shape)), layout, None)
 
 
@@ -240,7 +259,7 @@ def _lower_read(ctx: Context, *operands: Fragments, form: Form) -> list[Fragment
 
 @intrinsics.with_pinned_threads
 def _lower_clear(ctx: Context, unused: Fragments, *operands: Fragments, form: Form) -> None:
-    """A swizzle keeps each row of a panel together. Its four threads zero a quarter each."""
+    """Has each row's four threads zero a quarter of it, as the swizzle stays within a row."""
     window = Window.of(form, operands)
     by_warp = words.bits_of_thread(5, 2, 16 * PANEL_BYTES)
     own = arith.addi(by_warp, words.bits_of_thread(0, 5, PANEL_BYTES // 4))

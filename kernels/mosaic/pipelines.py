@@ -1,6 +1,6 @@
 """The barrier protocols between warpgroups.
 
-Each type is made as scratch, and reaches the kernel holding refs.
+`RingBuffer` and `Tickets` are passed to `launch` as scratch, and reach the kernel holding refs.
 
 A wait on a barrier tells only that its phase has flipped, so no thread may fall two phases behind.
 In every protocol here, a barrier's next phase needs an arrival, direct or not, from each thread
@@ -26,9 +26,10 @@ from tilemax.kernels.mosaic.panels import Matrix
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class RingBuffer:
-    """Slots of shared memory that are filled and read in order.
+    """The stages of a pipeline: slots of shared memory that are filled and read in order.
 
-    Use number `n` of the ring takes slot `n % slots`.
+    The `n`-th tile to pass through takes slot `n % slots`. The loader calls `claim(n)` and fills
+    the slot. Each reader calls `wait(n)`, and then `release(n)`.
     """
 
     buffer: Ref
@@ -37,7 +38,7 @@ class RingBuffer:
 
     @classmethod
     def of(cls, buffer: Ref, *, arrivals: int, readers: int) -> "RingBuffer":
-        """`arrivals` fill a slot, and that many warpgroups read it."""
+        """Returns a ring whose slots take that many `arrivals` to fill, and `readers` to free."""
         filled, emptied = (
             barriers.allocate(buffer.shape[0], arrivals=n) for n in (arrivals, readers)
         )
@@ -47,16 +48,20 @@ class RingBuffer:
         return divide(n, self.buffer.shape[0])[1]
 
     def open(self) -> None:
-        """Each reader calls this first, so that the first use of a slot needs no special case."""
+        """Marks every slot as free. Each reader calls this once, before anything else.
+
+        The first use of a slot then needs no special case.
+        """
         for slot in range(self.buffer.shape[0]):
             self._free(slot)
 
     def claim(self, n: Index) -> Matrix:
-        """Waits until the slot may be overwritten, by copies that arrive on `filled`."""
+        """Waits until tile `n`'s slot is free, and returns it to copies that arrive on `filled`."""
         assert self.emptied is not None
         return self._after(self.emptied, n)
 
     def wait(self, n: Index) -> Matrix:
+        """Waits until tile `n` has landed, and returns its slot."""
         return self._after(self.filled, n)
 
     def _after(self, slots: Barriers, n: Index) -> Matrix:
@@ -65,7 +70,10 @@ class RingBuffer:
         return Matrix.of(self.buffer, slot)
 
     def release(self, n: Index) -> None:
-        """The reader's products of the slot must have finished, and its accesses be committed."""
+        """Tells the loader that this warpgroup is done with tile `n`.
+
+        Its matmuls on the slot must have finished, and its own accesses must be committed.
+        """
         self._free(self.slot(n))
 
     def _free(self, slot: Index) -> None:
@@ -76,7 +84,7 @@ class RingBuffer:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class SelfServedRingBuffer(RingBuffer):
-    """A ring that its readers fill, so a slot is free once they have all come to claim it."""
+    """A ring buffer that its readers fill, so a slot is free once they have all claimed it."""
 
     readers: int = dataclasses.field(metadata=dict(static=True))
 
@@ -102,7 +110,7 @@ def meet(warpgroups: int) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class PingPong:
-    """Has warpgroups start their products in rotation, so that the tensor cores always have one."""
+    """Has warpgroups start their matmuls in rotation, so that the tensor cores always have one."""
 
     warpgroups: int
     own: Index
@@ -135,7 +143,10 @@ class PingPong:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Tickets:
-    """Tells a block's warpgroups the number that one of them drew from the grid's counter."""
+    """Hands out items dynamically, from an atomic counter that the whole grid shares.
+
+    One warpgroup of a block draws the next number, and all of its warpgroups read it.
+    """
 
     ring: RingBuffer
 
@@ -163,9 +174,11 @@ def for_each_item(
     body: Callable[..., jax.Array],
     ticket: Callable[[jax.Array], jax.Array] | None = None,
 ) -> None:
-    """Goes through this block's items: its own index, then every `blocks`-th or the next untaken.
+    """Runs `body` on each of this block's items of work.
 
-    `body(item, items before, steps before)` returns the new count of steps.
+    The first item is the block's own index. The next is `blocks` further on or, with `ticket`, the
+    first that no block has taken. `body(item, items so far, steps so far)` returns the new count of
+    steps.
     """
     start: tuple[jax.Array, ...] = launch.block_index(), jnp.int32(0), jnp.int32(0)
     if blocks >= items:

@@ -11,7 +11,10 @@ Array = jax.Array
 
 
 def pure(name: str, meaning: Callable[..., Array]) -> Primitive:
-    """`lowering/registers.py` says what it becomes in a kernel."""
+    """Returns a primitive that computes `meaning`.
+
+    Its lowering in a kernel is registered separately, as in `lowering/registers.py`.
+    """
 
     def abstract(*avals: jax.core.ShapedArray, **params: object) -> jax.core.AbstractValue:
         return jax.make_jaxpr(functools.partial(meaning, **params))(*avals).out_avals[0]
@@ -24,7 +27,7 @@ def pure(name: str, meaning: Callable[..., Array]) -> Primitive:
 
 
 def transformable(name: str, meaning: Callable[..., Array]) -> Primitive:
-    """A pure primitive that becomes its meaning under `vmap` and `grad`."""
+    """Returns a pure primitive that is replaced by `meaning` under `vmap` and `grad`."""
 
     def batch(
         args: Sequence[Array], dims: Sequence[int | None], **params: object

@@ -14,7 +14,7 @@ product_p = transformable("product", lambda x, axes: jnp.prod(x, axes))
 
 
 def product(tile: jax.Array, axis: int) -> jax.Array:
-    """`jnp.prod`, which 0.11 cannot lower in a kernel."""
+    """Computes `jnp.prod`, which JAX 0.11 cannot lower in a kernel."""
     if not IS_NEEDED:
         return jnp.prod(tile, axis)
     return product_p.bind(tile, axes=(axis,))
@@ -23,7 +23,10 @@ def product(tile: jax.Array, axis: int) -> jax.Array:
 def extremum(
     kind: Literal["max", "min"], x: jax.Array, axes: tuple[int, ...], initial: ArrayLike | None
 ) -> jax.Array:
-    """`jnp.max` or `jnp.min`, keeping the axes. On a CPU, 0.11 may overlook a NaN in a long row."""
+    """Computes `jnp.max` or `jnp.min`, and keeps the reduced axes.
+
+    On a CPU, JAX 0.11 may overlook a NaN in a long row, so NaNs are looked for separately.
+    """
     result = getattr(jnp, kind)(x, axes, keepdims=True, initial=initial)
     if IS_NEEDED and jnp.issubdtype(x.dtype, jnp.floating):
         return jnp.where(jnp.isnan(jnp.abs(x).sum(axes, keepdims=True)), jnp.nan, result)

@@ -15,7 +15,7 @@ Array = jax.Array
 
 
 def iota(like: Array, axis: int) -> Array:
-    """Each element's int32 index along `axis`, in the shape and register layout of `like`."""
+    """Returns each element's int32 index along `axis`, in the shape and layout of `like`."""
     return iota_p.bind(like, axis=axis % like.ndim)
 
 
@@ -27,80 +27,104 @@ def expand(values: ArrayLike, like: Array, axis: int | None = None) -> Array:
 
 
 def fma(a: Array, b: Array, c: Array) -> Array:
-    """`a * b + c` with one rounding in a kernel, for where the code relies on that."""
+    """Computes `a * b + c` with a single rounding in a kernel, for code that relies on that."""
     return fma_p.bind(a, b, c)
 
 
 def rounded(x: Array) -> Array:
-    """The same float32 values, whose last product is not fused into a later sum. It is free."""
+    """Returns `x`, and keeps the multiplication that made it from fusing into a later addition.
+
+    It costs no instruction.
+    """
     return rounded_p.bind(x)
 
 
 def truncate(x: Array, dtype: DTypeLike) -> Array:
-    """Floats as integers. They saturate and NaN is 0, both of which Mosaic leaves undefined."""
+    """Converts floats to integers. They saturate and NaN gives 0, which Mosaic leaves undefined."""
     return truncate_p.bind(x, dtype=np.dtype(dtype))
 
 
 def narrow(tile: Array, dtype: DTypeLike) -> Array:
-    """Rounds a product to 16 bits, in pairs. LLVM would split a cast to move a select past it."""
+    """Rounds a tile in the accumulator layout to 16 bits, two elements to an instruction.
+
+    LLVM would split a plain cast into single elements, to move a select past it.
+    """
     return tile if tile.dtype == dtype else narrow_p.bind(tile, dtype=np.dtype(dtype))
 
 
 def widen(x: Array) -> Array:
-    """Floats as float32. LLVM would take two instructions for the upper bfloat16 of a pair."""
+    """Converts floats to float32.
+
+    A plain cast takes two instructions for a pair's upper bfloat16.
+    """
     return widen_p.bind(x) if x.dtype == jnp.bfloat16 else x.astype(jnp.float32)
 
 
 def as_factor(tile: Array, dtype: DTypeLike) -> Array:
-    """float32 with the digits that a product in `dtype` takes. float16 has as many as TF32."""
+    """Rounds float32 values to the precision that a matmul in `dtype` reads, in float32.
+
+    float16 has as many significant bits as TF32, so both round alike.
+    """
     return (bfloat16_p if dtype == jnp.bfloat16 else tf32_p).bind(tile)
 
 
 def all_in_warp(flags: Array) -> Array:
-    """Of a vector along a product's rows. Each warp has its own rows, and so its own answer.
+    """Returns whether `flags`, a vector along an accumulator's rows, holds in this warp's rows.
 
-    It is for skipping work that would change nothing, so a false answer must always be safe.
+    Each warp has its own rows, and so its own answer. This is for skipping work that would change
+    nothing, so the answer False must always be safe.
     """
     return all_in_warp_p.bind(flags)
 
 
 def as_tf32(x: Array, *, ties_away: bool = False) -> Array:
-    """Outside a kernel: float32 with 11 bits. Before sm_90, a kernel rounds ties away from 0."""
+    """Rounds float32 to TF32's 11 significant bits, outside a kernel.
+
+    `ties_away` rounds ties away from 0, as kernels do before sm_90.
+    """
     if ties_away:
         x = bitcast(bitcast(x, jnp.int32) | jnp.isfinite(x).astype(jnp.int32), jnp.float32)
     return lax.reduce_precision(x, 8, 10)
 
 
 def bitcast(x: Array, new_dtype: DTypeLike) -> Array:
-    """To a type of the same width. Between integers, Mosaic's own would keep the signedness."""
+    """Reinterprets `x` as a type of the same width.
+
+    Between integers, Mosaic's own bitcast would keep the old signedness.
+    """
     between_integers = x.dtype.kind in "iu" and np.dtype(new_dtype).kind in "iu"
     return x.astype(new_dtype) if between_integers else lax.bitcast_convert_type(x, new_dtype)
 
 
 def multiply_high(a: ArrayLike, b: ArrayLike) -> Array:
-    """The upper half of the 64-bit product of two uint32 values. Either may be a scalar."""
+    """Returns the upper half of the 64-bit product of two uint32 values, tiles or scalars."""
     return multiply_high_p.bind(a, b)
 
 
 def multiply_low(a: ArrayLike, b: ArrayLike) -> Array:
-    """The lower half. Beside the upper one, it is free."""
+    """Returns the lower half of `a * b`, which costs nothing beside `multiply_high(a, b)`."""
     return multiply_low_p.bind(a, b)
 
 
 def difference(rows: Array, columns: Array, *, negated: bool = False) -> Array:
-    """Of two int32 tiles that count along those axes. Equal elements of a thread are made once."""
+    """Returns `rows - columns`, for two int32 tiles that count along those axes.
+
+    A thread's elements on one diagonal are equal, and are computed once.
+    """
     return difference_p.bind(rows, columns, sign=-1 if negated else 1)
 
 
 def add_rows_in_thread(sums: Array, factors: Array, tile: Array) -> Array:
-    """`sums * factors + tile.sum(1)` for a product, with a sum for each of a row's four threads.
+    """Returns `sums * factors + tile.sum(1)`, without adding across each row's four threads.
 
-    Such sums start at 0, and may only be scaled until `join_threads` makes them ordinary.
+    The tile has the accumulator layout. Such partial sums must start at 0, and may only be scaled
+    until `join_threads` adds them up.
     """
     return add_rows_p.bind(sums, factors, tile)
 
 
 def join_threads(sums: Array) -> Array:
+    """Adds up the partial sums that `add_rows_in_thread` left in each row's four threads."""
     return join_threads_p.bind(sums)
 
 

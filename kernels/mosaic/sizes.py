@@ -1,12 +1,14 @@
 """The sizes that kernels and their policies are built on."""
 
-WARP, WARPGROUP = 32, 128  # In threads.
-# Of bfloat16 and float16, for which the policies' tables and all engines are made.
+# The threads in a warp, and in a warpgroup.
+WARP = 32
+WARPGROUP = 128
+# The size of bfloat16 and float16, for which the policies' tables and all engines are made.
 ELEMENT_BYTES = 2
-# Of a strip of a matrix in shared memory, which is the widest swizzle.
+# The width of a panel of a matrix in shared memory, which is that of the widest swizzle.
 PANEL_BYTES = 128
 PANEL_WIDTH = PANEL_BYTES // ELEMENT_BYTES
-# A product's depth and width are multiples of this.
+# A matmul's contracted dimension and its number of columns are multiples of this.
 PRODUCT_STEP = 16
 
 

@@ -1,9 +1,9 @@
-"""Blackwell's tensor memory, and the products that sum in it.
+"""Blackwell's tensor memory, and the tcgen05 matmuls that accumulate in it.
 
-It has 128 lanes, each a row of a product, and a warp reaches only its own 32. So a warpgroup takes
-a tile in two *halves*: the first and the second 16 lanes of each warp. In registers a half is laid
-out as any engine's product of 64 rows, and all code for those applies to it. Only its rows are
-numbered differently, as `count_lanes` says.
+It has 128 lanes, each a row of an accumulator, and a warp can reach only its own 32. So a warpgroup
+loads and stores a tile in two *halves*: the first and the second 16 lanes of each warp. In
+registers a half has the accumulator layout of any other engine's 64 rows, so the same code works on
+it. Only its rows are numbered differently, as `count_lanes` says.
 """
 
 import dataclasses
@@ -28,26 +28,33 @@ _FLOAT32 = np.dtype(np.float32)
 
 
 def allocate() -> Ref:
-    """Scratch for `launch`: all of it."""
+    """Returns all of the multiprocessor's tensor memory, as scratch for `launch`."""
     return cast(Ref, plgpu.TMEM((LANES, COLUMNS), jnp.float32))
 
 
 @dataclasses.dataclass(frozen=True)
 class TensorTile:
-    """128 rows of `width` elements, from a column on. Two of 16 bits share a column."""
+    """A tile in tensor memory: 128 rows of `width` elements, from `column` on.
+
+    A column holds 32 bits, so two 16-bit elements share one.
+    """
 
     ref: Ref
     column: Index
     width: int
     dtype: np.dtype = _FLOAT32
-    gap: int = 0  # For float32 in two terms: how many columns after the high one the low one lies.
+    # For float32 in two bfloat16 terms, the low term lies this many columns after the high one.
+    gap: int = 0
 
     def columns(self, start: int, count: int) -> "TensorTile":
         column = self.column + start * self.dtype.itemsize // 4
         return dataclasses.replace(self, column=column, width=count)
 
     def narrowed(self, like: Ref, *, gap: int) -> "TensorTile":
-        """As many elements in the first half of the same columns, to be multiplied by `like`."""
+        """Returns a 16-bit tile of the same shape, in the first half of this tile's columns.
+
+        It is to be multiplied by `like`, so it has that ref's dtype and number of terms.
+        """
         high, *low = terms.of(like)
         return dataclasses.replace(self, dtype=high.dtype, gap=gap if low else 0)
 
@@ -67,11 +74,14 @@ class TensorTile:
             _store_p.bind(self.ref, *int32s(tile.column, half), term)
 
     def scale_rows(self, half: Index, factors: Array) -> None:
-        """A warp whose factors are all 1 skips it."""
+        """Multiplies each row of a half by its factor.
+
+        A warp whose factors are all 1 skips this.
+        """
         _scale_p.bind(self.ref, *int32s(self.column, half), factors, width=self.width)
 
     def multiply(self, a: "Matrix | TensorTile", b: Matrix, *, adds: bool | Array = False) -> None:
-        """Starts setting it to `a @ b`, or adding that. It is for the issuing warp."""
+        """Starts setting this tile to `a @ b`, or adding that. Only the issuing warp calls it."""
         form = a.form if isinstance(a, Matrix) else None
         shape = a.form.as_used if isinstance(a, Matrix) else (LANES, a.width)
         assert shape[0] == LANES and b.form.as_used == (shape[1], self.width), (a, b, self)
@@ -84,44 +94,48 @@ class TensorTile:
 
 
 def count_lanes(start: Index) -> Array:
-    """`layouts.count_along` for the rows of a half: each warp's are 32 after the last warp's.
+    """Returns the indices of a half's rows from `start` on, in place of `layouts.count_along`.
 
-    The second half starts `BAND` rows after the first.
+    Each warp's rows start 32 after the previous warp's. The second half starts `BAND` rows after
+    the first.
     """
     return _count_p.bind(*int32s(start), layouts.zeros_along(0, HALF))[0]
 
 
 def write_half(matrix: Matrix, half: Index, values: Array) -> None:
-    """`panels.write` to a half's rows of a matrix that has 128."""
+    """Writes a half from registers to its rows of a 128-row matrix in shared memory."""
     assert matrix.shape == (LANES, values.shape[1]) and not matrix.transposed
     for target, term in zip(matrix.terms, terms.like(matrix.ref, values), strict=True):
         _write_p.bind(term, *target.rows(half * BAND, LANES).operands)
 
 
 def is_issuing_warp() -> Array:
-    """Whether this is its warpgroup's first warp. What that guards must not wait for the rest."""
+    """Returns whether this is its warpgroup's first warp.
+
+    Code that runs under this condition must not wait for the other three warps.
+    """
     return _first_warp_p.bind()[0]
 
 
 def counting_products(count: int) -> Barriers:
-    """Scratch for `launch`: barriers whose phase ends at one `commit`."""
+    """Returns barriers whose phase ends at one `commit`, as scratch for `launch`."""
     return cast(Barriers, plgpu.Barrier(num_barriers=count, orders_tensor_core=True))
 
 
 def commit(signals: Barriers, index: Index) -> None:
-    """Arrives when all the products that the issuing warp has started so far have finished."""
+    """Arrives on a barrier once all the matmuls that the issuing warp has started are finished."""
     _commit_p.bind(signals, *int32s(index))
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Signal:
-    """Barriers that pass tensor memory from one role to another, with the fences that takes."""
+    """Barriers that hand tensor memory from one role to another, with the necessary fences."""
 
     barriers: Barriers
 
     def wait(self, n: Index, index: Index = 0) -> None:
-        """For the `n`-th time that it is sent, from 0. A receiver must wait for each in turn."""
+        """Waits for the `n`-th sending, counted from 0. A receiver must wait for each in turn."""
         barriers.wait_for_phase(self.barriers, *int32s(index, n))
         _acquire_p.bind()
 
@@ -129,30 +143,34 @@ class Signal:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class FromProducts(Signal):
+    """A signal from the issuing warp, which says that its matmuls have finished."""
+
     @classmethod
     def of(cls, count: int = 1) -> Self:
         return cls(counting_products(count))
 
     def send(self, index: Index = 0) -> None:
-        """By the issuing warp. It arrives when the products started so far have finished."""
+        """Sends the signal, which arrives when the matmuls started so far have finished."""
         commit(self.barriers, index)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class FromThreads(Signal):
+    """A signal from whole warpgroups, which says that they are done with some tensor memory."""
+
     @classmethod
     def of(cls, count: int = 1, *, senders: int) -> Self:
         return cls(barriers.allocate(count, arrivals=senders))
 
     def send(self, index: Index = 0) -> None:
-        """By each sending warpgroup. It waits for its loads and stores of tensor memory first."""
+        """Waits for this warpgroup's accesses to tensor memory, and then arrives."""
         release()
         barriers.arrive(self.barriers, index)
 
 
 def release() -> None:
-    """Puts this warpgroup's loads and stores before its next barrier, or the block's exit."""
+    """Completes this warpgroup's accesses to tensor memory before its next barrier, or its exit."""
     _release_p.bind()
 
 

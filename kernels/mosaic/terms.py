@@ -1,6 +1,7 @@
-"""float32 as the sum of two bfloat16 terms, for tensor cores that are hard to feed with TF32.
+"""Splits float32 into the sum of two bfloat16 *terms*, for tensor cores that TF32 suits badly.
 
-The terms have float32's range and 16 bits between them. A product takes three of their four.
+The two terms have float32's range, and 16 significant bits between them. A matmul of two split
+operands becomes three bfloat16 matmuls, as the product of the two low terms is left out.
 """
 
 import dataclasses
@@ -20,12 +21,13 @@ Array = jax.Array
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Bfloat16Terms:
-    """Stands for a float32 array in global memory, or for a buffer in shared memory."""
+    """Two bfloat16 refs that stand for one float32 array or buffer, which is their sum."""
 
     high: Ref
     low: Ref
-    # Whether its low term's product is summed first, on whichever side it stands. With this set for
-    # the keys, `k @ q.T` has the bits of `q @ k.T`, which the backward pass needs of large logits.
+    # Whether the product with this operand's low term is accumulated first, on whichever side the
+    # operand stands. With this set for the keys, `k @ q.T` has the same bits as `q @ k.T`, which
+    # the backward pass needs when logits are large.
     leads: bool = dataclasses.field(default=False, metadata=dict(static=True))
 
     @property
@@ -42,13 +44,16 @@ class Bfloat16Terms:
 
 
 def split(tile: Array) -> tuple[Array, Array]:
-    """In a kernel. The high term is rounded, so the product of low terms, left out, is least."""
+    """Splits a float32 tile into its high and low terms, inside a kernel.
+
+    The high term is rounded to nearest, which minimizes the omitted product of the low terms.
+    """
     high = registers.narrow(tile, jnp.bfloat16)
     return high, registers.narrow(tile - registers.widen(high), jnp.bfloat16)
 
 
 def split_array(values: Array) -> tuple[Array, Array]:
-    """The same outside a kernel, where the greatest float32 stays finite too."""
+    """Splits an array outside a kernel. Unlike `split`, it keeps the largest float32 finite."""
     most = float(jnp.finfo(jnp.bfloat16).max)
     # XLA may drop a cast to bfloat16 and back, but not this.
     high = lax.reduce_precision(jnp.clip(values, -most, most), 8, 7)
@@ -56,19 +61,19 @@ def split_array(values: Array) -> tuple[Array, Array]:
 
 
 def of(ref: Ref) -> Sequence[Ref]:
-    """Any other ref is its own only term."""
+    """Returns the high and low refs of a split array, or else just the ref itself."""
     return (ref.high, ref.low) if isinstance(ref, Bfloat16Terms) else (ref,)
 
 
 def like(ref: Ref, values: Array) -> Sequence[Array]:
-    """A tile in as many terms as the ref that it is stored in, or multiplied by."""
+    """Splits a tile if `ref`, which it is stored in or multiplied by, is split too."""
     return split(values) if isinstance(ref, Bfloat16Terms) else [values]
 
 
 def products[Left, Right](
     lefts: Sequence[Left], rights: Sequence[Right], *, left_leads: bool = False
 ) -> list[tuple[Left, Right]]:
-    """The pairs of terms to multiply, in the order in which to sum them."""
+    """Returns the pairs of terms to multiply, in the order in which to accumulate them."""
     assert len(lefts) == len(rights)
     small = [(lefts[0], rights[1]), (lefts[1], rights[0])] if len(lefts) > 1 else []
     return [*small[:: -1 if left_leads else 1], (lefts[0], rights[0])]

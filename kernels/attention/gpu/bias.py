@@ -1,4 +1,4 @@
-"""A score's operand with an element for each logit, which is copied tile by tile as keys are."""
+"""A dense bias: a score's operand with an element for each logit, loaded in tiles as keys are."""
 
 import dataclasses
 import math
@@ -20,9 +20,12 @@ _STATIC = dict(static=True)
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Bias:
+    """The bias as a stack of (queries, keys) matrices, in the four axes that copies expect."""
+
     matrices: Ref  # (count, T, 1, S)
-    number: int = dataclasses.field(metadata=_STATIC)  # Among the score's operands.
-    leading: tuple[int, ...] = dataclasses.field(metadata=_STATIC)  # (*B, H), or 1 on any axis.
+    number: int = dataclasses.field(metadata=_STATIC)  # Its index among the score's operands.
+    # Its batch and head axes, (*B, H), with 1 where it is broadcast.
+    leading: tuple[int, ...] = dataclasses.field(metadata=_STATIC)
 
     @classmethod
     def of(cls, problem: Problem) -> "Bias | None":
@@ -35,7 +38,7 @@ class Bias:
         return copies.ring(panels.buffer(stages, *tile, self.matrices.dtype))
 
     def corner(self, sizes: Sequence[int], batch: Index, head: Index, *start: Index) -> Corner:
-        """Of the tile that starts at this query and key."""
+        """Returns where the tile that starts at this query and key lies in `matrices`."""
         index = enumerate([*unravel(batch, sizes[:-3]), head])
         leading = self.leading
         matrix = sum(i * math.prod(leading[axis + 1 :]) for axis, i in index if leading[axis] > 1)

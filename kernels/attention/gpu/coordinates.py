@@ -1,4 +1,4 @@
-"""Where a tile in registers lies among the logits, and what callbacks and operands hold there."""
+"""Gives each element of a tile of logits its indices, and evaluates masks and scores there."""
 
 import dataclasses
 import functools
@@ -16,8 +16,8 @@ from tilemax.kernels.mosaic.indices import Index, divide, unravel
 from tilemax.kernels.mosaic.memory import Predicate, Ref, address
 
 Array = jax.Array
-_SHORT_MASK = 10  # Operations.
-_RUN = 32  # Columns.
+_SHORT_MASK = 10  # A mask with more operations than this is long.
+_RUN = 32  # A long mask is evaluated on this many columns at a time.
 
 
 def is_long(mask: Callback | None) -> bool:
@@ -25,7 +25,7 @@ def is_long(mask: Callback | None) -> bool:
 
 
 class Line(NamedTuple):
-    """Values over a tile: a scalar with no side, or a vector and the side that it runs along."""
+    """An index that is constant over a tile (with no side), or varies along one `side` of it."""
 
     values: Index
     side: int | None = None
@@ -33,17 +33,22 @@ class Line(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class TileCoordinates:
-    """Side 0 is the queries and side 1 the keys. A `transposed` tile has keys along its rows."""
+    """The position of a tile of logits that is held in registers.
+
+    Side 0 is the queries and side 1 is the keys. A `transposed` tile has keys along its rows.
+    """
 
     sizes: tuple[int, ...]  # (*B, H, T, S)
-    batch: Index  # A flat index.
+    batch: Index  # An index into the flattened batch axes.
     head: Index
     starts: tuple[Index, Index]
     shape: Pair
     overhangs: tuple[bool, bool]  # Whether any of the kernel's tiles passes the end of each side.
     transposed: bool = False
-    pack: int = 1  # Each query takes this many rows, for as many heads from `head` on.
-    by_bits: bool = False  # See `layouts.count_columns`. Sums and comparisons are better without.
+    pack: int = 1  # Each query takes this many consecutive rows, one for each head from `head` on.
+    # Whether columns are counted by `layouts.count_columns`. That helps callbacks that pick bits
+    # from an index, and slows down sums and comparisons.
+    by_bits: bool = False
 
     @property
     def like(self) -> Array:
@@ -54,7 +59,7 @@ class TileCoordinates:
 
     @functools.cached_property
     def index(self) -> list[Line]:
-        """Along each axis of the problem."""
+        """The elements' indices along each axis of the problem, (*B, H, T, S)."""
         batch = map(Line, unravel(self.batch, self.sizes[:-3]))
         queries, keys = map(self._count, (0, 1))
         head = Line(self.head)
@@ -69,7 +74,7 @@ class TileCoordinates:
         return registers.expand(values, self.like, self.axis(side))
 
     def _load_line(self, ref: Ref) -> tuple[Array, int | None]:
-        """Of an array that varies along one side at most."""
+        """Loads an array that varies along at most one side, and returns that side too."""
         side = next(iter(self._sides(ref.shape)), None)
         is_ragged = side is not None and self.overhangs[side] and ref.shape[side - 2] > 1
         where = self._inside(side) if side is not None and is_ragged else True
@@ -78,7 +83,7 @@ class TileCoordinates:
         return memory.gather(ref, place, where=where, vector=pairs), side
 
     def load(self, ref: Ref) -> Array:
-        """An operand's elements, as a scalar or a tile."""
+        """Loads an operand's elements for this tile, as a scalar or as a tile."""
         if len(self._sides(ref.shape)) < 2:
             return self.spread(*self._load_line(ref))
         index, inside = self._in_tiles(ref.shape)
@@ -88,7 +93,10 @@ class TileCoordinates:
     def bind(
         self, callback: Callback, loaded: Mapping[int, Array] | None = None
     ) -> Callable[..., list[Array]]:
-        """Loads the other operands. Returns `run(program, *values)`, for it or its pullback."""
+        """Loads a callback's operands, except for those that are already `loaded`.
+
+        Returns `run(program, *values)`, which evaluates the callback's program or its pullback.
+        """
         if callback.program.picks_bits and not self.by_bits:
             return dataclasses.replace(self, by_bits=True).bind(callback, loaded)
         queries, keys = (self.spread(*line) for line in self.index[-2:])
@@ -100,7 +108,7 @@ class TileCoordinates:
         return lambda program, *values: program.in_kernel(self.like, values, *rest)
 
     def anew(self, counter: Index) -> Self:
-        """The same place, with nothing kept in registers for it: see `indices.anew`."""
+        """Returns the same coordinates, which `indices.anew` keeps from being hoisted."""
         batch, head, query, key = indices.anew(counter, self.batch, self.head, *self.starts)
         return dataclasses.replace(self, batch=batch, head=head, starts=(query, key))
 
@@ -128,7 +136,11 @@ class TileCoordinates:
     def _in_runs(
         self, fn: Callable[["TileCoordinates", Array], Array], tile: Array, width: int
     ) -> Array:
-        """For a long `fn`. ptxas would compute what it needs of every column at once, and spill."""
+        """Applies `fn` to `width` columns of the tile at a time, with fences between.
+
+        Otherwise ptxas would compute a long `fn`'s intermediates for all columns at once, and
+        spill.
+        """
         if self.shape[1] <= width:
             return fn(self, tile)
         runs: list[Array] = []
@@ -143,7 +155,10 @@ class TileCoordinates:
         return jnp.concatenate(runs, 1)
 
     def add(self, sums: Ref, copy: Index, values: Array, *, place: Array | None = None) -> None:
-        """Adds a tile to `sums[copy]`, which has an operand's axes. A table also needs `place`."""
+        """Adds a tile atomically to `sums[copy]`, which has the axes of a callback's operand.
+
+        For an operand that is a lookup table, `place` is each element's index in the table.
+        """
         index, inside = self._in_tiles(sums.shape[1:])
         varying = self._sides(sums.shape[1:]) if place is None else (0, 1)
         uniform = tuple(self.axis(side) for side in (0, 1) if side not in varying)
@@ -168,12 +183,12 @@ class TileCoordinates:
         return [self.spread(self._inside(side), side) for side in sides if self.overhangs[side]]
 
     def _sides(self, shape: Sequence[int]) -> list[int]:
-        """Those along which an array varies."""
+        """Returns the sides of the tile along which an array of this shape varies."""
         lines = (line for line, size in zip(self.index, shape, strict=False) if size > 1)
         return sorted({line.side for line in lines if line.side is not None})
 
     def _in_tiles(self, shape: Sequence[int]) -> tuple[list[Array], Predicate]:
-        """The index of each element in an array, and whether it is in bounds."""
+        """Returns each element's index in an array of this shape, and whether it is in bounds."""
         inside = self._before_ends(self._sides(shape))
         index = [self.spread(*line) for line in self.index]
         return index, functools.reduce(jnp.logical_and, inside) if inside else True

@@ -17,7 +17,7 @@ Array = jax.Array
 
 
 def flat(array: Array) -> Array:
-    """Queries, keys or values, with rows of a multiple of 16 bytes and of 8 elements."""
+    """Flattens the batch axes of q, k or v, and pads each head to 16 bytes and 8 elements."""
     width = array.shape[-1]
     multiple = max(16 // array.dtype.itemsize, 8)
     padding = padded(max(width, 1), multiple) - width
@@ -32,7 +32,7 @@ def in_one_dtype(problem: Problem) -> Problem:
 
 
 def factors(k: Array, *others: Array, in_terms: bool) -> list[Ref]:
-    """Flat arrays as a kernel's products read them."""
+    """Returns the arrays as matmuls read them: unchanged, or split into bfloat16 terms."""
     if not in_terms:
         return [k, *others]
     return [
@@ -50,12 +50,13 @@ def callbacks(problem: Problem) -> tuple[Callback | None, Callback | None, Callb
 
 
 def in_use(problem: Problem, side: int) -> Array | None:
+    """Returns which queries (side 0) or keys (side 1) are not padding, or None if none is."""
     flags = schedule.in_use_if_padded(problem, side)
     return None if flags is None else flat_batch(problem, flags, 1)
 
 
 def flat_batch(problem: Problem, array: Array, trailing: int) -> Array:
-    """Joins the batch axes, which are all but the `trailing` ones."""
+    """Flattens an array's batch axes, which are all but the `trailing` ones."""
     rest = array.shape[array.ndim - trailing :]
     if array.size > math.prod(rest):
         array = jnp.broadcast_to(array, problem.batch_shape + rest)

@@ -9,9 +9,9 @@ from tilemax.kernels.mosaic.panels import Matrix
 
 
 def clear_unused(matrix: Matrix, in_use: Ref, batch: Index, head: Index, start: Index) -> None:
-    """Zeroes those of up to 64 rows for which `in_use[batch, head, start:]` is 0.
+    """Zeroes the rows of a matrix (64 at most) for which `in_use[batch, head, start:]` is 0.
 
-    That array need not have an axis for the heads.
+    `in_use` need not have an axis for the heads.
     """
     rows = layouts.count_along(0, 64, start)
     is_own = rows < jnp.minimum(start + matrix.shape[0], in_use.shape[-1])

@@ -19,7 +19,10 @@ _STATIC = dict(static=True)
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class PageTable:
-    """Its entries and lengths are as the user gave them, so they may hold anything."""
+    """The page table and lengths of a paged cache.
+
+    They are as the user gave them, so they may hold anything, and each read is clamped.
+    """
 
     entries: Ref  # (batch, max_pages)
     lengths: Ref  # (batch,)
@@ -31,7 +34,7 @@ class PageTable:
         if (table := problem.page_table) is None or problem.kv_lengths is None:
             return None
         *pools, pages, page_size = problem.k.shape[:-2]
-        if (count := math.prod(pools)) > 1:  # They are taken as one.
+        if (count := math.prod(pools)) > 1:  # Several pools are joined into one.
             first_page = jnp.arange(count, dtype=jnp.int32).reshape(*pools, 1) * pages
             table = jnp.where(problem.missing_pages, -1, first_page + table)
         lengths = operands.flat_batch(problem, problem.kv_lengths, 0)
@@ -39,7 +42,7 @@ class PageTable:
 
     @property
     def places(self) -> int:
-        """That a page takes on the key axis."""
+        """How many positions a page takes on the key axis, which may exceed its size."""
         return places_per_page(self.page_size)
 
     @property
@@ -47,7 +50,7 @@ class PageTable:
         return self.entries.shape[1] * self.page_size
 
     def locate(self, batch: Index, key: Index) -> tuple[Array, Array]:
-        """A key's page, and its row there. Some other page stands in for a missing one."""
+        """Returns a key's page and its row there. A valid page stands in for a missing one."""
         page, row = self._entry(batch, key)
         return jnp.clip(page, 0, self.pages - 1), row
 
@@ -56,7 +59,7 @@ class PageTable:
         return (page < 0) | (page >= self.pages)
 
     def has_impossible_length(self, batch: Index) -> Array:
-        """A refused append leaves a negative one."""
+        """Whether a sequence's length is over capacity, or negative after a refused append."""
         length = memory.element(self.lengths, batch)
         return (length < 0) | (length > self.capacity)
 

@@ -1,4 +1,7 @@
-"""A kernel's items of work, one for each batch entry, head and row of tiles, and their tiles."""
+"""Orders a kernel's items of work, and tells it which tiles each item has to visit.
+
+There is an item for each batch entry, head and row of tiles.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -15,13 +18,16 @@ from tilemax.kernels.mosaic.memory import Ref, element
 
 Array = jax.Array
 
-# The share of an L2 cache that heads in progress may fill with what all their items read.
+# The heads in progress may fill this much of the L2 cache with data that all their items read.
 _CACHED_BYTES = 32 * 2**20
 _STATIC = dict(static=True)
 
 
 class Visits(NamedTuple):
-    """Steps below `partial` need the mask. `column(step)` is the tile of a step below `total`."""
+    """The tiles that one item visits, one in each of `total` steps.
+
+    `column(step)` is a step's tile. The first `partial` steps need the mask, and the rest do not.
+    """
 
     partial: Index
     total: Index
@@ -32,16 +38,17 @@ class Visits(NamedTuple):
         return Visits(partial, end - first, lambda step: self.column(first + step))
 
     def share(self, part: Index, parts: int) -> "Visits":
-        """One of `parts` nearly equal runs of the steps."""
+        """Cuts the steps into `parts` nearly equal ranges, and returns range number `part`."""
         return self.between(*(divide(self.total * n, parts)[0] for n in (part, part + 1)))
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class TileScheduler:
-    """Takes the heads a `section` at a time, and within a section the longest rows first."""
+    """Orders items by `section`s of heads that share L2, and within each, longest row first."""
 
-    # Of shape (batch, heads, rows), or 1 on the first two. None if every tile is full.
+    # The tiles that each row visits, with shape (batch, heads, rows) or 1 on the first two axes. It
+    # is None if every tile is full.
     lists: schedule.Lists | None
     rows: int = dataclasses.field(metadata=_STATIC)
     columns: int = dataclasses.field(metadata=_STATIC)
@@ -51,8 +58,9 @@ class TileScheduler:
     last_first: bool = dataclasses.field(default=False, metadata=_STATIC)
     # Whether `planner` made the lists. It fills them from both ends.
     is_planned: bool = dataclasses.field(default=False, metadata=_STATIC)
-    # (batch, heads, rows, 2), if a row may have more tiles than its list holds. It then visits a
-    # span of columns: from the first of these up to the second, and on from the span's start.
+    # This has shape (batch, heads, rows, 2), and exists if a row may have more tiles than its list
+    # holds. Such a row visits a contiguous span of columns instead. It starts at the first of these
+    # two columns, and on reaching the second it wraps round to the span's start.
     spans: Ref | None = None
     has_partial: bool = dataclasses.field(default=True, metadata=_STATIC)
     has_full: bool = dataclasses.field(default=True, metadata=_STATIC)
@@ -60,7 +68,7 @@ class TileScheduler:
 
     @classmethod
     def known(cls, kinds: np.ndarray, section: int) -> "TileScheduler":
-        """For `kinds` of shape (rows, columns)."""
+        """Returns the scheduler for tiles whose `kinds`, (rows, columns), are known statically."""
         rows, columns = kinds.shape
         lists = None if (kinds == schedule.FULL).all() else schedule.Lists.of(kinds[None, None])
         return cls(
@@ -75,7 +83,7 @@ class TileScheduler:
         )
 
     def place(self, item: Array, batch: int, heads: int, ranks: int) -> tuple[Array, Array, Array]:
-        """An item's batch entry, head, and rank among the `ranks` items of that head."""
+        """Returns an item's batch entry, its head, and its rank among that head's items."""
         section, within = divide(item, self.section * ranks)
         first = section * self.section
         count = batch * heads

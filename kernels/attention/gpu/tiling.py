@@ -20,8 +20,9 @@ Array = jax.Array
 class Strip(NamedTuple):
     """A row of tiles, and the sequence that it belongs to."""
 
-    entry: Index  # Along the first axis of q.
-    batch: Index  # A flat index, for keys and callbacks. It is `entry` unless the batch is ragged.
+    entry: Index  # The index along the first axis of q.
+    # The flat batch index for keys and callbacks. It equals `entry` unless the batch is ragged.
+    batch: Index
     first_row: Index
     start: Index  # The sequence's first query in its entry of q.
     queries: Index
@@ -29,7 +30,7 @@ class Strip(NamedTuple):
 
 
 class RowTokens(NamedTuple):
-    """Where each of a tile's rows lies in q, the output and the statistics."""
+    """For each row of a tile, the token and head that it stands for in q and in the results."""
 
     entry: Index
     token: Array
@@ -49,7 +50,7 @@ class RowTokens(NamedTuple):
         memory.scatter(array, address, values, where=self.exists)
 
     def of_heads(self, array: Ref | None, batch: Index) -> Array | None:
-        """Each row's element of an array of shape (batch, heads)."""
+        """Loads, for each row, its head's element of an array of shape (batch, heads)."""
         return None if array is None else memory.element(array, batch, self.head)
 
     def _at(self, array: Ref, columns: Array) -> tuple[memory.Address, Array]:
@@ -60,12 +61,16 @@ class RowTokens(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Tiling:
-    """Rows of tiles run along the queries (side 0) or, if `transposed`, along the keys (side 1)."""
+    """The grid of tiles over the logits.
+
+    A row of tiles holds a range of queries (side 0) or, if `transposed`, of keys (side 1).
+    """
 
     sizes: tuple[int, ...]  # (*B, H, T, S)
     tile: Pair
     transposed: bool = False
-    # Each query takes this many rows, for as many heads. They then count as one head.
+    # Each query takes this many rows, one for each head of a packed group. The group then counts as
+    # one head.
     pack: int = 1
     is_ragged: bool = False
 
@@ -101,7 +106,7 @@ class Tiling:
         return cdiv(self.lengths[not self.transposed], self.width)
 
     def strip(self, pieces: Ref | None, entry: Index, row: Index) -> Strip:
-        """`pieces` are those of a ragged batch."""
+        """Returns a row of tiles. For a ragged batch, it is looked up in `pieces`."""
         if pieces is None:
             return Strip(entry, entry, row * self.height, 0, self.sizes[-2])
         sequence, first_row, start, queries = (
@@ -113,7 +118,7 @@ class Tiling:
     def coordinates(
         self, strip: Strip, head: Index, row: Index, column: Index, shape: Pair
     ) -> TileCoordinates:
-        """Of the elements from this row of a strip and this column on."""
+        """Returns the coordinates of the tile that starts at this row of a strip and this column."""
         row = strip.first_row + row
         starts = (column, row) if self.transposed else (row, column)
         head = head * self.pack
@@ -122,7 +127,7 @@ class Tiling:
         )
 
     def tokens(self, strip: Strip, head: Index, rows: Array) -> RowTokens:
-        """For a vector of a strip's rows."""
+        """Returns the tokens and heads that a vector of a strip's rows stand for."""
         query, member = divide(strip.first_row + rows, self.pack)
         token = strip.start + query
         head = head * self.pack + member

@@ -1,7 +1,7 @@
-"""tcgen05 and TMA.
+"""Blackwell's engine: tcgen05 matmuls and TMA copies.
 
-Copies come in as on Hopper. Products do not go through registers: one warp starts them all, and
-they sum in `tensor_memory`. So this engine has kernels of its own, which call no `matmul`.
+Tiles are loaded as on Hopper. Matmuls do not go through registers: one warp issues them all, and
+they accumulate in `tensor_memory`. This engine therefore has kernel bodies of its own.
 """
 
 import dataclasses
@@ -36,15 +36,17 @@ from tilemax.kernels.mosaic.pipelines import RingBuffer
 from tilemax.kernels.mosaic.sizes import PANEL_BYTES, WARP, WARPGROUP
 
 Array = jax.Array
-# The registers for each thread of a warpgroup, and what it does.
+# A warpgroup's role: how many registers each of its threads gets, and the code that it runs.
 Role = tuple[int, Callable[[], None]]
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Tcgen05RingBuffer(RingBuffer):
-    """A ring that products read. The issuing warp opens it, and releases a slot as soon as it has
-    started them: the slot is free when they have finished.
+    """A ring buffer whose slots are read by tcgen05 matmuls.
+
+    The issuing warp opens it, and releases a slot as soon as it has started the matmuls that read
+    it. The slot becomes free when they have finished.
     """
 
     def _free(self, slot: Index) -> None:
@@ -61,9 +63,11 @@ class Tcgen05:
 
 @dataclasses.dataclass(frozen=True)
 class TmaForTcgen05(Tma):
+    """Hopper's copies, with ring buffers that matmuls free and staging that warps own."""
+
     @property
     def block_warpgroups(self) -> int:
-        """One loads, and one has the issuing warp."""
+        """Besides those that compute, one warpgroup loads and one holds the issuing warp."""
         return self.warpgroups + 2
 
     def ring(self, buffer: Ref, copies_per_slot: int = 1) -> RingBuffer:
@@ -72,7 +76,7 @@ class TmaForTcgen05(Tma):
         return Tcgen05RingBuffer(buffer, filled, tensor_memory.counting_products(slots))
 
     def staging(self, rows: int, columns: int, dtype: DTypeLike) -> Ref:
-        """Two panels for each warpgroup, whatever the tile."""
+        """Returns a buffer with two slots for each warpgroup, whatever the tile's size."""
         return staging(2 * self.warpgroups, dtype)
 
     def staging_bytes(self, tile_bytes: int) -> int:
@@ -80,7 +84,7 @@ class TmaForTcgen05(Tma):
 
 
 def divide_roles(computing: int, compute: Role, others: Sequence[Role]) -> None:
-    """The computing warpgroups come first, and then one for each other role."""
+    """Runs `compute` on the first `computing` warpgroups, and each other role on one more."""
     warpgroups = computing + len(others)
     at_launch = 2**16 // (WARPGROUP * warpgroups) // 8 * 8
     wanted = computing * compute[0] + sum(registers for registers, _ in others)
@@ -96,12 +100,15 @@ def divide_roles(computing: int, compute: Role, others: Sequence[Role]) -> None:
 
 
 def staging(slots: int, dtype: DTypeLike) -> Ref:
-    """Each slot holds a panel of a half."""
+    """Returns a staging buffer in which each slot holds 64 rows of one panel."""
     return panels.buffer(slots, HALF, PANEL_BYTES // jnp.dtype(dtype).itemsize, dtype)
 
 
 def claim_staging(buffer: Ref, n: Index, slots: int, first: Index = 0) -> Matrix:
-    """For a warpgroup's `n`-th `store_half`, the next of its slots, once that has been read."""
+    """Returns the staging slot for a warpgroup's `n`-th `store_half`, once it is free.
+
+    The warpgroup cycles through `slots` slots, from the `first` on.
+    """
     _wait_p.bind(later=slots - 1)
     return Matrix.of(buffer, first + divide(n, slots)[1])
 
@@ -109,9 +116,10 @@ def claim_staging(buffer: Ref, n: Index, slots: int, first: Index = 0) -> Matrix
 def store_half(
     values: Array, half: Index, through: Matrix, array: Ref, corner: Corner, *, add: bool = False
 ) -> None:
-    """Starts writing or adding a panel of a half, given the corner of its tile of 128 rows.
+    """Starts writing or adding one panel of half a tile to global memory, `through` staging.
 
-    Each warp copies its own rows, so none waits for another.
+    `corner` is that of the whole tile of 128 rows. Each warp copies its own rows, so no warp waits
+    for another.
     """
     assert values.shape == (HALF, PANEL_BYTES // values.dtype.itemsize)
     place = int32s(*corner._replace(row=corner.row + half * BAND))

@@ -9,7 +9,11 @@ from tilemax.kernels.mosaic.memory import Ref
 
 
 def store(values: jax.Array, array: Ref, corner: Corner, *, whole: bool, add: bool) -> None:
-    """As `Copies.store`. A tile to `add` is transposed: only so do its adds fill whole sectors."""
+    """Implements `Copies.store` without staging.
+
+    A tile to `add` must be given transposed, as only then do a warp's atomic adds fill whole
+    32-byte sectors.
+    """
 
     def along(axis: int, start: Index) -> jax.Array:
         index = layouts.count_along(axis, values.shape[axis], start)

@@ -1,6 +1,6 @@
-"""wgmma and TMA.
+"""Hopper's engine: wgmma matmuls and TMA copies.
 
-Both are asynchronous, and one more warpgroup does nothing but start the copies.
+Both are asynchronous, and a producer warpgroup does nothing but start the copies.
 """
 
 import dataclasses
@@ -29,13 +29,16 @@ from tilemax.kernels.mosaic.sizes import PANEL_BYTES, PRODUCT_STEP, WARPGROUP
 
 Array = jax.Array
 
-# By the number of computing warpgroups, the registers for each of their threads and for the
-# loader's. They add up to what the block is launched with. A single one has all it can use.
+# Maps the number of computing warpgroups to the registers for each of their threads and for each of
+# the producer's. The counts add up to what the block is launched with. A single computing warpgroup
+# needs no entry, as it already has all the registers that it can use.
 REGISTERS = {2: (240, 24), 3: (160, 32)}
 _FOR_A_BUSY_LOADER = {2: (232, 40), 3: (152, 56)}
 
 
 class Wgmma(Matmuls):
+    """Asynchronous matmuls of 64 rows, which read their right operand from shared memory."""
+
     are_asynchronous = True
     column_step = 32
     added_column_step = PRODUCT_STEP
@@ -43,7 +46,7 @@ class Wgmma(Matmuls):
     def start(
         self, a: Matrix | Array, b: Matrix, onto: Array | None = None, *, steady: bool = False
     ) -> Array:
-        """Descriptors are computed afresh, to spare registers, except those of a `steady` `a`."""
+        """Recomputes the operands' descriptors to spare registers, except for a `steady` `a`."""
         rows = a.form.as_used[0] if isinstance(a, Matrix) else len(a)
         assert rows == 64
         pairs = panels.products(a, b)
@@ -57,17 +60,19 @@ class Wgmma(Matmuls):
         return _finish_p.bind(product, later=later)[0]
 
     def start_each(self, starts: Sequence[Callable[[], Array]], counter: Array) -> Iterable[Array]:
-        """They go ahead of the products that follow, which then hide their stores."""
+        """Starts them all now, so that the matmuls that follow hide their stores."""
         return [start() for start in starts]
 
     def factors_to_add(self, a: Matrix, b: Matrix) -> tuple[Matrix, Matrix]:
-        """A product has 64 rows."""
+        """Picks the order in which the product has 64 rows, as wgmma requires."""
         return (a, b) if a.form.as_used[0] == 64 else (b.T, a.T)
 
 
 @dataclasses.dataclass(frozen=True)
 class Tma(Copies):
-    warpgroups: int  # That compute.
+    """Copies by the Tensor Memory Accelerator, which a producer warpgroup starts."""
+
+    warpgroups: int  # The number that compute.
     recomputes_addresses: bool = False
     has_producer = True
     reads_any_array = False
@@ -84,14 +89,14 @@ class Tma(Copies):
         return dataclasses.replace(self, recomputes_addresses=True)
 
     def blocks(self, items: int, multiprocessors: int) -> int:
-        """A block stays, so that it loads the next item while it stores the last."""
+        """Blocks are persistent, so that each loads its next item while it stores its last."""
         return min(items, multiprocessors)
 
     def staging_bytes(self, tile_bytes: int) -> int:
         return self.warpgroups * tile_bytes
 
     def size_to_add_to(self, size: MatrixShape, tile: MatrixShape) -> MatrixShape:
-        """TMA clips for nothing."""
+        """TMA clips a tile at no cost, so the array needs no padding."""
         return size
 
     def ring(self, buffer: Ref, copies_per_slot: int = 1) -> RingBuffer:
@@ -126,7 +131,7 @@ class Tma(Copies):
         lax.cond(launch.warpgroup_index() < self.warpgroups, computing, loading)
 
     def refill(self, load: Callable[[], None]) -> None:
-        """The loading warpgroup has seen to it."""
+        """Does nothing, as the producer warpgroup starts every load."""
 
     def copy_in(
         self, array: Ref, corner: Corner, matrix: Matrix, filled: Barriers, n: Index
@@ -183,14 +188,14 @@ class Tma(Copies):
 def _boxes(
     form: Form, operands: Sequence[Fragments]
 ) -> Iterator[tuple[ir.Value, tuple[ir.Value | mgpu.DynamicSlice, ...]]]:
-    """Each panel of a window, with the slice of the global array that it mirrors."""
+    """Yields each panel of a matrix in shared memory, with its slice of the global array."""
     window = Window.of(form, operands)
     index = ir.IndexType.get()
-    strips = window.panels()
+    pieces = window.panels()
     width = window.panel_width
     batch, row, head, first = (arith.index_castui(index, scalar(x)) for x in operands[4:])
     for i in range(form.shape[1] // width):
-        panel = mgpu.memref_fold(mgpu.memref_slice(strips, (i,)), 0, 2)
+        panel = mgpu.memref_fold(mgpu.memref_slice(pieces, (i,)), 0, 2)
         column = arith.addi(first, mgpu.c(i * width, index))
         yield panel, (batch, mgpu.ds(row, form.shape[0]), head, mgpu.ds(column, width))
 

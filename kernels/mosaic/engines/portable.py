@@ -1,7 +1,7 @@
-"""`mma.sync`, `ldmatrix` and `cp.async`, which GPUs have from Ampere on.
+"""The portable engine: `mma.sync`, `ldmatrix` and `cp.async`, which GPUs have from Ampere on.
 
-Products are synchronous, and the computing threads start the copies themselves. They take float32
-too, as TF32.
+Matmuls are synchronous, and the computing threads start the copies themselves. The matmuls also
+take float32 operands, which they round to TF32.
 """
 
 import dataclasses
@@ -48,6 +48,8 @@ _CHUNKS = PANEL_BYTES // CHUNK_BYTES
 
 
 class MmaSync(Matmuls):
+    """Synchronous matmuls, which load their operands from shared memory into registers."""
+
     are_asynchronous = False
     column_step = PANEL_WIDTH
     added_column_step = 64  # Those columns become the rows of the transposed product.
@@ -55,7 +57,7 @@ class MmaSync(Matmuls):
     def start(
         self, a: Matrix | Array, b: Matrix, onto: Array | None = None, *, steady: bool = False
     ) -> Array:
-        """`a` may have any multiple of 64 rows."""
+        """Computes the matmul at once. `a` may have any multiple of 64 rows."""
         for pair in panels.products(a, b):
             onto = panels.bind_product(_matmul_p, *pair, onto)
         assert onto is not None
@@ -65,7 +67,10 @@ class MmaSync(Matmuls):
         return product
 
     def start_each(self, starts: Sequence[Callable[[], Array]], counter: Array) -> Iterable[Array]:
-        """They come last, and hide the loads. There are registers for one at a time."""
+        """Starts each matmul only when it is needed, as there are registers for one result.
+
+        They thus come last in a step, where they hide the latency of the next loads.
+        """
         for number, start in enumerate(starts):
             if number:
                 barriers.scheduling_fence(counter)
@@ -77,6 +82,8 @@ class MmaSync(Matmuls):
 
 @dataclasses.dataclass(frozen=True)
 class CpAsync(Copies):
+    """Loads by `cp.async` from the computing threads, and stores straight from registers."""
+
     warpgroups: int
     has_producer = False
     reads_any_array = True
@@ -96,7 +103,7 @@ class CpAsync(Copies):
         return 0
 
     def size_to_add_to(self, size: MatrixShape, tile: MatrixShape) -> MatrixShape:
-        """A predicate on each atomic add costs a branch, which is worth some padding."""
+        """Pads to whole tiles if that is cheap, as a predicate on each add costs a branch."""
         whole = padded(size[0], tile[0]), padded(size[1], tile[1])
         return whole if math.prod(whole) <= 1.75 * math.prod(size) else size
 
@@ -126,9 +133,9 @@ class CpAsync(Copies):
     def copy_in(
         self, array: Ref, corner: Corner, matrix: Matrix, filled: Barriers, n: Index
     ) -> None:
-        """Each warpgroup copies a share, and arrives.
+        """Has each warpgroup copy a share of the tile and arrive on the barrier.
 
-        The array's rows may have any width, and its floats another size than the matrix's.
+        The array's rows may have any width, and its floats may differ in size from the matrix's.
         """
         for source, target in zip(terms.of(array), matrix.terms, strict=True):
             operands = source, filled, *int32s(n), *target.operands, *int32s(*corner)
@@ -167,13 +174,16 @@ class CpAsync(Copies):
         direct.store(values, array, corner, whole=whole, add=add)
 
     def drain(self, *, landed: bool = False) -> None:
-        """A thread's accesses to one address keep their order."""
+        """Does nothing, as a thread's own accesses to one address keep their order."""
 
 
 def _pieces(
     form: Form, operands: Sequence[Fragments], rows: int, layout: mgpu.TiledLayout
 ) -> Iterator[tuple[int, int, Fragments]]:
-    """Loads a factor a panel and `rows` stored rows at a time, each with its corner there."""
+    """Loads an operand into registers, `rows` stored rows of one panel at a time.
+
+    Yields each piece's first row and column in the operand as it is multiplied, and its values.
+    """
     tiles = Window.of(Form((form.shape[0], padded(form.shape[1]))), operands).tiles()
     for column in range(0, form.shape[1], PANEL_WIDTH):
         for row in range(0, form.shape[0], rows):
@@ -214,7 +224,8 @@ def _lower_matmul(
     shape = ctx.avals_out[0].shape
     zero = Fragments.splat(mgpu.c(0.0, ir.F32Type.get()), shape, mma.acc)
     product = args[-1].to_layout(mma.acc).copy() if accumulate else zero
-    # The left factor by its first column. Each panel is loaded when needed, which spares registers.
+    # `left` maps a first column to that panel of the left operand. Each panel is loaded only when
+    # it is needed, which spares registers.
     if a is None:
         left = {0: panels.relabelled(args[4], mma.lhs)}
     else:
@@ -240,7 +251,7 @@ def _start(ref: ir.Value, bits: int) -> ir.Value:
 
 
 def _sum(base: ir.Value, *offsets: tuple[ir.Value, int]) -> ir.Value:
-    """An address: `base` plus int32 values times strides in bytes."""
+    """Returns the address `base` plus each int32 value times its stride in bytes."""
     for value, stride in offsets:
         value = value if value.type == base.type else arith.extui(base.type, value)
         base = arith.addi(base, arith.muli(value, arith.constant(base.type, stride)))
@@ -261,7 +272,10 @@ def _lower_copy_in(
     form: Form,
     warpgroups: int,
 ) -> None:
-    """Eight threads take a row of a panel. Chunk `c` of row `r` is swizzled to `c ^ r % 8`."""
+    """Has eight threads copy each row of a panel, in chunks of 16 bytes.
+
+    The swizzle puts chunk `c` of row `r` in place `c ^ r % 8`.
+    """
     window = Window.of(form, operands)
     batch, row, head, column = map(scalar, operands[4:])
     _, length, heads, width = ctx.avals_in[0].shape
@@ -294,7 +308,8 @@ def _lower_copy_in(
     )
     for down in range(0, rows, rows_at_once):
         wanted = _below(own_row, rows - down, surely=down + rows_at_once <= rows)
-        # Copies start at multiples of their height.
+        # A copy starts at a multiple of its height, so it cannot overhang a length that this
+        # divides.
         in_rows = _below(arith.addi(row, constant(down)), length, surely=length % rows == 0)
         for across in range(0, columns, window.panel_width):
             firsts = (arith.addi(column, constant(across + x)) for x in transfer.pieces)

@@ -19,7 +19,7 @@ def evaluate(eqn: JaxprEqn, operands: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def as_tf32(x: np.ndarray) -> np.ndarray:
-    """Rounded to TF32's 11 bits, in float64."""
+    """Rounds to TF32's 11 significant bits, and returns float64."""
     fraction, exponent = np.frexp(x.astype(np.float64))
     return np.ldexp(np.rint(fraction * 2**11), exponent - 11)
 

@@ -19,7 +19,7 @@ from tilemax.kernels.mosaic.interpreter import evaluator
 def call(
     kernel: Callable[..., Sequence[jax.Array]], arrays: Sequence[jax.Array]
 ) -> Sequence[jax.Array]:
-    """`kernel(*arrays, interpret=...)`, run on the host."""
+    """Runs `kernel(*arrays, interpret=...)` on the host."""
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         interpreted = functools.partial(kernel, interpret=plgpu.InterpretGPUParams())

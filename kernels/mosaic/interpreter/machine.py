@@ -23,7 +23,7 @@ def require(condition: ArrayLike, message: str) -> None:
 
 
 def type_of(atom: core.Var | core.Literal) -> jax.core.ShapedArray:
-    """A ref's has a shape and a dtype too."""
+    """Returns the abstract value of an array or a ref, both of which have a shape and a dtype."""
     return cast(jax.core.ShapedArray, atom.aval)
 
 
@@ -52,7 +52,7 @@ class Barrier:
 
 Scratch = Buffer | Sequence[Barrier]
 Value = np.ndarray | Scratch
-# By a primitive's name. One that may block yields for as long as it does.
+# Maps a primitive's name to its rule. A rule that may block yields for as long as it is blocked.
 Rules = dict[str, Callable[..., Iterable[Value | None] | None]]
 
 
@@ -61,16 +61,17 @@ class Cluster:
         self.blocks = blocks
         self.warpgroups = warpgroups
         self.barrier = Barrier(blocks * warpgroups)
-        self.arrivals = 0  # At any barrier. Nothing else lets a waiting warpgroup go on.
+        # Counts the arrivals at all barriers, as only an arrival can unblock a warpgroup.
+        self.arrivals = 0
         self._scratch: dict[core.Var, Sequence[Scratch]] = {}
         self._named_barriers: dict[tuple[int, int | None], Barrier] = {}
 
     def named_barrier(self, block: int, name: int | None, warpgroups: int) -> Barrier:
-        """None names that of the whole block."""
+        """Returns a block's hardware barrier. The name None means that of the whole block."""
         return self._named_barriers.setdefault((block, name), Barrier(warpgroups))
 
     def scratch(self, variable: core.Var, block: int) -> Scratch:
-        """A block's instance of a scratch variable: a buffer, or an array of barriers."""
+        """Returns a block's instance of a scratch variable: a buffer, or an array of barriers."""
         if variable not in self._scratch:
             self._scratch[variable] = self._allocate(type_of(variable))
         return self._scratch[variable][block]

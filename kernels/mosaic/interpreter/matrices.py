@@ -13,7 +13,7 @@ from tilemax.kernels.mosaic.sizes import PANEL_BYTES
 
 
 def window(form: Form, operands: Sequence[np.ndarray]) -> np.ndarray:
-    """A view of the matrix that the first four operands name: a buffer, slot, row and column."""
+    """Returns a view of the matrix that the first four operands name: buffer, slot, row, column."""
     buffer = cast(Buffer, operands[0]).array
     slot, row, column = map(int, operands[1:4])
     view = buffer[slot, row : row + form.shape[0], column : column + form.shape[1]]
@@ -111,9 +111,9 @@ def product(
 ) -> list[np.ndarray]:
     # Rounding once makes (k @ q.T).T equal q @ k.T, as it does on tensor cores.
     left, right = map(_as_factor, (args[4] if a is None else window(a, args[4:]), window(b, args)))
-    # With strips of 8 rows BLAS wakes no threads, which would fight XLA's for the cores.
-    strips = left.reshape(-1, 8, left.shape[1]) @ right
-    return [(strips.reshape(len(left), -1) + (args[-1] if accumulate else 0)).astype(np.float32)]
+    # With 8 rows at a time BLAS starts no threads, which would compete with XLA's for the cores.
+    pieces = left.reshape(-1, 8, left.shape[1]) @ right
+    return [(pieces.reshape(len(left), -1) + (args[-1] if accumulate else 0)).astype(np.float32)]
 
 
 def _clear_rows(

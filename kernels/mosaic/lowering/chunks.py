@@ -44,7 +44,7 @@ class Transfer:
 
     @property
     def is_asynchronous(self) -> bool:
-        """Whether `cp.async` can do it. Otherwise the elements pass through registers."""
+        """Whether `cp.async` can move the chunks. Otherwise they pass through registers."""
         return self.source == self.target and self.width * self.source.itemsize % _WORD_BYTES == 0
 
     @property

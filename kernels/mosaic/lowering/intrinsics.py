@@ -22,15 +22,15 @@ from tilemax.kernels.jax_internals.mosaic import llvm
 
 Context = internals.LoweringRuleContext
 Fragments = mgpu.FragmentedArray
-Register = tuple[int, ...]  # Its index among a thread's.
+Register = tuple[int, ...]  # A register's index among those that a thread holds of one array.
 ResultTypes = Callable[..., Sequence[jax.ShapeDtypeStruct | jax.core.ShapedArray]]
 
 
 def lower(primitive: Primitive, rule: Callable[..., object], *, portable: bool = False) -> None:
-    """Has our kernels lower a primitive by `rule`.
+    """Registers `rule` as the primitive's lowering in our kernels.
 
-    A `portable` one is lowered as its meaning in kernels that leave layouts to Mosaic, as users'
-    kernels do by default.
+    A `portable` primitive also works in kernels that leave layouts to Mosaic, as users' kernels do
+    by default. There it is lowered as its plain JAX implementation.
     """
 
     def operand(arg: object, aval: object) -> object:
@@ -60,7 +60,7 @@ def effectful(
     reads: Sequence[int] = (),
     writes: Sequence[int] = (),
 ) -> Primitive:
-    """A primitive that touches memory. `mosaic.interpreter` gives it its meaning on a CPU."""
+    """Returns a primitive that touches memory. `mosaic.interpreter` implements it on a CPU."""
 
     def abstract(
         *avals: jax.core.AbstractValue, **params: object
@@ -102,9 +102,9 @@ def tiled_layout(array: Fragments) -> mgpu.TiledLayout:
 
 
 def pinned(value: ir.Value) -> ir.Value:
-    """An int32 that LLVM cannot see through.
+    """Returns the same int32, through an instruction that LLVM cannot move or see through.
 
-    It lifts every invariant out of a loop, such as each of a tile's addresses, however many
+    LLVM hoists every invariant out of a loop, such as each of a tile's addresses, however many
     registers that takes. What is computed from a pinned value stays where it is.
     """
     return llvm.inline_asm(value.type, [value], "mov.b32 $0, $1;", "=r,r", has_side_effects=True)
@@ -113,9 +113,10 @@ def pinned(value: ir.Value) -> ir.Value:
 def with_pinned_threads[**Parameters, Results](
     rule: Callable[Parameters, Results],
 ) -> Callable[Parameters, Results]:
-    """Has a rule, and what it calls of Mosaic's, compute each thread's offsets where they are used.
+    """Wraps a lowering rule so that each thread's offsets are computed where they are used.
 
-    They start from a shuffle that moves nothing, which neither LLVM nor ptxas lifts out of a loop.
+    Each read of the thread's index in the rule, or in the Mosaic code that it calls, is replaced by
+    a shuffle that moves nothing. Neither LLVM nor ptxas hoists that out of a loop.
     """
 
     def pinning(*args: Parameters.args, **params: Parameters.kwargs) -> Results:
@@ -138,7 +139,7 @@ def _is_along_x(thread_id: ir.OpView) -> bool:
 
 
 def require_match(matched: bool, expected: str) -> None:
-    """For a rewrite of Mosaic's code, which must not pass for done when that code has changed."""
+    """Raises if a rewrite of Mosaic's output did not find the code that it expected."""
     if not matched:
         raise AssertionError(
             f"tilemax rewrites {expected}, and JAX {jax.__version__} emitted something else; "
@@ -147,7 +148,7 @@ def require_match(matched: bool, expected: str) -> None:
 
 
 def element(array: Fragments, register: Register, lane: int) -> ir.Value:
-    """One scalar of a fragmented array. A splat has the same one everywhere."""
+    """Returns one scalar of a fragmented array. A splat has the same one everywhere."""
     return scalar(array) if is_splat(array) else extract(array.registers[register], lane)
 
 
@@ -165,7 +166,7 @@ def vector_length(array: Fragments) -> int:
 
 
 def grouped_by_position(array: Fragments, axes: Sequence[int]) -> list[list[tuple[Register, int]]]:
-    """A thread's (register, lane) pairs, grouped and ordered by their position along `axes`."""
+    """Returns a thread's (register, lane) pairs, grouped and sorted by position along `axes`."""
     layout = tiled_layout(array)
     groups = collections.defaultdict(list)
     steps = [steps_along(array, axis) for axis in axes]
@@ -177,7 +178,7 @@ def grouped_by_position(array: Fragments, axes: Sequence[int]) -> list[list[tupl
 
 
 def steps_along(array: Fragments, axis: int) -> tuple[int, ...]:
-    """How far a step along each dimension of a tiled layout moves along an axis of the array."""
+    """Returns how far a step along each dimension of a tiled layout moves along `axis`."""
     unit = tuple(int(d == axis) for d in range(len(array.shape)))
     return tiled_layout(array).tiling.tile_strides(unit)
 
@@ -185,7 +186,7 @@ def steps_along(array: Fragments, axis: int) -> tuple[int, ...]:
 def build(
     like: Fragments, dtype: DTypeLike, register_at: Callable[[Register], ir.Value]
 ) -> Fragments:
-    """A fragmented array with the shape and layout of `like`."""
+    """Returns a fragmented array with the shape and layout of `like`, register by register."""
     registers = np.empty(like.registers.shape, object)
     for index in np.ndindex(registers.shape):
         registers[index] = register_at(index)

@@ -36,7 +36,7 @@ class _Access:
     ) -> None:
         self.itemsize = ctx.avals_in[0].dtype.itemsize
         self.shared = mgpu.utils.is_smem_ref(ref)
-        # Scalars first: what the threads share is added once.
+        # Scalar indices come first, so that the part which all elements share is added once.
         self.offsets = sorted(
             zip(indices, strides, strict=True), key=lambda pair: bool(pair[0].shape)
         )
@@ -62,7 +62,7 @@ class _Access:
 
 
 def _words(size: int) -> tuple[str, int, int]:
-    """The PTX suffix that moves `size` bytes, with the number and width of its registers."""
+    """Returns the PTX suffix that moves `size` bytes, and its registers' number and width."""
     if size <= 2:
         return f"b{8 * size}", 1, 16
     return ("b32" if size == 4 else f"v{size // 4}.b32"), size // 4, 32
@@ -81,7 +81,7 @@ def _load(
     block: Fragments | None,
     where: Fragments | None,
 ) -> ir.Value:
-    """`length` consecutive elements, as a vector of integers."""
+    """Loads `length` consecutive elements, as a vector of integers."""
     size = length * access.itemsize
     bits = ir.VectorType.get((length,), integer(8 * access.itemsize))
     if where is None:  # LLVM can merge and move these, which it cannot do with inline PTX.
@@ -129,7 +129,7 @@ def _store(
 
 
 def _run_length(access: _Access, lanes: int, vector: Vector) -> int:
-    """How many elements one instruction moves: a register's worth, up to 16 bytes."""
+    """Returns how many elements one instruction moves: a register's worth, up to 16 bytes."""
     if vector is not None and vector[1] != lanes:
         raise ValueError(f"the layout has {lanes} elements to a register, not {vector[1]}")
     return 1 if vector is None else min(lanes, 16 // access.itemsize)

@@ -1,6 +1,6 @@
-"""What `registers`, `libdevice` and `reductions` become in a kernel.
+"""The lowering rules for the primitives of `registers`, `libdevice` and `reductions`.
 
-Importing it registers them.
+Importing this module registers the rules.
 """
 
 import functools
@@ -35,12 +35,12 @@ _LIBRARY_NAMES = {"clz": "ctlz", "population_count": "ctpop", "pow": "powf"}
 
 
 def _each(function: Callable[..., ir.Value]) -> Callable[..., Fragments]:
-    """The rule that applies a function of scalars to each element."""
+    """Returns the rule that applies a function of scalars to each element."""
     return lambda ctx, *args: scalarwise(function, args, ctx.avals_out[0].dtype)
 
 
 def _instruction(opcode: str, factor: float | None = None) -> Callable[..., Fragments]:
-    """The rule for a float32 instruction, whose operands are first multiplied by `factor`."""
+    """Returns the rule for a float32 instruction, whose operands are first scaled by `factor`."""
 
     def emit(*args: ir.Value) -> ir.Value:
         if factor is not None:
@@ -52,12 +52,15 @@ def _instruction(opcode: str, factor: float | None = None) -> Callable[..., Frag
 
 
 def _rounded(x: ir.Value) -> ir.Value:
-    """ptxas fuses the product into this sum with -0, which LLVM would drop."""
+    """Adds -0, so that ptxas fuses the preceding multiplication into this sum and no other.
+
+    It is inline PTX because LLVM would drop the addition.
+    """
     return ptx("add.f32 $0, $1, 0f80000000;", "=f,f", [x], [x.type], pure=True)[0]
 
 
 def _bfloat16(x: ir.Value) -> ir.Value:
-    """A pair of bfloat16 whose lower half is 0 is its upper half as a float32."""
+    """Rounds to bfloat16 in the upper half of a word, which then reads as the same float32."""
     (word,) = ptx("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,f", [x], [integer(32)], pure=True)
     return arith.bitcast(x.type, word)
 
@@ -73,7 +76,7 @@ def _joined(x: ir.Value) -> ir.Value:
 
 
 def _remainder(a: ir.Value, b: ir.Value) -> ir.Value:
-    """MLIR has no operation that Mosaic lowers to this function."""
+    """Calls libdevice's `fmod` directly, as Mosaic lowers no MLIR operation to it."""
     name = "__nv_fmodf" if isinstance(a.type, ir.F32Type) else "__nv_fmod"
     module = ir.InsertionPoint.current.block.owner
     while module.operation.name != "builtin.module":
@@ -166,7 +169,10 @@ def _all_in_warp(ctx: Context, flags: Fragments) -> Fragments:
 
 
 def iota(ctx: Context, like: Fragments, *, axis: int, start: Fragments | None = None) -> Fragments:
-    """The thread's offset plus a constant, with no overflow, so that addresses fold into loads."""
+    """Computes each element's index as the thread's offset plus a constant.
+
+    The sums are marked as free of overflow, so that the constants fold into loads' addresses.
+    """
     layout = like.layout
     if not isinstance(layout, mgpu.TiledLayout):
         return Fragments.broadcasted_iota(integer(32), like.shape, axis, layout, is_signed=True)
@@ -194,7 +200,7 @@ def iota(ctx: Context, like: Fragments, *, axis: int, start: Fragments | None = 
 
 
 def _aligned_count(ctx: Context, start: Fragments, like: Fragments) -> Fragments:
-    """The start, the thread's place and the register's have bits of their own."""
+    """Builds column indices by OR: the start, the thread and the register set different bits."""
     (length,) = like.shape
     steps = intrinsics.steps_along(like, 0)
     high = arith.andi(intrinsics.pinned(intrinsics.scalar(start)), constant(2**31 - length))
@@ -209,7 +215,7 @@ def _aligned_count(ctx: Context, start: Fragments, like: Fragments) -> Fragments
 
 
 def _wide_product(a: ir.Value, b: ir.Value) -> list[ir.Value]:
-    """LLVM would multiply once for each half."""
+    """Returns both halves of a 64-bit product from one multiplication. LLVM would use two."""
     code = "{ .reg .b64 wide; mul.wide.u32 wide, $2, $3; mov.b64 {$0, $1}, wide; }"
     return ptx(code, "=r,=r,r,r", [a, b], [a.type] * 2, pure=True)
 
@@ -231,9 +237,9 @@ def _expand(ctx: Context, values: Fragments, like: Fragments, *, along: tuple[in
 
 
 def _product_by_sums(tile: jax.Array, *, axes: tuple[int]) -> jax.Array:
-    """Where Mosaic picks the layouts, 0.11 can only add along an axis.
+    """Multiplies along an axis by means of sums, each of which picks out one factor.
 
-    Each sum picks one factor.
+    In kernels where Mosaic picks the layouts, JAX 0.11 cannot reduce by multiplication.
     """
     (axis,) = axes
     zero = jnp.zeros((), tile.dtype)
@@ -244,7 +250,7 @@ def _product_by_sums(tile: jax.Array, *, axes: tuple[int]) -> jax.Array:
     return lax.fori_loop(1, tile.shape[axis], lambda n, product: product * factor(n), factor(0))
 
 
-# Those that `tilemax.tile` reaches are portable.
+# The primitives that `tilemax.tile` reaches are portable, as they may run in users' kernels.
 lower(registers.iota_p, iota, portable=True)
 lower(registers.expand_p, _expand, portable=True)
 lower(registers.narrow_p, _narrow, portable=True)

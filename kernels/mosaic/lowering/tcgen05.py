@@ -1,7 +1,8 @@
 """The PTX for `tensor_memory`.
 
-An address there has its lane above bit 16, and its column below. The shapes `16x256b` and `16x128b`
-move 16 lanes of a warp, of float32 or of pairs of 16 bits, in the order of a product's registers.
+An address in tensor memory has its lane in the upper 16 bits, and its column in the lower 16. The
+shapes `16x256b` (for float32) and `16x128b` (for pairs of 16 bits) move 16 of a warp's lanes, in
+the order of the accumulator layout's registers.
 """
 
 import functools
@@ -30,12 +31,13 @@ from tilemax.kernels.mosaic.sizes import WARP
 
 LANES = 128
 COLUMNS = 512
-# The rows of a half, and those of them that one warp has.
+# A half of a tile has `HALF` rows, of which each warp holds `BAND`.
 HALF = 64
 BAND = 16
-# Elements of a row that one instruction moves. More would need too long a run of free registers.
+# One instruction moves this many elements of a row. More would need too many consecutive free
+# registers.
 _RUN = 64
-_VERSION = 1 << 46  # What a descriptor has beyond wgmma's.
+_VERSION = 1 << 46  # This bit is all that tcgen05's descriptors add to wgmma's.
 _BY_ONE_THREAD = ".reg .pred chosen; elect.sync _|chosen, 0xffffffff; @chosen"
 
 
@@ -44,7 +46,7 @@ class Allocation(Protocol):
 
 
 def warp_times(factor: int) -> ir.Value:
-    """This warp's number in its warpgroup, times a factor. ptxas knows that its threads agree."""
+    """Returns this warp's number in its warpgroup times `factor`, which ptxas knows is uniform."""
     return arith.muli(arith.andi(mgpu.utils.warp_idx(), constant(3)), constant(factor))
 
 
@@ -70,7 +72,7 @@ def _load(address: ir.Value, width: int) -> Fragments:
 
 
 def _store(address: ir.Value, values: Fragments) -> None:
-    """What it overwrites has usually just been loaded, and only a wait orders the two."""
+    """Stores a half, after waiting for pending loads, which usually read what it overwrites."""
     size = mgpu.bytewidth(values.mlir_dtype)
     pairs = values.to_layout(mgpu.WGMMA_LAYOUT).registers
     pieces = [[intrinsics.extract(x, i) for i in (0, 1)] if size == 4 else [x] for x in pairs.flat]
@@ -117,7 +119,7 @@ def scale_rows(
 
 
 def _instruction_descriptor(kind: ir.Type, a: Form | None, b: Form) -> int:
-    """The types of the sums and of the factors, which factors lie across the sum, and the shape."""
+    """Encodes the accumulator's and operands' types, their transposition, and the shape."""
     is_bfloat16 = isinstance(kind, ir.BF16Type)
     types = 1 << 4 | is_bfloat16 << 7 | is_bfloat16 << 10
     transposes = bool(a and a.transposed) << 15 | (not b.transposed) << 16
@@ -157,7 +159,10 @@ def multiply(
 
 
 def commit(ctx: Context, signals: mgpu.BarrierRef, index: Fragments) -> None:
-    """It tracks one thread's products, and an election always picks the same thread."""
+    """Emits a commit, which tracks only the matmuls of the thread that runs it.
+
+    That is the thread that issued them, as an election always picks the same one.
+    """
     opcode = "tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64"
     ptx(f"{{ {_BY_ONE_THREAD} {opcode} [$0]; }}", "r", [barriers.address(signals, index)])
 
@@ -172,7 +177,10 @@ def release(ctx: Context) -> None:
 
 
 def _in_lanes(row: Fragments) -> Fragments:
-    """A product's layout puts the warps a band apart, and this adds another."""
+    """Shifts a row by 16 for each warp before this one.
+
+    The accumulator layout puts warps 16 rows apart, and tensor memory puts them 32 apart.
+    """
     return Fragments.splat(arith.addi(scalar(row), warp_times(BAND)), (), is_signed=True)
 
 

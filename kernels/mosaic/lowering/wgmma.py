@@ -1,7 +1,7 @@
-"""The PTX for Hopper's products.
+"""The PTX for Hopper's matmuls.
 
-Mosaic's own takes whole panels alone, and always adds to its accumulator. This takes any depth that
-16 divides and any width that 8 does.
+Mosaic's own wgmma takes only whole panels, and always adds to its accumulator. This one takes any
+contracted dimension that 16 divides, and any width that 8 divides.
 """
 
 import itertools
@@ -18,12 +18,15 @@ from tilemax.kernels.mosaic.lowering.intrinsics import Context, Fragments, const
 from tilemax.kernels.mosaic.panels import SWIZZLE_ROWS, Form, Window
 from tilemax.kernels.mosaic.sizes import ELEMENT_BYTES, PANEL_BYTES, PANEL_WIDTH, PRODUCT_STEP
 
-DEPTH = PRODUCT_STEP  # Of one instruction.
+DEPTH = PRODUCT_STEP  # The contracted dimension of one instruction.
 _WIDEST_SWIZZLE = 1 << 62
 
 
 def _first_descriptor(window: Window, fields: int) -> ir.Value:
-    """Is opaque to LLVM, whose sums ptxas would make in two halves, with a carry."""
+    """Builds the descriptor of a matrix's first instruction from two 32-bit halves.
+
+    Inline PTX hides it from LLVM, whose 64-bit sums ptxas would make in two halves with a carry.
+    """
     buffer = llvm.ptrtoint(integer(32), mgpu.utils.memref_ptr(window.ref))
     buffer = arith.shrui(arith.andi(buffer, constant(0x3FFFF)), constant(4))
     within = arith.shrui(window.offset(), constant(3))  # There are 8 elements in 16 bytes.
@@ -35,9 +38,10 @@ def _first_descriptor(window: Window, fields: int) -> ir.Value:
 def descriptors(
     window: Window, *, deep_rows: bool, pin: bool = True, lean: bool = False
 ) -> Iterator[ir.Value]:
-    """Yields one for each instruction. With `deep_rows`, the sum runs along each stored row.
+    """Yields an operand's shared-memory descriptor for each instruction of a matmul.
 
-    The `lean` form takes fewer instructions in a loop, and a uniform register for the buffer.
+    `deep_rows` says that the contracted dimension runs along each stored row. The `lean` form takes
+    fewer instructions in a loop, but a uniform register for the buffer's address.
     """
     panel = ir.MemRefType(window.ref.type).shape[1] * PANEL_BYTES
     fields = _WIDEST_SWIZZLE | SWIZZLE_ROWS * PANEL_BYTES // 16 << 32
@@ -82,7 +86,11 @@ def start(
     opens: bool,
     closes: bool,
 ) -> list[Fragments]:
-    """Products onto one sum make a group, which the first `opens` and the last `closes`."""
+    """Emits one matmul's wgmma instructions.
+
+    The matmuls of split float32 share an accumulator and form one group. The first `opens` it with
+    a fence, and the last `closes` it with a commit.
+    """
     right = Window.of(b, args)
     shape = ctx.avals_out[0].shape
     undefined = Fragments.splat(llvm.mlir_undef(ir.F32Type.get()), shape, mgpu.WGMMA_LAYOUT)
@@ -120,7 +128,7 @@ def finish(ctx: Context, product: Fragments, *, later: int) -> list[Fragments]:
 
 
 def _fenced(tile: Fragments) -> Fragments:
-    """The barrier keeps LLVM from computing the registers after the fence."""
+    """Emits wgmma's fence, with a barrier that makes LLVM compute the tile before the fence."""
     tile = mgpu.optimization_barrier(tile)
     ptx("wgmma.fence.sync.aligned;")
     return tile

@@ -1,4 +1,4 @@
-"""Copies a matrix of 8-bit numbers in shared memory to one of 16, which holds them exactly."""
+"""Converts a matrix of 8-bit numbers in shared memory to 16-bit floats, which is exact."""
 
 from collections.abc import Sequence
 
@@ -42,7 +42,10 @@ _TO_BFLOAT16 = (
 
 
 def widen(source: Matrix, target: Matrix, warpgroups: int) -> None:
-    """This many warpgroups each take a share. A few rows at a time need few registers."""
+    """Converts `source` into `target`, with a share for each of this many warpgroups.
+
+    It loops over a few rows at a time, so that it needs few registers.
+    """
     rows, columns = target.shape
     count = min(rows, 32 if columns <= PANEL_BYTES else 16)
 
@@ -69,7 +72,7 @@ def _converted(words: Sequence[ir.Value], narrow: np.dtype, wide: np.dtype) -> l
 
 @with_pinned_threads
 def _lower(ctx: Context, *operands: Fragments, form: Form, warpgroups: int) -> None:
-    """Sixteen threads take a row of a narrow panel, and so a row each of two wide ones."""
+    """Has sixteen threads convert each row of an 8-bit panel to that row of two 16-bit panels."""
     rows, columns = form.shape
     narrow, wide = (ctx.avals_in[i] for i in (0, 4))
     panel_bytes = wide.shape[1] * PANEL_BYTES

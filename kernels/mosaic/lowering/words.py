@@ -1,7 +1,7 @@
 """The PTX for matrices of 32-bit elements, which `ldmatrix` cannot transpose nor Mosaic multiply.
 
-In a product's layout, thread `4 * g + t` of a warp holds the columns `2t` and `2t + 1` of every 8,
-in the rows `g` and `g + 8` of the warp's 16.
+In the accumulator layout, thread `4 * g + t` of a warp holds the columns `2t` and `2t + 1` of every
+8, in the rows `g` and `g + 8` of the warp's 16.
 """
 
 import dataclasses
@@ -19,8 +19,9 @@ from tilemax.kernels.mosaic.lowering import intrinsics
 from tilemax.kernels.mosaic.lowering.intrinsics import Fragments, constant, integer, ptx
 from tilemax.kernels.mosaic.sizes import PANEL_BYTES, PRODUCT_STEP
 
-_WIDTH = PANEL_BYTES // 4  # Of a panel.
-# For 8 rows of a left factor or columns of a right one, and 16 of the depth: a thread's 4 elements.
+_WIDTH = PANEL_BYTES // 4  # The number of columns in a panel.
+# Returns a thread's 4 elements of a piece of a matmul's operand. The piece has 8 rows of a left
+# operand or 8 columns of a right one, and 16 places along the contracted dimension.
 Factor = Callable[[int, int], Sequence[ir.Value]]
 
 
@@ -31,13 +32,13 @@ def bits_of_thread(first: int, count: int, scale: int = 1) -> ir.Value:
 
 @dataclasses.dataclass(frozen=True)
 class Stored:
-    """A matrix in panels of this many rows, from the address of its corner."""
+    """A 32-bit matrix in shared memory: the address of its corner, and the rows in a panel."""
 
     corner: ir.Value
     rows: int
 
     def addresses(self, row: ir.Value, column: ir.Value) -> Callable[[int, int], ir.Value]:
-        """Of the elements at constant distances from a thread's own."""
+        """Returns a function that gives the address at a constant offset from (row, column)."""
 
         @functools.cache
         def swizzled(down: int, across: int) -> ir.Value:
@@ -56,12 +57,16 @@ class Stored:
         return address
 
     def transposed(self, *, by_warp: bool) -> Callable[[int, int], ir.Value]:
-        """Addresses by the row and column of a tile that is this matrix's transpose."""
+        """Returns a function that gives addresses by row and column of the matrix's transpose."""
         address = self.addresses(bits_of_thread(0, 2, 2), _own_row(by_warp))
         return lambda row, column: address(column, row)
 
     def factor(self, *, deep_rows: bool, by_warp: bool, in_order: bool) -> Factor:
-        """Unless it is `in_order`, the depth is permuted as a product's columns are."""
+        """Returns a loader for this matrix as a matmul's operand.
+
+        Unless it is `in_order`, the contracted dimension is permuted as an accumulator's columns
+        are.
+        """
         if not deep_rows:
             at = self.transposed(by_warp=by_warp)
             return lambda outer, depth: [_load(at(outer, depth + i))[0] for i in (0, 1, 8, 9)]
@@ -84,7 +89,7 @@ def _load(address: ir.Value, count: int = 1) -> list[ir.Value]:
 
 
 def _places(tile: Fragments) -> dict[tuple[int, int], intrinsics.Register]:
-    """A product's registers, by their first row and column less the thread's own."""
+    """Maps each register's first row and column, relative to the thread's own, to the register."""
     steps = [intrinsics.steps_along(tile, axis) for axis in (0, 1)]
     registers = np.ndindex(tile.registers.shape)
     return {(int(np.dot(at, steps[0])), int(np.dot(at, steps[1]))): at for at in registers}
@@ -112,7 +117,7 @@ def write_transposed(matrix: Stored, tile: Fragments) -> None:
 
 
 def in_registers(tile: Fragments) -> Factor:
-    """A product as a left factor. Its depth is permuted."""
+    """Returns an accumulator as a left operand, with its contracted dimension permuted."""
     places = _places(tile)
 
     def factor(row: int, depth: int) -> list[ir.Value]:
@@ -125,13 +130,13 @@ def in_registers(tile: Fragments) -> Factor:
 
 
 def as_tf32(word: ir.Value) -> ir.Value:
-    """The tensor cores would cut the last bits off, which biases every sum."""
+    """Rounds a float32 to TF32. The tensor cores would truncate it, which biases every sum."""
     code = f"cvt.{'rn' if mgpu.utils.get_arch().major >= 9 else 'rna'}.tf32.f32 $0, $1;"
     return ptx(code, "=r,r", [word], [integer(32)], pure=True)[0]
 
 
 def multiply(a: Factor, b: Factor, depth: int, onto: Fragments) -> Fragments:
-    """`onto + a @ b` in TF32."""
+    """Computes `onto + a @ b` in TF32."""
     rows, columns = onto.shape
     real = ir.F32Type.get()
     places = _places(onto).items()

@@ -53,7 +53,7 @@ class BackwardBase(abc.ABC):
     @property
     @abc.abstractmethod
     def first_key(self) -> Index:
-        """Of this warpgroup's 64, within the tile."""
+        """The first of this warpgroup's 64 keys within the item's tile."""
 
     @property
     def copies(self) -> Copies:
@@ -90,7 +90,11 @@ class BackwardBase(abc.ABC):
     def over_queries[Carry](
         self, step: Callable[..., Carry], first: QueryStep, carry: Carry
     ) -> Carry:
-        """One head's."""
+        """Folds `step(query_step, carry, masked=...)` over one head's tiles of queries.
+
+        Partial tiles and full tiles have separate loops, so that the second has no code for the
+        mask.
+        """
         policy = self.plan.policy
         scheduler = self.inputs.scheduler
 
@@ -109,6 +113,7 @@ class BackwardBase(abc.ABC):
         return carry
 
     def derivative(self, step: QueryStep, first: Index, *, masked: bool) -> Derivative:
+        """Returns the arithmetic for `queries_at_once` of a step's queries, from the `first` on."""
         policy = self.plan.policy
         sizes = self.plan.sizes
         ring = self.scratch.bias
@@ -128,7 +133,10 @@ class BackwardBase(abc.ABC):
         return Derivative(self.plan.rules, tile, self.inputs, masked, *statistics, bias)
 
     def d_products(self, tile: Derivative, qk: Array, weights: Array, d_scores: Array) -> Array:
-        """The cotangent of k . q, or in a correcting pass what the first one's fell short by."""
+        """Returns the cotangent of `k @ q.T`, and adds to the gradients of the score's operands.
+
+        In a pass that corrects an earlier one, it returns the error of that pass's cotangent.
+        """
         plan = self.plan
         where = tile.coordinates
 
@@ -156,7 +164,7 @@ class BackwardBase(abc.ABC):
         return rounding + pull(-weights * where.load(self.inputs.excess), plan.wanted)
 
     def once(self, tile: Array) -> Array:
-        """Zeros in all passes over the columns but the first."""
+        """Returns the tile in the first pass over the columns, and zeros in the others."""
         return tile if self.plan.policy.passes == 1 else jnp.where(self.column_pass == 0, tile, 0)
 
     def add_to_bias(self, bias: Bias, sums: Ref, where: TileCoordinates, tile: Array) -> None:
@@ -170,7 +178,7 @@ class BackwardBase(abc.ABC):
         return registers.narrow(tile, self.inputs.q.dtype)
 
     def fence(self, *tiles: Array) -> None:
-        """Has narrowed tiles computed, as products will read them, before what follows."""
+        """Forces rounded tiles to be computed, as matmuls read them, before what follows."""
         barriers.scheduling_fence(*(terms.like(self.inputs.q, tile)[-1] for tile in tiles))
 
     def store(
@@ -190,11 +198,11 @@ class BackwardBase(abc.ABC):
 
     @property
     def replica(self) -> Index:
-        """In deterministic mode, which of the blocks that work on one key head this is."""
+        """In deterministic mode, this block's number among those that work on one key head."""
         batches, _, kv_heads, _ = self.inputs.k.shape
         return divide(launch.block_index(), batches * kv_heads)[0] if self.plan.deterministic else 0
 
     def warp(self, tile: Array) -> Array:
-        """Which of those that work on one key head holds each element."""
+        """Returns the warp that holds each element, numbered among all those on one key head."""
         warpgroup = self.replica * self.plan.policy.warpgroups + self.warpgroup
         return warpgroup * 4 + (registers.iota(tile, 0) >> 4)

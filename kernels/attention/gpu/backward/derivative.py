@@ -1,4 +1,4 @@
-"""The arithmetic on one tile: from the two products to the weights and the cotangents."""
+"""The backward pass's arithmetic on one tile: from `k @ q.T` and dP to the weights and dS."""
 
 import dataclasses
 import functools
@@ -18,12 +18,15 @@ from tilemax.kernels.tile.online import LOG2_E
 
 Array = jax.Array
 
-# The rows of a tile's statistics, which are `problem.Rows` with the logarithm in base 2.
+# A tile's statistics have these three rows. They are per-query values from the forward pass, with
+# the logarithm in base 2.
 _ORIGIN, _LOG_TOTAL, _DELTA = range(3)
 
 
 @dataclasses.dataclass(frozen=True)
 class Derivative:
+    """Computes one tile's weights and gradients. The tile has keys along its rows."""
+
     rules: Rules
     coordinates: TileCoordinates
     inputs: BackwardInputs
@@ -45,7 +48,7 @@ class Derivative:
         return tile if self.inputs.dropout is None else jnp.where(self._survives, tile, 0)
 
     def d_scores(self, weights: Array, d_weights: Array) -> Array:
-        """Short of the rules' `factor`."""
+        """Returns the scores' cotangent, not yet multiplied by the rules' `factor`."""
         delta = self._statistic(_DELTA)
         if self.inputs.dropout is None:
             return weights * (d_weights - delta)
@@ -60,7 +63,10 @@ class Derivative:
         wanted: Sequence[int],
         add: Callable[[int, Array, Array | None], None],
     ) -> Array:
-        """The products' cotangent. Those of `wanted` operands go to `add(number, tile, place)`."""
+        """Pulls `d_scores` back through the score function, and returns the products' cotangent.
+
+        The cotangents of the score's `wanted` operands are passed to `add(number, tile, place)`.
+        """
         assert self.inputs.score is not None
         program = self.inputs.score.program
         pullback = program.pullback((0, *(1 + i for i in wanted))).unrounded()

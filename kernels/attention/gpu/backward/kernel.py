@@ -68,19 +68,19 @@ from tilemax.kernels.mosaic.pipelines import RingBuffer
 from tilemax.kernels.mosaic.sizes import PANEL_WIDTH, PRODUCT_STEP, padded
 
 Array = jax.Array
-# The columns of a product's left factor, side by side, each run in shared memory or in registers.
+# A matmul's left operand, cut into ranges of columns that are each in shared memory or registers.
 Runs = Sequence[Matrix | Array]
 KeySums = tuple[Array, Array]  # dK and dV.
 
 
 def cut_as(runs: Sequence[Matrix], tile: Array) -> list[Array]:
-    """A tile's columns, in pieces as wide as the runs."""
+    """Cuts a tile's columns into pieces that are as wide as the `runs`."""
     edges = itertools.accumulate((run.shape[1] for run in runs), initial=0)
     return [tile[:, first:end] for first, end in itertools.pairwise(edges)]
 
 
 class Subtile(NamedTuple):
-    """A warpgroup's 64 keys against some of a step's queries, from the `first` on."""
+    """The operands for a warpgroup's 64 keys against a step's queries from the `first` on."""
 
     step: QueryStep
     first: Index
@@ -93,6 +93,8 @@ class Subtile(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BackwardKernel(BackwardBase):
+    """The backward kernel for engines whose matmuls accumulate in registers."""
+
     matmuls: Matmuls
 
     @abc.abstractmethod
@@ -100,18 +102,18 @@ class BackwardKernel(BackwardBase):
         """Adds one tile of queries to this warpgroup's dK and dV, and to dQ."""
 
     def own_columns(self, matrix: Matrix, array: Ref) -> list[Matrix]:
-        """Of a tile of `array`, the runs of columns whose gradient this warpgroup sums."""
+        """Returns the column ranges of a tile of `array` whose gradient this warpgroup sums."""
         return [matrix.columns(0, padded(array.shape[-1], PRODUCT_STEP))]
 
     def clear(self, matrix: Matrix, clear: Callable[[Matrix], None]) -> None:
-        """Has each of the columns of this warpgroup's keys cleared once."""
+        """Calls `clear` on this warpgroup's share of `matrix`, so each column is cleared once."""
         clear(matrix)
 
     def as_warpgroup(self, compute: Callable[[Index], None], warpgroup: Array) -> None:
         compute(warpgroup)
 
     def hold(self, v: Matrix) -> Runs:
-        """The values, as the steps of an item multiply them."""
+        """Returns the item's values as its steps multiply them, in shared memory or registers."""
         return [v]
 
     def meet(self) -> None:
@@ -167,7 +169,7 @@ class BackwardKernel(BackwardBase):
         return uses
 
     def centre_keys(self, item: BackwardItem, k: Matrix) -> None:
-        """Writes this warpgroup's keys, less their centre, where dQ's product reads them."""
+        """Subtracts the keys' centre from this warpgroup's keys, in a copy for dQ's matmul."""
         centre = self.inputs.key_centre
         buffer = self.scratch.centred_keys
         if centre is None or buffer is None:
@@ -182,7 +184,7 @@ class BackwardKernel(BackwardBase):
             panels.write(target, self.narrow(keys), afresh=True)
 
     def wait_for_queries(self, step: QueryStep, *, masked: bool) -> list[Matrix]:
-        """The step's queries and the cotangents of their outputs, with zeros for padding."""
+        """Waits for a step's tiles of q and dO, zeroes their padding, and returns them."""
         policy = self.plan.policy
         in_use = self.inputs.queries_in_use
 
@@ -208,7 +210,10 @@ class BackwardKernel(BackwardBase):
     def start_logits(
         self, subtile: Subtile, first: int, in_flight: InFlight
     ) -> tuple[Derivative, Array, Array]:
-        """For `queries_at_once` of a strip's queries: their arithmetic, k . q and v . dO."""
+        """Starts `k @ q.T` and `v @ d_out.T` for `queries_at_once` of a subtile's queries.
+
+        Returns the arithmetic for those queries, and the two matmuls in flight.
+        """
         count = self.plan.policy.queries_at_once
 
         def start(runs: Runs, queries: Matrix) -> Array:
@@ -226,7 +231,7 @@ class BackwardKernel(BackwardBase):
         return tile, start([k], subtile.q), start(subtile.v, subtile.d_out)
 
     def differentiate(self, subtile: Subtile, in_flight: InFlight) -> tuple[Array, Array]:
-        """A strip's weights after dropout, and the cotangent of its k . q, both in 16 bits."""
+        """Returns a subtile's weights after dropout and the cotangent of `k @ q.T`, rounded."""
         kept = []
         cotangents = []
         firsts = range(0, subtile.q.shape[0], self.plan.policy.queries_at_once)

@@ -1,4 +1,4 @@
-"""Lays a problem out for the backward kernel, launches it, and adds up its sums."""
+"""Lays a problem out for the backward kernel, launches it, and adds up its partial gradients."""
 
 import math
 from collections.abc import Sequence
@@ -46,11 +46,14 @@ def backward(
     # In deterministic mode a few blocks take all of a key head's tiles, and add to their own sums.
     replicas = min(max(gpu.multiprocessors // key_heads, 1), ranks) if deterministic else ranks
     section = key_heads if deterministic else _section(problem, q.shape[-1], v.shape[-1])
-    # float16 has little range, so there the cotangents are kept at the size of the logits' own.
-    # They are under an additive score too, which then needs no multiplication to pull them back.
+    # float16 has little range, so there the cotangents are kept at the scale of the logits' own.
+    # The same holds under an additive score, whose pullback then needs no multiplication.
     scale = rules.slope if q.dtype == jnp.float16 or rules.is_additive else rules.factor
-    work = splits, key_heads * ranks, key_heads * replicas
-    plan = BackwardPlan(rules, policy, problem.sizes, tuple(wanted), scale, *work, deterministic)
+    items = key_heads * ranks
+    blocks = key_heads * replicas
+    plan = BackwardPlan(
+        rules, policy, problem.sizes, tuple(wanted), scale, splits, items, blocks, deterministic
+    )
 
     tiles, keys_in_use, _ = planner.schedule_for(problem, tiling, choice, section)
     keys, values, queries, cotangents = operands.factors(k, v, q, d_out, in_terms=policy.in_terms)
@@ -108,7 +111,10 @@ def backward(
 
 
 def _splits(problem: Problem, policy: BackwardPolicy, gpu: Gpu, tiling: Tiling) -> int:
-    """Enough for two rounds of items, which even out, as long as each keeps 16 steps."""
+    """Returns how many items share each tile of keys, when there are too few to fill the chip.
+
+    It aims at two waves of items, which even out, as long as each item keeps 16 steps.
+    """
     items = problem.batch * problem.kv_heads * tiling.rows * policy.passes
     wanted = cdiv(2 * gpu.multiprocessors, items) if items < 0.9 * gpu.multiprocessors else 1
     most = min(problem.group * tiling.columns // 16, tiling.columns)
@@ -116,7 +122,7 @@ def _splits(problem: Problem, policy: BackwardPolicy, gpu: Gpu, tiling: Tiling) 
 
 
 def _parts_of(array: Array, splits: int) -> jax.ShapeDtypeStruct:
-    """Each split has its own batch entries."""
+    """Returns the type of dK or dV, in which each split has its own copy of the batch."""
     dtype = array.dtype if splits == 1 else jnp.float32
     return jax.ShapeDtypeStruct((splits * len(array), *array.shape[1:]), dtype)
 
@@ -127,7 +133,7 @@ def _as_matrices(sums: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
 
 
 def _section(problem: Problem, width: int, value_width: int) -> int:
-    """How many key heads run together. Their items share q, a float32 dQ, and dO."""
+    """Returns how many key heads run together, so that their q, dO and float32 dQ stay in L2."""
     if problem.mask is None:
         return 1
     per_query = 4 * width + problem.q.dtype.itemsize * (width + value_width)
@@ -136,7 +142,7 @@ def _section(problem: Problem, width: int, value_width: int) -> int:
 
 
 def _statistics(rows: Rows, queries: int) -> Array:
-    """Tile by tile, so that one copy brings a step all that it needs."""
+    """Groups the rows' statistics by tile of queries, so that one copy fetches a step's."""
     *_, heads, length = rows.origin.shape
 
     def tiled(x: Array) -> Array:
@@ -157,11 +163,12 @@ def _sums_for_dq(plan: BackwardPlan, q: Array, replicas: int) -> jax.ShapeDtypeS
 
 
 def _sums_for(plan: BackwardPlan, shape: tuple[int, ...], replicas: int) -> jax.ShapeDtypeStruct:
-    """For the cotangent of an operand of this shape."""
+    """Returns the type of the accumulator for the gradient of an operand of this shape."""
     if not plan.deterministic:
         return jax.ShapeDtypeStruct((1, *shape), jnp.float32)
     rank = len(plan.sizes)
-    owned = shape[-2:] if plan.policy.split_columns else shape[-1:]  # What tells threads apart.
+    # Threads differ along these axes.
+    owned = shape[-2:] if plan.policy.split_columns else shape[-1:]
     one_thread_per_element = len(shape) == rank and min(owned) > 1
     warps = 1 if one_thread_per_element else replicas * plan.policy.warpgroups * 4
     return jax.ShapeDtypeStruct((warps, *plan.sizes[:-2], *shape[rank - 2 :]), jnp.float32)

@@ -26,9 +26,10 @@ from tilemax.kernels.mosaic.pipelines import RingBuffer
 
 @dataclasses.dataclass(frozen=True)
 class BackwardLoader:
-    """A loading warpgroup calls `load`.
+    """Starts the copies of keys, values, queries, dO and bias into their buffers.
 
-    The computing ones call `refill_...` when a slot is free.
+    A producer warpgroup calls `load`. The computing warpgroups call a `refill_` method when a slot
+    is free, which loads only if there is no producer.
     """
 
     plan: BackwardPlan
@@ -65,7 +66,7 @@ class BackwardLoader:
         self._refill(self._cotangents, step)
 
     def _refill(self, load: Callable[[QueryStep], None], step: QueryStep) -> None:
-        """If there is such a step."""
+        """Loads a step's tile from the computing threads, if the item has such a step."""
         exists = step.number < step.visits.total
         self.copies.refill(lambda: pl.when(exists)(lambda: load(step)))
 

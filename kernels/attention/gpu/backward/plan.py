@@ -1,4 +1,4 @@
-"""What the backward kernel works on."""
+"""The backward kernel's inputs, accumulators and scratch, and the static plan that shapes them."""
 
 import dataclasses
 from collections.abc import Callable
@@ -45,16 +45,18 @@ class GradientSums(NamedTuple):
 
     dq: Ref  # (copies * batch, T, H, D)
     operands: list[Ref]  # (copies, *an operand's axes), or for the dense bias as `Bias.matrices`.
-    # (copies, *B, H, T, 1): the logits' cotangents, not scaled, in a pass that is to be corrected.
+    # (copies, *B, H, T, 1): each row's sum of dS, not scaled, for a pass that will correct this
+    # one.
     rows: Ref | None
 
 
 class BackwardScratch(NamedTuple):
     keys: RingBuffer
-    values: Ref | None  # These travel with the keys, unless tensor memory holds them.
+    # The values use the keys' barriers. This is None if tensor memory holds them.
+    values: Ref | None
     queries: RingBuffer
     cotangents: RingBuffer
-    statistics: Ref  # These travel with the queries.
+    statistics: Ref  # The statistics use the queries' barriers.
     centred_keys: Ref | None
     exchange: Ref | None
     staging: Ref | None
@@ -62,25 +64,28 @@ class BackwardScratch(NamedTuple):
 
 
 class BackwardItem(NamedTuple):
-    """A tile of keys, against one of `splits` runs of its visits, for one pass over the columns."""
+    """One piece of a block's work: a tile of keys, against one of `splits` shares of its visits.
+
+    For wide heads, an item covers only one pass over the columns.
+    """
 
     batch: Array
     kv_head: Array
     row: Array
-    number: Array  # How many the block has had before this one.
+    number: Array  # How many items the block has had before this one.
     split: Index = 0
     splits: int = 1
     column_pass: Index = 0
 
 
 class QueryStep(NamedTuple):
-    """A tile of one head's queries against an item."""
+    """One step of the inner loop: a tile of one head's queries against an item's keys."""
 
     item: BackwardItem
     head: Array
     visits: Visits
-    number: Index  # Among the visits.
-    use: Array  # Of the rings of queries and cotangents.
+    number: Index  # Its index among the visits.
+    use: Array  # How many tiles have passed through the ring buffers of q and dO before it.
 
     @property
     def column(self) -> Index:
@@ -92,11 +97,13 @@ class QueryStep(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class BackwardPlan:
+    """Everything about a launch of the backward kernel that is known when it is traced."""
+
     rules: Rules
     policy: BackwardPolicy
     sizes: tuple[int, ...]  # (*B, H, T, S)
-    wanted: tuple[int, ...]  # Of the score's operands.
-    # What the products' cotangents are short of when they are rounded to 16 bits.
+    wanted: tuple[int, ...]  # The indices of the score's operands that need gradients.
+    # This factor is left out of dS when it is rounded to 16 bits, and applied to dQ and dK later.
     scale: float
     splits: int
     items: int
@@ -105,7 +112,7 @@ class BackwardPlan:
 
     @property
     def operand_scale(self) -> float:
-        """What the cotangents of the score's operands are short of."""
+        """The factor that has yet to be applied to the gradients of the score's operands."""
         return self.rules.factor if self.rules.is_additive else self.scale
 
     def scratch(self, inputs: BackwardInputs) -> BackwardScratch:
@@ -140,7 +147,10 @@ def for_each_head[Carry](
     uses: Array,
     carry: Carry,
 ) -> tuple[Array, Carry]:
-    """Folds `body` over the first step of each head in the group, counting uses of the rings."""
+    """Calls `body(first step, carry)` for each query head of the item's group.
+
+    `uses` counts the tiles that have passed through the ring buffers. Returns it and the carry.
+    """
     group = inputs.q.shape[2] // inputs.k.shape[2]
 
     def for_head(member: Index, state: tuple[Array, Carry]) -> tuple[Array, Carry]:

@@ -35,14 +35,14 @@ def program(plan: BackwardPlan, matmuls: Matmuls) -> Callable[..., None]:
 
 
 class _Piece(NamedTuple):
-    """64 rows of dQ, and up to 64 columns."""
+    """One matmul's share of a step's dQ, which has 64 rows and up to 64 columns."""
 
     factors: tuple[Matrix, Matrix]
     place: tuple[Index, Index, Index]  # The copy of dQ, and the row and column in the step's tile.
 
 
 class OwnKeys(BackwardKernel):
-    """Each warpgroup has 64 keys to itself, so dV and dK are fed from its registers."""
+    """Gives each warpgroup 64 keys, so the left operands for dV and dK stay in its registers."""
 
     @property
     def first_key(self) -> Index:
@@ -57,7 +57,7 @@ class OwnKeys(BackwardKernel):
         return padded(self.inputs.q.shape[-1], self.matmuls.added_column_step)
 
     def as_warpgroup(self, compute: Callable[[Index], None], warpgroup: Array) -> None:
-        """Where their pieces of dQ differ in width, each warpgroup has code of its own."""
+        """Traces separate code for each warpgroup, if their pieces of dQ differ in width."""
         if not (self.shares_d_products and self.dq_width > 64 and self.dq_width % 64):
             return compute(warpgroup)
         numbers = range(self.plan.policy.warpgroups)
@@ -113,7 +113,7 @@ class OwnKeys(BackwardKernel):
         return self.narrow(tile.d_scores(weights, in_flight.finish(d_weights))), dv
 
     def pieces_of_dq(self, d_products: Matrix, k: Matrix) -> list[_Piece]:
-        """Those that this warpgroup adds."""
+        """Returns the pieces of a step's dQ that this warpgroup computes and adds."""
         policy = self.plan.policy
         copy = self.replica
         if self.scratch.centred_keys is not None:
@@ -141,14 +141,17 @@ class OwnKeys(BackwardKernel):
 
 
 class OwnColumns(BackwardKernel):
-    """Two warpgroups share 64 keys. Each takes half the queries' logits, then half the columns."""
+    """Has two warpgroups share 64 keys.
+
+    Each computes the logits of half the queries, and then half the columns of dK, dV and dQ.
+    """
 
     @property
     def first_key(self) -> Index:
         return 0
 
     def own_columns(self, matrix: Matrix, array: Ref) -> list[Matrix]:
-        """Half of this pass's pairs of panels, and half of any panel that is left over."""
+        """Returns half of this pass's pairs of panels, and half of any panel that is left over."""
         span = matrix.shape[1] // self.plan.policy.passes
         first = self.column_pass * span
         paired = span // 128 * 64

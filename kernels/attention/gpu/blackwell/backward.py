@@ -46,13 +46,20 @@ from tilemax.kernels.mosaic.sizes import PANEL_WIDTH, PRODUCT_STEP, padded
 from tilemax.kernels.mosaic.tensor_memory import FromProducts, FromThreads, TensorTile
 
 Array = jax.Array
-_COMPUTING, _ADDING, _ISSUING, _LOADING = 152, 112, 32, 32  # Registers.
-# Of dQ's pieces, how many the staging holds, and how many the adding warpgroup's registers.
+# The registers for each thread of each role.
+_COMPUTING = 152
+_ADDING = 112
+_ISSUING = 32
+_LOADING = 32
+
+# The staging buffer holds this many pieces of dQ, and the adding warpgroup's registers this many.
 _STAGED = 3
 _HELD = 5
 
 
 class BackwardTensors(NamedTuple):
+    """Tensor memory, and the signals that the package's docstring describes."""
+
     memory: Ref
     logits: FromProducts
     d_weights: FromProducts
@@ -67,7 +74,7 @@ class BackwardTensors(NamedTuple):
 def program(
     plan: BackwardPlan, inputs: BackwardInputs
 ) -> tuple[Callable[..., None], BackwardInputs, object, int]:
-    """The body, the inputs, the scratch and the number of warpgroups for `launch`."""
+    """Returns the body, the inputs, the scratch and the number of warpgroups for `launch`."""
     scratch = plan.scratch(inputs)
     keys = scratch.keys.buffer
     warpgroups = plan.policy.warpgroups
@@ -96,7 +103,7 @@ def program(
 
 
 def _without_padding(inputs: BackwardInputs) -> BackwardInputs:
-    """Has XLA zero the padded tokens. The issuer runs a step ahead of any warp that could."""
+    """Has XLA zero the padded tokens, as the issuer runs a step ahead of any warp that could."""
 
     def cleared(in_use: Ref | None, *arrays: Ref) -> Sequence[Ref]:
         if in_use is None:
@@ -110,6 +117,8 @@ def _without_padding(inputs: BackwardInputs) -> BackwardInputs:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Tcgen05Backward(BackwardBase):
+    """The backward kernel, with roles that load, issue matmuls, compute, and add to dQ."""
+
     tensors: BackwardTensors
 
     @property
@@ -132,7 +141,7 @@ class Tcgen05Backward(BackwardBase):
     def dv(self) -> TensorTile:
         return TensorTile(self.tensors.memory, 3 * LANES, self.scratch.cotangents.buffer.shape[2])
 
-    # float32 heads have 64 columns, which leaves as many after dK and after dV.
+    # float32 heads have at most 64 columns, which leaves 64 free after dK and 64 after dV.
 
     @property
     def weights(self) -> TensorTile:
@@ -173,9 +182,11 @@ class Tcgen05Backward(BackwardBase):
             self.for_each_item(self.issue)
 
     def issue(self, item: BackwardItem, first: Array) -> Array:
-        """The steps of all the group's heads are one run."""
+        """Issues an item's matmuls, in one loop over the steps of all the group's heads."""
         tensors = self.tensors
-        keys, _, queries, cotangents, *_ = self.scratch
+        keys = self.scratch.keys
+        queries = self.scratch.queries
+        cotangents = self.scratch.cotangents
         end, _ = for_each_head(self.inputs, item, lambda step, _: None, first, None)
         k = keys.wait(item.number)
         if tensors.held:
@@ -202,7 +213,7 @@ class Tcgen05Backward(BackwardBase):
 
         def step(use: Array, _: None) -> None:
             d_out = cotangents.wait(use)
-            # With long products the weights are ready first, and dV fills the wait for dQ to leave.
+            # With long matmuls the weights are ready first, and dV runs while dQ is being read out.
             are_long = self.dk.width > PANEL_WIDTH or self.plan.policy.in_terms
             weights_first = self.has_two_parts and are_long
             for start in (start_dv, start_d_weights)[:: 1 if weights_first else -1]:
@@ -245,7 +256,7 @@ class Tcgen05Backward(BackwardBase):
         buffers = self.scratch.keys.buffer, self.scratch.values
         for (tile, gain), buffer, ref in zip(gradients, buffers, self.outputs, strict=True):
             for column in range(0, tile.width, PANEL_WIDTH):
-                # With no step, no product has set the sums.
+                # If the item had no step, no matmul has initialized the accumulator.
                 piece = jnp.where(
                     end > uses, tile.columns(column, PANEL_WIDTH).load(half) * gain, 0
                 )
@@ -255,7 +266,7 @@ class Tcgen05Backward(BackwardBase):
         return end
 
     def hold_values(self, item: BackwardItem) -> None:
-        """In float32, shared memory has no room for them."""
+        """Loads an item's values into tensor memory, as shared memory has no room in float32."""
         assert isinstance(self.values, TensorTile)
         corner = Corner(item.batch, item.row * LANES, item.kv_head)
         address, inside = self.place(self.inputs.v, corner)
@@ -265,7 +276,10 @@ class Tcgen05Backward(BackwardBase):
     def write(
         self, item: BackwardItem, values: Array, column: int, buffer: Ref | None, ref: Ref
     ) -> None:
-        """A panel of dK or dV, through that of K or V. float32 would not fit there."""
+        """Stores a panel of dK or dV, staged in the buffer of K or V.
+
+        float32 would not fit there, so it is stored straight from registers.
+        """
         half = self.warpgroup
         batch = item.split * self.inputs.k.shape[0] + item.batch
         corner = Corner(batch, item.row * LANES, item.kv_head, column)
@@ -277,7 +291,7 @@ class Tcgen05Backward(BackwardBase):
         memory.scatter(ref, address, values, where=inside, vector=(1, 2))
 
     def place(self, ref: Ref, corner: Corner) -> tuple[memory.Address, Array]:
-        """Of this warpgroup's half of a panel in a global array, and what of it lies inside."""
+        """Returns the addresses of this warpgroup's half of a panel, and which are in bounds."""
         like = layouts.zeros((HALF, PANEL_WIDTH))
         rows = registers.expand(tensor_memory.count_lanes(corner.row + self.first_key), like, 0)
         columns = registers.expand(layouts.count_along(1, PANEL_WIDTH, corner.column), like, 1)
@@ -298,7 +312,10 @@ class Tcgen05Backward(BackwardBase):
         self.tensors.pulled.send()
 
     def in_two_parts(self, step: QueryStep, tiles: dict[int, Derivative]) -> list[Array]:
-        """A score's pullback is linear, so it is applied to the weights before dP is known."""
+        """Computes and sends the weights, then waits for dP, and returns dS in pieces.
+
+        A score's pullback is linear, so it is applied to the weights before dP is known.
+        """
         products = {first: self.piece(self.logits, first) for first in tiles}
         slopes = {}
         for first, tile in tiles.items():
@@ -329,7 +346,10 @@ class Tcgen05Backward(BackwardBase):
         return tile.columns(first, self.plan.policy.queries_at_once).load(self.warpgroup)
 
     def keep(self, first: int, weights: Array) -> None:
-        """They take half the room, so they overwrite only logits that have been loaded."""
+        """Stores rounded weights over the logits in tensor memory.
+
+        They take half the room, so they overwrite only logits that have already been loaded.
+        """
         self.weights.columns(first, weights.shape[1]).store(self.warpgroup, self.narrow(weights))
 
     def derivative(self, step: QueryStep, first: Index, *, masked: bool) -> Derivative:
@@ -351,7 +371,11 @@ class Tcgen05Backward(BackwardBase):
         self.for_each_item(add)
 
     def add_tile(self, step: QueryStep) -> None:
-        """The last pieces wait in registers, so that dP need not wait for the staging to drain."""
+        """Reads a step's dQ out of tensor memory, and adds it to global memory.
+
+        The last pieces wait in registers, so that the next dP need not wait for the staging to
+        drain.
+        """
         staging = self.scratch.staging
         batch = self.replica * self.inputs.q.shape[0] + step.item.batch
         assert staging is not None

@@ -1,7 +1,8 @@
-"""The forward kernel on tensor memory. The package's docstring has its signals.
+"""The forward kernel on tensor memory. The package's docstring describes its signals.
 
-A warpgroup frees the logits as soon as it has loaded them, so its next ones are ready when it has
-stored its weights. It never waits for the tensor cores unless they are the slower.
+A warpgroup frees the buffer of logits as soon as it has loaded them, so its next logits are ready
+by the time it has stored its weights. It waits for the tensor cores only if they are the
+bottleneck.
 """
 
 import dataclasses
@@ -38,11 +39,18 @@ from tilemax.kernels.tile.online import FusedOnlineSoftmax, OnlineSoftmax, Unbou
 
 Array = jax.Array
 _States = list[OnlineSoftmax]  # One for each of a warpgroup's halves.
-_COMPUTING, _ISSUING, _LOADING = 232, 24, 24  # Registers.
-_TO_LOW_WEIGHTS = 2 * LANES  # Columns. With float32, the sums end there.
+# The registers for each thread of each role.
+_COMPUTING = 232
+_ISSUING = 24
+_LOADING = 24
+
+# For float32, the weights' low term lies this many columns on, just past the accumulators.
+_TO_LOW_WEIGHTS = 2 * LANES
 
 
 class ForwardTensors(NamedTuple):
+    """Tensor memory, and the signals that the package's docstring describes."""
+
     memory: Ref
     logits: FromProducts
     vacant: FromThreads
@@ -54,7 +62,7 @@ class ForwardTensors(NamedTuple):
 def program(
     plan: ForwardPlan, scratch: ForwardScratch
 ) -> tuple[Callable[..., None], tuple[ForwardScratch, ForwardTensors]]:
-    """The body and the scratch for `launch`."""
+    """Returns the body and the scratch for `launch`."""
     tiles = plan.policy.queries // LANES
     answer = FromThreads.of(tiles, senders=plan.policy.warpgroups // tiles)
     news = FromProducts.of(tiles)
@@ -75,7 +83,10 @@ def program(
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Tcgen05Forward(ForwardBase):
-    """A computing warpgroup has a tile of its own, or for wide heads one half of the only tile."""
+    """The forward kernel, with roles that load, issue matmuls, and compute the softmax.
+
+    Each computing warpgroup has a tile of 128 queries or, for wide heads, half of the only tile.
+    """
 
     tensors: ForwardTensors
     tile: Index = 0
@@ -182,7 +193,7 @@ class Tcgen05Forward(ForwardBase):
         scheduler = self.inputs.scheduler
         if scheduler.has_partial:
             states = self.over_steps(item, 0, item.visits.partial, states)
-        if scheduler.has_full:  # In a loop with no code for the mask.
+        if scheduler.has_full:  # Full tiles get a loop with no code for the mask.
             inputs = self.inputs._replace(
                 scheduler=dataclasses.replace(scheduler, has_partial=False)
             )
@@ -210,7 +221,8 @@ class Tcgen05Forward(ForwardBase):
             weights.append(registers.narrow(exponentials, self.inputs.q.dtype))
             corrections.append(correction)
             if self.plan.rules.score or self.plan.rules.dropout:
-                barriers.scheduling_fence(weights[-1])  # There are registers for one at a time.
+                # There are registers for only one half at a time.
+                barriers.scheduling_fence(weights[-1])
         # LLVM would put off rounding and summing the weights until after the branches below.
         weights, states = lax.optimization_barrier((weights, states))
 
@@ -228,7 +240,10 @@ class Tcgen05Forward(ForwardBase):
         return states
 
     def clear_values(self, item: ForwardItem, n: Array) -> None:
-        """A weight of 0 would not hide a NaN. Every product with these values follows this."""
+        """Zeroes a step's padded values before any matmul reads them.
+
+        A weight of 0 would not hide a NaN there.
+        """
         v = self.values.wait(item.tiles_before + n)
         in_use = self.inputs.keys_in_use
         if in_use is None or not self.inputs.scheduler.has_partial:
@@ -256,7 +271,8 @@ class Tcgen05Forward(ForwardBase):
         slots = staging.shape[0] // 2
         for number, column in enumerate(columns):
             weighted = self.weighted.columns(column, width).load(self.half)
-            if self.inputs.scheduler.has_empty_rows:  # No product has set the sums then.
+            # In an empty row, no matmul has initialized the accumulator.
+            if self.inputs.scheduler.has_empty_rows:
                 weighted = jnp.where(item.visits.total > 0, weighted, 0)
             pieces = results.rounded(weighted * registers.expand(gain, weighted, 0))
             before = (halves_before * len(columns) + number) * len(pieces)

@@ -1,4 +1,4 @@
-"""What changes in the shared arithmetic when a tile is a half of one in tensor memory."""
+"""Adapts the shared coordinates and softmax to tiles that are loaded from tensor memory."""
 
 import dataclasses
 from typing import Self
@@ -12,15 +12,19 @@ from tilemax.kernels.tile.online import FusedOnlineSoftmax
 
 Array = jax.Array
 
-# Of 2**x on [-1/2, 1/2], from the highest power down. It is exact at 0, and good to 2e-7.
+# The polynomial for 2**x on [-1/2, 1/2], from the highest power down. It is exact at 0, and
+# accurate to 2e-7.
 _COEFFICIENTS = (0.0013264727, 0.009671513, 0.055507336, 0.24022242, 0.693147, 1.0)
-# Adding it rounds to an integer, and leaves that in the last bits with an exponent's bias.
+# Adding this rounds a float to an integer, which is left in the low bits with the exponent's bias.
 _ROUNDER = 1.5 * 2**23 + 127
-_RUN = 32  # Columns, some of which take the polynomial.
+_RUN = 32  # Some of every this many columns take the polynomial.
 
 
 class HalfCoordinates(TileCoordinates):
-    """The start of its rows is that of the half's first lane."""
+    """The coordinates of half a tile in tensor memory, whose warps' rows are 32 apart.
+
+    The start of its rows is the row of the half's first lane.
+    """
 
     @classmethod
     def of(cls, tile: TileCoordinates) -> Self:
@@ -36,9 +40,9 @@ class HalfCoordinates(TileCoordinates):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class PolynomialOnlineSoftmax(FusedOnlineSoftmax):
-    """Computes some of its exponentials on the units that multiply and add."""
+    """An online softmax that computes some exponentials with FMAs, as FlashAttention-4 does."""
 
-    # Of every 32 columns, how many leave the exponential unit alone.
+    # This many of every 32 columns use the polynomial, and not the special function unit.
     polynomial: int = dataclasses.field(default=0, kw_only=True, metadata=dict(static=True))
 
     def _exp2(self, tile: Array) -> Array:
@@ -53,7 +57,7 @@ class PolynomialOnlineSoftmax(FusedOnlineSoftmax):
 
 
 def exp2_by_polynomial(x: Array) -> Array:
-    """As accurate as `registers.exp2` for `x` under 127, on the units that multiply and add."""
+    """Computes 2**x with FMAs, as accurately as `registers.exp2` for `x` under 127."""
     x = jnp.maximum(x, -127.0)
     whole = x + _ROUNDER
     fraction = x - (whole - _ROUNDER)

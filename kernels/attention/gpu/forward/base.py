@@ -53,17 +53,17 @@ class ForwardBase:
 
     @property
     def values(self) -> RingBuffer:
-        """That of the keys, for a latent cache."""
+        """The ring buffer of values. For a latent cache it is that of the keys."""
         return (self.scratch.values or self.scratch.keys).ring
 
     @property
     def depth(self) -> int:
-        """Of `q @ k.T`."""
+        """The contracted dimension of `q @ k.T`, which is the padded head size."""
         return padded(self.inputs.q.shape[-1], PRODUCT_STEP)
 
     @property
     def first_row(self) -> Index:
-        """Of this warpgroup's, within a tile."""
+        """The first of this warpgroup's rows within a tile of queries."""
         return 0 if self.plan.policy.split_columns else self.warpgroup * self.plan.policy.rows
 
     @property
@@ -74,14 +74,18 @@ class ForwardBase:
         self.items.for_each(handle, draws=draws)
 
     def as_needed(self, start: FusedOnlineSoftmax) -> FusedOnlineSoftmax:
-        """A backward pass needs the output to be a true mean of the values. Terms come close."""
+        """Makes the softmax sum its weights after rounding, if a backward pass will follow.
+
+        That pass needs the output to be a true weighted mean of the values. Weights in two bfloat16
+        terms come close enough without this.
+        """
         rules = self.plan.rules
         if not rules.is_differentiated or self.plan.policy.in_terms:
             return start
         return start.summing_rounded(self.inputs.q.dtype, keeps_unrounded=rules.returns_lse)
 
     def finish(self, item: ForwardItem, online: OnlineSoftmax) -> tuple[OnlineSoftmax, Array]:
-        """The rows' statistics, and a gain that their weighted sums are short of."""
+        """Returns the rows' final statistics, and a factor still to be applied to their output."""
         assert isinstance(online, FusedOnlineSoftmax)
         inputs = self.inputs
         online, gain = online.exact(inputs.q.dtype)
@@ -101,7 +105,11 @@ class ForwardBase:
     def weigh(
         self, item: ForwardItem, step: Index, products: Array, online: OnlineSoftmax, first: int = 0
     ) -> tuple[OnlineSoftmax, Array, Array]:
-        """From `q @ k.T`, for a tile's keys from the `first` on, to what `online.update` gives."""
+        """Applies the score, the mask, the online softmax and dropout to a tile of `q @ k.T`.
+
+        `products` covers the step's keys from the `first` on. Returns the new softmax state, the
+        weights, and the factor that rescales the earlier output.
+        """
         inputs = self.inputs
         scores = products
 
@@ -121,13 +129,13 @@ class ForwardBase:
             scores = lax.cond(step < item.visits.partial, hide, lambda scores: scores, scores)
         online, weights, correction = online.update(scores)
         if inputs.dropout is not None:
-            # Beside a mask's code there are registers for only so many random words.
+            # Next to a mask's code, there are registers for only a few columns' random bits.
             run_width = _DROPOUT_RUN if inputs.scheduler.has_partial else weights.shape[1]
             weights = tile().drop(weights, inputs.dropout, run_width)
         return online, weights, correction
 
     def read_bias(self, item: ForwardItem, step: Index) -> dict[int, Array]:
-        """By its number among the score's operands."""
+        """Reads a step's tile of any bias, keyed by its index among the score's operands."""
         bias = self.inputs.bias
         ring = self.scratch.bias
         use = item.tiles_before + step

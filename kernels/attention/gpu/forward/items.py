@@ -1,4 +1,4 @@
-"""Which items of the forward kernel a block takes."""
+"""Decides which items of work each block of the forward kernel takes."""
 
 import dataclasses
 from collections.abc import Callable
@@ -23,7 +23,11 @@ Array = jax.Array
 
 @dataclasses.dataclass(frozen=True)
 class Items:
-    """Whole rows, in turn or by ticket; or with `plan.streams`, the runs of a segment."""
+    """Iterates over a block's items.
+
+    They are whole rows of tiles, dealt in turn or drawn by ticket. With `plan.streams` they are
+    instead the rows, whole or cut, in the block's stream-K segment.
+    """
 
     plan: ForwardPlan
     inputs: ForwardInputs
@@ -39,6 +43,7 @@ class Items:
             memory.put(self.scratch.segment, [field], value)
 
     def for_each(self, handle: Callable[[ForwardItem], None], *, draws: bool) -> None:
+        """Calls `handle` on each item. Only the one warpgroup that `draws` takes the tickets."""
         if self.scratch.segment is None:
             self._for_each_row(handle, draws)
         else:

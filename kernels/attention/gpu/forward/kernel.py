@@ -8,8 +8,9 @@
         store weighted / online.total, and the maximum and total
 
 Each warpgroup has its own rows of the queries or, for wide heads, its own columns of the values.
-`steps` orders the inner loop. When decoding, the query heads of a group share a tile's rows. If
-rows are too few or too uneven to fill the chip, `streams` cuts them into runs.
+`steps` orders the inner loop, and `base` has the arithmetic between the matmuls. When decoding, the
+query heads of a group share a tile's rows. If rows of tiles are too few or too uneven to fill the
+chip, `streams` splits them among the blocks.
 
 The barriers are these. The loader claims a slot of a ring buffer and fills it, and each computing
 warpgroup waits for the slot and later releases it.
@@ -58,17 +59,21 @@ Array = jax.Array
 
 
 class RunningSums(NamedTuple):
+    """The inner loop's state: the online softmax, and the unnormalized sum of weighted values."""
+
     online: OnlineSoftmax
     weighted: Array
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ForwardKernel(ForwardBase, abc.ABC):
+    """The forward kernel for engines whose matmuls accumulate in registers."""
+
     matmuls: Matmuls
 
     @abc.abstractmethod
     def over_keys(self, item: ForwardItem, sums: RunningSums) -> RunningSums:
-        """The inner loop."""
+        """Runs the inner loop, which adds each of the item's tiles of keys to `sums`."""
 
     @property
     def ping_pong(self) -> PingPong:
@@ -76,7 +81,7 @@ class ForwardKernel(ForwardBase, abc.ABC):
 
     @property
     def own_columns(self) -> tuple[Index, int]:
-        """The first of the values' columns that this warpgroup sums, and their number."""
+        """The first of the output's columns that this warpgroup accumulates, and their number."""
         policy = self.plan.policy
         width = self.plan.value_width
         if not policy.split_columns:
@@ -125,7 +130,10 @@ class ForwardKernel(ForwardBase, abc.ABC):
 
     @property
     def lags(self) -> bool:
-        """Whether `over_keys` skips the corrections that are 1, so that most should be."""
+        """Whether the softmax's shift may lag behind the maximum, so most corrections are 1.
+
+        That pays only if `over_keys` skips those corrections.
+        """
         return False
 
     def wait_for_queries(self, item: ForwardItem) -> Matrix:
@@ -137,7 +145,10 @@ class ForwardKernel(ForwardBase, abc.ABC):
         return q.columns(0, self.depth)
 
     def gather_queries(self, item: ForwardItem, q: Matrix) -> None:
-        """Warpgroups that share the rows take the panels in turn."""
+        """Has the threads load packed or ragged queries into shared memory, row by row.
+
+        Warpgroups that share the same rows take the panels in turn.
+        """
         policy = self.plan.policy
         like = layouts.zeros((q.shape[0], PANEL_WIDTH))
         rows = layouts.count_along(0, q.shape[0], self.first_row)
@@ -163,7 +174,7 @@ class ForwardKernel(ForwardBase, abc.ABC):
         return k.columns(0, self.depth)
 
     def wait_for_values(self, item: ForwardItem, step: Index) -> Matrix:
-        """This warpgroup's columns, with zeros for padding."""
+        """Waits for a step's values, zeroes their padding, and returns this warpgroup's columns."""
         use = item.tiles_before + step
         keys = self.keys
         if self.scratch.values is None:

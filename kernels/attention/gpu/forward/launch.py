@@ -1,4 +1,4 @@
-"""Lays a problem out for the forward kernel, and launches it with those that it needs around it."""
+"""Lays a problem out for the forward kernel, and launches it with the planner and the merge."""
 
 import math
 
@@ -30,7 +30,7 @@ from tilemax.kernels.mosaic.launch import launch
 from tilemax.kernels.mosaic.sizes import cdiv, padded
 
 Array = jax.Array
-# Each block reads the lengths of this many rows at most, to find its segment.
+# Each block reads every row's length to find its stream-K segment, so the rows are limited.
 _STREAMED_ROWS = 4096
 
 
@@ -92,12 +92,12 @@ def forward(problem: Problem, policy: ForwardPolicy, choice: Choice) -> Attended
 
 
 def kinds(problem: Problem, policy: ForwardPolicy) -> schedule.Table:
-    """Of the tiles that `forward` has."""
+    """Returns whether each of the tiles that `forward` would use is empty, partial or full."""
     return planner.kinds(problem, _tiling(problem, policy))
 
 
 def _keys_and_values(problem: Problem, policy: ForwardPolicy) -> list[Array]:
-    """Where the threads do the copying, they take a cache of any width and dtype as it lies."""
+    """Returns k and v as the kernel reads them, with no copy of a cache if the engine allows."""
     if reads_a_cache(problem) and policy.engine.copies.reads_any_array:
         arrays = problem.k, problem.v
         return [jax.lax.collapse(x[None], 0, -3) if x.size else operands.flat(x) for x in arrays]
@@ -106,7 +106,7 @@ def _keys_and_values(problem: Problem, policy: ForwardPolicy) -> list[Array]:
 
 
 def _tiling(problem: Problem, policy: ForwardPolicy) -> Tiling:
-    """When decoding, as many of a group's heads as fit share a tile."""
+    """Returns the tiling. When decoding, it packs as many of a group's heads as fit into a tile."""
     is_ragged = problem.rules.ragged
     room = 1
     if is_ragged or forward_pass(problem) == "decode":
@@ -118,15 +118,14 @@ def _tiling(problem: Problem, policy: ForwardPolicy) -> Tiling:
 def _streams(
     problem: Problem, policy: ForwardPolicy, gpu: Gpu, tiling: Tiling, tiles: TileScheduler
 ) -> Streams | None:
-    """If cutting rows saves more than the launch that merges them costs."""
+    """Returns a stream-K split of the rows, if that saves more than the merge kernel costs."""
     if policy.uses_tensor_memory:
         return None
     by_memory = gpu.shared_bytes // policy.shared_bytes(Footprint.of(problem))
     by_registers = 2 if policy.engine.copies.block_warpgroups == 1 else 1
     blocks = gpu.multiprocessors * max(min(by_memory, by_registers), 1)
     entries = math.prod(problem.q.shape[:-3])
-    serves = forward_pass(problem) == "decode"
-    serves = serves or tiling.is_ragged
+    serves = forward_pass(problem) == "decode" or tiling.is_ragged
     items = entries * tiling.heads * tiling.rows
     may_be_uneven = serves and tiles.is_planned
     leaves_idle = items < 0.85 * blocks * cdiv(items, blocks) and items < 4 * blocks
@@ -137,7 +136,7 @@ def _streams(
 
 
 def _section(problem: Problem, tiling: Tiling) -> int:
-    """How many heads run together."""
+    """Returns how many heads the scheduler runs together, so that they share the L2 cache."""
     # The keys of neighbouring heads are neighbours in memory.
     if forward_pass(problem) == "decode" or tiling.is_ragged:
         return tiling.heads

@@ -20,7 +20,11 @@ from tilemax.kernels.mosaic.pipelines import RingBuffer
 
 @dataclasses.dataclass(frozen=True)
 class ForwardLoader:
-    """A method that takes a step does nothing if the item has no such step."""
+    """Starts the copies of queries, keys, values and bias into their ring buffers.
+
+    `inputs.source` says where the keys and values lie. A method that takes a step does nothing if
+    the item has no such step.
+    """
 
     plan: ForwardPlan
     inputs: ForwardInputs
@@ -36,7 +40,10 @@ class ForwardLoader:
                 tiles.narrow.open()
 
     def load(self, item: ForwardItem) -> None:
-        """All of an item, in the order in which the steps need the tiles and free the slots."""
+        """Loads all of an item's tiles, on the producer warpgroup.
+
+        The order is that in which the steps need the tiles and free the slots.
+        """
         lead = int(self.plan.overlaps)
 
         def for_step(step: Index, _: None) -> None:
@@ -99,7 +106,7 @@ class ForwardLoader:
             self._copy(item, step + policy.narrow_stages, array, narrow)
 
     def _copy(self, item: ForwardItem, step: Index, array: Ref, ring: RingBuffer) -> None:
-        """A tile of pages is one copy for each page."""
+        """Claims a step's slot of `ring`, and starts the copies that fill it from `array`."""
         policy = self.plan.policy
 
         @pl.when(step < item.visits.total)

@@ -1,4 +1,4 @@
-"""The kernel that joins the parts of the rows which several blocks shared.
+"""The kernel that merges the partial results of rows that stream-K split among several blocks.
 
 Each thread has a few of a row's output features to itself, so there are no barriers.
 """
@@ -30,8 +30,8 @@ from tilemax.kernels.tile.summaries import Exponentials
 
 Array = jax.Array
 _Part = tuple[Array, Array, Array]  # The maximum, the total and the weighted sum.
-_FEATURES = 8  # A block takes 64 runs of this many.
-_PARTS_AT_ONCE = 8  # Their loads are in flight together.
+_FEATURES = 8  # A block merges 64 groups of this many features.
+_PARTS_AT_ONCE = 8  # The loads of this many parts are in flight together.
 
 
 class _MergeInputs(NamedTuple):
@@ -44,7 +44,7 @@ class _MergeInputs(NamedTuple):
 def merge(
     plan: ForwardPlan, inputs: ForwardInputs, outputs: ForwardOutputs, choice: Choice
 ) -> Results:
-    """The results, with the shared rows filled in."""
+    """Returns the forward kernel's results, with the rows that blocks shared filled in."""
     assert outputs.parts is not None and outputs.handed_on is not None
     blocks, _, rows, width = outputs.parts.out.shape
     chunks = cdiv(rows * width, 64 * _FEATURES)

@@ -1,4 +1,4 @@
-"""What the forward kernel works on."""
+"""The forward kernel's inputs, outputs and scratch, and the static plan that shapes them."""
 
 import dataclasses
 from typing import NamedTuple
@@ -22,10 +22,10 @@ from tilemax.kernels.mosaic.sizes import PANEL_BYTES, padded
 
 class ForwardInputs(NamedTuple):
     q: Ref  # (entries, T, H, D)
-    k: Ref  # (batch, keys, kv heads, D), or with pages for a batch
+    k: Ref  # (batch, keys, kv heads, D), or (pages, page size, kv heads, D)
     v: Ref | None  # None if the values are the keys' first features.
     source: KeySource
-    pieces: Ref | None  # Of a ragged batch.
+    pieces: Ref | None  # For a ragged batch, the sequence and queries of each row of tiles.
     k_scale: Ref | None  # (batch, kv heads)
     v_scale: Ref | None
     sinks: Ref | None  # (batch, heads)
@@ -45,7 +45,7 @@ class Results(NamedTuple):
     remainder: Ref | None = None  # See `Attended`.
 
     def rounded(self, out: jax.Array) -> list[tuple[Ref, jax.Array]]:
-        """What to store of a float32 tile of the output, and in which array."""
+        """Rounds a float32 tile of output, and returns each array with what to store in it."""
         high = out.astype(self.out.dtype)
         if self.remainder is None:
             return [(self.out, high)]
@@ -56,16 +56,17 @@ class Results(NamedTuple):
 
 
 class ForwardOutputs(NamedTuple):
-    results: Results  # (entries, T, H, Dv) and twice (entries, H, T).
-    # For rows that several blocks share: (blocks, 2, rows, Dv) in float32 and not normalized, and
-    # twice (blocks, 2, rows). A block has a slot for a row that it takes over, and one for a row
-    # that it starts and hands on.
+    results: Results  # The output is (entries, T, H, Dv), and each statistic (entries, H, T).
+    # The partial results of rows that several blocks share. The output is (blocks, 2, rows, Dv), in
+    # float32 and not normalized, and each statistic is (blocks, 2, rows). A block uses slot 0 for a
+    # row that it takes over, and slot 1 for a row that it starts and hands on.
     parts: Results | None
-    handed_on: Ref | None  # (blocks, 2): that row, and how many blocks share it, or 0.
+    # (blocks, 2): the row that each block hands on, and how many blocks share it (0 if none).
+    handed_on: Ref | None
 
 
 class TileRings(NamedTuple):
-    """Of keys or of values. Those that are stored in 8 bits land in `narrow` first."""
+    """The ring buffers for keys or for values. 8-bit tiles land in `narrow`, and are widened."""
 
     ring: RingBuffer
     narrow: RingBuffer | None
@@ -78,11 +79,11 @@ class ForwardScratch(NamedTuple):
     bias: RingBuffer | None
     staging: Ref | None
     tickets: Tickets | None
-    segment: Ref | None  # A `Segment`. There are no registers to keep it in.
+    segment: Ref | None  # The block's `Segment`, in shared memory to spare registers.
 
 
 class ForwardItem(NamedTuple):
-    """A row of tiles, or a run of its visits."""
+    """One piece of a block's work: a tile of queries, against all its visits or a range of them."""
 
     strip: Strip
     head: jax.Array
@@ -96,6 +97,8 @@ class ForwardItem(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class ForwardPlan:
+    """Everything about a launch of the forward kernel that is known when it is traced."""
+
     rules: Rules
     policy: ForwardPolicy
     tiling: Tiling
@@ -106,12 +109,12 @@ class ForwardPlan:
 
     @property
     def gathers(self) -> bool:
-        """Whether a tile's queries lie apart, so that the threads load and store them."""
+        """Whether a tile's queries are not contiguous, so the threads load and store them."""
         return self.tiling.pack > 1 or self.tiling.is_ragged
 
     @property
     def overlaps(self) -> bool:
-        """Whether one step's softmax runs beside the last one's product with the values."""
+        """Whether each step's softmax runs during the previous step's `weights @ v`."""
         policy = self.policy
         engine = self.policy.engine
         has_values = self.rules.value_size is None

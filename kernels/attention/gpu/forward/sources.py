@@ -41,7 +41,7 @@ class DenseKeys(KeySource):
     def locate(
         self, batch: Index, kv_head: Index, first_key: Index, tile: Matrix
     ) -> Iterator[tuple[Corner, Matrix]]:
-        yield Corner(batch, first_key + 0, kv_head), tile
+        yield Corner(batch, first_key, kv_head), tile
 
 
 @jax.tree_util.register_dataclass

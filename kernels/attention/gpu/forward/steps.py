@@ -1,4 +1,4 @@
-"""The forward kernel's inner loop, in its two orders."""
+"""The forward kernel's inner loop, with the softmax overlapping the matmuls or between them."""
 
 import functools
 from collections.abc import Callable
@@ -26,11 +26,11 @@ def program(plan: ForwardPlan, matmuls: Matmuls) -> Callable[..., None]:
 
 
 class _State(NamedTuple):
-    step: Array  # The next.
+    step: Array  # The number of the next step.
     online: OnlineSoftmax
-    weights: Array  # The last step's, which are yet to be multiplied.
+    weights: Array  # The previous step's weights, not yet multiplied by their values.
     weighted: Array
-    correction: Array  # What `weighted` is short of.
+    correction: Array  # The factor that has yet to be applied to `weighted`.
 
     def corrected(self) -> "_State":
         weighted = _rescaled(self.weighted, self.correction)
@@ -43,18 +43,21 @@ def _rescaled(weighted: Array, correction: Array) -> Array:
 
 
 class Overlapped(ForwardKernel):
-    """Each tile's softmax runs while the last tile's weights are multiplied by its values."""
+    """Runs each softmax during the previous tile's `weights @ v`, as FlashAttention-3 does."""
 
     @property
     def keeps_descriptors(self) -> bool:
-        """Those of the queries, if nothing else needs the uniform registers that they take."""
+        """Whether the queries' wgmma descriptors stay in uniform registers through the loop.
+
+        They do unless something else needs those registers.
+        """
         inputs = self.inputs
         is_crowded = self.plan.policy.in_terms or inputs.dropout or is_long(inputs.mask)
         return not (is_crowded or (self.depth > 128 and inputs.scheduler.is_planned))
 
     @property
     def lags(self) -> bool:
-        """That pays for summing rounded weights."""
+        """The shift lags in training, where skipped corrections pay for summing rounded weights."""
         return self.plan.rules.is_differentiated
 
     def over_keys(self, item: ForwardItem, sums: RunningSums) -> RunningSums:
@@ -106,7 +109,10 @@ class Overlapped(ForwardKernel):
         return RunningSums(online, weighted)
 
     def repeat(self, step: Callable[[_State], _State], state: _State, steps: Array) -> _State:
-        """With a shift that lags, a warp leaves the inner loop only when it has sums to correct."""
+        """Runs the remaining steps, and rescales the accumulator between them.
+
+        If the shift lags, a warp stays in the inner loop until one of its rows needs rescaling.
+        """
 
         def needs_no_correction(state: _State) -> Array:
             return (state.step < steps) & registers.all_in_warp(state.correction == 1)
@@ -119,7 +125,7 @@ class Overlapped(ForwardKernel):
 
 
 class InOrder(ForwardKernel):
-    """Each product is waited for, and each slot is refilled as soon as it is free."""
+    """Waits for each matmul before it goes on, and refills each slot as soon as it is free."""
 
     def over_keys(self, item: ForwardItem, sums: RunningSums) -> RunningSums:
         matmuls = self.matmuls

@@ -1,9 +1,11 @@
-"""Deals the tiles of all rows to the blocks in equal runs, as stream-K does a matmul's.
+"""Deals the tiles of all rows to the blocks in equal shares, as stream-K does for a matmul.
 
-The rows are laid end to end, each as its visits and one more unit for its own overhead. Each
-segment of that line goes to `lanes` blocks, which take neighbouring heads: their keys are
-neighbours in memory, or the same. A block finds its segment from the lists, so long rows among
-short ones need no sort. A row that spans segments leaves parts, which `merge` joins.
+The rows of tiles are laid end to end on a line. Each takes one unit for each tile that it visits,
+and one more for its own overhead. The line is cut into equal segments. Each segment goes to `lanes`
+blocks, which take neighbouring heads, as their keys are neighbours in memory or the same.
+
+A block finds its own segment from the schedule's lists, so rows of uneven lengths need no sort. A
+row that spans several segments leaves partial results, which `merge` joins.
 """
 
 import dataclasses
@@ -24,7 +26,7 @@ Array = jax.Array
 
 
 class Segment(NamedTuple):
-    """It starts at a visit of its first row, and ends before a visit of its last."""
+    """A block's share: `rows` rows, from `first_visit` of the first to `end_visit` of the last."""
 
     first_row: Array
     rows: Array
@@ -34,13 +36,15 @@ class Segment(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Streams:
-    shape: tuple[int, int, int]  # Of the line's rows: entries, sets of heads, and rows of tiles.
+    """The static layout of the line: its rows, and how many segments and lanes divide them."""
+
+    shape: tuple[int, int, int]  # The line's rows: (entries, sets of `lanes` heads, rows of tiles).
     lanes: int
     segments: int
 
     @classmethod
     def of(cls, scheduler: TileScheduler, entries: int, heads: int, blocks: int) -> "Streams":
-        """For at most this many blocks, with as many lanes as leave few of them idle."""
+        """Returns a layout for at most `blocks`, with the most lanes that leave few idle."""
         alike = scheduler.lists is None or scheduler.lists.total.shape[1] == 1
         divisors = [n for n in range(1, heads + 1 if alike else 2) if heads % n == 0]
         lanes = max(n for n in divisors if blocks % n <= blocks // 16)
@@ -57,19 +61,20 @@ class Streams:
         return self.lanes * self.segments
 
     def place(self, row: Index, block: Index) -> tuple[Index, Array, Index]:
-        """A row's entry, this block's head, and the row of tiles."""
+        """Returns the batch entry, this block's head and the tile row, for a row of the line."""
         entry, heads, row = unravel(row, self.shape)
         return entry, heads * self.lanes + divide(block, self.lanes)[1], row
 
     def find(self, scheduler: TileScheduler, handed_on: Ref) -> Segment:
-        """This block's. It also notes which row it hands on, if any."""
+        """Returns this block's segment, and records in `handed_on` any row it leaves unfinished."""
         width = min(padded(self.rows, 16), 64)
 
         def units(row: Index) -> Array:
             total = scheduler.total(*unravel(jnp.minimum(row, self.rows - 1), self.shape))
             return jnp.where(row < self.rows, total + 1, 0)
 
-        def units_of_chunk(n: Index) -> Array:  # Each warp has all of such a vector.
+        # Each warp holds the whole vector, so its sum needs no barrier.
+        def units_of_chunk(n: Index) -> Array:
             return units(layouts.count_along(1, width, n * width)).sum()
 
         def seek(unit: Array) -> tuple[Array, Array]:
@@ -103,7 +108,11 @@ class Streams:
 def _seek(
     unit: Array, units: Callable[[Array], Array], number: Array, before: Array
 ) -> tuple[Array, Array]:
-    """Among pieces of the line from this one on, that which holds a unit, and where it starts."""
+    """Returns the piece of the line that holds `unit`, and the unit at which that piece starts.
+
+    The search begins at piece `number`, which starts at unit `before`. `units(n)` is the length of
+    piece `n`.
+    """
 
     def advance(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         number, _, end = state

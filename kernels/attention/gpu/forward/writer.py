@@ -25,7 +25,7 @@ Array = jax.Array
 
 @dataclasses.dataclass(frozen=True)
 class Writer:
-    """For the rows and columns of an item from `first_row` and `first_column` on."""
+    """Stores a warpgroup's share of an item's results, from `first_row` and `first_column` on."""
 
     plan: ForwardPlan
     inputs: ForwardInputs
@@ -35,7 +35,7 @@ class Writer:
     first_column: Index
 
     def write(self, item: ForwardItem, online: OnlineSoftmax, gain: Array, weighted: Array) -> None:
-        """`weighted` is short of the rows' `gain`."""
+        """Stores `weighted * gain` and the statistics: normalized, or as a part for `merge`."""
         if self.outputs.parts is None:
             self._whole(item, online, gain, weighted)
         else:

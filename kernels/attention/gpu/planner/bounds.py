@@ -17,12 +17,12 @@ from tilemax.kernels.mosaic.indices import Index, divide, unravel
 from tilemax.kernels.mosaic.memory import Ref
 
 Array = jax.Array
-# Those whose extremes the planner finds itself.
+# The planner itself scans operands of these dtypes for their extremes.
 _SCANNED = jnp.int32, jnp.uint32, jnp.bool_
 
 
 def _sides(tiling: Tiling, shape: Sequence[int]) -> list[int]:
-    """Those along which an operand varies within a tile."""
+    """Returns the sides (0 for queries, 1 for keys) along which an operand varies within a tile."""
     heads, queries, keys = shape[len(tiling.sizes) - 3 :][:3]
     varies = queries > 1 or (heads > 1 and tiling.pack > 1), keys > 1
     return [side for side in (0, 1) if varies[side]]
@@ -45,7 +45,10 @@ def ranges(mask: Callback, tiling: Tiling) -> list[Interval | None]:
 
 @dataclasses.dataclass(frozen=True)
 class Bounds:
-    """`columns` is a vector of 64 tiles' numbers. Past an end, the last element stands in."""
+    """Bounds a mask over 64 tiles of one row at once, by interval arithmetic.
+
+    `columns` is the vector of those tiles' numbers. Positions past the end are clamped to the last.
+    """
 
     tiling: Tiling
     mask: Callback
@@ -55,7 +58,7 @@ class Bounds:
     row: Index
 
     def of_mask(self, columns: Array) -> Interval:
-        """Whether each tile is surely full, and whether it may have a visible element."""
+        """Returns whether each tile is surely full, and whether it may have a visible element."""
         given = [*map(functools.partial(self._operand, columns), self.mask.operands, self.ranges)]
         queries, keys = (self._span(side, columns) for side in (0, 1))
         queries = Interval(*(divide(x, self.tiling.pack)[0] for x in queries))
@@ -65,7 +68,10 @@ class Bounds:
     def extremes(
         self, side: int, columns: Array, values_at: Callable[[Array], Array], step: int = 1
     ) -> Interval:
-        """Of a function of the positions along one side, which is constant for `step` of them."""
+        """Returns each tile's least and greatest `values_at(positions)` along one side.
+
+        The function must be constant over each `step` positions.
+        """
         size = self.tiling.tile[side]
         axis = 1
         if side == self.tiling.transposed:

@@ -39,7 +39,7 @@ class PlannerInputs(NamedTuple):
     ranges: list[Interval | None]
     pages: PageTable | None
     pieces: Ref | None
-    scales: Sequence[Ref]  # Of 8-bit pages, each (batch, key heads).
+    scales: Sequence[Ref]  # The scales of 8-bit pages, each (batch, key heads).
 
 
 class PlannerOutputs(NamedTuple):
@@ -54,7 +54,7 @@ class PlannerOutputs(NamedTuple):
 
 
 class TileSet(NamedTuple):
-    """How many tiles a set has, its first, and one past its last."""
+    """Summarizes a set of a row's tiles by its size, its first tile, and one past its last."""
 
     size: Array
     first: Array
@@ -71,6 +71,8 @@ class TileSet(NamedTuple):
 
 
 class Tally(NamedTuple):
+    """What a row has shown so far: its visible tiles, its full tiles, and any missing page."""
+
     seen: TileSet
     full: TileSet
     missing: Array  # 1 if a missing page is visible.
@@ -79,7 +81,10 @@ class Tally(NamedTuple):
 def plan(
     tiling: Tiling, inputs: PlannerInputs, outputs: PlannerOutputs, poison_sums: Ref | None
 ) -> None:
-    """Blocks that share a sequence add to `poison_sums`, in place of `outputs.poison`."""
+    """The kernel's body, which lists the tiles of this block's row.
+
+    Blocks that share a sequence add to `poison_sums`, in place of writing `outputs.poison`.
+    """
     entry, head, row = place = unravel(launch.block_index(), outputs.lists.total.shape)
     strip = tiling.strip(inputs.pieces, entry, row)
     tally = _Row(tiling, inputs, outputs, strip, head, row).list_tiles()
@@ -109,7 +114,7 @@ def plan(
 
 
 def _has_impossible_scale(scales: Ref, batch: Index) -> Array:
-    """Whether any head's is not positive and finite."""
+    """Whether any head's scale fails to be positive and finite."""
     count = jnp.int32(0)
     for first in range(0, scales.shape[1], 64):
         heads = layouts.count_along(0, 64, first)
@@ -153,7 +158,10 @@ class _Row:
         return lax.fori_loop(0, (limit + 63) >> 6, for_chunk, Tally(nothing, nothing, jnp.int32(0)))
 
     def bound(self, columns: Array) -> Interval:
-        """A tile that hangs over an end, or has a missing page, is left in doubt."""
+        """Returns whether each tile is surely full, and whether it may have a visible element.
+
+        A tile that hangs over an end, or has a missing page, is never surely full.
+        """
         tiling = self.tiling
         strip = self.strip
         mask, ranges, pages, *_ = self.inputs
@@ -170,6 +178,7 @@ class _Row:
         return Interval(sure, maybe)
 
     def list_word(self, word: Array, columns: Array, kinds: Array, tally: Tally) -> Tally:
+        """Settles the doubtful tiles among 32, and appends the visible ones to the row's list."""
         bit = jnp.where(columns >> 5 == word, registers.expand(1, columns) << (columns & 31), 0)
         seen, full = (jnp.where(kinds > least, bit, 0).sum() for least in (0, 1))
 
@@ -198,7 +207,11 @@ class _Row:
         return Tally(tally.seen.with_word(seen, first), tally.full.with_word(full, first), missing)
 
     def examine(self, column: Array) -> tuple[Array, ...]:
-        """Whether a tile shows an element, hides one, and shows a missing page, as 0 or 1."""
+        """Evaluates the mask on a tile, and returns three flags, each 0 or 1.
+
+        They say whether an element is visible, whether one is hidden, and whether a visible key is
+        on a missing page.
+        """
         tiling = self.tiling
         strip = self.strip
         pages = self.inputs.pages

@@ -1,4 +1,4 @@
-"""Gives a kernel its schedule: from a table if the mask is known now, or else from the planner."""
+"""Gives a kernel its schedule: from a table if the mask is static, or else from the planner."""
 
 import math
 from typing import NamedTuple
@@ -29,7 +29,10 @@ class Schedule(NamedTuple):
 
 
 def kinds(problem: Problem, tiling: Tiling) -> schedule.Table:
-    """By XLA, as (batch, heads, query tiles, key tiles), or 1 on the first two."""
+    """Has XLA classify each tile as empty, partial or full.
+
+    The result is (batch, heads, query tiles, key tiles), or 1 on the first two axes.
+    """
     tile = tiling.tile
     found = schedule.classify(problem.mask, problem.lengths, tiling.tile)
     if found.ndim == 2:
@@ -38,7 +41,7 @@ def kinds(problem: Problem, tiling: Tiling) -> schedule.Table:
         found = operands.flat_batch(problem, jnp.asarray(found), 3)
     if found.shape[1] > 1:
         found = schedule.merged(found.reshape(len(found), -1, tiling.pack, *found.shape[2:]), [2])
-    # Forward, queries past the end are computed and never stored.
+    # In the forward pass, queries past the end are computed and never stored.
     queries, keys = problem.lengths
     lengths = queries if tiling.transposed else padded(queries, tile[0]), keys
     return schedule.with_ragged_edges(found, lengths, tile)
@@ -50,7 +53,7 @@ def schedule_for(
     if schedule.is_known(problem.mask, problem.lengths, tiling.tile):
         table = np.asarray(kinds(problem, tiling))[0, 0]
     elif tiling.rows == tiling.columns == 1 and not problem.rules.paged:
-        table = np.full((1, 1), schedule.PARTIAL)  # To plan would cost what it might save.
+        table = np.full((1, 1), schedule.PARTIAL)  # Planning one tile costs what it might save.
     else:
         return _planned(problem, tiling, choice, section, pieces)
     scheduler = TileScheduler.known(table.T if tiling.transposed else table, section)
@@ -58,7 +61,7 @@ def schedule_for(
 
 
 def _entries(problem: Problem) -> int:
-    """How many the lists may have in all: 16 MiB of them, or a sixteenth of dQ's bytes."""
+    """Returns how many entries all the lists may hold: 16 MiB, or a sixteenth of dQ's bytes."""
     return min(max(2**23, problem.q.size // 8), 2**30)
 
 
