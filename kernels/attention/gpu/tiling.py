@@ -118,7 +118,7 @@ class Tiling:
     def coordinates(
         self, strip: Strip, head: Index, row: Index, column: Index, shape: Pair
     ) -> TileCoordinates:
-        """Returns the coordinates of the tile that starts at this row of a strip and this column."""
+        """Returns the coordinates of a tile, given its first row in a strip and first column."""
         row = strip.first_row + row
         starts = (column, row) if self.transposed else (row, column)
         head = head * self.pack
