@@ -120,7 +120,10 @@ def find(tool: str, function: Function) -> list[Sample]:
 def _drawn(like: jax.ShapeDtypeStruct, seed: int) -> jax.Array:
     """Small values keep a deep model's activations finite, whichever of its arguments this is."""
     x = normal(like, seed, 0.1)
-    return x if like.sharding is None else jax.device_put(x, like.sharding)
+    if not isinstance(like.sharding, jax.NamedSharding):
+        return x
+    is_explicit = like.sharding.mesh.explicit_axes
+    return (jax.reshard if is_explicit else jax.lax.with_sharding_constraint)(x, like.sharding)
 
 
 @contextlib.contextmanager

@@ -325,8 +325,9 @@ def _lower_call(
     if sharding.is_left_to_xla(ctx):
         from tilemax.kernels.transforms import partitioning
 
-        on_host = choice.backend == "interpret" or call.watcher is not None
-        return partitioning.lower(ctx, args, call, on_host=on_host)
+        is_watched = call.watcher is not None
+        on_host = choice.backend == "interpret" or is_watched
+        return partitioning.lower(ctx, args, call, on_host=on_host, has_effects=is_watched)
     with relaxed_promotion():
         return unchecked.lower(ctx, *args, jaxpr=jaxpr)
 

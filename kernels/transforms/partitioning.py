@@ -69,9 +69,14 @@ _placeholders: weakref.WeakValueDictionary[bytes, _Placeholder] = weakref.WeakVa
 
 
 def lower(
-    ctx: mlir.LoweringRuleContext, args: Sequence[ir.Value], call: Call, *, on_host: bool
+    ctx: mlir.LoweringRuleContext,
+    args: Sequence[ir.Value],
+    call: Call,
+    *,
+    on_host: bool,
+    has_effects: bool,
 ) -> Sequence[ir.Value]:
-    """Emits the placeholder for a call."""
+    """Emits the placeholder for a call. One that `has_effects` stays though nothing reads it."""
     module, mesh = ctx.module_context, sharding.mesh_for_lowering(ctx)
     platforms, first = tuple(ctx.platforms or module.platforms), len(module.host_callbacks)
     inputs, outputs = sharding.shaped(ctx.avals_in), sharding.shaped(ctx.avals_out)
@@ -85,7 +90,13 @@ def lower(
         module.add_host_callback(functools.partial(placeholder.call_back, number))
 
     results = [mlir.aval_to_ir_type(module, aval) for aval in outputs]
-    op = partitioner.custom_call(_TARGET, result_types=results, operands=args, backend_config=key)
+    op = partitioner.custom_call(
+        _TARGET,
+        result_types=results,
+        operands=args,
+        backend_config=key,
+        has_side_effect=has_effects,
+    )
     rule = _rule(call.layout, [x.shape for x in inputs], [x.shape for x in outputs])
     attribute = partitioner.sdy_sharding_rule_to_mlir(rule, [x.type for x in args], results)
     op.attributes["sdy.sharding_rule"] = attribute

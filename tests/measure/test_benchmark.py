@@ -146,6 +146,15 @@ def test_an_operation_keeps_the_integers_that_the_function_computes():
         tilemax.benchmark(jnp.exp, Q)
 
 
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_a_sharded_call_is_timed_on_one_shard(kind):
+    mesh = jax.make_mesh((2,), ("x",), (kind,), devices=jax.devices()[:2])
+    x = jax.ShapeDtypeStruct((6, 8), f32, sharding=jax.NamedSharding(mesh, jax.P("x")))
+    with jax.set_mesh(mesh):
+        (sample,) = sample_of(tilemax.softmax, x)
+    assert sample.work.inputs[0].shape == (3, 8)
+
+
 def test_calls_alternate_and_a_short_one_is_repeated():
     log = []
 

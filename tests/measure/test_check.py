@@ -261,9 +261,15 @@ def test_each_shard_is_checked(monkeypatch, axis_type):
     x = normal(bf16, 2, TOKENS, HEADS, SIZE)
     marked = x.at[(0, TOKENS // 2, 0, 0) if axis_type == "ring" else (1, 0, 0, 0)].set(MARK)
     plant(monkeypatch, Attention, "backward", 2)
-    step = jax.grad(lambda x: jnp.square(layer(x).astype(f32)).sum())
+
+    def step(x):
+        """It returns nothing, as a step that updates a model in place may."""
+        jax.grad(lambda x: jnp.square(layer(x).astype(f32)).sum())(x)
+
     with jax.set_mesh(mesh):
         reports = [tilemax.check(step, jax.device_put(each, spec)) for each in (x, marked)]
+    shard = "(2,16,4,16)" if axis_type == "ring" else "(1,32,4,16)"
+    assert all(record.call.startswith(shard) for record in reports[0])
     assert [[record.ok for record in report] for report in reports] == [[True, True], [True, False]]
 
 
