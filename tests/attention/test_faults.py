@@ -54,6 +54,7 @@ def test_a_row_number_is_no_place_in_the_sequence(cut):
                 jax.eval_shape(functools.partial(CUTS[cut], count, **options))
 
 
+@pytest.mark.slow
 def test_a_row_number_indexes_the_calls_own_arrays():
     def score(s, ix):
         return s * GATE[:4][ix.q] + PAIRS[:4][ix.q, ix.kv] + GATE[ix.q_pos - ix.kv_pos]
@@ -145,6 +146,7 @@ TRACED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.compile_once
 @pytest.mark.parametrize("name", TRACED)
 def test_a_number_that_would_raise_gives_nan_if_it_is_traced(backend, name):
@@ -165,6 +167,7 @@ def test_a_number_that_would_raise_gives_nan_if_it_is_traced(backend, name):
             tilemax.attention(*arrays, **options(x))
 
 
+@pytest.mark.slow
 def test_a_traced_scale_of_pages_must_be_positive_and_finite(backend):
     q, pages = normal(bf16, 2, 1, 4, 64), np.ones((2, 16, 2, 64), np.int8)
     arrays = q, pages, pages, [[0], [1]], [3, 16]

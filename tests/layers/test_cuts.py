@@ -230,6 +230,7 @@ def test_every_entry_that_can_decode_is_cut():
     assert set(SECTIONS) - ENCODERS == set(ENTRIES)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("name", "way"), CASES)
 def test_a_sequence_gives_one_result_however_it_is_cut(name, way):
     attend, first_cache, padding = WAYS[way]

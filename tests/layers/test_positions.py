@@ -71,6 +71,7 @@ def test_a_call_that_ends_inside_a_prefix(api):
         step()
 
 
+@pytest.mark.slow
 def test_an_array_that_may_be_padding_or_a_prefix():
     with pytest.raises(ValueError, match="as padding or as a prefix"):
         prefill(layer("nnx"), mask=KEY < 8)
@@ -104,6 +105,7 @@ def test_cross_attention_is_the_same_with_as_many_keys_as_queries(api):
         ours(PARAMS, X, memory[:, :8], lengths=np.int32([8, 3]))
 
 
+@pytest.mark.slow
 def test_flaxs_module_with_positions_that_say_nothing_of_the_keys():
     ours = layer("nnx", "flax", attention_fn=layers.make_attention_fn(variant=SLOPED))
     with pytest.raises(ValueError, match="only those of the 8 queries"):
@@ -113,6 +115,7 @@ def test_flaxs_module_with_positions_that_say_nothing_of_the_keys():
     assert np.isfinite(known).all() and np.isnan(unknown).all()
 
 
+@pytest.mark.slow
 def test_is_causal_bound_to_the_function_in_linen():
     function = functools.partial(layers.attention_fn, is_causal=True)
     ours = layer("linen", attention_fn=function).jit()
