@@ -155,9 +155,11 @@ class Call:
         signature = self.operation.signature
         inputs, results = signature.inputs, signature.results
         if self.kind == "forward":
-            sources, outputs = list(range(len(inputs))), results + signature.extras * self.extras
+            sources = list(range(len(inputs)))
+            outputs = results + signature.extras * self.extras
         elif self.kind == "tangents":
-            sources, outputs = [*self.saved, *self.wanted], tuple(results[i] for i in self.given)
+            sources = [*self.saved, *self.wanted]
+            outputs = tuple(results[i] for i in self.given)
         else:
             sources = [*self.saved, *(len(inputs) + i for i in self.given)]
             outputs = tuple(inputs[i] for i in self.wanted)
@@ -185,7 +187,8 @@ class Call:
         The inputs and outputs that were not saved are None.
         """
         signature = self.operation.signature
-        saved, count = dict(zip(self.saved, arrays, strict=False)), len(signature.inputs)
+        saved = dict(zip(self.saved, arrays, strict=False))
+        count = len(signature.inputs)
         every = cast(Arrays, tuple(map(saved.get, range(len(signature.every)))))
         return every[:count], every[count:], arrays[len(saved) :]
 
@@ -312,7 +315,8 @@ def _eager(call: Call, jaxpr: core.Jaxpr) -> Callable[..., Sequence[jax.Array]]:
 def _lower_call(
     ctx: mlir.LoweringRuleContext, *args: ir.Value, call: Call, jaxpr: core.Jaxpr
 ) -> Sequence[ir.Value]:
-    choice, platforms = call.operation.choice, ctx.module_context.platforms
+    choice = call.operation.choice
+    platforms = ctx.module_context.platforms
     if choice.backend == "pallas" and tuple(ctx.platforms or platforms) != ("cuda",):
         if not choice.automatic:
             raise ValueError(
@@ -427,7 +431,8 @@ def _with_batch_axis(
     expanded = [full or dim is not None for full, dim in zip(call.layout.full, dims, strict=True)]
     for n, i in enumerate(call.wanted):
         if i in call.saved:
-            primal, tangent = call.saved.index(i), len(call.saved) + n
+            primal = call.saved.index(i)
+            tangent = len(call.saved) + n
             if call.kind == "backward":  # Each example has a cotangent of its own.
                 expanded[primal] = True
             else:

@@ -37,7 +37,7 @@ _TARGET = "TilemaxPartitioning"
 _HOST_KERNELS = 32
 
 
-class Call(Protocol):
+class ShardedCall(Protocol):
     @property
     def layout(self) -> sharding.Layout: ...
 
@@ -49,7 +49,7 @@ class Call(Protocol):
 
 @dataclasses.dataclass(eq=False)
 class _Placeholder:
-    call: Call
+    call: ShardedCall
     mesh: AbstractMesh
     avals: Sequence[ShapedArray]
     platforms: Sequence[str]
@@ -71,14 +71,16 @@ _placeholders: weakref.WeakValueDictionary[bytes, _Placeholder] = weakref.WeakVa
 def lower(
     ctx: mlir.LoweringRuleContext,
     args: Sequence[ir.Value],
-    call: Call,
+    call: ShardedCall,
     *,
     on_host: bool,
     has_effects: bool,
 ) -> Sequence[ir.Value]:
     """Emits the placeholder for a call. One that `has_effects` stays though nothing reads it."""
-    module, mesh = ctx.module_context, sharding.mesh_for_lowering(ctx)
-    platforms, first = tuple(ctx.platforms or module.platforms), len(module.host_callbacks)
+    module = ctx.module_context
+    mesh = sharding.mesh_for_lowering(ctx)
+    platforms = tuple(ctx.platforms or module.platforms)
+    first = len(module.host_callbacks)
     inputs, outputs = sharding.shaped(ctx.avals_in), sharding.shaped(ctx.avals_out)
     types = [(x.shape, x.dtype) for x in inputs]
     text = repr((_sources(), jax.__version__, _identity(call), mesh, types, platforms))
@@ -148,8 +150,9 @@ def _rule(
 
 def _plan(
     placeholder: _Placeholder, given: Sequence[HloSharding]
-) -> tuple[AbstractMesh, sharding.Plan]:
-    layout, shapes = placeholder.call.layout, [aval.shape for aval in placeholder.avals]
+) -> tuple[AbstractMesh, sharding.ShardingPlan]:
+    layout = placeholder.call.layout
+    shapes = [aval.shape for aval in placeholder.avals]
     mesh, specs = tilings.to_specs(placeholder.mesh, given, [*map(len, shapes)])
 
     def object_to(i: int, name: str, axis: str) -> None:
@@ -169,7 +172,10 @@ def _of_results(shape: Shape, each: Sequence[HloSharding]) -> HloSharding:
 def _infer(
     shapes: Sequence[Shape], given: Sequence[HloSharding], result_shape: Shape, key: bytes
 ) -> HloSharding:
-    """For GSPMD, which does not read the rule."""
+    """Returns the results' shardings to GSPMD, which does not read the sharding rule.
+
+    JAX 0.11 still uses that partitioner if `jax_use_shardy_partitioner` is off.
+    """
     mesh, plan = _plan(_placeholders[key], given)
     return _of_results(result_shape, tilings.from_specs(mesh, plan.outputs))
 
@@ -183,7 +189,8 @@ def _partition(
 ) -> tuple[bytes, list[HloSharding], HloSharding]:
     """Returns the code for one shard, and the shardings of its arguments and results."""
     placeholder = _placeholders[key]
-    call, (mesh, plan) = placeholder.call, _plan(placeholder, given)
+    call = placeholder.call
+    mesh, plan = _plan(placeholder, given)
     shards = [
         ShapedArray(tilings.shard_shape(mesh, spec, aval.shape), aval.dtype, aval.weak_type)
         for aval, spec in zip(placeholder.avals, plan.inputs, strict=True)

@@ -64,7 +64,7 @@ class Layout:
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class ShardingPlan:
     split: dict[str, tuple[str, ...]]
     inputs: tuple[PartitionSpec, ...]
     outputs: tuple[PartitionSpec, ...]
@@ -129,7 +129,7 @@ def plan(
     specs: Sequence[PartitionSpec],
     mesh: AbstractMesh,
     object_to: Callable[[int, str, str], None],
-) -> Plan:
+) -> ShardingPlan:
     """Decides how a call is split over the mesh, by following the inputs that `layout.decides`.
 
     Where those disagree, the first wins. `object_to(input, axis, mesh axis)` is called for each
@@ -170,7 +170,7 @@ def plan(
     for output, i in layout.mirrors:
         outputs[output] = inputs[i]
     in_specs, out_specs = (tuple(PartitionSpec(*x) for x in xs) for xs in (inputs, outputs))
-    return Plan(split, in_specs, out_specs, repeated)
+    return ShardingPlan(split, in_specs, out_specs, repeated)
 
 
 def _own_groups(array: jax.Array, dim: int, axes: tuple[str, ...]) -> tuple[slice | jax.Array, ...]:
@@ -187,7 +187,7 @@ def _own_groups(array: jax.Array, dim: int, axes: tuple[str, ...]) -> tuple[slic
 
 
 def on_one_shard(
-    local: Local, layout: Layout, plan: Plan, *arrays: jax.Array
+    local: Local, layout: Layout, plan: ShardingPlan, *arrays: jax.Array
 ) -> tuple[jax.Array, ...]:
     shares = {i: _own_groups(arrays[i], *how) for i, how in plan.repeated.items()}
     shards = [x[shares[i]] if i in shares else x for i, x in enumerate(arrays)]
@@ -211,7 +211,7 @@ def mesh_of(arrays: Sequence[jax.Array]) -> AbstractMesh:
     return next((mesh for mesh in meshes if not mesh.empty), context)
 
 
-def _explicit_plan(layout: Layout, arrays: Sequence[jax.Array], mesh: AbstractMesh) -> Plan:
+def _explicit_plan(layout: Layout, arrays: Sequence[jax.Array], mesh: AbstractMesh) -> ShardingPlan:
     def object_to(i: int, name: str, axis: str) -> None:
         fault = f"is sharded over mesh axis {axis!r}, which no kernel can take"
         if layout.decides[i]:
