@@ -123,8 +123,7 @@ class Peer:
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """A benchmark case, which runs as `call(ops, *inputs)` with `tilemax` or its `reference` as
-    `ops`.
+    """A case that runs as `call(ops, *inputs)`, where `ops` is `tilemax` or `tilemax.reference`.
 
     An input that is a `ShapeDtypeStruct` gets normal random values and a gradient. A NumPy array is
     passed as it is. The keys of `work` are the directions to time: "forward", "backward" (alone,

@@ -117,9 +117,7 @@ def difference(results: Sequence[jax.Array], expected: Sequence[jax.Array]) -> j
 
 @jax.jit
 def excerpt(results: Sequence[jax.Array]) -> list[jax.Array]:
-    """Returns a fixed sample of each result, by which implementations are compared across
-    processes.
-    """
+    """Returns a fixed sample of each result, for comparing implementations across processes."""
     return [
         x.ravel()[np.random.default_rng(0).integers(x.size, size=128)].astype(jnp.float32)
         for x in results

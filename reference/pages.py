@@ -147,9 +147,7 @@ def _read(pages: ArrayLike, table: jax.Array, scale: ArrayLike | None) -> jax.Ar
 
 @jax.numpy_rank_promotion("allow")
 def _stored(x: jax.Array, dtype: np.dtype, scale: ArrayLike | None) -> jax.Array:
-    """Returns `x` as a page stores it: divided by the scale, and in 8 bits rounded and
-    saturated.
-    """
+    """Returns `x` as a page stores it. For 8 bits, it is scaled, rounded and saturated."""
     if x.dtype == dtype or dtype.itemsize == 2:
         return x.astype(dtype)
     x = x.astype(jnp.float32) / jnp.asarray(1 if scale is None else scale, jnp.float32)[..., None]

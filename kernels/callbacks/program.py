@@ -52,9 +52,7 @@ class Program:
         *,
         prune: bool = True,
     ) -> tuple["Program", list[bool]]:
-        """Traces `fn(values, index, operands)`, and returns the program and which
-        operands it kept.
-        """
+        """Traces `fn(values, index, operands)`. Returns the program and which operands it kept."""
         index = [jax.ShapeDtypeStruct((), jnp.int32)] * rank
         with relaxed_promotion(), sharding.on_one_device():
             jaxpr = jax.make_jaxpr(fn)(list(values), index, list(operands))
@@ -232,9 +230,7 @@ class Program:
         return dataclasses.replace(program, text=program.text + self.text)
 
     def unrounded(self) -> "Program":
-        """Returns the program without its final casts from float32 to 16 bits, for summed
-        results.
-        """
+        """Returns the program without its final casts to 16 bits, for results that are summed."""
         sources: dict[int, core.Var | core.Literal] = {}
         for eqn in self.jaxpr.eqns:
             name = eqn.primitive.name

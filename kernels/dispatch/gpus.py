@@ -28,9 +28,7 @@ class Gpu:
         return 16 if self.capability // 10 in (9, 10) else 8 if self.capability >= 90 else 1
 
     def can_run(self, other: "Gpu") -> bool:
-        """Returns whether this GPU has the instructions and memory for `other`'s
-        attention kernels.
-        """
+        """Returns whether this GPU has what `other`'s attention kernels need."""
         has_products = self.capability >= 80 and other.products in ("mma", self.products)
         return has_products and other.shared_bytes <= self.shared_bytes
 

@@ -66,8 +66,7 @@ def _oldest_for(gpu: Gpu) -> Release:
 
 
 def _suits(found: Ptxas, own: Ptxas, gpu: Gpu) -> bool:
-    """Returns whether `found` is recent enough for the GPU, and of no later major release than
-    JAX's.
+    """Returns whether `found` suits the GPU, and is of no later major release than JAX's.
 
     A later major release writes code that the driver may be too old to load.
     """

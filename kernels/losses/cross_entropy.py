@@ -92,9 +92,7 @@ class CrossEntropy(RowLoss):
         return terms
 
     def looked_up(self, inputs: Arrays) -> Statistics:
-        """Returns each label's logit, or 0 if the label is outside this shard or block of
-        classes.
-        """
+        """Returns each label's logit, or 0 if its class is in another shard or block."""
         shape = _labels_shape(inputs)
         if inputs[0].shape[-1] == 0:
             return (jnp.zeros(shape, wide_dtype(inputs[0].dtype)),)
@@ -227,9 +225,7 @@ def _labels_shape(inputs: Arrays) -> tuple[int, ...]:
 
 
 def _is_at_hand(inputs: Arrays) -> jax.Array:
-    """Returns which labels fall among the classes of these logits, which may be a shard
-    or block.
-    """
+    """Returns which labels are among the classes of this shard or block of logits."""
     return (inputs[1] >= 0) & (inputs[1] < inputs[0].shape[-1])
 
 
@@ -238,9 +234,7 @@ def _pick(x: jax.Array, labels: jax.Array) -> jax.Array:
 
 
 def _at_labels(inputs: Arrays) -> Arrays:
-    """Gathers the inputs at the labels, so that their last axis runs over labels and not
-    classes.
-    """
+    """Gathers the inputs at the labels, so that their last axis runs over the labels."""
     logits, labels, *others = inputs
     picked = jnp.broadcast_to(_pick(logits, labels), _labels_shape(inputs))
     return picked, labels, *(_pick(x, labels) for x in others)

@@ -198,9 +198,7 @@ class LinearLoss(Operation):
         return *(with_classes(x, classes, -1) for x in logits), *inputs[self.factors :]
 
     def wanted_of_loss(self, inputs: Arrays, wanted: Collection[int]) -> Dtypes:
-        """Returns the inputs of `loss` whose cotangents are needed for `wanted`, with
-        their dtypes.
-        """
+        """Returns the dtype of each cotangent of `loss` that the `wanted` inputs need."""
         wide = logits_dtype(inputs[: self.factors])
         dtypes = {i - self.loss.models: wide for i in wanted if i >= self.factors}
         if HIDDEN not in wanted and WEIGHT not in wanted:
@@ -245,9 +243,7 @@ class LinearLoss(Operation):
         return step(jnp.int32(whole * block), rest, state) if rest else state
 
     def _class_axis(self, number: int, x: jax.Array) -> int | None:
-        """Returns the axis of classes in input `number`, or None if that does not vary
-        over them.
-        """
+        """Returns the axis of classes in input `number`, or None if it has none."""
         if number < self.factors:
             return self.vocab_axis if number % 2 else None
         axes = self.signature.inputs[number]

@@ -1,6 +1,4 @@
-"""Combines each token's quantities, such as its log-sum-exp, into a loss, and reduces the
-losses.
-"""
+"""Combines each token's quantities, such as its log-sum-exp, into a loss, and reduces those."""
 
 import dataclasses
 import functools

@@ -43,9 +43,7 @@ def total(
     reported: Collection[int],
     budget: Budget,
 ) -> tuple[jax.Array, dict[int, jax.Array]]:
-    """Returns the sum of the operation's results times their `shares`, and the `reported`
-    results.
-    """
+    """Returns the sum of the results times their `shares`, and also the `reported` results."""
     call = _Total(operation, tuple(shares), tuple(reported), budget)
     arrays = sharding.vary_alike([*inputs, *shares.values()])
     jaxpr = jax.make_jaxpr(call.forward)(*arrays)

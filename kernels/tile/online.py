@@ -185,8 +185,7 @@ class FusedOnlineSoftmax(OnlineSoftmax):
         return dataclasses.replace(state, total=total), weights, correction
 
     def exact(self, dtype: jax.typing.DTypeLike) -> tuple[OnlineSoftmax, jax.Array]:
-        """Returns the state without the shared factor, and a gain that removes it from weighted
-        sums.
+        """Returns the state without the shared factor, and a gain that removes it from sums.
 
         Those sums used weights that were rounded to `dtype`. The greatest weight equals the shared
         factor and not 1, so it was rounded too. The gain undoes that rounding; otherwise a row that

@@ -142,9 +142,7 @@ class Call:
 
     @property
     def saved(self) -> list[int]:
-        """The positions, among inputs, results and extras, of the arrays that a
-        derivative needs.
-        """
+        """The positions of the inputs, results and extras that a derivative needs."""
         signature = self.operation.signature
         first_result = len(signature.inputs)
         unused = signature.unused_inputs | {first_result + i for i in signature.unused_results}

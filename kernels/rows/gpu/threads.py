@@ -135,9 +135,7 @@ class StepTile(Elements):
         return functools.reduce(jnp.add, self._parts_of_index(axis))
 
     def is_at(self, axis: int, index: jax.Array) -> jax.Array:
-        """Returns which elements have this index along `axis`, with one subtraction for
-        each thread.
-        """
+        """Returns which elements have this index along `axis`, in one subtraction a thread."""
         *shared, last = self._parts_of_index(axis)
         return last == functools.reduce(jnp.subtract, shared, index)
 
