@@ -23,7 +23,7 @@ PEER_TOLERANCE = 0.05
 # From this many operations to a byte on, the tensor cores and not memory bound a recent GPU.
 _ARITHMETIC_BOUND = 100
 _LAUNCH = "an empty program"
-_NOT_REACHED = "There was no time left to compile it."
+_NOT_REACHED = "The run ended before its turn."
 
 
 @dataclasses.dataclass(frozen=True)

@@ -114,7 +114,7 @@ def _record(sweep: Sweep, search: Search) -> Tuned:
     notes = [f"{trial} could not run: {cause}" for trial, cause in search.refusals.items()]
     tried = len(search.tried)
     if not tried:
-        notes.append(search.sample.obstacle or "There was no time left for it.")
+        notes.append(search.sample.obstacle or "The run ended before its turn.")
     elif not (search.defaults or search.shared or search.may_use_xla):
         notes.append("On XLA, only attention has anything to tune.")
     return Tuned(
