@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,8 @@ from tilemax.kernels.attention.masking.scores import ScoreLike
 from tilemax.kernels.attention.masking.variants import Variant
 from tilemax.kernels.attention.operation import Attention
 from tilemax.kernels.attention.plan import keys, policy, schedule
-from tilemax.kernels.attention.plan.problem import Problem, key_length
+from tilemax.kernels.attention.plan.problem import PagedCache, Problem, key_length
+from tilemax.kernels.attention.plan.rules import CacheRules, PrecisionRules
 from tilemax.kernels.attention.xla import blockwise, sizes
 from tilemax.kernels.dispatch import backends, explain
 from tilemax.kernels.dispatch.backends import Backend
@@ -120,16 +121,6 @@ def attention(
     return (out.astype(q.dtype), *extras) if extras else out.astype(q.dtype)
 
 
-class Paging(NamedTuple):
-    """The checked arrays of a paged call, as `Problem` has them."""
-
-    table: jax.Array
-    lengths: jax.Array
-    q_offsets: jax.Array | None
-    k_scale: jax.Array | None
-    v_scale: jax.Array | None
-
-
 def prepare(
     op: str,
     arrays: Sequence[jax.Array],
@@ -139,42 +130,51 @@ def prepare(
     *,
     returns_lse: bool = False,
     returns_max: bool = False,
-    paging: Paging | None = None,
+    cache: PagedCache | None = None,
     value_size: int | None = None,
 ) -> tuple[Attention, list[jax.Array]]:
     """The operation and its inputs, for checked q, k and v."""
-    (q, k, v), table = arrays, None if paging is None else paging.table
-    dtype, of_products = precisions.working_dtype(q.dtype, precision)
+    q, k, v = arrays
+    dtype, for_xla = precisions.working_dtype(q.dtype, precision)
     q = arguments.transformed_queries(q, keywords.hooks())
-    batch_shape = q.shape[:-3] if table is None else table.shape[:-1]
-    sizes = *batch_shape, q.shape[-2], q.shape[-3], key_length(k, table)
+    batch_shape = q.shape[:-3] if cache is None else cache.page_table.shape[:-1]
+    sizes = *batch_shape, q.shape[-2], q.shape[-3], key_length(k, cache)
     rules, operands = arguments.state(keywords, q, k, sizes)
     allows_tf32 = dtype == jnp.float32 and precisions.allows_tf32(precision)
-    may_take_terms = allows_tf32 and paging is None and all(isinstance(n, int) for n in sizes)
+    may_take_terms = allows_tf32 and cache is None and all(isinstance(n, int) for n in sizes)
     rules = dataclasses.replace(
         rules,
-        precision=of_products,
-        allows_tf32=allows_tf32,
-        shorter_side=min(sizes[-2:]) if may_take_terms else 0,
-        corrected=dtype.itemsize == 2 and precisions.is_highest(precision),
+        cache=None if cache is None else _cache_rules(cache, value_size),
+        precision=PrecisionRules(
+            for_xla=for_xla,
+            is_16_bit=dtype.itemsize == 2,
+            allows_tf32=allows_tf32,
+            shorter_side=min(sizes[-2:]) if may_take_terms else 0,
+            corrected=dtype.itemsize == 2 and precisions.is_highest(precision),
+        ),
         returns_lse=bool(returns_lse),
         returns_max=bool(returns_max),
-        is_16_bit=dtype.itemsize == 2,
-        value_size=value_size,
     )
-    if paging is not None:
-        ragged, k_scaled, v_scaled = (x is not None for x in paging[2:])
-        rules = dataclasses.replace(rules, paged=True, ragged=ragged, scaled=(k_scaled, v_scaled))
     q = q.astype(dtype)
-    if paging is None and dtype.itemsize == 2:  # Pages, and what is widened, convert tile by tile.
+    # The backends convert pages, and keys that must be widened, one tile at a time.
+    if cache is None and dtype.itemsize == 2:
         k, v = k.astype(dtype), v.astype(dtype)
-    inputs = [q, k, v, *jax.tree.leaves(paging), *operands]
+    inputs = [q, k, v, *jax.tree.leaves(cache), *operands]
     problem = Problem.of(rules, inputs)
     obstacle = functools.partial(policy.obstacle, problem)
     choice = backends.choose(op, backend, obstacle, arrays=inputs, features=keys.features(problem))
     if not _is_empty(problem):
         choice = _report(op, problem, choice, counts=keywords.key_shards == 1 and not rules.ragged)
     return Attention(choice, rules, backends.is_deterministic()), inputs
+
+
+def _cache_rules(cache: PagedCache, value_size: int | None) -> CacheRules:
+    return CacheRules(
+        is_ragged=cache.q_offsets is not None,
+        has_k_scale=cache.k_scale is not None,
+        has_v_scale=cache.v_scale is not None,
+        value_size=value_size,
+    )
 
 
 def _report(op: str, problem: Problem, choice: backends.Choice, *, counts: bool) -> backends.Choice:

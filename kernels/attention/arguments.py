@@ -25,7 +25,8 @@ from tilemax.kernels.attention.masking.formulas import (
 from tilemax.kernels.attention.masking.masks import Mask, MaskLike, as_mask
 from tilemax.kernels.attention.masking.scores import Score, ScoreLike, as_score, before_scale
 from tilemax.kernels.attention.masking.variants import Variant, known_scalar
-from tilemax.kernels.attention.plan.problem import Rules, arithmetic_dtype
+from tilemax.kernels.attention.plan.problem import arithmetic_dtype
+from tilemax.kernels.attention.plan.rules import DropoutRules, Rules
 from tilemax.kernels.mosaic import registers
 from tilemax.kernels.mosaic.indices import INDEX_LIMIT
 
@@ -140,14 +141,16 @@ def state(keywords: Keywords, q: Array, k: Array, sizes: Sizes) -> tuple[Rules, 
     """The rules, and the inputs that go with them: any sinks, and then the programs' operands."""
     hooks, dtype, heads = keywords.hooks(), arithmetic_dtype(q.dtype), q.shape[-2]
     rules, score = _logits(keywords, hooks, max(q.shape[-1], 1) ** -0.5)
-    survivors, rate, inputs = None, _checked_rate(keywords.dropout_rate), []
+    rate = _checked_rate(keywords.dropout_rate)
+    survivors = None
+    inputs = []
     if rate:
         shared = keywords.dropout_broadcast
         survivors = dropout.survivors(rate, keywords.dropout_key, sizes[:-3], shared)
     if keywords.sinks is not None:
         inputs = [reals(keywords.sinks, "sinks", "head").aligned(sizes)[..., 0, 0].astype(dtype)]
-    splitter, mask = (
-        _Splitter(keywords, sizes, heads // k.shape[-2] if heads else 1),
+    tracer, mask = (
+        _FormulaTracer(keywords, sizes, heads // k.shape[-2] if heads else 1),
         hooks.logits_mask,
     )
     if mask is not None and (is_impossible := mask.has_impossible_size()) is not None:
@@ -157,16 +160,20 @@ def state(keywords: Keywords, q: Array, k: Array, sizes: Sizes) -> tuple[Rules, 
     has_sinks = bool(inputs)
 
     def split(formula: Formula | None, name: str, *values: np.dtype) -> callbacks.Program | None:
-        program, operands = (None, []) if formula is None else splitter.split(formula, values, name)
+        program, operands = (None, []) if formula is None else tracer.split(formula, values, name)
         inputs.extend(operands)
         return program
 
+    # The operands are appended in the order of `Problem`'s fields.
+    score_program = split(score, "score", dtype)
+    visibility = split(mask, "mask")
+    survives = split(survivors, "dropout")
+    gain = 1 / (1 - rate) if rate < 1 else 0.0
     rules = dataclasses.replace(
         rules,
-        score=split(score, "score", dtype),
-        mask=split(mask, "mask"),
-        dropout=split(survivors, "dropout"),
-        dropout_gain=1 / (1 - rate) if rate < 1 else 0.0,
+        score=score_program,
+        mask=visibility,
+        dropout=DropoutRules(survives, gain) if survives else None,
         has_own_indices=keywords.q_indices is None and keywords.kv_indices is None,
         pads=(mask is not None and mask.pads("q"), mask is not None and mask.pads("kv")),
         has_sinks=has_sinks,
@@ -178,7 +185,7 @@ def mask_program(
     mask: Mask, keywords: Keywords, sizes: Sizes, group: int
 ) -> tuple[callbacks.Program, list[Array]]:
     """Traces a mask with the positions in `keywords`, for `group` heads on each key head."""
-    return _Splitter(keywords, sizes, group).split(mask, (), "mask")
+    return _FormulaTracer(keywords, sizes, group).split(mask, (), "mask")
 
 
 def _checked_rate(rate: float) -> float:
@@ -253,7 +260,7 @@ def _tanh_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Arr
     return y, tangents[0] * (1 - y * y)
 
 
-class _Splitter:
+class _FormulaTracer:
     """Traces formulas with the call's `ix`."""
 
     def __init__(self, keywords: Keywords, sizes: Sizes, group: int) -> None:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Sequence
 
 import jax
@@ -10,21 +9,21 @@ import jax.numpy as jnp
 
 from tilemax.kernels.attention import rounding
 from tilemax.kernels.attention.plan import policy
-from tilemax.kernels.attention.plan.problem import (
+from tilemax.kernels.attention.plan.problem import Problem, input_numbers, layout
+from tilemax.kernels.attention.plan.results import (
     Attended,
     Cotangents,
-    Problem,
-    Rows,
-    Rules,
+    QueryStatistics,
     log_sum_exp,
     log_total,
     summed_to,
 )
+from tilemax.kernels.attention.plan.rules import Rules
 from tilemax.kernels.attention.shared_keys import SharedKeys
 from tilemax.kernels.attention.xla import blockwise, pages
 from tilemax.kernels.tile.online import origin
 from tilemax.kernels.transforms.operation import Arrays, Operation, Signature
-from tilemax.kernels.transforms.sharding import Axes, Split
+from tilemax.kernels.transforms.sharding import Split
 
 # Higher derivatives keep the logits of this many queries at once.
 _PLAIN_QUERIES = 256
@@ -41,25 +40,23 @@ class Attention(Operation):
 
     @property
     def signature(self) -> Signature:
+        rules = self.rules
+        slots = jax.tree.leaves(layout(rules))
+        numbers = input_numbers(rules)
         # The sequences of a ragged batch share their axis of queries, so it cannot be split.
-        rules, first = self.rules, ("sequence",) * self.rules.ragged
-        queries, rows = ("query", "head", "feature"), ("query", "head")
-        keys = ("page",) * rules.paged + ("key", "head", "feature")
-        optional: list[Axes] = [("page",), (), (None,), ("head",), ("head",), ("head",)]
-        inputs = [queries, keys, keys, *itertools.compress(optional, rules.optional_inputs)]
-        for program in filter(None, rules.programs):
-            inputs += [("head", "query", "key") + (None,) * table for table in program.tables]
-        has_remainder = rules.is_16_bit and not rules.paged
-        first_scale = 3 + sum(rules.optional_inputs[:3])
+        first = ("sequence",) * rules.ragged
+        queries = "query", "head", "feature"
+        rows = "query", "head"
+        has_remainder = rules.precision.is_16_bit and not rules.paged
         remedy = "split a long sequence with ring_attention"
         if rules.paged:
             remedy = "give each device its own pages in shard_map"
         return Signature(
-            inputs=tuple(first + axes for axes in inputs),
+            inputs=tuple(first + slot.axes for slot in slots),
             results=(first + queries, *[first + rows] * (1 + rules.returns_max)),
             extras=((*first, "head", "query"),) * 2 + (first + queries,) * has_remainder,
-            deciding=frozenset({1, 2}),
-            grouped=frozenset({1, 2, *range(first_scale, first_scale + sum(rules.scaled))}),
+            deciding=frozenset({numbers.k, numbers.v}),
+            grouped=frozenset(i for i, slot in enumerate(slots) if slot.has_kv_heads),
             unused_results=frozenset(range(1, 2 + rules.returns_max)),
             splittable=self.splittable,
             remedy=f"shard {'' if rules.ragged else 'the batch or '}the heads instead, or {remedy}",
@@ -123,11 +120,11 @@ class Attention(Operation):
         delta = jnp.where(saved.total == 0, -d_lse, rows.delta)
         logarithm = log_total(rules, saved.maximum, saved.total, problem.sinks)
 
-        first, count = rules.first_operand, len(rules.score.tables) if rules.score else 0
-        trained = [i for i in wanted if first <= i < first + count]
-        pull = functools.partial(
-            self.pull, problem, d_out=d_out, operands=[i - first for i in trained]
-        )
+        numbers = input_numbers(rules)
+        of_score = numbers.score.operands if numbers.score else ()
+        trained = [i for i in wanted if i in of_score]
+        operands = [of_score.index(i) for i in trained]
+        pull = functools.partial(self.pull, problem, d_out=d_out, operands=operands)
         found = pull(rows)
         if found.row_sums is not None:
             excess = found.row_sums - rows.expected_sum
@@ -140,15 +137,15 @@ class Attention(Operation):
         saturated = (jnp.abs(logarithm) < _SATURATED * jnp.finfo(problem.dtype).eps) & (d_lse == 0)
         dq *= jnp.swapaxes(~saturated, -1, -2)[..., None].astype(dq.dtype)
         gradients = {
-            0: dq,
-            1: found.k,
-            2: found.v,
+            numbers.q: dq,
+            numbers.k: found.k,
+            numbers.v: found.v,
             **dict(zip(trained, found.operands, strict=True)),
         }
         if problem.sinks is not None:
             to_sink = _weight_of_sink(problem, saved.maximum, logarithm)
             d_sinks = jnp.where(logarithm == -jnp.inf, 0, -to_sink * delta)
-            gradients[3] = summed_to(d_sinks.sum(-1), problem.sinks.shape)
+            gradients[numbers.sinks] = summed_to(d_sinks.sum(-1), problem.sinks.shape)
         return tuple(
             gradients[i].astype(inputs[i].dtype) if i in gradients else jnp.zeros_like(inputs[i])
             for i in wanted
@@ -156,7 +153,7 @@ class Attention(Operation):
 
     def rows(
         self, problem: Problem, saved: Attended, d_out: jax.Array, d_lse: jax.Array | int
-    ) -> Rows:
+    ) -> QueryStatistics:
         """Returns what the backward pass needs to know of each query."""
         rules, choice = self.rules, self.choice
         tiles = policy.choose("backward", problem, choice.gpu) if choice.uses_kernel else None
@@ -165,7 +162,7 @@ class Attention(Operation):
         delta = rounding.mean_d_weight(problem, saved, d_out, choice, tiles) - d_lse
         to_sink = _weight_of_sink(problem, saved.maximum, logarithm)
         centres = rules.may_centre_keys and (tiles is None or tiles.can_centre(problem, choice.gpu))
-        return Rows(
+        return QueryStatistics(
             origin=saved.maximum,
             log_total=jnp.where(empty, jnp.inf, logarithm),
             delta=jnp.where(empty, 0, delta),
@@ -182,7 +179,7 @@ class Attention(Operation):
         return forward(problem, tiles, self.choice)
 
     def pull(
-        self, problem: Problem, rows: Rows, d_out: jax.Array, operands: Sequence[int]
+        self, problem: Problem, rows: QueryStatistics, d_out: jax.Array, operands: Sequence[int]
     ) -> Cotangents:
         if not self.choice.uses_kernel:
             return blockwise.backward(problem, rows, d_out, operands)

@@ -18,7 +18,7 @@ from tilemax.kernels.attention.masking.masks import Mask, MaskLike
 from tilemax.kernels.attention.masking.reading import Order, Reading
 from tilemax.kernels.attention.masking.scores import ScoreLike
 from tilemax.kernels.attention.masking.variants import Variant
-from tilemax.kernels.attention.plan.problem import Problem, places_per_page
+from tilemax.kernels.attention.plan.problem import PagedCache, Problem, places_per_page
 from tilemax.kernels.attention.xla.pages import pages_seen
 from tilemax.kernels.checks import is_known, typed_array
 from tilemax.kernels.dispatch.backends import Backend
@@ -91,10 +91,10 @@ def paged_attention(
     hooks = Keywords(mask=mask, score=score, soft_cap=soft_cap, variant=variant).hooks()
     keywords = Keywords(variant=hooks, mask=masks.prefix(lengths), scale=scale, sinks=sinks)
     keywords = dataclasses.replace(keywords, q_positions=q_positions, ends=lengths)
-    paging = api.Paging(table, lengths, None, *scales)
+    cache = PagedCache(table, lengths, None, *scales)
     if q_offsets is not None:
         offsets = pages.checked_offsets(q_offsets, "q_offsets", table.shape[0], q.shape[0])
-        keywords, paging = _made_ragged(keywords, paging, offsets, q.shape[0], k.shape[1])
+        keywords, cache = _made_ragged(keywords, cache, offsets, q.shape[0], k.shape[1])
     queries = q if q_offsets is None else q[None]
 
     sizes = table.shape[0], queries.shape[2], queries.shape[1]
@@ -105,17 +105,18 @@ def paged_attention(
     if q_positions is not None:
         positions.check_one_for_each(q_positions, sizes[-1])
     positions.check_for_cache(hooks, 1, sizes[-1], capacity, is_ragged=q_offsets is not None)
-    paging = _refusing_early_cuts(hooks.logits_mask, keywords, paging, (*sizes, capacity), k)
+    cache = _refusing_early_cuts(hooks.logits_mask, keywords, cache, (*sizes, capacity), k)
     keywords = _spread_out(keywords, sizes, table.shape[1], k.shape[1])
-    arrays, serving = (queries, k[None], v[None]), (precision, backend)
+    arrays = queries, k[None], v[None]
     operation, inputs = api.prepare(
-        "paged_attention", arrays, keywords, *serving, paging=paging, value_size=value_size
+        "paged_attention", arrays, keywords, precision, backend, cache=cache, value_size=value_size
     )
     problem = Problem.of(operation.rules, inputs)
     _refuse_missing_pages(problem)
     out, lse = positions.with_nan(api.run(operation, _with_a_page(problem).inputs), faults)
-    if paging.q_offsets is not None:
-        row, (first, end) = jnp.arange(q.shape[0])[:, None], paging.q_offsets[0, np.array([0, -1])]
+    if cache.q_offsets is not None:
+        row = jnp.arange(q.shape[0])[:, None]
+        first, end = cache.q_offsets[0, np.array([0, -1])]
         out, lse = out[0], jnp.where((first <= row) & (row < end), lse[0], -jnp.inf)
     return (out.astype(q.dtype), lse) if return_lse else out.astype(q.dtype)
 
@@ -159,15 +160,15 @@ def _checked_scales(
 
 
 def _made_ragged(
-    keywords: Keywords, paging: api.Paging, offsets: jax.Array, tokens: int, page_size: int
-) -> tuple[Keywords, api.Paging]:
+    keywords: Keywords, cache: PagedCache, offsets: jax.Array, tokens: int, page_size: int
+) -> tuple[Keywords, PagedCache]:
     """Offsets that are out of order are put in order, and their sequences count as overgrown."""
     number = jnp.arange(offsets.shape[0])
     is_earlier, others = number[None] < number[:, None], offsets[None]
     ordered = jnp.where(is_earlier, others, offsets[:, None]).max(1).clip(0, tokens)
     is_wrong = (ordered != offsets) | (jnp.where(is_earlier, tokens, others).min(1) < offsets)
-    overgrown = paging.table.shape[1] * page_size + 1
-    lengths = jnp.where(is_wrong[:-1] | is_wrong[1:], overgrown, paging.lengths)
+    overgrown = cache.page_table.shape[1] * page_size + 1
+    lengths = jnp.where(is_wrong[:-1] | is_wrong[1:], overgrown, cache.kv_lengths)
     counts, q_positions = jnp.diff(ordered), keywords.q_positions
     if q_positions is not None:
         flat = integers(q_positions, "q_positions", "nothing").array
@@ -179,16 +180,16 @@ def _made_ragged(
     assert keywords.mask is not None
     mask = Mask.of(_is_own_row, Parameter(counts, "q_offsets", "batch")) & keywords.mask
     keywords = dataclasses.replace(keywords, mask=mask, q_positions=q_positions, counts=counts)
-    return keywords, paging._replace(lengths=lengths, q_offsets=ordered[None])
+    return keywords, dataclasses.replace(cache, kv_lengths=lengths, q_offsets=ordered[None])
 
 
 def _refusing_early_cuts(
-    mask: Mask | None, places: Keywords, paging: api.Paging, sizes: tuple[int, ...], k: jax.Array
-) -> api.Paging:
+    mask: Mask | None, places: Keywords, cache: PagedCache, sizes: tuple[int, ...], k: jax.Array
+) -> PagedCache:
     """Marks a sequence as refused if a causal mask's exceptions show it the key that comes next."""
     if mask is None or 0 in sizes or Reading.of(mask, 1).order is not Order.EXCEPTIONS:
-        return paging
-    lengths = paging.lengths
+        return cache
+    lengths = cache.kv_lengths
     mask &= Mask.of(_is_in_sequence, Parameter(lengths, "kv_lengths", "batch"))
     if places.counts is not None:
         mask &= Mask.of(_is_own_row, Parameter(places.counts, "q_offsets", "batch"))
@@ -196,7 +197,7 @@ def _refusing_early_cuts(
     is_early = sees_next.any((1, 2)) & (lengths < sizes[-1])
     if is_known(is_early) and is_early.any():
         raise ValueError(f"in sequence {is_early.argmax()}, {lookahead.CUT_TOO_EARLY}")
-    return paging._replace(lengths=jnp.where(is_early, ~lengths, lengths))
+    return dataclasses.replace(cache, kv_lengths=jnp.where(is_early, ~lengths, lengths))
 
 
 def _is_in_sequence(ix: Indices, length: jax.Array) -> jax.Array:
@@ -231,16 +232,18 @@ def _checked_table(
 
 
 def _refuse_missing_pages(problem: Problem) -> None:
-    given = problem.page_table, problem.kv_lengths, problem.q_offsets, problem.mask
+    cache = problem.cache
+    assert cache is not None
+    given = dataclasses.replace(cache, k_scale=None, v_scale=None), problem.mask
     if not is_known(given) or 0 in problem.sizes:
         return
-    table, (pages, page_size) = np.asarray(problem.page_table), problem.k.shape[1:3]
-    is_live = np.arange(table.shape[1]) * page_size < np.asarray(problem.kv_lengths)[:, None]
+    table, (pages, page_size) = np.asarray(cache.page_table), problem.k.shape[1:3]
+    is_live = np.arange(table.shape[1]) * page_size < np.asarray(cache.kv_lengths)[:, None]
     missing = is_live & ((table < 0) | (table >= pages))
     if not missing.any():
         return
-    entries, _, offsets, mask = jax.tree.map(np.asarray, given)
-    on_host = dataclasses.replace(problem, page_table=entries, q_offsets=offsets, mask=mask)
+    cache, mask = jax.tree.map(np.asarray, given)
+    on_host = dataclasses.replace(problem, cache=cache, mask=mask)
     seen = np.asarray(at_trace_time(lambda: pages_seen(on_host)))
     for sequence, place in np.argwhere(missing & seen):
         raise ValueError(
@@ -254,8 +257,10 @@ def _with_a_page(problem: Problem) -> Problem:
     if problem.k.shape[1] != 0:
         return problem
     k, v = (jnp.pad(x, [(0, 0), (0, 1), (0, 0), (0, 0), (0, 0)]) for x in (problem.k, problem.v))
-    assert problem.page_table is not None
-    return dataclasses.replace(problem, k=k, v=v, page_table=jnp.full_like(problem.page_table, -1))
+    assert problem.cache is not None
+    no_pages = jnp.full_like(problem.cache.page_table, -1)
+    cache = dataclasses.replace(problem.cache, page_table=no_pages)
+    return dataclasses.replace(problem, k=k, v=v, cache=cache)
 
 
 def _spread_out(keywords: Keywords, sizes: tuple[int, ...], pages: int, page_size: int) -> Keywords:

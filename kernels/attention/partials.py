@@ -7,7 +7,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from tilemax.kernels.attention.plan.problem import Attended, Problem, output_gain
+from tilemax.kernels.attention.plan.problem import Problem
+from tilemax.kernels.attention.plan.results import Attended, output_gain
 from tilemax.kernels.tile.online import OnlineSoftmax
 from tilemax.kernels.tile.reducers import AlongAxes
 from tilemax.kernels.tile.summaries import Exponentials

@@ -19,7 +19,8 @@ from tilemax.kernels.attention.masking.variants import Variant
 from tilemax.kernels.attention.operation import Attention
 from tilemax.kernels.attention.partials import Partial
 from tilemax.kernels.attention.plan import schedule
-from tilemax.kernels.attention.plan.problem import Attended, Cotangents, Problem, Rows
+from tilemax.kernels.attention.plan.problem import Problem
+from tilemax.kernels.attention.plan.results import Attended, Cotangents, QueryStatistics
 from tilemax.kernels.attention.route import Numbered, Route
 from tilemax.kernels.dispatch.backends import Backend
 from tilemax.kernels.transforms import sharding
@@ -117,7 +118,7 @@ def ring_attention(
     step, inputs = api.prepare(
         "ring_attention", (q, k, v), keywords, precision, backend, returns_lse=return_lse
     )
-    results = api.run(Ring(**vars(step), axes=axes) if devices > 1 else step, inputs)
+    results = api.run(RingAttention(**vars(step), axes=axes) if devices > 1 else step, inputs)
     out, lse = positions.with_nan(results, faults)
     return (out.astype(q.dtype), lse) if return_lse else out.astype(q.dtype)
 
@@ -141,7 +142,7 @@ def _unless_hidden[State](problem: Problem, work: Callable[[State], State], stat
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Ring(Attention):
+class RingAttention(Attention):
     axes: tuple[str, ...]
 
     @property
@@ -163,11 +164,11 @@ class Ring(Attention):
         nothing = Partial(weighted, zeros - jnp.inf, zeros)
         merged, _ = Route.of(problem, self.axes).fold(step, nothing, {})
         # Each step's output has dropout's gain in it already.
-        rules = dataclasses.replace(problem.rules, dropout_gain=1.0)
-        return merged.finish(dataclasses.replace(problem, rules=rules))
+        rules = dataclasses.replace(problem.rules, dropout=None)
+        return merged.finish(dataclasses.replace(problem, rules=rules, dropout=None))
 
     def pull(
-        self, problem: Problem, rows: Rows, d_out: Array, operands: Sequence[int]
+        self, problem: Problem, rows: QueryStatistics, d_out: Array, operands: Sequence[int]
     ) -> Cotangents:
         rows = rows._replace(expected_sum=None)  # No step sees all the keys.
         route, numbers = Route.of(problem, self.axes), [0, 1, *(2 + i for i in operands)]
@@ -190,21 +191,23 @@ class Ring(Attention):
             per_query, sums = _unless_hidden(step, functools.partial(add, step, first), state)
             return (per_query, {i: sums[i] for i in staying}), {i: sums[i] for i in travelling}
 
-        zeros = _zeros(problem.q), _zeros(rows.delta) if self.rules.corrected else None
+        zeros = _zeros(problem.q), _zeros(rows.delta) if self.rules.precision.corrected else None
         ((dq, row_sums), sums), travelled = route.fold(step, (zeros, staying), travelling)
         sums |= route.pass_on({i: x.astype(route.arrays[i].dtype) for i, x in travelled.items()})
         return Cotangents(dq, sums[0], sums[1], [sums[i] for i in numbers[2:]], row_sums)
 
     def plain(self, inputs: Arrays) -> Arrays:
         """Forward mode and higher derivatives gather the keys."""
-        route, first = Route.of(Problem.of(self.rules, inputs), self.axes), self.rules.first_operand
-        k, v, *operands = (
-            lax.all_gather(x, self.axes, axis=route.travelling[i], tiled=True)
-            if i in route.travelling
-            else x
-            for i, x in enumerate(route.arrays)
+        problem = Problem.of(self.rules, inputs)
+        route = Route.of(problem, self.axes)
+        gathered = {
+            i: lax.all_gather(route.arrays[i], self.axes, axis=axis, tiled=True)
+            for i, axis in route.travelling.items()
+        }
+        whole = dataclasses.replace(
+            route.with_arrays(gathered), rules=problem.rules, sinks=problem.sinks
         )
-        return super().plain((inputs[0], k, v, *inputs[3:first], *operands))
+        return super().plain(tuple(whole.inputs))
 
 
 def _zeros(like: Array) -> Array:

@@ -12,7 +12,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from tilemax.kernels.attention.plan import schedule
-from tilemax.kernels.attention.plan.problem import Attended, Problem, rounded_to
+from tilemax.kernels.attention.plan.problem import Problem
+from tilemax.kernels.attention.plan.results import Attended, rounded_to
 from tilemax.kernels.attention.plan.tiles import BackwardPolicy
 from tilemax.kernels.attention.xla import factors
 from tilemax.kernels.dispatch.backends import Choice
@@ -32,7 +33,7 @@ def mean_d_weight(
     out = saved.unrounded(problem.dtype)
     if tiles is None:
         products = out * factors.as_factor(problem, d_out)
-    elif problem.rules.is_16_bit:
+    elif problem.rules.precision.is_16_bit:
         products = out * d_out
     elif tiles.in_terms:
         # The kernel leaves out the product of the two low parts. That matters where one key has
@@ -62,9 +63,8 @@ def key_centre(problem: Problem) -> Array:
         counts &= jnp.take(in_use, places, axis=-1, mode="clip")[..., None, None]
     # One reduction of all four is one launch.
     starts = tuple(keys.dtype.type(x) for x in (jnp.inf, -jnp.inf, 0, 0))
-    columns = tuple(
-        jnp.where(counts, x, y) for x, y in zip((keys, keys, keys, 1), starts, strict=True)
-    )
+    folded: tuple[Array | int, ...] = keys, keys, keys, 1
+    columns = tuple(jnp.where(counts, x, y) for x, y in zip(folded, starts, strict=True))
     least, greatest, total, count = lax.reduce(columns, starts, _combine, [counts.ndim - 3])
     mean = jnp.nan_to_num(total / jnp.maximum(count, 1))
     centre = jnp.clip(mean, 2 * jnp.minimum(greatest, 0), 2 * jnp.maximum(least, 0))

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 
-from tilemax.kernels.attention.plan.problem import summed_to
+from tilemax.kernels.attention.plan.results import summed_to
 from tilemax.kernels.transforms.operation import Arrays, Signature
 from tilemax.kernels.transforms.sharding import Axes
 

@@ -53,7 +53,7 @@ def multiplies_coarsely(work: Pass) -> bool:
     is_wide = any(work.inputs[i].dtype == jnp.float32 for i in work.main_inputs)
     if isinstance(work.operation, LinearLoss):
         return is_wide and not precisions.is_highest(work.operation.precision)
-    return isinstance(work.operation, Attention) and work.operation.rules.allows_tf32
+    return isinstance(work.operation, Attention) and work.operation.rules.precision.allows_tf32
 
 
 def _operand_rounding(work: Pass) -> float:
@@ -139,12 +139,13 @@ def _on_xla(operation: Operation, *, is_16_bit: bool) -> Operation:
     operation = dataclasses.replace(operation, choice=Choice("xla"))
     match operation:
         case Attention():
-            rules = dataclasses.replace(
-                operation.rules,
-                precision=lax.Precision.HIGHEST,
+            precision = dataclasses.replace(
+                operation.rules.precision,
+                for_xla=lax.Precision.HIGHEST,
                 allows_tf32=False,
                 is_16_bit=is_16_bit,
             )
+            rules = dataclasses.replace(operation.rules, precision=precision)
             return dataclasses.replace(operation, rules=rules)
         case LinearLoss():
             return dataclasses.replace(operation, precision=lax.Precision.HIGHEST)

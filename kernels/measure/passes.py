@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tilemax.kernels.attention.operation import Attention
-from tilemax.kernels.attention.ring import Ring
+from tilemax.kernels.attention.ring import RingAttention
 from tilemax.kernels.losses.linear import LinearLoss
 from tilemax.kernels.losses.one_pass import OnePass
 from tilemax.kernels.rows.for_each import ForEach
@@ -106,7 +106,7 @@ class Pass:
     def op(self) -> str:
         """The public name of the operation."""
         match self.operation:
-            case Ring():
+            case RingAttention():
                 return "ring_attention"
             case Attention():
                 return "paged_attention" if self.operation.rules.paged else "attention"

@@ -171,7 +171,7 @@ def _attention_cost(work: Pass, seen: Visibility) -> Cost:
     pairs = float(seen.keys.mean()) * math.prod(rows)
     widths = problem.q.shape[-1], problem.value_size
     keys_read = float(np.clip(seen.last.max(-1) - seen.first.min(-1) + 1, 0, keys).mean())
-    stored = [problem.k] if problem.rules.value_size else [problem.k, problem.v]
+    stored = [problem.k] if problem.rules.is_latent else [problem.k, problem.v]
     key_bytes = problem.kv_heads * sum(x.shape[-1] * x.dtype.itemsize for x in stored)
     query_bytes = math.prod(problem.q.shape[:-1]) * sum(widths) * problem.q.dtype.itemsize
     forward = Cost(query_bytes + problem.batch * keys_read * key_bytes, 2 * pairs * sum(widths))

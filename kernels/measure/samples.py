@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tilemax.kernels.attention.ring import Ring
+from tilemax.kernels.attention.ring import RingAttention
 from tilemax.kernels.dispatch import gpus
 from tilemax.kernels.dispatch.backends import Choice
 from tilemax.kernels.losses.linear import WEIGHT, LinearLoss
@@ -33,7 +33,7 @@ class Sample:
     @property
     def obstacle(self) -> str | None:
         """Why the pass cannot run alone."""
-        is_ring = isinstance(self.work.operation, Ring)
+        is_ring = isinstance(self.work.operation, RingAttention)
         return "Not timed: a ring needs its other devices." if is_ring else None
 
     def operands(self, arrays: Sequence[jax.Array]) -> Operands:

@@ -11,7 +11,7 @@ import tilemax
 from tests.helpers import attention
 from tilemax import masks
 from tilemax.kernels.attention.operation import Attention
-from tilemax.kernels.attention.plan.problem import Attended
+from tilemax.kernels.attention.plan.results import Attended
 from tilemax.kernels.losses.cross_entropy import CrossEntropy
 from tilemax.kernels.losses.linear import LinearLoss
 from tilemax.kernels.losses.one_pass import OnePass

@@ -31,13 +31,14 @@ class PageTable:
 
     @classmethod
     def of(cls, problem: Problem) -> "PageTable | None":
-        if (table := problem.page_table) is None or problem.kv_lengths is None:
+        if problem.cache is None:
             return None
+        table = problem.cache.page_table
         *pools, pages, page_size = problem.k.shape[:-2]
         if (count := math.prod(pools)) > 1:  # Several pools are joined into one.
             first_page = jnp.arange(count, dtype=jnp.int32).reshape(*pools, 1) * pages
             table = jnp.where(problem.missing_pages, -1, first_page + table)
-        lengths = operands.flat_batch(problem, problem.kv_lengths, 0)
+        lengths = operands.flat_batch(problem, problem.cache.kv_lengths, 0)
         return cls(operands.flat_batch(problem, table, 1), lengths, count * pages, page_size)
 
     @property

@@ -111,8 +111,8 @@ def features(problem: Problem) -> str:
         "dense_bias": problem.dense_bias is not None,
         "dropout": rules.dropout,
         "ragged": rules.ragged,
-        "latent": rules.value_size is not None,
-        "corrected": rules.corrected,
+        "latent": rules.is_latent,
+        "corrected": rules.precision.corrected,
     }
     return " ".join(name for name, is_present in present.items() if is_present)
 

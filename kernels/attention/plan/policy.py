@@ -49,7 +49,9 @@ def forward_pass(problem: Problem) -> ForwardPass:
         length = length * problem.heads // max(problem.kv_heads * problem.batch_shape[-1], 1)
     if jax.export.is_symbolic_dim(length):
         return "forward"
-    is_short = problem.rules.shorter_side <= DECODE_QUERIES  # Gathered queries have no terms.
+    is_short = (
+        problem.rules.precision.shorter_side <= DECODE_QUERIES
+    )  # Gathered queries have no terms.
     return "decode" if is_short and length <= DECODE_QUERIES else "forward"
 
 
@@ -191,7 +193,7 @@ def choose(which: Pass, problem: Problem, gpu: Gpu) -> Policy:
 
 def _takes_terms(problem: Problem, gpu: Gpu) -> bool:
     has_engine = tcgen05.runs_on(gpu) or (gpu.products == "wgmma" and gpu.can_run(HOPPER))
-    is_long = has_engine and problem.rules.shorter_side >= TERMS_FROM[gpu.products]
+    is_long = has_engine and problem.rules.precision.shorter_side >= TERMS_FROM[gpu.products]
     return is_long and Footprint.of(problem).size <= WIDEST
 
 
@@ -201,7 +203,7 @@ def obstacle(problem: Problem, gpu: Gpu) -> str | None:
         return cause
     if problem.q.dtype == jnp.float64:
         return "the kernels take bfloat16, float16 and float32, not float64; cast q, k and v"
-    if problem.q.dtype == jnp.float32 and not problem.rules.allows_tf32:
+    if problem.q.dtype == jnp.float32 and not problem.rules.precision.allows_tf32:
         return (
             "the kernels multiply float32 as TF32, and the precision asks for more; leave "
             "precision and jax.default_matmul_precision at their defaults"

@@ -4,7 +4,8 @@ import dataclasses
 
 from tilemax.kernels.attention.plan import variations
 from tilemax.kernels.attention.plan.keys import Entry
-from tilemax.kernels.attention.plan.problem import Problem, Rules
+from tilemax.kernels.attention.plan.problem import Problem
+from tilemax.kernels.attention.plan.rules import Rules
 from tilemax.kernels.attention.plan.tiles import WIDEST, BackwardPolicy, Footprint, ForwardPolicy
 from tilemax.kernels.dispatch import gpus
 from tilemax.kernels.mosaic.sizes import ELEMENT_BYTES
@@ -45,7 +46,11 @@ def default(
             policy = dataclasses.replace(policy, polynomial=_polynomial(rules, gpu))
         return policy
     if entry.which == "backward" and entry.width in _BACKWARD:
-        is_heavy = entry.load == "heavy" or rules.corrected or (in_terms and entry.load == "capped")
+        is_heavy = (
+            entry.load == "heavy"
+            or rules.precision.corrected
+            or (in_terms and entry.load == "capped")
+        )
         return dataclasses.replace(_BACKWARD[entry.width], queries_at_once=16 if is_heavy else 32)
     return None
 
@@ -87,7 +92,5 @@ def _polynomial(rules: Rules, gpu: gpus.Gpu) -> int:
 
 def _is_supported(problem: Problem) -> bool:
     """Whether the keys and values are contiguous, and all three arrays have 16 bits."""
-    rules = problem.rules
-    serves = rules.paged or rules.ragged or rules.value_size is not None or any(rules.scaled)
     arrays = problem.q, problem.k, problem.v
-    return not serves and all(x.dtype.itemsize == ELEMENT_BYTES for x in arrays)
+    return not problem.rules.paged and all(x.dtype.itemsize == ELEMENT_BYTES for x in arrays)

@@ -38,7 +38,7 @@ class Footprint(NamedTuple):
             max(problem.value_size, 1),
             problem.q.dtype.itemsize,
             1 in (problem.k.dtype.itemsize, problem.v.dtype.itemsize),
-            problem.rules.value_size is not None,
+            problem.rules.is_latent,
             0 if score is None or number is None else score.operands[number].dtype.itemsize,
         )
 

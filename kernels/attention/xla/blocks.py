@@ -74,8 +74,9 @@ class Block:
 
     def keys(self, array: Array) -> Array:
         """This block's part of `k` or `v`."""
-        if (table := self.problem.page_table) is None:
+        if self.problem.cache is None:
             return self.cut(array, -3, 1)
+        table = self.problem.cache.page_table
         page, row = jnp.divmod(self.index(1).ravel(), self.problem.page_size)
         examples = jnp.indices(array.shape[:-4], sparse=True)
         stored = array
@@ -88,11 +89,13 @@ class Block:
         return jnp.broadcast_to(keys, self.problem.batch_shape + keys.shape[-3:])
 
     def k(self) -> Array:
-        return self._widened(self.keys(self.problem.k), self.problem.k_scale)
+        k_scale, _ = self.problem.scales
+        return self._widened(self.keys(self.problem.k), k_scale)
 
     def v(self) -> Array:
         values = self.keys(self.problem.v)[..., : self.problem.value_size]
-        return self._widened(values, self.problem.v_scale)
+        _, v_scale = self.problem.scales
+        return self._widened(values, v_scale)
 
     def _widened(self, part: Array, scale: Array | None) -> Array:
         if part.dtype == self.problem.q.dtype:
@@ -166,7 +169,7 @@ class Block:
             a.astype(dtype),
             b.astype(dtype),
             (((a.ndim - 1,), (b.ndim - 2 + transposed,)), (batch, batch)),
-            precision="highest" if exactly else problem.rules.precision,
+            precision="highest" if exactly else problem.rules.precision.for_xla,
             preferred_element_type=problem.dtype,
         )
 

@@ -9,11 +9,11 @@ import numpy as np
 from jax import lax
 
 from tilemax.kernels.attention.plan import schedule
-from tilemax.kernels.attention.plan.problem import (
+from tilemax.kernels.attention.plan.problem import Problem
+from tilemax.kernels.attention.plan.results import (
     Attended,
     Cotangents,
-    Problem,
-    Rows,
+    QueryStatistics,
     centred,
     log_sum_exp,
     log_total,
@@ -75,9 +75,11 @@ def _zeroed_results(problem: Problem) -> Attended:
     return Attended(out, statistic, statistic, out if problem.rules.keeps_remainder else None)
 
 
-def _zeroed_cotangents(problem: Problem, rows: Rows, wanted: Sequence[int]) -> Cotangents:
+def _zeroed_cotangents(
+    problem: Problem, rows: QueryStatistics, wanted: Sequence[int]
+) -> Cotangents:
     trained = [problem.score.operands[i] for i in wanted] if problem.score else []
-    corrected = problem.rules.corrected
+    corrected = problem.rules.precision.corrected
     return Cotangents(
         q=jnp.zeros_like(problem.q, problem.dtype if corrected else None),
         k=jnp.zeros_like(problem.k, problem.dtype),
@@ -100,7 +102,9 @@ def forward(problem: Problem) -> Attended:
     return parts.fold(_divisions(problem, tile), attend, _zeroed_results(problem))
 
 
-def backward(problem: Problem, rows: Rows, d_out: Array, wanted: Sequence[int]) -> Cotangents:
+def backward(
+    problem: Problem, rows: QueryStatistics, d_out: Array, wanted: Sequence[int]
+) -> Cotangents:
     tile = sizes.blocks(problem, backward=True)
 
     def pull(part: parts.Part, wholes: Cotangents) -> Cotangents:
@@ -117,7 +121,9 @@ def _forward(problem: Problem, tile: Pair) -> Attended:
     lists = schedule.Lists.of(kinds_of_blocks(problem, tile))
     keys_in_use = in_use_if_padded(problem, 1)
     rules, rows = problem.rules, (*problem.batch_shape, problem.heads, tile[0])
-    rounds_weights = rules.is_differentiated and (rules.is_16_bit or rules.allows_tf32)
+    rounds_weights = rules.is_differentiated and (
+        rules.precision.is_16_bit or rules.precision.allows_tf32
+    )
 
     def attend(row: Index, results: Attended) -> Attended:
         strip = Block(problem, tile, (row, 0))
@@ -158,7 +164,7 @@ def _forward(problem: Problem, tile: Pair) -> Attended:
 
 
 def _backward(
-    problem: Problem, tile: Pair, rows: Rows, d_out: Array, wanted: Sequence[int]
+    problem: Problem, tile: Pair, rows: QueryStatistics, d_out: Array, wanted: Sequence[int]
 ) -> Cotangents:
     rules, lists = problem.rules, schedule.Lists.of(kinds_of_blocks(problem, tile))
     queries_in_use, keys_in_use = in_use_if_padded(problem, 0), in_use_if_padded(problem, 1)
@@ -187,15 +193,15 @@ def _backward(
             weights = jnp.exp((scores - own.origin) * rules.factor - own.log_total)
             d_weights = block.dropped(block.for_heads(do, v, transposed=True)) * rules.dropout_gain
             d_scores = weights * (d_weights - own.delta if own.excess is None else -own.excess)
-            if own.expected_sum is not None and has_whole_rows and not rules.corrected:
+            if own.expected_sum is not None and has_whole_rows and not rules.precision.corrected:
                 # What `delta` is off by is known now. Repeated rows have no weight.
                 d_scores -= weights * (d_scores.sum(-1, keepdims=True) - own.expected_sum)
             d_products, d_operands = pull(d_scores * (rules.factor / rules.slope))
 
             if rows.key_centre is not None:
                 k = centred(k.astype(problem.dtype), rows.key_centre[..., None, :], problem.q.dtype)
-            dq = sums.q + block.for_heads(d_products, k, exactly=rules.corrected)
-            dk = block.dot(q_columns, block.stacked(d_products), exactly=rules.corrected)
+            dq = sums.q + block.for_heads(d_products, k, exactly=rules.precision.corrected)
+            dk = block.dot(q_columns, block.stacked(d_products), exactly=rules.precision.corrected)
             dv = block.dot(do_columns, block.stacked(block.dropped(weights)))
             dk, dv = block.add(sums.k, dk, (0, -1)), block.add(sums.v, dv, (0, -1))
             operands = [*map(block.add, sums.operands, d_operands, axes)]

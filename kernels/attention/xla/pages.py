@@ -1,13 +1,13 @@
 """What the XLA backend adds for a paged cache: ragged batches, and NaN for a broken sequence."""
 
 import dataclasses
-from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 
 from tilemax.kernels.attention.plan import ragged, schedule
-from tilemax.kernels.attention.plan.problem import Attended, Problem
+from tilemax.kernels.attention.plan.problem import Problem
+from tilemax.kernels.attention.plan.results import Attended
 from tilemax.kernels.attention.xla import blockwise
 from tilemax.kernels.callbacks.program import over_axes
 from tilemax.kernels.mosaic.sizes import cdiv
@@ -31,7 +31,7 @@ def pages_seen(problem: Problem) -> Array:
         return schedule.pages_seen(problem)
     # The rest may be traced, while this is asked at once.
     q = jnp.zeros((*problem.q.shape[:-1], 0))
-    bare = dataclasses.replace(problem, q=q, kv_lengths=None, sinks=None, score=None)
+    bare = dataclasses.replace(problem, q=q, sinks=None, score=None)
     batch, sequence = _in_pieces(bare)
     nothing = jnp.zeros(problem.missing_pages.shape, bool)
     seen = schedule.pages_seen(batch)
@@ -39,10 +39,11 @@ def pages_seen(problem: Problem) -> Array:
 
 
 def _is_broken(problem: Problem) -> Array:
-    assert problem.page_table is not None and problem.kv_lengths is not None
-    capacity = problem.page_table.shape[-1] * problem.k.shape[-3]
-    is_broken = (problem.kv_lengths < 0) | (problem.kv_lengths > capacity)
-    for scale in jax.tree.leaves((problem.k_scale, problem.v_scale)):
+    cache = problem.cache
+    assert cache is not None
+    capacity = cache.page_table.shape[-1] * problem.k.shape[-3]
+    is_broken = (cache.kv_lengths < 0) | (cache.kv_lengths > capacity)
+    for scale in jax.tree.leaves(problem.scales):
         is_broken |= ~((scale > 0) & (scale < jnp.inf)).all(-1)
     return (problem.missing_pages & pages_seen(problem)).any(-1) | is_broken
 
@@ -66,9 +67,10 @@ def _height(problem: Problem) -> int:
 
 def _in_pieces(problem: Problem) -> tuple[Problem, Array]:
     """A ragged batch as an ordinary one, and the sequence that each entry is a piece of."""
-    assert problem.q_offsets is not None
+    cache = problem.cache
+    assert cache is not None and cache.q_offsets is not None and problem.rules.cache is not None
     height = _height(problem)
-    pieces = ragged.pieces(problem.q_offsets, problem.lengths[0], height)
+    pieces = ragged.pieces(cache.q_offsets, problem.lengths[0], height)
     sequence = jnp.maximum(pieces.sequence, 0)
     queries = pieces.first_row[:, None] + jnp.arange(height, dtype=jnp.int32)
 
@@ -81,18 +83,15 @@ def _in_pieces(problem: Problem) -> tuple[Problem, Array]:
         rows = x.at[sequence[:, None], :, queries].get(mode="clip")
         return jnp.swapaxes(rows, 1, 2)
 
-    def each(arrays: Sequence[Array | None]) -> list[Array | None]:
-        return jax.tree.map(by_sequence, list(arrays))
-
-    table, lengths, sinks = each([problem.page_table, problem.kv_lengths, problem.sinks])
+    by_batch = cache.page_table, cache.kv_lengths, problem.sinks
+    table, lengths, sinks = jax.tree.map(by_sequence, by_batch)
+    not_ragged = dataclasses.replace(problem.rules.cache, is_ragged=False)
     score, mask = jax.tree.map(by_query, (problem.score, problem.mask))
     batch = dataclasses.replace(
         problem,
-        rules=dataclasses.replace(problem.rules, ragged=False),
+        rules=dataclasses.replace(problem.rules, cache=not_ragged),
         q=problem.q[0].at[pieces.start[:, None] + queries].get(mode="clip"),
-        page_table=table,
-        kv_lengths=lengths,
-        q_offsets=None,
+        cache=dataclasses.replace(cache, page_table=table, kv_lengths=lengths, q_offsets=None),
         sinks=sinks,
         score=score,
         mask=mask,

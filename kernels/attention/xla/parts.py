@@ -62,8 +62,11 @@ class Part:
 
     def of(self, problem: Problem) -> Problem:
         q, k, v = self.cut((problem.q, problem.k, problem.v), by_token=True)
-        rest = {name: getattr(problem, name) for name in ("sinks", "score", "mask", "dropout")}
-        return dataclasses.replace(problem, q=q, k=k, v=v, **self.cut(rest))
+        by_head = problem.dropout, problem.mask, problem.score, problem.sinks
+        dropout, mask, score, sinks = self.cut(by_head)
+        return dataclasses.replace(
+            problem, q=q, k=k, v=v, sinks=sinks, score=score, mask=mask, dropout=dropout
+        )
 
 
 def fold[Tree](counts: tuple[int, ...], step: Callable[[Part, Tree], Tree], carry: Tree) -> Tree:

@@ -15,7 +15,8 @@ from tilemax.kernels.attention.gpu.forward import merge
 from tilemax.kernels.attention.gpu.forward.streams import Streams
 from tilemax.kernels.attention.gpu.scheduler import TileScheduler
 from tilemax.kernels.attention.plan import policy
-from tilemax.kernels.attention.plan.problem import Problem, Rules
+from tilemax.kernels.attention.plan.problem import Problem
+from tilemax.kernels.attention.plan.rules import Rules
 from tilemax.kernels.dispatch import gpus
 
 PADDED = masks.causal() & masks.valid(kv=np.arange(140) % 61 < 60)

@@ -12,7 +12,8 @@ from tests.helpers.attention import bf16, check, qkv
 from tests.helpers.chips import as_on
 from tilemax import masks
 from tilemax.kernels.attention.plan import policy
-from tilemax.kernels.attention.plan.problem import Problem, Rules
+from tilemax.kernels.attention.plan.problem import Problem
+from tilemax.kernels.attention.plan.rules import Rules
 from tilemax.kernels.attention.plan.tiles import Footprint
 from tilemax.kernels.dispatch import gpus, selection
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from tilemax.kernels.attention.gpu.backward.plan import BackwardInputs
 from tilemax.kernels.attention.gpu.coordinates import TileCoordinates
-from tilemax.kernels.attention.plan.problem import Rules
+from tilemax.kernels.attention.plan.rules import Rules
 from tilemax.kernels.mosaic import layouts, memory, panels, registers
 from tilemax.kernels.mosaic.indices import Index
 from tilemax.kernels.mosaic.memory import Ref

@@ -52,7 +52,7 @@ from tilemax.kernels.attention.gpu.backward.plan import (
     for_each_head,
 )
 from tilemax.kernels.attention.gpu.padding import clear_unused
-from tilemax.kernels.attention.plan.problem import centred
+from tilemax.kernels.attention.plan.results import centred
 from tilemax.kernels.mosaic import (
     layouts,
     memory,

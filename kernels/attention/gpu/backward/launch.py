@@ -13,7 +13,8 @@ from tilemax.kernels.attention.gpu.bias import Bias
 from tilemax.kernels.attention.gpu.blackwell import backward as blackwell
 from tilemax.kernels.attention.gpu.planner import launch as planner
 from tilemax.kernels.attention.gpu.tiling import Tiling
-from tilemax.kernels.attention.plan.problem import Cotangents, Problem, Rows, summed_to
+from tilemax.kernels.attention.plan.problem import Problem
+from tilemax.kernels.attention.plan.results import Cotangents, QueryStatistics, summed_to
 from tilemax.kernels.attention.plan.tiles import BackwardPolicy
 from tilemax.kernels.dispatch.backends import Choice
 from tilemax.kernels.dispatch.gpus import Gpu
@@ -29,7 +30,7 @@ def backward(
     problem: Problem,
     policy: BackwardPolicy,
     choice: Choice,
-    rows: Rows,
+    rows: QueryStatistics,
     d_out: Array,
     wanted: Sequence[int],
     deterministic: bool,
@@ -74,7 +75,7 @@ def backward(
     trained = [problem.score.operands[i] for i in wanted] if problem.score else []
     types = [_sums_for(plan, x.shape, replicas) for x in trained]
     copied = inputs.bias and inputs.bias.number
-    sums_rows = rules.corrected and rows.excess is None
+    sums_rows = rules.precision.corrected and rows.excess is None
     copies, matmuls = policy.engine
     if isinstance(matmuls, Tcgen05):
         body, inputs, scratch, warpgroups = blackwell.program(plan, inputs)
@@ -102,7 +103,7 @@ def backward(
     totals = (x.reshape(y.shape).sum(0) for x, y in zip(sums.operands, types, strict=True))
     pairs = zip(totals, trained, strict=True)
     return Cotangents(
-        q=operands.restored(dq if rules.corrected else dq.astype(q.dtype), problem.q),
+        q=operands.restored(dq if rules.precision.corrected else dq.astype(q.dtype), problem.q),
         k=operands.restored(dk, problem.k),
         v=operands.restored(dv, problem.v),
         operands=[summed_to(x, operand.shape) * plan.operand_scale for x, operand in pairs],
@@ -141,7 +142,7 @@ def _section(problem: Problem, width: int, value_width: int) -> int:
     return min(cached, problem.batch * problem.kv_heads)
 
 
-def _statistics(rows: Rows, queries: int) -> Array:
+def _statistics(rows: QueryStatistics, queries: int) -> Array:
     """Groups the rows' statistics by tile of queries, so that one copy fetches a step's."""
     *_, heads, length = rows.origin.shape
 

@@ -10,7 +10,8 @@ from jax import lax
 
 from tilemax.kernels.attention.gpu.bias import Bias
 from tilemax.kernels.attention.gpu.scheduler import TileScheduler, Visits
-from tilemax.kernels.attention.plan.problem import Callback, Rules
+from tilemax.kernels.attention.plan.problem import Callback
+from tilemax.kernels.attention.plan.rules import Rules
 from tilemax.kernels.attention.plan.tiles import BackwardPolicy
 from tilemax.kernels.mosaic import memory, panels, terms
 from tilemax.kernels.mosaic.indices import Index

@@ -103,7 +103,12 @@ class OwnKeys(BackwardKernel):
         self, subtile: Subtile, in_flight: InFlight, dv: Array
     ) -> tuple[Array, Array]:
         rules = self.plan.rules
-        if self.plan.policy.queries_at_once < 64 or rules.score or rules.dropout or rules.corrected:
+        if (
+            self.plan.policy.queries_at_once < 64
+            or rules.score
+            or rules.dropout
+            or rules.precision.corrected
+        ):
             weights, d_products = self.differentiate(subtile, in_flight)
             return d_products, in_flight.start(weights, subtile.d_out, dv)
         # There are registers for starting on dV at once, which keeps the tensor cores busy.

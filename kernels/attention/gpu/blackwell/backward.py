@@ -165,7 +165,9 @@ class Tcgen05Backward(BackwardBase):
 
     @property
     def has_two_parts(self) -> bool:
-        return not (self.plan.rules.dropout or self.plan.wanted or self.plan.rules.corrected)
+        return not (
+            self.plan.rules.dropout or self.plan.wanted or self.plan.rules.precision.corrected
+        )
 
     def run(self) -> None:
         load = functools.partial(self.for_each_item, self.loader.load)

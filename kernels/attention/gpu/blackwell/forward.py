@@ -26,7 +26,7 @@ from tilemax.kernels.attention.gpu.forward.plan import (
     ForwardScratch,
 )
 from tilemax.kernels.attention.gpu.padding import clear_unused
-from tilemax.kernels.attention.plan.problem import output_gain
+from tilemax.kernels.attention.plan.results import output_gain
 from tilemax.kernels.mosaic import barriers, launch, layouts, memory, registers, tensor_memory
 from tilemax.kernels.mosaic.engines import blackwell
 from tilemax.kernels.mosaic.engines.protocol import Corner

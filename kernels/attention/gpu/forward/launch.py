@@ -21,7 +21,8 @@ from tilemax.kernels.attention.gpu.scheduler import TileScheduler
 from tilemax.kernels.attention.gpu.tiling import Tiling
 from tilemax.kernels.attention.plan import ragged, schedule
 from tilemax.kernels.attention.plan.policy import forward_pass, reads_a_cache
-from tilemax.kernels.attention.plan.problem import Attended, Problem
+from tilemax.kernels.attention.plan.problem import Problem
+from tilemax.kernels.attention.plan.results import Attended
 from tilemax.kernels.attention.plan.tiles import Footprint, ForwardPolicy
 from tilemax.kernels.dispatch.backends import Choice
 from tilemax.kernels.dispatch.gpus import Gpu
@@ -43,13 +44,13 @@ def forward(problem: Problem, policy: ForwardPolicy, choice: Choice) -> Attended
         pieces = jnp.stack(found, -1).reshape(-1, tiling.rows, len(found))
     q = operands.flat(problem.q)
     k, v = _keys_and_values(problem, policy)
-    by_head = problem.k_scale, problem.v_scale, problem.sinks
+    by_head = *problem.scales, problem.sinks
     k_scale, v_scale, sinks = jax.tree.map(lambda x: operands.flat_batch(problem, x, 1), by_head)
     keys, values, queries = operands.factors(k, v, q, in_terms=policy.in_terms)
     inputs = ForwardInputs(
         queries,
         keys,
-        values if problem.rules.value_size is None else None,
+        None if problem.rules.is_latent else values,
         sources.source_of(problem),
         pieces,
         k_scale,

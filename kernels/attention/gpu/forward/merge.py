@@ -17,7 +17,7 @@ from tilemax.kernels.attention.gpu.forward.plan import (
     ForwardPlan,
     Results,
 )
-from tilemax.kernels.attention.plan.problem import output_gain
+from tilemax.kernels.attention.plan.results import output_gain
 from tilemax.kernels.dispatch.backends import Choice
 from tilemax.kernels.mosaic import layouts, memory, registers
 from tilemax.kernels.mosaic.indices import divide

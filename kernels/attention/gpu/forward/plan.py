@@ -11,7 +11,8 @@ from tilemax.kernels.attention.gpu.forward.sources import KeySource
 from tilemax.kernels.attention.gpu.forward.streams import Segment, Streams
 from tilemax.kernels.attention.gpu.scheduler import TileScheduler, Visits
 from tilemax.kernels.attention.gpu.tiling import Strip, Tiling
-from tilemax.kernels.attention.plan.problem import Callback, Rules
+from tilemax.kernels.attention.plan.problem import Callback
+from tilemax.kernels.attention.plan.rules import Rules
 from tilemax.kernels.attention.plan.tiles import ForwardPolicy
 from tilemax.kernels.mosaic import memory, panels, registers, terms
 from tilemax.kernels.mosaic.indices import Index
@@ -117,7 +118,7 @@ class ForwardPlan:
         """Whether each step's softmax runs during the previous step's `weights @ v`."""
         policy = self.policy
         engine = self.policy.engine
-        has_values = self.rules.value_size is None
+        has_values = not self.rules.is_latent
         has_room = has_values and policy.stages > 1 and not policy.split_columns
         return has_room and engine.matmuls.are_asynchronous and engine.copies.has_producer
 

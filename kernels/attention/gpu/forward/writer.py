@@ -12,7 +12,7 @@ from tilemax.kernels.attention.gpu.forward.plan import (
     ForwardOutputs,
     ForwardPlan,
 )
-from tilemax.kernels.attention.plan.problem import output_gain
+from tilemax.kernels.attention.plan.results import output_gain
 from tilemax.kernels.mosaic import launch, layouts, memory, registers
 from tilemax.kernels.mosaic.engines.protocol import Corner
 from tilemax.kernels.mosaic.indices import Index

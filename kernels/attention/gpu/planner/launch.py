@@ -87,7 +87,7 @@ def _planned(
     poison = array(problem.batch, dtype=jnp.float32) if pages else None
     shares_sequences = shape[1:] != (1, 1)
     mask, ranges = jax.tree.map(conversions.loadable, (mask, bounds.ranges(mask, tiling)))
-    given = jax.tree.leaves((problem.k_scale, problem.v_scale))
+    given = jax.tree.leaves(problem.scales)
     scales = [operands.flat_batch(problem, x, 1) for x in given]
     outputs, sums = launch(
         lambda inputs, outputs, sums, _: kernel.plan(tiling, inputs, outputs, sums),

@@ -1,0 +1,119 @@
+"""What the forward and backward passes give, and the arithmetic on it that the backends share."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+from tilemax.kernels.attention.plan.problem import Problem
+from tilemax.kernels.attention.plan.rules import Rules
+from tilemax.kernels.mosaic import registers
+from tilemax.kernels.tile.online import LOG2_E, OnlineSoftmax, origin
+
+
+class Attended(NamedTuple):
+    """What a forward pass gives: the output, and each row's statistics as (*B, H, T)."""
+
+    out: jax.Array
+    maximum: jax.Array
+    total: jax.Array
+    # What rounding took from a 16-bit output, if `Rules.keeps_remainder`. A logit's cotangent is
+    # its weight times `dO . v - dO . out`, and where those nearly cancel, it would be all that is
+    # left.
+    remainder: jax.Array | None = None
+
+    @classmethod
+    def rounded(
+        cls, problem: Problem, out: jax.Array, maximum: jax.Array, total: jax.Array
+    ) -> "Attended":
+        """From an output in the arithmetic's dtype."""
+        dtype = problem.q.dtype
+        if not problem.rules.keeps_remainder:
+            return cls(out.astype(dtype), maximum, total)
+        high = rounded_to(out, dtype)
+        return cls(high.astype(dtype), maximum, total, (out - high).astype(dtype))
+
+    def unrounded(self, dtype: DTypeLike) -> jax.Array:
+        out = self.out.astype(dtype)
+        return out if self.remainder is None else out + self.remainder.astype(dtype)
+
+
+def rounded_to(x: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """With the digits of `dtype`, and its own range. XLA may drop a cast there and back."""
+    return lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, jnp.finfo(dtype).nmant)
+
+
+class QueryStatistics(NamedTuple):
+    """What the backward pass needs of each query, as (*B, H, T).
+
+    A weight is `exp(factor * (score - origin) - log_total)`. One log-sum-exp would not do: beside
+    logits of -1e9, float32 has no room for the logarithm of the total.
+    """
+
+    origin: jax.Array
+    log_total: jax.Array  # +inf for an empty row, whose weights are then 0.
+    # The weighted mean of the weights' cotangents, less the cotangent of the log-sum-exp.
+    delta: jax.Array
+    # What the logits' cotangents should sum to, if this pass sees all the keys.
+    expected_sum: jax.Array | None = None
+    # By how much they missed it, as `delta` came from a rounded output. dQ multiplies that, and
+    # their own rounding, by whatever the keys have in common. A pass that is given this computes
+    # what to add to make up for both.
+    excess: jax.Array | None = None
+    # (*B, Hkv, D). If it is given, dQ is computed from the keys less this: see `rounding.py`.
+    key_centre: jax.Array | None = None
+
+
+def centred(keys: jax.Array, centre: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """Returns float32 keys less their centre, within the range of `dtype`."""
+    most = float(jnp.finfo(dtype).max)
+    return jnp.minimum(jnp.maximum(keys - centre, -most), most)
+
+
+class Cotangents(NamedTuple):
+    q: jax.Array
+    k: jax.Array
+    v: jax.Array
+    operands: list[jax.Array]  # Of those of the score's that were asked for.
+    # Each row's sum of logit cotangents, (*B, H, T), if `PrecisionRules.corrected`.
+    row_sums: jax.Array | None
+
+    def corrected_by(self, other: "Cotangents") -> "Cotangents":
+        """`other` is from the pass that was given the excess. dV does not depend on that."""
+        operands = [*map(jnp.add, self.operands, other.operands)]
+        return Cotangents(self.q + other.q, self.k + other.k, self.v, operands, None)
+
+
+def output_gain(rules: Rules, online: OnlineSoftmax, sink: jax.Array | None) -> jax.Array:
+    """What turns a row's weighted sum of values into its output."""
+    total = online.total
+    if sink is not None:
+        total += registers.exp2((sink - origin(online.maximum) * rules.factor) * LOG2_E)
+    gain = registers.expand(jnp.asarray(rules.dropout_gain, total.dtype), total)
+    gain = registers.divide(gain, total)
+    return jnp.where(online.total == 0, 0, gain)
+
+
+def log_total(
+    rules: Rules, maximum: jax.Array, total: jax.Array, sinks: jax.Array | None
+) -> jax.Array:
+    """The logarithm of each row's total, sink included, relative to `origin(maximum)`.
+
+    It is safe to differentiate.
+    """
+    of_keys = jnp.log(jnp.where(total == 0, 1, total))
+    if sinks is None:
+        return jnp.where(total == 0, -jnp.inf, of_keys)
+    of_sink = sinks[..., None] - origin(maximum) * rules.factor
+    return jnp.where(total == 0, of_sink, jnp.logaddexp(of_keys, of_sink))
+
+
+def log_sum_exp(rules: Rules, maximum: jax.Array, log_total: jax.Array) -> jax.Array:
+    """As users get it: (*B, T, H)."""
+    return jnp.swapaxes(origin(maximum) * rules.factor + log_total, -1, -2)
+
+
+def summed_to(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    return array.sum([axis for axis, size in enumerate(shape) if size == 1], keepdims=True)

@@ -1,0 +1,110 @@
+"""The static description of an attention call: all that is known of it without its arrays."""
+
+import dataclasses
+
+from jax import lax
+
+from tilemax.kernels.callbacks import Program
+
+
+@dataclasses.dataclass(frozen=True)
+class CacheRules:
+    """Describes a paged cache. Its arrays are in the problem's `PagedCache`."""
+
+    is_ragged: bool = False
+    has_k_scale: bool = False
+    has_v_scale: bool = False
+    # In a latent cache, `v` is `k`, and the values are this many of its first features.
+    value_size: int | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class DropoutRules:
+    """Says which softmax weights survive dropout, and what those are multiplied by."""
+
+    survives: Program
+    gain: float
+
+
+@dataclasses.dataclass(frozen=True)
+class PrecisionRules:
+    """Says how exact the matmuls and the gradients must be."""
+
+    for_xla: lax.PrecisionLike = None  # The XLA backend passes this to its matmuls.
+    is_16_bit: bool = False
+    allows_tf32: bool = False
+    # The lesser of T and S before any sharding, for float32 that may be split into bfloat16 parts,
+    # and otherwise 0. The two passes may be sharded differently, but must make the same choice, or
+    # the backward pass would not reproduce the forward pass's logits.
+    shorter_side: int = 0
+    # Whether a second backward pass removes the first one's rounding errors: see
+    # `QueryStatistics.excess`.
+    corrected: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Rules:
+    """Describes what a call computes. A part that the call does not use is None.
+
+    A logit is `factor * score(q . k)`. The factor is positive, and is kept out of the score because
+    the softmax can multiply by it for free.
+    """
+
+    factor: float
+    score: Program | None = None
+    mask: Program | None = None
+    dropout: DropoutRules | None = None
+    cache: CacheRules | None = None
+    precision: PrecisionRules = PrecisionRules()
+    has_sinks: bool = False
+    # Roughly the derivative of a logit with respect to q . k.
+    slope: float = 1.0
+    # Whether the score is at most a soft cap or ALiBi, and so is never huge, infinite or without a
+    # derivative.
+    bounded_logits: bool = True
+    # Whether the score is ALiBi, or a known scale and a bias, so that its derivative does not need
+    # q . k.
+    is_additive: bool = False
+    # Whether the callbacks take the kernel's own indices, unshifted. The kernel then knows which
+    # weights share a random word in dropout.
+    has_own_indices: bool = True
+    # Whether the queries, and whether the keys, may hold NaN where they are in no visible pair.
+    pads: tuple[bool, bool] = (False, False)
+    returns_lse: bool = False
+    returns_max: bool = False
+    # Whether a backward pass follows. If one key has most of a row's weight, or the values have
+    # much in common, that pass needs a more exact output than the caller: see `Attended.remainder`.
+    is_differentiated: bool = False
+
+    @property
+    def programs(self) -> tuple[Program | None, ...]:
+        """The programs of the score, the mask and dropout, in that order."""
+        return self.score, self.mask, self.dropout.survives if self.dropout else None
+
+    @property
+    def dropout_gain(self) -> float:
+        return self.dropout.gain if self.dropout else 1.0
+
+    @property
+    def paged(self) -> bool:
+        return self.cache is not None
+
+    @property
+    def ragged(self) -> bool:
+        return self.cache is not None and self.cache.is_ragged
+
+    @property
+    def is_latent(self) -> bool:
+        """Whether the values are the first features of the keys."""
+        return self.cache is not None and self.cache.value_size is not None
+
+    @property
+    def keeps_remainder(self) -> bool:
+        """Whether the forward pass saves what rounding to 16 bits took from its output."""
+        return self.is_differentiated and self.precision.is_16_bit
+
+    @property
+    def may_centre_keys(self) -> bool:
+        """Whether dQ gains from `QueryStatistics.key_centre`, and the centring can be undone."""
+        is_linear = self.score is None or self.is_additive
+        return self.precision.is_16_bit and is_linear and not self.precision.corrected
