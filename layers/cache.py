@@ -1,4 +1,4 @@
-"""Flax's decode cache, taking many tokens at a time and a length per sequence."""
+"""Flax's decode cache, extended to many tokens in a call and a length for each sequence."""
 
 import functools
 from typing import NamedTuple
@@ -13,12 +13,12 @@ from tilemax.kernels.checks import is_known, saturated, typed_array
 
 
 class Cache(NamedTuple):
-    """One layer's, or with one more leading axis on each array, a stack of them."""
+    """Holds one layer's cache or, with one more leading axis on each array, a stack of them."""
 
     key: jax.Array  # (*B, capacity, Hkv, D)
     value: jax.Array
-    # The number of tokens so far: a scalar, as in Flax, until a call passes `lengths`, and (*B,)
-    # from then on.
+    # This counts the tokens so far. It is a scalar, as in Flax, until a call passes `lengths`, and
+    # has shape (*B,) from then on.
     length: jax.Array
 
     @property
@@ -39,7 +39,10 @@ class Cache(NamedTuple):
         return saturated(index)
 
     def of(self, layer: jax.Array | None) -> "Cache":
-        """A slice, which XLA copies if a kernel is to read it: see `as_pages`."""
+        """Returns one layer of a stack, or this cache itself if `layer` is None.
+
+        XLA copies the slice if a kernel is to read it, which `as_pages` avoids.
+        """
         if layer is None:
             return self
         take = functools.partial(lax.dynamic_index_in_dim, allow_negative_indices=False)
@@ -47,12 +50,15 @@ class Cache(NamedTuple):
 
     @property
     def can_be_pages(self) -> bool:
-        """For a stack. A pool of pages cannot be split over devices, as a batch may be."""
+        """Whether `as_pages` can take this stack.
+
+        It cannot if the batch may be sharded, because a pool of pages cannot be split over devices.
+        """
         sharding = jax.typeof(self.key).sharding
         return self.key.ndim == 5 and not sharding.mesh.auto_axes and sharding.spec[1] is None
 
     def as_pages(self, layer: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
-        """A stack as one pool, with a page for each layer and sequence. Nothing moves.
+        """Views a stack as one pool, with a page for each layer and sequence, without a copy.
 
         Returns the pages of keys and of values, and this layer's table and lengths.
         """
@@ -79,17 +85,18 @@ class Cache(NamedTuple):
             )
 
     def next_slots(self, count: int) -> jax.Array:
-        """`(count,)`, or `(*B, count)` if each sequence has its own length."""
+        """Returns the next tokens' slots, `(count,)`, or `(*B, count)` if the lengths differ."""
         return self.length.astype(jnp.int32)[..., None] + _range(count, self.length)
 
     def append(
         self, key: jax.Array, value: jax.Array, lengths: jax.Array | None, layer: jax.Array | None
     ) -> "Cache":
-        """Stores each sequence's first `lengths` tokens. A stack is written where it lies.
+        """Stores each sequence's first `lengths` tokens. A stack is updated in place.
 
-        Under `jit`, those that do not fit are counted but dropped.
+        Under `jit`, tokens that do not fit are dropped, but still count towards the length.
         """
-        own, count = self.of(layer), key.shape[-3]
+        own = self.of(layer)
+        count = key.shape[-3]
         length = own.length + (count if lengths is None else lengths.astype(own.length.dtype))
         if is_known(length) and (longest := np.asarray(length).max(initial=0)) > self.capacity:
             raise ValueError(
@@ -107,7 +114,7 @@ class Cache(NamedTuple):
 
 
 def before(lengths: jax.Array, size: int) -> jax.Array:
-    """`(*lengths.shape, size)`: which places come before each length."""
+    """Returns bool `(*lengths.shape, size)`, True for the places before each length."""
     return _range(size, lengths) < lengths.astype(jnp.int32)[..., None]
 
 
@@ -116,7 +123,10 @@ def _range(size: int, lengths: jax.Array) -> jax.Array:
 
 
 def _write(old: jax.Array, layer: jax.Array | None, slots: jax.Array, new: jax.Array) -> jax.Array:
-    """One scatter with its batch axes marked, which XLA does in place on each device's shard."""
+    """Writes new tokens to their slots.
+
+    It is one scatter with its batch axes marked, which XLA does in place on each device's shard.
+    """
     stacked = int(layer is not None)
     places = jnp.broadcast_to(slots, new.shape[:-2])[..., None]
     if layer is not None:

@@ -23,9 +23,10 @@ from tilemax.layers.positions import Positions
 def sources(
     inputs_q: ArrayLike, inputs_k: ArrayLike | None, inputs_v: ArrayLike | None
 ) -> tuple[jax.Array, ...]:
-    """Keys come from the queries' input unless given, and values from the keys'.
+    """Returns the inputs to project the queries, keys and values from.
 
-    An input that serves twice comes back as one object.
+    The keys' input defaults to the queries', and the values' to the keys'. An input that serves
+    twice comes back as the same object, which is how self-attention is recognised.
     """
     if inputs_k is None and inputs_v is not None:
         raise ValueError(
@@ -110,10 +111,13 @@ def attend(
         faults.append(dropped if live_q is None else dropped & live_q)
 
     ours, bound = as_ours(function)
-    base, options = ours or AttentionFunction(), bound | flax_options
-    variant, backend = compose(base.variant, variant), backend or base.backend
+    base = ours or AttentionFunction()
+    options = bound | flax_options
+    variant = compose(base.variant, variant)
+    backend = backend or base.backend
     if callable(options["mask"]):
-        variant, options["mask"] = variant & Variant(logits_mask=options["mask"]), None
+        variant = variant & Variant(logits_mask=options["mask"])
+        options["mask"] = None
     if slots is None or live_kv is None or cache is None:
         places = positions.of_whole(k)
     else:
@@ -121,7 +125,8 @@ def attend(
         array = options["mask"]
         array = None if array is None else masks.dense(jnp.array(array, bool, ndmin=q.ndim))
         step = decoding.Step(q, k, slots, live_kv, live_q, array)
-        # By index it would count from the first slot, so the variant takes it over.
+        # Flax's `is_causal` compares indices, and so would put the queries at the first slots. The
+        # variant applies causality by position instead.
         is_causal = options.get("is_causal", False)
         options |= {"is_causal": False} if is_causal else {}
         variant, more = decoding.in_module(step, variant, *positions, is_causal=is_causal)
@@ -139,7 +144,7 @@ def attend(
 
 
 def _suits_pages(q: jax.Array, options: Mapping[str, Any]) -> bool:
-    """Whether Flax's keywords ask for nothing that `paged_attention` lacks."""
+    """Returns whether Flax's keywords ask for nothing that `paged_attention` lacks."""
     lacking = "bias", "module", "qk_attn_weights_einsum", "attn_weights_value_einsum"
     return (
         all(options.get(name) is None for name in (*lacking, "promote_dtype"))
@@ -153,8 +158,8 @@ def _suits_pages(q: jax.Array, options: Mapping[str, Any]) -> bool:
 def _over_pages(
     own: AttentionFunction, q: jax.Array, stack: Cache, layer: jax.Array, options: Mapping[str, Any]
 ) -> jax.Array:
-    """Reads one layer of a stack of caches where it lies."""
-    own = dataclasses.replace(own, live_kv=None)  # The pages' lengths say that.
+    """Attends to one layer of a stack of caches, reading it in place as pages."""
+    own = dataclasses.replace(own, live_kv=None)  # The pages' lengths hide the same keys.
     logits = own.logit_options(q, None, None, is_causal=False)
     return paged_attention(
         q,
@@ -191,7 +196,10 @@ def _call_foreign(
     mask: ArrayLike | None,
     **flax_options: Any,
 ) -> jax.Array:
-    """A function that is not ours takes masks only as arrays, and none of our other additions."""
+    """Calls an `attention_fn` that is not tilemax's.
+
+    Such a function takes masks only as arrays, and takes no scores, caps, sinks or backend.
+    """
     q, k, v = qkv
     array = None if mask is None else jnp.array(mask, bool, ndmin=q.ndim)
     options = own.logit_options(q, array, None, is_causal=False)

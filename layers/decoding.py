@@ -38,28 +38,28 @@ _UNKNOWN_ORDER = (
 
 
 class Placed(NamedTuple):
-    """A variant for a call whose positions are the cache's slots."""
+    """Holds a variant that is adapted to a call whose positions are the cache's slots."""
 
     variant: Variant
     faults: list[Array]  # Each flags the queries, `(*B, T)`, that must give NaN.
 
 
 class Padding(NamedTuple):
-    """Which slots hold tokens that count."""
+    """Says which slots hold real tokens, as opposed to padding."""
 
-    # Each is `(*B, S)`, and has fewer than the last: the slots that are written, then without any
-    # padding, then without any other documents.
+    # Each array is bool `(*B, S)`, and is a subset of the one before: the slots that are written,
+    # then those less any padding, then those less any other documents.
     keys: list[Array]
     queries: Array  # `(*B, T)`
 
 
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """One call over a cache, which holds this call's keys already."""
+    """Describes one call over a cache, which already holds this call's keys."""
 
     q: Array
     k: Array
-    slots: Array  # Of the queries, `(*B, T)` or `(T,)`.
+    slots: Array  # The queries' slots, `(*B, T)` or `(T,)`.
     written: Array  # Bool `(*B, S)`.
     live: Array | None  # Bool `(*B, T)`, False for the queries past `lengths`.
     array: Mask | None  # One of Flax's masks, which is applied beside the variant.
@@ -76,7 +76,7 @@ class Step:
         return lookahead.visible(mask, Keywords(q_positions=self.slots), self.sizes, group, slots)
 
     def padding(self, mask: Mask | None) -> Padding:
-        """Padding is what the mask hides from all queries without looking at positions."""
+        """Finds the padding: keys that the mask hides from all queries, at any position."""
         parts = [part for x in (mask, self.array) if x is not None for part in x.conjuncts()]
         padding = [part for part in parts if not self.read(part).reads_positions]
         by_query = [x for x in padding if any(part.along == "q" for part in x.parameters())]
@@ -88,7 +88,7 @@ class Step:
         return Padding(keys, queries if self.live is None else queries & self.live)
 
     def sees_next(self, mask: Mask) -> Array:
-        """Which queries the mask shows the first key that is still to come."""
+        """Returns which queries the mask lets see the first key that is not yet cached."""
         length = self.written.sum(-1, jnp.int32, keepdims=True)
         return self.visible(mask, length)[..., 0] & (length < self.sizes[-1])
 
@@ -103,7 +103,10 @@ def in_module(
     *,
     is_causal: bool,
 ) -> Placed:
-    """For our modules. `is_self` says whether the keys took the queries' positions."""
+    """Adapts a variant to one decoding call of a tilemax module.
+
+    `is_self` says whether the new keys have the queries' positions.
+    """
     mask = variant.logits_mask
     faults: list[Array] = []
     causal = Variant(logits_mask=masks.causal())
@@ -112,7 +115,8 @@ def in_module(
     padding = None
     # Given positions may repeat, and then a causal mask shows a query some later slots.
     plain = (Order.NONE, Order.CAUSAL) if key_positions is None else (Order.NONE,)
-    # Positions rise with the slots, so these serve a mask that only asks which key came first.
+    # Positions rise with the slots, so slots will do for a mask that only asks which token came
+    # first.
     if positions is not None and (key_positions is not None or _measures_distance(step, variant)):
         padding = step.padding(mask)
         if key_positions is None:
@@ -145,9 +149,10 @@ def in_module(
 def in_flax(
     q: Array, k: Array, variant: Variant, array: Array, positions: Array
 ) -> tuple[Placed, Array]:
-    """For Flax's own modules, which decode one token at a time. Also returns that token's slot.
+    """Adapts a variant to one of Flax's own modules, which decode one token at a time.
 
-    They pass no slot, but their mask `array` hides all keys after it.
+    It also returns that token's slot. Flax does not pass the slot, but its mask `array` hides all
+    the keys after it.
     """
     shown = jnp.broadcast_to(array.any((-3, -2)), k.shape[:-2])
     slots = jnp.where(shown, _slots_like(shown), 0).max(-1, keepdims=True)
@@ -170,17 +175,17 @@ def reads_key_positions(variant: Variant, batch_rank: int) -> bool:
 
 
 def _measures_distance(step: Step, variant: Variant) -> bool:
-    """Whether anything but `masks.causal()` reads positions."""
+    """Returns whether any part of the variant other than `masks.causal()` reads positions."""
     mask, score = variant.logits_mask, variant.logits_transform
     parts = [] if mask is None else [x for x in mask.conjuncts() if not x.is_plain_causal]
     return any(step.read(x).reads_positions for x in (*parts, score) if x is not None)
 
 
 def _key_positions(step: Step, positions: Array, padding: Padding) -> tuple[Array, Array]:
-    """The keys' positions, and which sequences' are unknown, `(*B, 1)`.
+    """Returns the cached keys' positions, and `(*B, 1)` flags for sequences where they are unknown.
 
-    They count one of `padding.keys`. Positions rise from 0, so if a query's is the number of such
-    keys before it, those have 0, 1, 2, ...
+    Positions are assumed to count the slots of one of `padding.keys`, from 0. If each query's
+    position is the number of such slots before it, those slots have the positions 0, 1, 2, ...
     """
     found = _slots_like(step.written)
 
@@ -191,21 +196,23 @@ def _key_positions(step: Step, positions: Array, padding: Padding) -> tuple[Arra
     for keys in padding.keys[1:]:
         counts = jnp.cumsum(keys, -1, jnp.int32) - 1
         is_wrong = disagrees(lookahead.at_slots(counts, step.slots))
-        found, is_unknown = jnp.where(is_wrong, found, counts), is_unknown & is_wrong
+        found = jnp.where(is_wrong, found, counts)
+        is_unknown = is_unknown & is_wrong
     return found, is_unknown
 
 
 def _continued(step: Step, key_positions: Array, padding: Padding) -> Array:
-    """Puts the slots that are still empty after all the cached keys."""
+    """Returns the key positions, with the empty slots placed after all the cached keys."""
     key_positions = saturated(key_positions)
     last = jnp.where(padding.keys[-1], key_positions, -1).max(-1, keepdims=True)
     return jnp.where(step.written, key_positions, last + 1)
 
 
 def _order_in_table(step: Step, mask: Mask, queries: Array) -> tuple[Array, Array]:
-    """What a table says among this call's own tokens, as two flags of shape `(*B, 1)`.
+    """Returns two `(*B, 1)` flags for how a looked-up mask orders this call's own tokens.
 
-    The first: it is causal, but for pairs that see each other. The second: all pairs do.
+    The first says that the mask is causal, except for some pairs that see each other. The second
+    says that all pairs see each other.
     """
     count = step.sizes[-2]
     seen = step.visible(mask, step.slots)
@@ -215,13 +222,14 @@ def _order_in_table(step: Step, mask: Mask, queries: Array) -> tuple[Array, Arra
     def some(flags: Array) -> Array:
         return (flags & pairs).any((-2, -1))[..., None]
 
-    forward, backward = seen, seen.mT
+    forward = seen
+    backward = seen.mT
     decides = some(backward & ~forward) & ~some(forward & ~backward)
     return decides, some(forward) & ~some(~(forward & backward))
 
 
 def _at_positions(variant: Variant, positions: Array, key_positions: Array) -> Variant:
-    """The same hooks, which now read these positions whatever the call's are."""
+    """Returns the variant with its mask and score reading these positions, and not the call's."""
     given = (
         integers(positions, "input_positions", "q"),
         integers(key_positions, "key_positions", "kv"),
@@ -254,14 +262,14 @@ def _slots_like(keys: Array) -> Array:
 
 
 def with_nan(out: jax.Array, faults: Sequence[jax.Array]) -> jax.Array:
-    """Under `jit` nothing can raise, so the queries that are flagged give NaN."""
+    """Puts NaN in the output of each flagged query, because nothing can raise under `jit`."""
     for fault in faults:
         out = jnp.where(jnp.array(fault, ndmin=out.ndim - 2)[..., None, None], jnp.nan, out)
     return out
 
 
 def _refused(flags: Array, message: str) -> Array:
-    """Raises if a flag is known to be set. Traced ones are left to make NaN."""
+    """Raises if a flag is known to be set. Otherwise it returns the flags, for `with_nan`."""
     if is_known(flags) and flags.any():
         raise ValueError(message)
     return flags

@@ -15,7 +15,7 @@ from tilemax.layers.decoding import with_nan
 
 
 class LogitOptions(TypedDict):
-    """The keywords of `attention` that decide the logits."""
+    """Holds the keywords of `attention` that decide the logits."""
 
     mask: jax.Array | None  # One of Flax's arrays. Every other mask is in the variant.
     bias: jax.Array | None
@@ -34,9 +34,10 @@ def attend(
     sinks: jax.Array | None,
     **flax_options: object,
 ) -> jax.Array:
-    """Runs Flax's function.
+    """Runs Flax's own attention function.
 
-    What it has no argument for goes in as a bias, and a sink as one more key, the last.
+    Whatever that has no argument for is passed as a bias, and a sink becomes one more key, the
+    last.
     """
     logits, visible, faults = logits_of(q, k, v, options)
     group = q.shape[-2] // k.shape[-2]  # linen's function knows no grouped heads.
@@ -47,14 +48,16 @@ def attend(
             raise ValueError(
                 "qk_attn_weights_einsum cannot be combined with a scale, a score, a cap or sinks"
             )
-        q, bias = jnp.zeros_like(q), logits
+        q = jnp.zeros_like(q)
+        bias = logits
     if sinks is not None:
         column = jnp.broadcast_to(sinks[:, None, None], (*logits.shape[:-1], 1))
         bias = jnp.concatenate([logits, column.astype(logits.dtype)], axis=-1)
         visible = jnp.concatenate([visible, jnp.ones_like(column, bool)], axis=-1)
         k, v = (jnp.pad(x, [(0, 0)] * (x.ndim - 3) + [(0, 1), (0, 0), (0, 0)]) for x in (k, v))
     out = flax_function(q, k, v, bias, visible, **flax_options)
-    # Only under one of Flax's own masks does a row that sees nothing get Flax's mean.
+    # A row that sees no key gives 0, unless the call has one of Flax's mask arrays. Then it gives
+    # the mean of the values, as in Flax.
     if options["mask"] is None:
         out = jnp.where(visible.any(-1).mT[..., None], out, 0)
     return with_nan(out, faults)
@@ -63,8 +66,9 @@ def attend(
 def logits_of(
     q: jax.Array, k: jax.Array, v: jax.Array, options: LogitOptions
 ) -> tuple[jax.Array, jax.Array, list[jax.Array]]:
-    """The logits, `(*B, H, T, S)`, which of them are visible, and the queries to give NaN."""
-    arrays, keywords = arguments.checked_arrays(q, k, v), arguments.Keywords(**options)
+    """Returns the logits, `(*B, H, T, S)`, which of them are visible, and faults for `with_nan`."""
+    arrays = arguments.checked_arrays(q, k, v)
+    keywords = arguments.Keywords(**options)
     faults = [flags[..., None] for flags in positions.faults(keywords, q, k)]
     mask = options["variant"].logits_mask
     if mask is not None and (is_impossible := mask.has_impossible_size()) is not None:
@@ -74,7 +78,7 @@ def logits_of(
 
 
 def without_unseen(visible: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
-    """Keys or values that no query sees may be NaN, which a zero weight would not remove."""
+    """Zeroes NaN and infinity where no query sees a key, as a weight of 0 would not."""
     seen = visible.any((-3, -2))[..., None, None]
     return [jnp.where(seen | jnp.isfinite(x), x, 0) for x in arrays]
 

@@ -37,7 +37,7 @@ def _with_a_remedy_for_missing_positions() -> Iterator[None]:
 
 
 class Places(NamedTuple):
-    """The `q_positions` and `kv_positions` of `attention`."""
+    """Holds the `q_positions` and `kv_positions` to pass to `attention`."""
 
     queries: jax.Array | None = None
     keys: jax.Array | None = None
@@ -45,12 +45,12 @@ class Places(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class AttentionFunction:
-    """An `attention_fn`. Its fields are what Flax's arguments cannot say."""
+    """An `attention_fn` for Flax. Its fields hold the options that Flax has no arguments for."""
 
     variant: Variant = dataclasses.field(default_factory=Variant)
     scale: ArrayLike | None = None
     backend: Backend | None = None
-    # Our modules set the rest, call by call.
+    # tilemax's modules set the remaining fields for each call.
     sinks: jax.Array | None = None
     places: Places | None = None
     live_q: jax.Array | None = None
@@ -134,8 +134,8 @@ class AttentionFunction:
             out = dense.attend(flax_function, q, k, v, logits, self.sinks, **options)
             return with_nan(out, faults)
 
-        # Flax hides keys with a finite logit, so a row that sees none weighs them all alike, unless
-        # a sink takes it.
+        # Flax hides keys with a finite logit, so a row that sees no key weighs them all alike,
+        # unless a sink takes the weight.
         blind_rows = logits["mask"] is not None and self.sinks is None and k.shape[-3] > 0
         out = attention(
             q,
@@ -165,12 +165,13 @@ class AttentionFunction:
         positions: ArrayLike | None,
         is_causal: bool,
     ) -> tuple["AttentionFunction", list[jax.Array]]:
-        """This function with a call's mask object and positions, and the queries to give NaN."""
+        """Returns this function with a call's mask and positions, and faults for `with_nan`."""
         variant = self.variant & Variant(logits_mask=mask if callable(mask) else None)
         own = dataclasses.replace(self, variant=variant)
-        if self.places is not None:  # One of our modules has placed the call.
+        if self.places is not None:  # A tilemax module has set the positions already.
             return own, []
-        rows, keys = q.shape[-3], k.shape[-3]
+        rows = q.shape[-3]
+        keys = k.shape[-3]
         may_decode = array is not None and rows == 1 and keys != 1
         if may_decode and is_causal:
             raise ValueError(
@@ -210,7 +211,10 @@ class AttentionFunction:
 
 
 def as_ours(function: Callable[..., jax.Array]) -> tuple[AttentionFunction | None, dict[str, Any]]:
-    """Our function and the keywords bound to it: Flax's users pass a bias by `partial`."""
+    """Returns the `AttentionFunction` behind `function`, if any, and the keywords bound to it.
+
+    It looks inside a `functools.partial`, because that is how Flax's users pass a bias.
+    """
     keywords = {}
     if isinstance(function, functools.partial) and not function.args:
         keywords, function = function.keywords, function.func
@@ -220,7 +224,7 @@ def as_ours(function: Callable[..., jax.Array]) -> tuple[AttentionFunction | Non
 def checked_positions(
     positions: ArrayLike, x: jax.Array, name: str = "input_positions"
 ) -> jax.Array:
-    """`x` holds the queries or keys that they belong to."""
+    """Checks and returns the positions of the queries or keys in `x`."""
     array = typed_array(positions, name, jnp.integer)
     if array.shape not in (x.shape[:-2], x.shape[-3:-2], (1,) * (x.ndim - 3) + x.shape[-3:-2]):
         raise ValueError(
@@ -230,7 +234,7 @@ def checked_positions(
 
 
 def _causal_by_index(ix: Indices) -> jax.Array:
-    """Flax's `is_causal` starts from the top left, whatever the lengths and positions."""
+    """Computes Flax's `is_causal`, which starts from the top left whatever the positions are."""
     return ix.kv <= ix.q
 
 

@@ -147,7 +147,8 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
     def _heads(
         self, inputs_q: jax.Array, inputs_k: jax.Array, inputs_v: jax.Array
     ) -> tuple[jax.Array, ...]:
-        features, heads = self.qkv_features or inputs_q.shape[-1], self.num_heads
+        features = self.qkv_features or inputs_q.shape[-1]
+        heads = self.num_heads
         kv_heads = heads if self.num_kv_heads is None else self.num_kv_heads
         if features % heads:
             raise ValueError(
@@ -185,7 +186,10 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
 
     @nn.nowrap
     def _cache_variables(self, k: jax.Array, v: jax.Array) -> list[nn.Variable[jax.Array]]:
-        """None of them on the call that creates the cache, whose input only gives the capacity."""
+        """Returns the cache's variables, or an empty list on the call that creates them.
+
+        That call's input only gives the capacity.
+        """
         exists = self.has_variable("cache", "cached_key")
         variables = [
             self.variable("cache", "cached_key", jnp.zeros_like, k),
@@ -196,7 +200,7 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
 
 
 def _with_known_keywords(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-    """linen gives an `attention_fn` only the keywords it names, and `module` to sow weights."""
+    """Wraps an `attention_fn` to get only the keywords that it names, and `module`, as in linen."""
     if functions.as_ours(function)[0]:
         return function
     known = {*inspect.signature(function).parameters, "module"}

@@ -18,7 +18,7 @@ from tilemax.layers.cache import Cache
 
 @dataclasses.dataclass(frozen=True)
 class _Fixed:
-    """Not a pytree, so that nnx keeps a variant's arrays out of the state and of checkpoints."""
+    """Hides a variant from nnx, so that its arrays stay out of the state and of checkpoints."""
 
     variant: Variant | None
 
@@ -58,7 +58,9 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         kwargs.setdefault("attention_fn", functions.attention_fn)
         super().__init__(*args, rngs=rngs, normalize_qk=bool(normalize_qk), **kwargs)
         rotary.check(rope, self.head_dim)
-        self.fixed, self.backend, self.rope = _Fixed(variant), backend, rope
+        self.fixed = _Fixed(variant)
+        self.backend = backend
+        self.rope = rope
         if core.uses_rms_norm(normalize_qk):
             norm = functools.partial(
                 nnx.RMSNorm,
@@ -122,7 +124,8 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         k = self.key(inputs_k, out_sharding=qkv_sharding)
         v = self.value(inputs_v, out_sharding=qkv_sharding)
         if self.normalize_qk and self.query_ln is not None and self.key_ln is not None:
-            q, k = self.query_ln(q), self.key_ln(k)
+            q = self.query_ln(q)
+            k = self.key_ln(k)
 
         message = "pass decode to MultiHeadAttention or to its call"
         decode = first_from(decode, self.decode, error_msg=message)

@@ -15,7 +15,7 @@ Array = jax.Array
 
 
 class Positions(NamedTuple):
-    """What a call says about them. Tokens that it says nothing about count from 0."""
+    """Holds the positions that a call gives. Tokens that are given none count from 0."""
 
     queries: Array | None
     keys: Array | None  # When decoding, one for each slot of the cache.
@@ -30,7 +30,10 @@ class Positions(NamedTuple):
         q: Array,
         k: Array,
     ) -> Self:
-        """`inputs` are what `q` and the new keys were projected from, and `k` has all the keys."""
+        """Checks a call's `input_positions` and `key_positions`.
+
+        `inputs` are what `q` and the new keys were projected from, and `k` has all the keys.
+        """
         if queries is None:
             if keys is not None:
                 raise ValueError("key_positions needs input_positions, for the queries")
@@ -41,7 +44,7 @@ class Positions(NamedTuple):
         return cls(given, None, _are_the_same_tokens(*inputs))
 
     def of_whole(self, k: Array) -> Places:
-        """For a call without a cache."""
+        """Returns the positions to pass to `attention` in a call without a cache."""
         if self.queries is None:
             return Places()
         return Places(self.queries, self._of_new_keys(jnp.arange(k.shape[-3])))
@@ -49,7 +52,7 @@ class Positions(NamedTuple):
     def rotated(
         self, rope: rotary.Rope, q: Array, k: Array, slots: Array | None
     ) -> tuple[Array, Array]:
-        """`slots` are where the tokens go in a cache, if there is one."""
+        """Applies rotary embeddings. `slots` are where the tokens go in the cache, if any."""
         of_q, of_k = (jnp.arange(x.shape[-3]) if slots is None else slots for x in (q, k))
         of_q = of_q if self.queries is None else self.queries
         if self.keys is not None and slots is not None:
@@ -71,7 +74,11 @@ class Positions(NamedTuple):
 
 @relaxed_promotion()
 def _are_the_same_tokens(a: Array, b: Array) -> Array | bool:
-    """Equal lengths do not make self-attention, and one input may arrive as two, under `remat`."""
+    """Returns whether two inputs hold the same tokens, for each sequence.
+
+    The values are compared because equal lengths do not imply self-attention, and because `remat`
+    can turn one input into two objects.
+    """
     if a is b or a.shape != b.shape:
         return a is b
     return ((a == b) | ((a != a) & (b != b))).all((-2, -1))[..., None]

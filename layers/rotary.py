@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-# The base of the frequencies, or any function of (*B, T, H, D) and positions (*B, T).
+# A rope is the base of the frequencies, or a function of (*B, T, H, D) and positions (*B, T).
 Rope = float | Callable[[jax.Array, jax.Array], jax.Array]
 
 
@@ -28,10 +28,12 @@ def rotate(rope: Rope, x: jax.Array, positions: jax.Array) -> jax.Array:
     """Turns feature `i` with feature `i + D/2`, as Flax's `RoPE` and Hugging Face's Llama do."""
     if callable(rope):
         return rope(x, jnp.broadcast_to(positions, x.shape[:-2])).astype(x.dtype)
-    half, wide = x.shape[-1] // 2, np.float64 if x.dtype == np.float64 else np.float32
+    half = x.shape[-1] // 2
+    wide = np.float64 if x.dtype == np.float64 else np.float32
     frequencies = np.array(float(rope) ** (-np.arange(half) / half), wide, ndmin=x.ndim)
     angles = jnp.array(positions, wide, ndmin=x.ndim - 2)[..., None, None] * frequencies
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    cos = jnp.cos(angles)
+    sin = jnp.sin(angles)
     first, second = jnp.split(x.astype(wide), 2, axis=-1)
     turned = first * cos - second * sin, second * cos + first * sin
     return jnp.concatenate(turned, axis=-1).astype(x.dtype)

@@ -1,4 +1,4 @@
-"""`attention`."""
+"""`attention`, and the steps that the paged and ring calls share with it."""
 
 import dataclasses
 import functools
@@ -133,7 +133,7 @@ def prepare(
     cache: PagedCache | None = None,
     value_size: int | None = None,
 ) -> tuple[Attention, list[jax.Array]]:
-    """The operation and its inputs, for checked q, k and v."""
+    """States the problem for checked q, k and v, and returns an operation and its flat inputs."""
     q, k, v = arrays
     dtype, for_xla = precisions.working_dtype(q.dtype, precision)
     q = arguments.transformed_queries(q, keywords.hooks())
@@ -158,7 +158,8 @@ def prepare(
     q = q.astype(dtype)
     # The backends convert pages, and keys that must be widened, one tile at a time.
     if cache is None and dtype.itemsize == 2:
-        k, v = k.astype(dtype), v.astype(dtype)
+        k = k.astype(dtype)
+        v = v.astype(dtype)
     inputs = [q, k, v, *jax.tree.leaves(cache), *operands]
     problem = Problem.of(rules, inputs)
     obstacle = functools.partial(policy.obstacle, problem)

@@ -34,7 +34,7 @@ Array = jax.Array
 Sizes = tuple[int, ...]  # (*B, H, T, S)
 
 _DTYPES = tuple(map(jnp.dtype, (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)))
-# The keywords that `ix` is made from. The indices come first.
+# These keywords are the arrays that `ix` is made from. The indices come first.
 _PLACES: dict[str, Along] = {
     "q_indices": "q",
     "kv_indices": "kv",
@@ -46,8 +46,9 @@ _PLACES: dict[str, Along] = {
 
 
 def checked_queries(q: ArrayLike, axes: str = "*B, T") -> jax.Array:
-    """`axes` are those before the heads."""
-    q, rank = typed_array(q, "q", jnp.floating), axes.count(",") + 3
+    """Checks q's dtype and rank. `axes` names the axes that it must have before the heads."""
+    q = typed_array(q, "q", jnp.floating)
+    rank = axes.count(",") + 3
     if q.dtype not in _DTYPES:
         raise ValueError(f"q must be bfloat16, float16, float32 or float64, got {q.dtype}")
     if q.ndim < 3 or (q.ndim != rank and "*" not in axes):
@@ -56,16 +57,17 @@ def checked_queries(q: ArrayLike, axes: str = "*B, T") -> jax.Array:
 
 
 def dtypes_beside(q: Array) -> tuple[np.dtype, ...]:
-    """Those that keys and values may have. A norm or a rotation often leaves q in float32."""
+    """Returns the dtypes that keys and values may have beside this q.
+
+    A float32 q may have 16-bit keys, because a norm or a rotation often leaves q in float32.
+    """
     return _DTYPES[:3] if q.dtype == jnp.float32 else (q.dtype,)
 
 
 def checked_arrays(q: ArrayLike, k: ArrayLike, v: ArrayLike) -> tuple[Array, Array, Array]:
-    q, k, v = (
-        checked_queries(q),
-        typed_array(k, "k", jnp.floating),
-        typed_array(v, "v", jnp.floating),
-    )
+    q = checked_queries(q)
+    k = typed_array(k, "k", jnp.floating)
+    v = typed_array(v, "v", jnp.floating)
     for name, x in (("k", k), ("v", v)):
         if x.dtype not in dtypes_beside(q):
             others = ", or 16 bits" if len(dtypes_beside(q)) > 1 else ""
@@ -82,7 +84,8 @@ def check_keys_and_values(q: Array, k: Array, v: Array, suffix: str = "") -> Non
         raise ValueError(
             f"v{suffix} must match k{suffix} {k.shape} on all axes but the last, got {v.shape}"
         )
-    heads, kv_heads = q.shape[-2], k.shape[-2]
+    heads = q.shape[-2]
+    kv_heads = k.shape[-2]
     if heads % kv_heads if kv_heads else heads:
         raise ValueError(f"q's heads must be a multiple of k{suffix}'s, got {heads} and {kv_heads}")
     if any(isinstance(n, int) and n >= INDEX_LIMIT for n in (q.shape[-3], k.shape[-3])):
@@ -94,7 +97,7 @@ def check_keys_and_values(q: Array, k: Array, v: Array, suffix: str = "") -> Non
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Keywords:
-    """What the user asked for, as `attention` documents it."""
+    """Holds the user's keywords, as `attention` documents them, and a few internal ones."""
 
     mask: MaskLike | None = None
     bias: ArrayLike | None = None
@@ -108,12 +111,13 @@ class Keywords:
     dropout_rate: float = 0.0
     dropout_key: Array | None = None
     dropout_broadcast: bool = False
-    # What `ix.q` and `ix.kv` are, where the arrays are only part of the sequence.
+    # These give `ix.q` and `ix.kv` where the arrays are only part of the sequence.
     q_indices: Array | None = None
     kv_indices: Array | None = None
-    # The keys are one of this many equal parts, all of which a bias or a boolean mask spans.
+    # On a ring, `k` is one of this many equal parts, and a bias or a boolean mask spans them all.
     key_shards: int = 1
-    # Without `q_positions`: each sequence's `counts` queries, T by default, end at `ends`.
+    # Without `q_positions`, a sequence's queries take the last `counts` positions before `ends`. By
+    # default `counts` is T.
     ends: Array | None = None
     counts: Array | None = None
 
@@ -138,8 +142,10 @@ def transformed_queries(q: jax.Array, hooks: Variant) -> jax.Array:
 
 
 def state(keywords: Keywords, q: Array, k: Array, sizes: Sizes) -> tuple[Rules, list[Array]]:
-    """The rules, and the inputs that go with them: any sinks, and then the programs' operands."""
-    hooks, dtype, heads = keywords.hooks(), arithmetic_dtype(q.dtype), q.shape[-2]
+    """Returns the keywords' rules and inputs: any sinks, and then the programs' operands."""
+    hooks = keywords.hooks()
+    dtype = arithmetic_dtype(q.dtype)
+    heads = q.shape[-2]
     rules, score = _logits(keywords, hooks, max(q.shape[-1], 1) ** -0.5)
     rate = _checked_rate(keywords.dropout_rate)
     survivors = None
@@ -149,12 +155,11 @@ def state(keywords: Keywords, q: Array, k: Array, sizes: Sizes) -> tuple[Rules, 
         survivors = dropout.survivors(rate, keywords.dropout_key, sizes[:-3], shared)
     if keywords.sinks is not None:
         inputs = [reals(keywords.sinks, "sinks", "head").aligned(sizes)[..., 0, 0].astype(dtype)]
-    tracer, mask = (
-        _FormulaTracer(keywords, sizes, heads // k.shape[-2] if heads else 1),
-        hooks.logits_mask,
-    )
+    tracer = _FormulaTracer(keywords, sizes, heads // k.shape[-2] if heads else 1)
+    mask = hooks.logits_mask
     if mask is not None and (is_impossible := mask.has_impossible_size()) is not None:
-        # A sink of NaN spoils every row, without a pass over the results. One of -inf is no sink.
+        # A sink of NaN turns every row to NaN without an extra pass over the results. A sink of
+        # -inf has no effect.
         sinks = inputs[0] if inputs else jnp.full((1,) * (len(sizes) - 2), -jnp.inf, dtype)
         inputs = [jnp.where(is_impossible, jnp.nan, sinks)]
     has_sinks = bool(inputs)
@@ -197,12 +202,17 @@ def _checked_rate(rate: float) -> float:
 
 
 def _logits(keywords: Keywords, hooks: Variant, default_scale: float) -> tuple[Rules, Score | None]:
-    """Folds what it can into the softmax's factor: a known, positive scale, or the cap over it."""
+    """Returns the rules for the logits, and the score that makes them from q . k, if any is needed.
+
+    Where possible, a known positive scale or soft cap goes into `Rules.factor` and not into the
+    score.
+    """
     scale = default_scale if keywords.scale is None else known_scalar(keywords.scale, "scale")
     if isinstance(scale, float) and not np.isfinite(scale):
         raise ValueError(f"scale must be finite, got {scale}")
     cap = None if hooks.soft_cap is None else known_scalar(hooks.soft_cap, "soft_cap")
-    transform, foldable = hooks.logits_transform, isinstance(scale, float) and 1e-30 < scale < 1e30
+    transform = hooks.logits_transform
+    foldable = isinstance(scale, float) and 1e-30 < scale < 1e30
     slope = float(scale) if foldable else default_scale
     if foldable and keywords.bias is None:
         if transform is None and cap is None:
@@ -233,7 +243,7 @@ def _logit(
     bias: Array | None,
     transform: ScoreLike | None,
 ) -> ArrayLike:
-    # What would raise if it were known gives NaN if it is traced.
+    # A bad scale or cap raises if it is known. If it is traced, it gives NaN.
     if isinstance(scale, jax.Array):
         scale = jnp.where(jnp.abs(scale) < jnp.inf, scale, jnp.nan)
     if isinstance(cap, jax.Array):
@@ -250,7 +260,7 @@ def _logit(
 
 @jax.custom_jvp
 def _tanh(x: Array) -> Array:
-    """One instruction in a kernel, and its derivative needs no second one."""
+    """Computes tanh, which is one instruction in a kernel. Its derivative reuses the result."""
     return registers.tanh(x)
 
 
@@ -261,10 +271,12 @@ def _tanh_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Arr
 
 
 class _FormulaTracer:
-    """Traces formulas with the call's `ix`."""
+    """Traces masks and scores with a call's `ix`, and splits them into programs and operands."""
 
     def __init__(self, keywords: Keywords, sizes: Sizes, group: int) -> None:
-        self.sizes, self.group, self.key_shards = sizes, group, keywords.key_shards
+        self.sizes = sizes
+        self.group = group
+        self.key_shards = keywords.key_shards
         self.places = {
             name: integers(value, name, along).aligned(sizes)
             for name, along in _PLACES.items()
@@ -289,12 +301,14 @@ class _FormulaTracer:
     def split(
         self, formula: Formula, values: Sequence[np.dtype], name: str
     ) -> tuple[callbacks.Program, list[Array]]:
-        def on_scalars(*args: Any) -> ArrayLike:  # The values, a tuple of indices, the elements.
+        # The arguments are the values, a tuple of indices, and then the arrays' elements.
+        def on_scalars(*args: Any) -> ArrayLike:
             elements = iter(args[len(values) + 1 :])
             ix = self.indices(args[len(values)], elements)
             return formula.given(elements)(*args[: len(values)], ix)
 
-        q, kv = len(self.sizes) - 2, len(self.sizes) - 1
+        q = len(self.sizes) - 2
+        kv = len(self.sizes) - 1
         extents = [length * self.key_shards for length in self.sizes[-2:]]
         return callbacks.split(
             on_scalars,

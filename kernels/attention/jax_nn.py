@@ -66,7 +66,8 @@ def dot_product_attention(
     """
     shape = jnp.asarray(query).shape
     q, k, v = map(_with_four_axes, (query, key, value), ("query", "key", "value"))
-    (batch, q_len), kv_len = q.shape[:2], k.shape[1]
+    batch, q_len = q.shape[:2]
+    kv_len = k.shape[1]
     live_q = _before(query_seq_lengths, batch, q_len, "query_seq_lengths")
     live_kv = _before(key_value_seq_lengths, batch, kv_len, "key_value_seq_lengths")
     window = _window(local_window_size)
@@ -123,7 +124,7 @@ def fill_blind_rows(
 ) -> jax.Array:
     """Gives the mean of `v` to the live queries that saw no key.
 
-    Padding that does not count is taken as zeros.
+    Padded values count as zeros in the mean, unless `counts_padding` is set.
     """
     blind = lse == -jnp.inf
     if live_q is not None:
@@ -131,14 +132,16 @@ def fill_blind_rows(
 
     @jax.checkpoint
     def mean(v: jax.Array) -> jax.Array:
-        if live_kv is not None:  # jax.nn counts the padding too, but garbage there must stay there.
+        # jax.nn averages the padding too, but NaN or infinity there must not spread.
+        if live_kv is not None:
             v = jnp.where(live_kv[..., None, None] | (jnp.isfinite(v) & counts_padding), v, 0)
         return v.mean(-3, dtype=lse.dtype)
 
     def unneeded(v: jax.Array) -> jax.Array:
         return jnp.zeros_like(v[..., 0, :, :], lse.dtype)
 
-    # A branch makes the host wait. That pays only where reading a whole cache would cost more.
+    # A branch makes the host wait for the device. That pays only in decoding, where reading a whole
+    # cache for its mean would cost more.
     is_decoding = _surely_at_most(out.shape[-3], DECODE_QUERIES) and not _surely_at_most(
         v.shape[-3] // 8, DECODE_QUERIES
     )
@@ -188,7 +191,7 @@ def _reaches_every_row(window: tuple[ArrayLike, ArrayLike] | None, q_len: int, k
 
 
 def _surely_at_most(size: int, limit: int) -> bool:
-    """A symbolic size may turn out to be anything."""
+    """Returns whether `size <= limit` is certain, which it never is for a symbolic size."""
     return not jax.export.is_symbolic_dim(size) and size <= limit
 
 

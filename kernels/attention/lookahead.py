@@ -25,10 +25,11 @@ CUT_TOO_EARLY = (
 def visible(
     mask: Mask, places: Keywords, sizes: tuple[int, ...], group: int, slots: Array | None = None
 ) -> Array:
-    """Bool `(*B, T, K)`, or 1 on any axis: whether some head of a query sees each of some keys.
+    """Returns bool `(*B, T, K)`: whether some head of each query sees each of K keys.
 
-    `sizes` are the call's `(*B, H, T, S)`, `places` holds its positions, and `group` heads share a
-    key head. `slots`, `(*B, K)`, picks the keys, which otherwise are all `S`.
+    Any axis of the result may have size 1. `sizes` are the call's `(*B, H, T, S)`, `places` holds
+    its positions, and `group` heads share a key head. `slots`, `(*B, K)`, picks the keys, which
+    otherwise are all `S`.
     """
     if slots is not None:
         slots = slots.clip(0, sizes[-1] - 1)

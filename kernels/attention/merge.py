@@ -34,7 +34,8 @@ def merge_attention(
         >>> out.item(), round(lse.item(), 3)
         (3.0, 0.693)
     """
-    parts, logs = [jnp.asarray(x) for x in outs], [jnp.asarray(x) for x in lses]
+    parts = [jnp.asarray(x) for x in outs]
+    logs = [jnp.asarray(x) for x in lses]
     if not parts or len(parts) != len(logs):
         raise ValueError(
             f"outs and lses must hold one array for each part, at least one, "

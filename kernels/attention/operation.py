@@ -25,15 +25,16 @@ from tilemax.kernels.tile.online import origin
 from tilemax.kernels.transforms.operation import Arrays, Operation, Signature
 from tilemax.kernels.transforms.sharding import Split
 
-# Higher derivatives keep the logits of this many queries at once.
+# Higher derivatives keep the logits of this many queries in memory at once.
 _PLAIN_QUERIES = 256
-# A row's total is within this many units in the last place of 1 if one key has all its weight.
+# A row is saturated, which means that one key has all its weight, if its total is within this many
+# units in the last place of 1.
 _SATURATED = 2
 
 
 @dataclasses.dataclass(frozen=True)
 class Attention(Operation):
-    """Takes the inputs that `Problem.of` reads, and gives the output and the log-sum-exp."""
+    """Takes the flat inputs of a `Problem`, and gives the output and the log-sum-exp."""
 
     rules: Rules
     deterministic: bool = False
@@ -68,11 +69,14 @@ class Attention(Operation):
         return frozenset({"head"} if self.rules.paged else {"head", "query"})
 
     def shared_keys(self, inputs: Arrays) -> SharedKeys | None:
-        """Examples share a pool of pages through their tables, and need nothing more."""
+        """Returns how to fold examples that share their keys into the heads, if there are any.
+
+        A paged call needs no folding, because its examples share a pool through their tables.
+        """
         return None if self.rules.paged else SharedKeys.of(self.signature, inputs)
 
     def problem(self, inputs: Arrays, split: Split) -> Problem:
-        """Of one shard."""
+        """Returns one shard's problem, whose callbacks count queries along the whole sequence."""
         problem = Problem.of(self.rules, inputs)
         if "query" not in split:
             return problem
@@ -80,9 +84,10 @@ class Attention(Operation):
         return problem.with_queries_from(jnp.full((1,) * len(problem.sizes), first, jnp.int32))
 
     def forward(self, inputs: Arrays, split: Split, *, extras: bool) -> Arrays:
-        """The extras are each row's origin and total, and a 16-bit output's remainder.
+        """Runs the forward pass. With `extras`, it also returns what the backward pass needs.
 
-        They are finite, for `jax_debug_infs`.
+        The extras are each row's origin and total, and a 16-bit output's remainder. All are finite,
+        so that `jax_debug_infs` does not stop at them.
         """
         if shared := self.shared_keys(inputs):
             return shared.run(functools.partial(self.forward, split=split, extras=extras), inputs)
@@ -105,7 +110,8 @@ class Attention(Operation):
         if shared := self.shared_keys(inputs):
             folded = shared.inputs(inputs), shared.outputs(outputs), shared.outputs(cotangents)
             return shared.cotangents(self.backward(*folded, wanted, split), inputs, wanted)
-        rules, problem = self.rules, self.problem(inputs, split)
+        rules = self.rules
+        problem = self.problem(inputs, split)
         if rules.paged:
             raise TypeError(
                 "paged_attention is forward only: to train, call attention on contiguous keys "
@@ -128,12 +134,13 @@ class Attention(Operation):
         found = pull(rows)
         if found.row_sums is not None:
             excess = found.row_sums - rows.expected_sum
-            found, delta = found.corrected_by(pull(rows._replace(excess=excess))), delta + excess
+            found = found.corrected_by(pull(rows._replace(excess=excess)))
+            delta = delta + excess
         dq = found.q
         if rows.key_centre is not None and (problem.sinks is not None or given is not None):
             dq = rounding.with_centre_restored(problem, dq, rows.key_centre, rows.expected_sum)
-        # Where one key has all the weight, dQ is 0, and what was computed is the difference of two
-        # roundings.
+        # Where one key has all the weight, the true dQ is 0, and the computed one is only rounding
+        # error.
         saturated = (jnp.abs(logarithm) < _SATURATED * jnp.finfo(problem.dtype).eps) & (d_lse == 0)
         dq *= jnp.swapaxes(~saturated, -1, -2)[..., None].astype(dq.dtype)
         gradients = {
@@ -192,7 +199,10 @@ class Attention(Operation):
         )
 
     def plain(self, inputs: Arrays) -> Arrays:
-        """The greatest logit has no derivative, so its value does not matter here."""
+        """Computes the results in plain JAX, for forward mode and higher derivatives.
+
+        The greatest logit has no derivative, so zeros stand in for it.
+        """
         if shared := self.shared_keys(inputs):
             return shared.run(functools.partial(Attention.plain, self), inputs)
         problem = Problem.of(self.rules, inputs)

@@ -1,4 +1,4 @@
-"""`paged_attention`."""
+"""`paged_attention`: checks a call over a paged cache, and states it as a problem."""
 
 import dataclasses
 import numbers
@@ -117,14 +117,15 @@ def paged_attention(
     if cache.q_offsets is not None:
         row = jnp.arange(q.shape[0])[:, None]
         first, end = cache.q_offsets[0, np.array([0, -1])]
-        out, lse = out[0], jnp.where((first <= row) & (row < end), lse[0], -jnp.inf)
+        out = out[0]
+        lse = jnp.where((first <= row) & (row < end), lse[0], -jnp.inf)
     return (out.astype(q.dtype), lse) if return_lse else out.astype(q.dtype)
 
 
 def _checked_pages(
     q: jax.Array, k_pages: ArrayLike, v_pages: ArrayLike | None, value_size: int | None
 ) -> tuple[jax.Array, jax.Array]:
-    """A latent cache's keys stand for its values too."""
+    """Checks and returns the two pools. A latent cache's keys are returned as its values too."""
     k = typed_array(k_pages, "k_pages", jnp.generic)
     v = k if v_pages is None else typed_array(v_pages, "v_pages", jnp.generic)
     for name, x in (("k_pages", k), ("v_pages", v)):
@@ -151,7 +152,7 @@ def _checked_pages(
 def _checked_scales(
     k: jax.Array, v: jax.Array | None, k_scale: ArrayLike | None, v_scale: ArrayLike | None
 ) -> list[jax.Array | None]:
-    """As (1, Hkv) or (1, 1)."""
+    """Checks and returns the scales of the keys and the values, as (1, Hkv), (1, 1) or None."""
     if v is None and v_scale is not None:
         raise ValueError("v_scale must be None if v_pages is: the values take k_scale")
     of_keys = pages.checked_scale(k_scale, k, "k")
@@ -162,14 +163,20 @@ def _checked_scales(
 def _made_ragged(
     keywords: Keywords, cache: PagedCache, offsets: jax.Array, tokens: int, page_size: int
 ) -> tuple[Keywords, PagedCache]:
-    """Offsets that are out of order are put in order, and their sequences count as overgrown."""
+    """Returns the keywords and the cache for a ragged batch with these offsets.
+
+    Traced offsets that are out of order are put in order. Their sequences get a length beyond the
+    cache's capacity, so that they come out as NaN.
+    """
     number = jnp.arange(offsets.shape[0])
-    is_earlier, others = number[None] < number[:, None], offsets[None]
+    is_earlier = number[None] < number[:, None]
+    others = offsets[None]
     ordered = jnp.where(is_earlier, others, offsets[:, None]).max(1).clip(0, tokens)
     is_wrong = (ordered != offsets) | (jnp.where(is_earlier, tokens, others).min(1) < offsets)
     overgrown = cache.page_table.shape[1] * page_size + 1
     lengths = jnp.where(is_wrong[:-1] | is_wrong[1:], overgrown, cache.kv_lengths)
-    counts, q_positions = jnp.diff(ordered), keywords.q_positions
+    counts = jnp.diff(ordered)
+    q_positions = keywords.q_positions
     if q_positions is not None:
         flat = integers(q_positions, "q_positions", "nothing").array
         if flat.shape != (tokens,):
@@ -186,7 +193,11 @@ def _made_ragged(
 def _refusing_early_cuts(
     mask: Mask | None, places: Keywords, cache: PagedCache, sizes: tuple[int, ...], k: jax.Array
 ) -> PagedCache:
-    """Marks a sequence as refused if a causal mask's exceptions show it the key that comes next."""
+    """Refuses each sequence in which a query may see the first key that is not yet cached.
+
+    That happens when a call ends inside a part, such as a prefix, that a causal mask lets see
+    itself. A traced refusal is returned as a negative length.
+    """
     if mask is None or 0 in sizes or Reading.of(mask, 1).order is not Order.EXCEPTIONS:
         return cache
     lengths = cache.kv_lengths
@@ -201,7 +212,7 @@ def _refusing_early_cuts(
 
 
 def _is_in_sequence(ix: Indices, length: jax.Array) -> jax.Array:
-    """Other queries are padding."""
+    """Returns whether a query lies within its sequence. The others are padding."""
     return (ix.q_pos >= 0) & (ix.q_pos < length)
 
 
@@ -237,7 +248,8 @@ def _refuse_missing_pages(problem: Problem) -> None:
     given = dataclasses.replace(cache, k_scale=None, v_scale=None), problem.mask
     if not is_known(given) or 0 in problem.sizes:
         return
-    table, (pages, page_size) = np.asarray(cache.page_table), problem.k.shape[1:3]
+    table = np.asarray(cache.page_table)
+    pages, page_size = problem.k.shape[1:3]
     is_live = np.arange(table.shape[1]) * page_size < np.asarray(cache.kv_lengths)[:, None]
     missing = is_live & ((table < 0) | (table >= pages))
     if not missing.any():
@@ -253,7 +265,7 @@ def _refuse_missing_pages(problem: Problem) -> None:
 
 
 def _with_a_page(problem: Problem) -> Problem:
-    """The backends read some page in place of a missing one, so an empty pool is given one."""
+    """Gives an empty pool one page, as the backends read some page in place of a missing one."""
     if problem.k.shape[1] != 0:
         return problem
     k, v = (jnp.pad(x, [(0, 0), (0, 1), (0, 0), (0, 0), (0, 0)]) for x in (problem.k, problem.v))
@@ -264,7 +276,10 @@ def _with_a_page(problem: Problem) -> Problem:
 
 
 def _spread_out(keywords: Keywords, sizes: tuple[int, ...], pages: int, page_size: int) -> Keywords:
-    """Moves what runs along the keys to their places, where those leave gaps between pages."""
+    """Adapts the keywords to pages that are followed by gaps: see `places_per_page`.
+
+    Arrays that run along the keys are spread out to match, and the gaps are masked.
+    """
     places = places_per_page(page_size)
     if places == page_size:
         return keywords

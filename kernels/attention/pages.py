@@ -150,7 +150,7 @@ def append_to_pages(
 
 
 def checked_offsets(offsets: ArrayLike, name: str, batch: int, tokens: int) -> jax.Array:
-    """As int32. Traced ones cannot be checked here: see `in_order`."""
+    """Checks offsets and returns them as int32. Traced values are left for `in_order` to check."""
     array = _integers(offsets, name)
     if array.shape != (batch + 1,):
         raise ValueError(f"{name} must have shape (B + 1,) = {(batch + 1,)}, got {array.shape}")
@@ -165,7 +165,7 @@ def checked_offsets(offsets: ArrayLike, name: str, batch: int, tokens: int) -> j
 
 
 def in_order(offsets: jax.Array, tokens: int) -> jax.Array:
-    """`(B,)`: whose rows exist, and come after those of the sequences before it."""
+    """Returns bool `(B,)`, True if a sequence's rows exist and follow earlier sequences' rows."""
     first, end = offsets[:-1], offsets[1:]
     exists = (first >= 0) & (first <= end) & (end <= tokens)
     number = jnp.arange(first.shape[0])
@@ -175,7 +175,7 @@ def in_order(offsets: jax.Array, tokens: int) -> jax.Array:
 
 
 def checked_scale(scale: ArrayLike | None, pages: jax.Array, name: str) -> jax.Array | None:
-    """The `k_scale` or `v_scale` of these pages as float32, `()` or `(Hkv,)`. `name` is k or v."""
+    """Checks `k_scale` or `v_scale`, by `name`, and returns it as float32 `()` or `(Hkv,)`."""
     if scale is None:
         if pages.dtype == jnp.int8:
             raise ValueError(
@@ -185,7 +185,8 @@ def checked_scale(scale: ArrayLike | None, pages: jax.Array, name: str) -> jax.A
         return None
     if pages.dtype not in EIGHT_BITS:
         raise ValueError(f"{name}_scale is for 8-bit pages, and {name}_pages is {pages.dtype}")
-    array, heads = as_array(scale, f"{name}_scale"), pages.shape[-2]
+    array = as_array(scale, f"{name}_scale")
+    heads = pages.shape[-2]
     if not jnp.isdtype(array.dtype, ("integral", "real floating")):
         raise TypeError(f"{name}_scale must hold real numbers, got {array.dtype}")
     if array.shape not in ((), (heads,)):
@@ -208,17 +209,22 @@ def _place(
     page_size: int,
     tokens: int,
 ) -> tuple[jax.Array, ...]:
-    """Each new token's page and place in it, the new lengths, and each sequence's `_REFUSALS`.
+    """Decides where the new tokens go.
 
-    Each of `lost` flags the new tokens that hold a number which the pages cannot.
+    It returns each token's page and its place in that page, the new lengths, and which `_REFUSALS`
+    apply to each sequence. Each array in `lost` flags the tokens that hold a number which the pages
+    cannot store.
     """
     table, start = saturated(table), saturated(lengths)
     # Every missing page becomes one past the last, where nothing is written.
     table = jnp.where((table >= 0) & (table < pages), table, pages)
-    batch, row = start.shape[0], jnp.arange(tokens, dtype=jnp.int32)
+    batch = start.shape[0]
+    row = jnp.arange(tokens, dtype=jnp.int32)
     if offsets is None:
-        ordered, counts = jnp.ones(start.shape, bool), jnp.full(start.shape, tokens, jnp.int32)
-        sequence, step = jnp.arange(batch)[:, None], row[None]
+        ordered = jnp.ones(start.shape, bool)
+        counts = jnp.full(start.shape, tokens, jnp.int32)
+        sequence = jnp.arange(batch)[:, None]
+        step = row[None]
         owns = jnp.ones((batch, tokens), bool)
     else:
         ordered = in_order(offsets, tokens)
@@ -240,7 +246,8 @@ def _place(
     slot = jnp.pad(start, (0, 1))[sequence] + step
     open_pages = jnp.where(refused[:, None], pages, table)
     page = jnp.pad(open_pages, (0, 1), constant_values=pages)[sequence, slot // page_size]
-    # The writes need not wait for `lost`: their slots are free, and stay past the length.
+    # The writes need not wait for `lost`, because a refused sequence's tokens go to free slots that
+    # stay beyond its length.
     new_lengths = jnp.where(refused | has_lost, jnp.minimum(start, ~start), start + counts)
     return page, slot % page_size, new_lengths, jnp.stack([*reasons, has_lost], axis=1)
 
@@ -248,7 +255,7 @@ def _place(
 def _lacks_room(
     table: jax.Array, start: jax.Array, counts: jax.Array, pages: int, page_size: int
 ) -> list[jax.Array]:
-    """For each of the first four `_REFUSALS`, the sequences that it applies to."""
+    """Returns, for each of the first four `_REFUSALS`, the sequences that it applies to."""
     first_slots = page_size * jnp.arange(table.shape[1], dtype=jnp.int32)[None]
 
     def slots_filled(length: jax.Array) -> jax.Array:
@@ -286,7 +293,8 @@ def _written(pool: jax.Array, page: jax.Array, place: jax.Array, new: jax.Array)
 
     def one_by_one(pool: jax.Array) -> jax.Array:
         pages, places = (x.ravel().astype(jnp.int32) for x in jnp.broadcast_arrays(page, place))
-        rows, is_dropped = lax.collapse(new, 0, -2), pages >= pool.shape[0]
+        rows = lax.collapse(new, 0, -2)
+        is_dropped = pages >= pool.shape[0]
         order = jnp.argsort(is_dropped)
 
         def write(n: jax.Array, pool: jax.Array) -> jax.Array:
@@ -306,7 +314,7 @@ def _written(pool: jax.Array, page: jax.Array, place: jax.Array, new: jax.Array)
 def _as_stored(
     new: jax.Array, pages: jax.Array, scale: ArrayLike | None, rows: tuple[int, ...], name: str
 ) -> jax.Array:
-    """New keys or values, checked, in their pages' dtype."""
+    """Checks new keys or values, and converts them to their pages' dtype."""
     if new.shape != (expected := (*rows, *pages.shape[2:])):
         raise ValueError(
             f"{name} must have shape {expected} to fit page_table and {name}_pages, got {new.shape}"
@@ -353,7 +361,7 @@ def _checked_pages(
 
 
 def _rows(k: jax.Array, batch: int, *, is_flat: bool) -> tuple[int, ...]:
-    """The leading axes that the new keys and values must have."""
+    """Returns the leading axes that the new keys and values must have."""
     if k.ndim != 4 - is_flat:
         raise ValueError(
             "k must be (batch, tokens, heads, features), or (tokens, heads, features) with "
@@ -375,6 +383,9 @@ def _explicit_sharding(x: jax.Array) -> jax.sharding.NamedSharding | None:
 
 
 def _replicated(x: jax.Array) -> jax.Array:
-    """Any sequence may be in the way of any other, so each device needs the whole table."""
+    """Replicates an array over explicit mesh axes.
+
+    Any sequence may collide with any other, so each device needs the whole table.
+    """
     sharding = _explicit_sharding(x)
     return x if sharding is None else jax.reshard(x, sharding.update(spec=jax.P()))

@@ -1,4 +1,4 @@
-"""Attention over some of the keys, and how such parts merge: across a ring, or calls."""
+"""Attention over some of the keys, and the merging of such results across a ring or calls."""
 
 import functools
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from tilemax.kernels.tile.summaries import Exponentials
 
 
 class Partial(NamedTuple):
-    """The values' weighted sum, (*B, T, H, Dv), with each row's statistics, (*B, T, H)."""
+    """Holds the values' weighted sum, (*B, T, H, Dv), and each row's statistics, (*B, T, H)."""
 
     weighted: jax.Array
     maximum: jax.Array
@@ -23,11 +23,11 @@ class Partial(NamedTuple):
 
     @classmethod
     def of(cls, weighted: jax.Array, maximum: jax.Array, total: jax.Array) -> "Partial":
-        """From statistics as the backends have them, (*B, H, T)."""
+        """Makes a `Partial` from statistics in the backends' shape, (*B, H, T)."""
         return cls(weighted, maximum.mT, total.mT)
 
     def finish(self, problem: Problem) -> Attended:
-        """Once it covers all the keys."""
+        """Normalises a result that covers all the keys, counting any sinks."""
         sinks = None if problem.sinks is None else problem.sinks[..., None, :]
         gain = output_gain(problem.rules, OnlineSoftmax(self.maximum, self.total), sinks)
         out = self.weighted * gain[..., None]
@@ -37,5 +37,5 @@ class Partial(NamedTuple):
 def merge(parts: Sequence[Partial], scale: float = 1.0) -> Partial:
     statistics = [part[1:] for part in parts]
     maximum, total, factors = Exponentials(scale=scale).rescale(statistics, AlongAxes(()))
-    terms = (part.weighted * x[..., None] for part, x in zip(parts, factors, strict=True))
-    return Partial(functools.reduce(jnp.add, terms), maximum, total)
+    rescaled = (part.weighted * x[..., None] for part, x in zip(parts, factors, strict=True))
+    return Partial(functools.reduce(jnp.add, rescaled), maximum, total)

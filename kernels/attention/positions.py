@@ -1,4 +1,4 @@
-"""Refuses calls whose positions leave open where the queries lie among the keys."""
+"""Refuses calls that do not say clearly where their queries lie among the keys."""
 
 import functools
 from collections.abc import Sequence
@@ -25,12 +25,16 @@ _ROW_IS_NO_PLACE = (
 
 
 def faults(keywords: Keywords, q: Array, k: Array) -> list[Array]:
-    """Raises for what is known to be wrong. Returns flags, `(*B,)` or fewer axes, for the rest."""
+    """Checks a call's positions, and raises for a fault that is known while tracing.
+
+    Faults that depend on traced values are returned as flags, of shape `(*B,)` or with fewer axes.
+    """
     queries, others = keywords.q_positions, keywords.kv_positions
     found = overflows(q_positions=queries, kv_positions=others)
     rows, keys = (x.shape[-3] * keywords.key_shards for x in (q, k))
     if queries is None:
-        # Without positions the arrays are the whole sequence, but a lone query has no distance.
+        # Without positions, the arrays are taken as the whole sequence. The exception is a single
+        # query among several keys, which is a decoding step.
         is_cut = rows == 1 and keys != 1
     else:
         check_one_for_each(queries, q.shape[-3])
@@ -59,7 +63,7 @@ def faults(keywords: Keywords, q: Array, k: Array) -> list[Array]:
 def check_for_cache(
     hooks: Variant, batch_rank: int, rows: int, keys: int, *, is_ragged: bool = False
 ) -> None:
-    """For a call over a cache, whose queries are the last of their sequence and not the first."""
+    """Raises if a mask or score cannot be right for queries that come at the end of a cache."""
     if (message := _needs_whole(hooks, batch_rank, rows, keys, is_ragged=is_ragged)) is not None:
         raise ValueError(message)
 
@@ -67,19 +71,19 @@ def check_for_cache(
 def _needs_whole(
     hooks: Variant, batch_rank: int, rows: int, keys: int, *, is_ragged: bool = False
 ) -> str | None:
-    """Says why the hooks are right only if the queries are the keys' own tokens, if they are so."""
+    """Returns an error message if the hooks are right only for a whole sequence, or else None."""
     mask = hooks.logits_mask
     for function in users_functions(mask, hooks.logits_transform):
         if Reading.of(function, batch_rank).takes_row_for_place(rows, keys, is_ragged=is_ragged):
             return _ROW_IS_NO_PLACE.format(rows=rows)
-    # With other lengths the ids do not fit the keys, and that is refused anyway.
+    # If the lengths differ, the ids do not fit the keys, and another check refuses them.
     if mask is not None and mask.gives_keys_the_queries_ids and rows == keys:
         return "masks.segments needs kv_ids, as the keys are not the same tokens as the queries"
     return None
 
 
 def check_one_for_each(q_positions: ArrayLike, rows: int) -> None:
-    """One position for several queries would most likely be meant as the first or the last."""
+    """Raises if several queries are given one position, which may be meant as first or last."""
     shape = integers(q_positions, "q_positions", "q").array.shape
     if shape[-1:] in ((), (1,)) and rows != 1:
         raise ValueError(
@@ -95,7 +99,7 @@ def _counts_from_0(positions: ArrayLike) -> bool:
 
 
 def overflows(**given: ArrayLike | None) -> list[Array]:
-    """Positions are int32. Others raise or, if they are traced, flag their sequence."""
+    """Checks that positions fit in int32. Known ones raise, and traced ones flag their sequence."""
     found = []
     for name, value in given.items():
         if value is None or (isinstance(value, jax.Array) and np.can_cast(value.dtype, np.int32)):
@@ -114,11 +118,12 @@ def overflows(**given: ArrayLike | None) -> list[Array]:
 
 @relaxed_promotion()
 def with_nan(results: Sequence[Array], flags: Sequence[Array]) -> list[Array]:
-    """The output and the rows' statistics, with NaN for each sequence that is flagged."""
+    """Returns the output and the rows' statistics, with NaN for each sequence that is flagged."""
     if not flags:
         return list(results)
-    (out, *by_row), is_broken = results, functools.reduce(jnp.logical_or, flags)[..., None, None]
-    # A product, unlike a choice, makes the gradients NaN too.
+    out, *by_row = results
+    is_broken = functools.reduce(jnp.logical_or, flags)[..., None, None]
+    # Multiplying by NaN, unlike selecting it with `where`, makes the gradients NaN too.
     factor = jnp.where(is_broken, jnp.nan, 1.0)
     return [
         out * factor[..., None].astype(out.dtype),

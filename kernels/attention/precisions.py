@@ -21,7 +21,7 @@ _AT_MOST_TF32 = (
 
 
 def _is_among(precision: object, names: Sequence[str | None]) -> bool:
-    """For a precision that `working_dtype` has taken."""
+    """Returns whether a precision, which `working_dtype` has accepted, has one of these names."""
     if isinstance(precision, tuple | list):
         return all(_is_among(x, names) for x in precision)
     return getattr(precision, "name", precision) in names
@@ -32,7 +32,7 @@ def is_highest(precision: lax.PrecisionLike) -> bool:
 
 
 def allows_tf32(precision: lax.PrecisionLike) -> bool:
-    """As for JAX's own products, the argument comes before the setting."""
+    """Returns whether float32 may be rounded to TF32. The argument overrides JAX's setting."""
     return _is_among(_default_precision() if precision is None else precision, _AT_MOST_TF32)
 
 
@@ -43,7 +43,7 @@ def _default_precision() -> lax.PrecisionLike:
 def working_dtype(
     dtype: np.dtype, precision: lax.PrecisionLike
 ) -> tuple[np.dtype, lax.PrecisionLike]:
-    """The dtype in which to multiply, and the precision for XLA's products in it."""
+    """Returns the dtype in which to multiply, and the precision for XLA's matmuls in that dtype."""
     name = precision.name if isinstance(precision, lax.DotAlgorithmPreset) else precision
     if isinstance(name, str) and name in _NARROWING:
         return jnp.dtype(_NARROWING[name]) if dtype == jnp.float32 else dtype, None

@@ -28,7 +28,8 @@ from tilemax.kernels.transforms.debugging import opaque
 from tilemax.kernels.transforms.operation import Arrays
 
 Array = jax.Array
-# The sums that a query owns, which are dQ and any row sums, and those of the other arrays.
+# The backward pass carries two kinds of sum: dQ with any row sums, and the gradients of the route's
+# arrays.
 _Sums = tuple[tuple[Array, Array | None], Numbered]
 
 
@@ -86,7 +87,8 @@ def ring_attention(
     """
     q, k, v = arguments.checked_arrays(q, k, v)
     axes = _checked_axes(axis_name)
-    devices, device = lax.axis_size(axes), lax.axis_index(axes)
+    devices = lax.axis_size(axes)
+    device = lax.axis_index(axes)
     if k.shape[-3] == 1 and devices > 1:
         raise ValueError(
             f"k must have at least 2 keys on each device, got shape {k.shape}: "
@@ -163,7 +165,7 @@ class RingAttention(Attention):
         weighted = jnp.zeros((*zeros.shape, problem.v.shape[-1]), problem.dtype)
         nothing = Partial(weighted, zeros - jnp.inf, zeros)
         merged, _ = Route.of(problem, self.axes).fold(step, nothing, {})
-        # Each step's output has dropout's gain in it already.
+        # Each step's output already includes dropout's gain, so it must not be applied again.
         rules = dataclasses.replace(problem.rules, dropout=None)
         return merged.finish(dataclasses.replace(problem, rules=rules, dropout=None))
 
@@ -171,12 +173,14 @@ class RingAttention(Attention):
         self, problem: Problem, rows: QueryStatistics, d_out: Array, operands: Sequence[int]
     ) -> Cotangents:
         rows = rows._replace(expected_sum=None)  # No step sees all the keys.
-        route, numbers = Route.of(problem, self.axes), [0, 1, *(2 + i for i in operands)]
+        route = Route.of(problem, self.axes)
+        numbers = [0, 1, *(2 + i for i in operands)]
         travelling = {i: _zeros(route.arrays[i]) for i in numbers if i in route.travelling}
         staying = {i: _zeros(route.arrays[i]) for i in numbers if i not in route.travelling}
 
         def add(step: Problem, first: Array, state: _Sums) -> _Sums:
-            (per_query, sums), own = state, Attention.pull(self, step, rows, d_out, operands)
+            per_query, sums = state
+            own = Attention.pull(self, step, rows, d_out, operands)
             found = zip(numbers, (own.k, own.v, *own.operands), strict=True)
             parts = {i: x.astype(sums[i].dtype) for i, x in found}
             for i, part in parts.items():
@@ -197,7 +201,7 @@ class RingAttention(Attention):
         return Cotangents(dq, sums[0], sums[1], [sums[i] for i in numbers[2:]], row_sums)
 
     def plain(self, inputs: Arrays) -> Arrays:
-        """Forward mode and higher derivatives gather the keys."""
+        """Gathers the keys from all devices, for forward mode and higher derivatives."""
         problem = Problem.of(self.rules, inputs)
         route = Route.of(problem, self.axes)
         gathered = {

@@ -61,7 +61,7 @@ def key_centre(problem: Problem) -> Array:
     counts = jnp.isfinite(keys)
     if (in_use := schedule.in_use_if_padded(problem, 1)) is not None:
         counts &= jnp.take(in_use, places, axis=-1, mode="clip")[..., None, None]
-    # One reduction of all four is one launch.
+    # These four statistics share one reduction, so that they take one launch.
     starts = tuple(keys.dtype.type(x) for x in (jnp.inf, -jnp.inf, 0, 0))
     folded: tuple[Array | int, ...] = keys, keys, keys, 1
     columns = tuple(jnp.where(counts, x, y) for x, y in zip(folded, starts, strict=True))

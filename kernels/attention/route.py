@@ -17,16 +17,17 @@ Numbered = dict[int, Array]
 
 @dataclasses.dataclass(frozen=True)
 class Route:
-    """What becomes of `arrays`, which are k, v and the programs' operands, as the ring turns.
+    """Says what happens to k, v and the programs' operands, its `arrays`, as the ring turns.
 
-    Those with this device's keys travel. Those with all the keys are cut for each step. The rest
-    stay as they are.
+    An array that holds this device's keys is `travelling`, and goes to the next device after each
+    step. One that holds all the keys is `spanning`, and is sliced for each step. The rest stay as
+    they are.
     """
 
     problem: Problem
     axes: tuple[str, ...]
     arrays: Sequence[Array]
-    travelling: dict[int, int]  # Number among the arrays -> key axis.
+    travelling: dict[int, int]  # Maps an index into `arrays` to that array's key axis.
     spanning: dict[int, int]
 
     @classmethod
@@ -46,18 +47,22 @@ class Route:
         return cls(problem, axes, arrays, travelling, spanning)
 
     def with_arrays(self, replaced: dict[int, Array]) -> Problem:
-        """The problem without its sinks, which count once and not at every step."""
+        """Returns the problem with some `arrays` replaced, and without its sinks.
+
+        The sinks must count once, and not at every step.
+        """
         rules = dataclasses.replace(self.problem.rules, has_sinks=False)
         return Problem.of(
             rules, [self.problem.q, *(replaced.get(i, x) for i, x in enumerate(self.arrays))]
         )
 
     def pass_on(self, tree: Any) -> Any:
-        """Gives arrays to the next device in one message, as XLA overlaps just one at a time."""
+        """Sends arrays to the next device in one message, as XLA overlaps only one at a time."""
         arrays, structure = jax.tree.flatten(tree)
         if not arrays:
             return tree
-        words, devices = [*map(_as_words, arrays)], lax.axis_size(self.axes)
+        words = [*map(_as_words, arrays)]
+        devices = lax.axis_size(self.axes)
         message = lax.ppermute(
             jnp.concatenate(words), self.axes, [(i, (i + 1) % devices) for i in range(devices)]
         )
@@ -68,12 +73,13 @@ class Route:
     def fold(
         self, step: Callable[[Problem, Array, Any], Any], state: Any, sums: Numbered
     ) -> tuple[Any, Numbered]:
-        """Calls `step(problem, first key, state) -> (state, terms)` for each device's keys.
+        """Calls `step(problem, first key, state) -> (state, addends)` for each device's keys.
 
-        This one's come first. Each block's `sums` follow it round, one step behind, and collect
-        its terms. They end one device short of home.
+        This device's own keys come first. Each block's `sums` follow it round the ring, one step
+        behind, and collect its addends. They end one device short of the block's owner.
         """
-        length, devices = self.problem.lengths[1], lax.axis_size(self.axes)
+        length = self.problem.lengths[1]
+        devices = lax.axis_size(self.axes)
 
         @jax.jit  # The last step, which sends no block, shares its trace with the loop.
         def visit(turns: Array, block: Numbered, state: Any) -> Any:
@@ -87,15 +93,14 @@ class Route:
         def turn(
             turns: Array, block: Numbered, state: Any, sums: Numbered, *, is_last: bool = False
         ) -> Any:
-            # Neither depends on the other, so the next block travels while this one is computed.
+            # Sending does not depend on computing, so the next block travels while this one is
+            # used.
             following, sums = self.pass_on(({} if is_last else block, sums))
-            state, terms = visit(turns, block, state)
-            return following, state, {i: x + terms[i] for i, x in sums.items()}
+            state, addends = visit(turns, block, state)
+            return following, state, {i: x + addends[i] for i, x in sums.items()}
 
-        own, turns = (
-            {i: self.arrays[i] for i in self.travelling},
-            jnp.arange(devices, dtype=jnp.int32),
-        )
+        own = {i: self.arrays[i] for i in self.travelling}
+        turns = jnp.arange(devices, dtype=jnp.int32)
         carry, _ = lax.scan(
             lambda carry, n: (turn(n, *carry), None), (own, state, sums), turns[:-1]
         )

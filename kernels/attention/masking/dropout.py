@@ -34,7 +34,11 @@ def survivors(
 def _survives(
     ix: Indices, threshold: int, key_low: jax.Array, key_high: jax.Array, example: jax.Array | None
 ) -> jax.Array:
-    """One Philox call serves {q, q + 8} by {kv, kv + 8}, which one thread holds in either pass."""
+    """Returns whether dropout keeps the weight at `ix`.
+
+    One Philox call gives the four words for {q, q + 8} by {kv, kv + 8}. One thread holds those four
+    weights in both the forward and the backward kernel.
+    """
     place = (0, 0) if example is None else (ix.head, example)
     words = philox((key_low, key_high), (ix.q & ~8, ix.kv & ~8, *place))
     first_query, second_query = (jnp.where(ix.kv & 8 == 0, words[i], words[i + 1]) for i in (0, 2))

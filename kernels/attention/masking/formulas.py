@@ -1,4 +1,4 @@
-"""What masks and scores are made of: a rule on scalars, and arrays that give it elements."""
+"""The common base of masks and scores: a function of scalars, and the arrays that it reads."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -10,8 +10,8 @@ import numpy as np
 
 from tilemax.kernels.checks import saturated
 
-# What an array's axes are. Those for "q" are (*B, T), for "kv" (*B, S), and for "all"
-# (*B, H, T, S).
+# Says what an array runs along. The shape is (*B, T) for "q", (*B, S) for "kv", and (*B, H, T, S)
+# for "all".
 Along = Literal["nothing", "batch", "head", "q", "kv", "all"]
 
 
@@ -72,8 +72,12 @@ class Parameter:
     along: Along = dataclasses.field(metadata=dict(static=True))
 
     def aligned(self, sizes: tuple[int, ...]) -> jax.Array:
-        """The array with the rank of `sizes`, (*B, H, T, S), and size 1 where it does not vary."""
-        rank, shape = len(sizes), self.array.shape
+        """Checks the array against `sizes`, (*B, H, T, S), and returns it with that rank.
+
+        The result has size 1 on each axis along which the array does not vary.
+        """
+        rank = len(sizes)
+        shape = self.array.shape
         axes = _axes(self.along, tuple(range(rank - 3)), *range(rank - 3, rank))
         expected = tuple(sizes[axis] for axis in axes)
         rank_fits = len(shape) == len(axes) if self.along == "all" else len(shape) <= len(axes)
@@ -84,7 +88,8 @@ class Parameter:
             ones = "a batch axis" if self.along == "kv" else "any axis"
             wanted = f"have shape ({names}) = {expected}, or 1 on {ones}" if axes else "be a scalar"
             raise ValueError(f"{self.name} must {wanted}, got shape {shape}")
-        # In decoding, an array of one token is the new token's, and says nothing of the cache.
+        # An array with a single entry is not broadcast over the keys. In decoding it would describe
+        # the new token, and say nothing about the cached ones.
         if self.along == "kv" and shape[-1:] in ((), (1,)) and sizes[-1] != 1:
             raise ValueError(
                 f"{self.name} must have an entry for each of the {sizes[-1]} keys, "
@@ -107,13 +112,13 @@ class Parameter:
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Constant:
-    """A number or a plain function, kept out of a pytree's leaves."""
+    """Wraps a number or a plain function, so that it is no leaf of a pytree."""
 
     value: Any
 
 
 def held(value: Any) -> Any:
-    """`value` as part of a pytree whose leaves are all arrays."""
+    """Wraps `value` in a `Constant` unless it is an array or a pytree. `released` undoes this."""
     if isinstance(value, jax.Array | np.ndarray) or not jax.tree_util.all_leaves([value]):
         return value
     return Constant(value)
@@ -125,9 +130,10 @@ def released(value: Any) -> Any:
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Formula:
-    """`rule(*arguments, *parts)`.
+    """A mask or a score, stored as a pytree. Calling it computes `rule(*arguments, *parts)`.
 
-    The rule gets an element of each `Parameter`, and a function for each `Formula`.
+    In place of each `Parameter` among the parts, the rule gets one element of its array. In place
+    of each `Formula`, it gets a function.
     """
 
     rule: Callable[..., Any] = dataclasses.field(metadata=dict(static=True))
@@ -145,14 +151,14 @@ class Formula:
                 yield part
 
     def formulas(self) -> Iterator["Formula"]:
-        """This formula, and all those that it is made of."""
+        """Yields this formula, and all the formulas that it is made of."""
         yield self
         for part in self.parts:
             if isinstance(part, Formula):
                 yield from part.formulas()
 
     def given(self, elements: Iterator[Any]) -> Callable[..., Any]:
-        """The formula as a function, taking an element for each of its `parameters()`."""
+        """Returns the formula as a function, with one of `elements` bound to each parameter."""
         parts = [
             x.given(elements)
             if isinstance(x, Formula)
@@ -164,7 +170,7 @@ class Formula:
         return lambda *arguments: self.rule(*arguments, *parts)
 
     def __call__(self, *arguments: Any) -> Any:
-        """Evaluates at one logit. The last argument is `ix`."""
+        """Evaluates the formula at one logit. The last argument is `ix`."""
         return self.given(parameter.at(arguments[-1]) for parameter in self.parameters())(
             *arguments
         )
@@ -180,7 +186,7 @@ class Formula:
 
 
 def typed_array(value: Any, name: str, kind: Any) -> jax.Array:
-    """`value` as an array, whose dtype must be of this kind, such as `jnp.integer`."""
+    """Returns `value` as an array, and raises unless its dtype is of this kind, such as integer."""
     try:
         array = jnp.asarray(value)
     except OverflowError as error:
@@ -200,13 +206,13 @@ def typed_array(value: Any, name: str, kind: Any) -> jax.Array:
 
 
 def integers(value: Any, name: str, along: Along) -> Parameter:
-    """As int32. Lengths and sizes beyond that mean what the greatest does."""
+    """Returns an int32 parameter. Values outside that range are clamped to its ends."""
     typed_array(value, name, jnp.integer)
     return Parameter(saturated(value), name, along)
 
 
 def reals(value: Any, name: str, along: Along) -> Parameter:
-    """Integers are taken as the real numbers that they are."""
+    """Returns a floating-point parameter. Integers are converted."""
     array = jnp.asarray(value)
     array = array.astype(float) if jnp.issubdtype(array.dtype, jnp.integer) else array
     return Parameter(typed_array(array, name, jnp.floating), name, along)

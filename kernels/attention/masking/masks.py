@@ -45,7 +45,7 @@ class Mask(Formula):
         ■ ■ ■
     """
 
-    # Has NumPy and JAX leave `array & mask` to us.
+    # These make NumPy and JAX leave `array & mask` to `__rand__`.
     __array_ufunc__ = None
     __array_priority__ = 1000
 
@@ -67,7 +67,10 @@ class Mask(Formula):
         )
 
     def pads(self, side: Along) -> bool:
-        """Whether it is meant to hide whole queries or keys, which may then hold anything."""
+        """Returns whether the mask is meant to hide whole queries ("q") or whole keys ("kv").
+
+        Such tokens are padding, and may hold anything, including NaN.
+        """
         inner = [part.pads(side) for part in self.parts if isinstance(part, Mask)]
         if inner:
             return all(inner) if self.rule is _either else any(inner)
@@ -78,7 +81,7 @@ class Mask(Formula):
         return self.rule is _padded_segments or (self.rule is _prefix and side == "kv")
 
     def conjuncts(self) -> list["Mask"]:
-        """The masks that `&` joined to make this one."""
+        """Returns the masks that `&` joined to make this one."""
         if self.rule is not _both:
             return [self]
         return [mask for part in self.parts for mask in part.conjuncts()]
@@ -89,18 +92,18 @@ class Mask(Formula):
 
     @property
     def gives_keys_the_queries_ids(self) -> bool:
-        """Whether it has `segments` without `kv_ids`."""
+        """Whether the mask includes a `segments` that was given no `kv_ids`."""
         return any(x.name == _BORROWED_IDS for x in self.parameters())
 
     def has_impossible_size(self) -> Array | None:
-        """Whether a traced window or chunk is below 1, or None if there is no traced one."""
+        """Returns whether a traced window or chunk size is below 1, or None if none is traced."""
         sizes = [x.parts[0] for x in self.formulas() if x.rule in (_causal, _chunked)]
         traced = [x.array for x in sizes if isinstance(x, Parameter) and not is_known(x)]
         return functools.reduce(jnp.logical_or, ((x < 1).any() for x in traced)) if traced else None
 
 
 def as_mask(mask: MaskLike, name: str = "mask") -> Mask:
-    """A mask object from one, from a function of `ix`, or from a boolean array."""
+    """Converts a function of `ix` or a boolean array to a `Mask`. A `Mask` is returned as it is."""
     if isinstance(mask, Mask):
         return mask
     return from_function(mask) if callable(mask) else Mask.of(_dense, _booleans(mask, name, "all"))
@@ -255,7 +258,7 @@ def _booleans(value: ArrayLike, name: str, along: Along) -> Parameter:
 
 
 def _ids(value: ArrayLike, name: str, along: Along) -> Parameter:
-    """They keep 64 bits if they may need them."""
+    """Returns segment ids as a parameter. They keep 64 bits only if they may need them."""
     array = typed_array(value, name, jnp.integer)
     if not is_known(value) or (isinstance(value, jax.Array) and value.itemsize < 8):
         return Parameter(array, name, along)
@@ -269,7 +272,10 @@ def _limit(value: ArrayLike | None, name: str, least: int = -_INT32_MAX) -> int 
 
 
 def _count(value: ArrayLike, name: str, *, least: int, along: Along = "nothing") -> int | Parameter:
-    """A Python integer stays one, so that the tiles to visit are known when tracing."""
+    """Checks a length or a size.
+
+    A Python integer stays one, so that the tiles to visit are known while tracing.
+    """
     count: int | Parameter
     if isinstance(value, int | np.integer) and not isinstance(value, bool):
         count = min(int(value), _INT32_MAX)
@@ -280,13 +286,14 @@ def _count(value: ArrayLike, name: str, *, least: int, along: Along = "nothing")
     return count
 
 
-# The rules compare a difference with the window, as adding a huge window to a position would
-# overflow.
+# The rules compare the difference of two positions with the window, because adding a huge window to
+# a position would overflow.
 def _causal(ix: Indices, window_size: Array | int | None) -> Array:
     before = ix.kv_pos <= ix.q_pos
     if window_size is None:
         return before
-    # A row must see a key to come out as NaN: see `has_impossible_size`.
+    # A traced window below 1 must give NaN (see `has_impossible_size`), and a row can only do so if
+    # it sees a key.
     size = window_size if isinstance(window_size, int) else jnp.maximum(window_size, 1)
     return before & (ix.q_pos - ix.kv_pos < size)
 
@@ -309,8 +316,8 @@ def _segments(ix: Indices, q_id: Array, kv_id: Array) -> Array:
 
 
 def _padded_segments(ix: Indices, q_id: Array, kv_id: Array, pad_id: Array) -> Array:
-    # Either test against `pad_id` implies the other, but each lets the schedule see one side's
-    # padding.
+    # Either test against `pad_id` implies the other. Both are kept, because each lets the schedule
+    # find the padding on one side.
     return (q_id == kv_id) & (q_id != pad_id) & (kv_id != pad_id)
 
 

@@ -50,13 +50,16 @@ def show(mask: MaskLike, q_len: int, kv_len: int) -> Picture:
         ■ · · ·
         ■ ■ · ·
     """
-    mask, q_len, kv_len = as_mask(mask), operator.index(q_len), operator.index(kv_len)
+    mask = as_mask(mask)
+    q_len = operator.index(q_len)
+    kv_len = operator.index(kv_len)
     if min(q_len, kv_len) < 1:
         raise ValueError(f"q_len and kv_len must be at least 1, got {q_len} and {kv_len}")
     height, width = (-(-length // _MOST_CELLS) for length in (q_len, kv_len))
     some, every = (np.asarray(x) for x in _by_row(mask, q_len, kv_len, width))
     starts = np.arange(0, q_len, height)
-    some, every = np.logical_or.reduceat(some, starts), np.logical_and.reduceat(every, starts)
+    some = np.logical_or.reduceat(some, starts)
+    every = np.logical_and.reduceat(every, starts)
     lines = [" ".join(row) for row in np.where(every, _VISIBLE, np.where(some, _MIXED, _HIDDEN))]
     if height * width > 1:
         lines.append(f"(a cell is {height} x {width} tokens)")
@@ -64,9 +67,9 @@ def show(mask: MaskLike, q_len: int, kv_len: int) -> Picture:
 
 
 def _by_row(mask: Mask, q_len: int, kv_len: int, width: int) -> tuple[jax.Array, jax.Array]:
-    """For each query and run of `width` keys, whether any and whether all are visible.
+    """Returns, for each query and each run of `width` keys, whether any and all are visible.
 
-    One row is held at a time.
+    Only one query's row of the mask is in memory at a time.
     """
     zero = jnp.int32(0)
     batch = (zero,) * max((_batch_rank(x, q_len, kv_len) for x in mask.parameters()), default=1)
@@ -82,7 +85,10 @@ def _by_row(mask: Mask, q_len: int, kv_len: int, width: int) -> tuple[jax.Array,
 
 
 def _batch_rank(parameter: Parameter, q_len: int, kv_len: int) -> int:
-    """Also checks the lengths, as an index past an array's end would be clamped."""
+    """Returns how many batch axes a parameter has.
+
+    It also checks the parameter's lengths, because an index past the end would be silently clamped.
+    """
     shape = parameter.array.shape
     lengths = {"q": (q_len,), "kv": (kv_len,), "all": (q_len, kv_len)}.get(parameter.along, ())
     lacks_keys = parameter.along == "kv" and (shape[-1:] or (1,)) != (kv_len,)

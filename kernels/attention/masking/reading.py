@@ -1,7 +1,7 @@
-"""Finds out, by tracing a mask or score, how it uses the places of queries and keys.
+"""Finds out, by tracing a mask or score, how it uses the indices and positions in `ix`.
 
-Decoding cuts a sequence into several calls. Whether a callback survives that depends on which
-fields of `ix` it reads, and whether a mask needs causality added depends on how it compares them.
+Decoding cuts a sequence into several calls. Whether a callback then still means the same depends on
+which fields of `ix` it reads. Whether a mask needs causality added depends on how it compares them.
 """
 
 import dataclasses
@@ -25,7 +25,8 @@ _FIELDS = _Q, _Q_POS, _KV, _KV_POS = range(4)
 _QUERY = frozenset({_Q, _Q_POS})
 _KEY = frozenset({_KV, _KV_POS})
 _CASTS = frozenset({*graph.RESHAPES, "convert_element_type", "pvary"})
-# Their results rise and fall with their operands. A divisor or a factor is taken to be positive.
+# The results of these primitives rise and fall with their operands. A divisor or a factor is
+# assumed to be positive.
 _MONOTONIC = _CASTS | {"add", "and", "clamp", "div", "floor", "max", "min", "mul", "or"}
 _RISES = frozenset({1})
 
@@ -33,7 +34,7 @@ _RISES = frozenset({1})
 class Order(enum.Enum):
     """What a mask says about keys that come after their query."""
 
-    NONE = enum.auto()  # Nothing, as with padding or a window into the past.
+    NONE = enum.auto()  # It does not hide them, as with padding or a window into the past.
     CAUSAL = enum.auto()  # It hides them all.
     EXCEPTIONS = enum.auto()  # It is causal but for some pairs, such as those of a prefix.
     LIMITED = enum.auto()  # It hides those beyond some reach, such as a block's end.
@@ -42,7 +43,7 @@ class Order(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class Reading:
-    """A mask or score as a graph, whose nodes each come after their inputs."""
+    """Holds a traced mask or score as a graph, in which each node comes after its inputs."""
 
     nodes: list[Node]
 
@@ -76,9 +77,10 @@ class Reading:
         return _KV_POS in self.nodes[-1].axes
 
     def takes_row_for_place(self, rows: int, keys: int, *, is_ragged: bool = False) -> bool:
-        """Whether `ix.q` does more than index an array that has an entry for each of the `rows`.
+        """Returns whether the callback uses `ix.q` as a position in the sequence.
 
-        A ragged batch's arrays may be shorter than that, as no sequence has all the rows.
+        The only other use is to index an array that has an entry for each of the call's `rows`. In
+        a ragged batch such an array may be shorter, because no one sequence has all the rows.
         """
         counting: set[Node] = set()  # The values that are computed from `ix.q`.
         by_row: list[int] = []
@@ -97,13 +99,14 @@ class Reading:
                         by_row.append(size)
             if node.index == _Q or not counting.isdisjoint(sources):
                 counting.add(node)
-        # An axis that is looked up by key spans the sequence, so it cannot be as short as the rows.
+        # An axis that is indexed by key spans the whole sequence. If `ix.q` indexes an axis of the
+        # same length, it is being used as a position.
         shares_an_axis = any(size in by_row and (is_ragged or size != keys) for size in by_key)
         return shares_an_axis or self.nodes[-1] in counting
 
     @property
     def order(self) -> Order:
-        """For a mask."""
+        """What this reading, which must be of a mask, does with keys that follow their query."""
         trends: dict[Node, frozenset[int]] = {}
         causal: set[Node] = set()
         for node in self.nodes:
@@ -118,19 +121,19 @@ class Reading:
 
 
 def _pair_of(along: str, shape: tuple[int, ...]) -> frozenset[int]:
-    """The fields that an element depends on, if its array has an entry for each query and key."""
+    """Returns `{_Q, _KV}` if an array has an entry for each query and key, and else no fields."""
     return frozenset({_Q, _KV} if along == "all" and 1 not in shape[-2:] else ())
 
 
 def _field_of(node: Node) -> int | None:
-    """The field of `ix` that this value is, if any."""
+    """Returns the field of `ix` that a node is, apart from casts, or None if it is no field."""
     while node.name in _CASTS:
         node = node.inputs[0]
     return node.index
 
 
 def _lookups(node: Node) -> list[tuple[Node, int]] | None:
-    """If the node indexes an array: each index, with the length of its axis."""
+    """Returns the indices of an array look-up with their axes' lengths, or else None."""
     if node.name == "dynamic_slice":
         return list(zip(node.inputs[1:], node.inputs[0].aval.shape, strict=True))
     if node.name != "gather":
@@ -148,7 +151,7 @@ def _looks_up_pairs(node: Node) -> bool:
 
 
 def _is_causal(node: Node, causal: set[Node]) -> bool:
-    """Whether the value is False for every later key, given that this holds for `causal`."""
+    """Returns whether a node is False for all later keys, given that the nodes in `causal` are."""
     if node.name in ("le", "lt", "ge", "gt"):
         key, query = node.inputs if node.name in ("le", "lt") else node.inputs[::-1]
         return _field_of(key) in _KEY and _field_of(query) == _Q_POS
@@ -158,9 +161,10 @@ def _is_causal(node: Node, causal: set[Node]) -> bool:
 
 
 def _trend(node: Node, inputs: list[frozenset[int]]) -> frozenset[int]:
-    """Holds 1 if part of the value rises for later keys, and -1 if part of it falls.
+    """Returns a set with 1 if part of a node's value rises for later keys, and -1 if part falls.
 
-    A comparison counts only if it depends on the query too: `kv_pos < length` is no order.
+    A comparison counts only if it depends on the query too: `kv_pos < length` does not order keys
+    relative to a query.
     """
 
     def flipped(trend: frozenset[int]) -> frozenset[int]:
@@ -207,6 +211,6 @@ def _literal(node: Node) -> float | None:
 
 
 def users_functions(*formulas: Formula | None) -> Iterator[Formula]:
-    """The parts of these masks and scores that the user wrote."""
+    """Yields the parts of these masks and scores that are the user's own functions."""
     parts = (part for formula in formulas if formula is not None for part in formula.formulas())
     return (part for part in parts if part.rule.__name__ == "_from_function")

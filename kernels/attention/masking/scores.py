@@ -59,7 +59,7 @@ def alibi(slopes: ArrayLike) -> Score:
 
 
 def before_scale(score: Score, scale: float) -> Score | None:
-    """If `score` is ALiBi, the same for products that are yet to be scaled."""
+    """Returns an ALiBi score adapted to products that are not yet scaled, or None for others."""
     is_alibi = score.rule is _alibi and 1e-6 < scale < 1e6
     return Score.of(_alibi, *score.parts, 1 / scale) if is_alibi else None
 

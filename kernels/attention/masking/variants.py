@@ -97,7 +97,7 @@ class Variant:
 
 
 def known_scalar(value: Any, name: str) -> Any:
-    """A Python float if `value` is known when tracing, and otherwise the traced scalar."""
+    """Returns a Python float if `value` is known while tracing, and otherwise the traced scalar."""
     if isinstance(value, numbers.Real):
         return float(value)
     if np.shape(value):
@@ -113,7 +113,7 @@ def _checked_cap(soft_cap: Any) -> Any:
     cap = known_scalar(soft_cap, "soft_cap")
     if isinstance(cap, float) and not 0 < cap < np.inf:
         raise ValueError(f"soft_cap must be positive and finite, or None, got {soft_cap}")
-    # An array stays a leaf, which can be trained.
+    # An array stays a leaf of the pytree, so that it can be trained.
     return soft_cap if isinstance(soft_cap, jax.Array) else cap
 
 

@@ -27,7 +27,10 @@ DECODE_QUERIES = 64
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Callback:
-    """A program over (*B, H, T, S) and its operands. It takes the indices of the last two axes."""
+    """Pairs a traced score, mask or dropout program with its operands.
+
+    The program ranges over (*B, H, T, S), and takes the indices of the last two axes.
+    """
 
     program: Program = dataclasses.field(metadata=dict(static=True))
     operands: tuple[jax.Array, ...]
@@ -81,7 +84,10 @@ class Problem:
         return jax.tree.leaves(self)
 
     def with_queries_from(self, first: jax.Array) -> "Problem":
-        """For queries that are part of a longer sequence. `first` is an operand."""
+        """Returns the problem with callbacks that count queries from `first` and not from 0.
+
+        `first` becomes one more operand of each callback that reads the query's index.
+        """
 
         def shift(callback: Callback | None) -> Callback | None:
             if callback is None or (axis := callback.program.rank - 2) not in callback.program.axes:
@@ -121,7 +127,10 @@ class Problem:
 
     @property
     def dense_bias(self) -> int | None:
-        """Which of the score's operands has a float for each logit, in rows that copies take."""
+        """The index of the score's operand that is a dense bias, or None if there is none.
+
+        It must have a float for each logit, in rows of whole 16 bytes, so that copies can take it.
+        """
         if self.score is None or self.rules.paged or jax.export.is_symbolic_dim(self.lengths[0]):
             return None
         if self.lengths[0] <= DECODE_QUERIES:
@@ -168,12 +177,12 @@ class Problem:
 
     @property
     def sizes(self) -> tuple[int, ...]:
-        """Of the logits: (*B, H, T, S)."""
+        """The shape of the logits, (*B, H, T, S)."""
         return *self.batch_shape, self.heads, *self.lengths
 
     @property
     def dtype(self) -> np.dtype:
-        """Of the arithmetic."""
+        """The dtype in which the softmax and the sums are computed."""
         return arithmetic_dtype(self.q.dtype)
 
 
@@ -228,12 +237,15 @@ def input_numbers(rules: Rules) -> Any:
 
 
 def arithmetic_dtype(dtype: DTypeLike) -> np.dtype:
-    """`jnp.promote_types` would refuse under a caller's strict promotion."""
+    """Returns float32 or float64. `jnp.promote_types` would raise under strict promotion."""
     return jnp.dtype(jnp.float64 if dtype == jnp.float64 else jnp.float32)
 
 
 def places_per_page(page_size: int) -> int:
-    """Copies move 8 keys at the least, so other pages are spread out, with hidden gaps."""
+    """Returns how many places on the key axis a page takes.
+
+    A copy moves at least 8 keys, so a page of another size is followed by a gap of hidden keys.
+    """
     return page_size if page_size % 8 == 0 else padded(page_size, 16)
 
 

@@ -14,21 +14,21 @@ from tilemax.kernels.tile.online import LOG2_E, OnlineSoftmax, origin
 
 
 class Attended(NamedTuple):
-    """What a forward pass gives: the output, and each row's statistics as (*B, H, T)."""
+    """Holds a forward pass's output, and each row's softmax statistics as (*B, H, T)."""
 
     out: jax.Array
     maximum: jax.Array
     total: jax.Array
-    # What rounding took from a 16-bit output, if `Rules.keeps_remainder`. A logit's cotangent is
-    # its weight times `dO . v - dO . out`, and where those nearly cancel, it would be all that is
-    # left.
+    # This is what rounding took from a 16-bit output, if `Rules.keeps_remainder`. A logit's
+    # cotangent is its weight times `dO . v - dO . out`. Where those two nearly cancel, the output's
+    # rounding error would otherwise be all that is left.
     remainder: jax.Array | None = None
 
     @classmethod
     def rounded(
         cls, problem: Problem, out: jax.Array, maximum: jax.Array, total: jax.Array
     ) -> "Attended":
-        """From an output in the arithmetic's dtype."""
+        """Rounds an output from the arithmetic's dtype to q's, keeping any remainder."""
         dtype = problem.q.dtype
         if not problem.rules.keeps_remainder:
             return cls(out.astype(dtype), maximum, total)
@@ -41,12 +41,15 @@ class Attended(NamedTuple):
 
 
 def rounded_to(x: jax.Array, dtype: DTypeLike) -> jax.Array:
-    """With the digits of `dtype`, and its own range. XLA may drop a cast there and back."""
+    """Rounds `x` to the significand of `dtype`, but keeps its own dtype and range.
+
+    A cast there and back would not do, because XLA may drop it.
+    """
     return lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, jnp.finfo(dtype).nmant)
 
 
 class QueryStatistics(NamedTuple):
-    """What the backward pass needs of each query, as (*B, H, T).
+    """Holds what the backward pass needs to know of each query, as (*B, H, T).
 
     A weight is `exp(factor * (score - origin) - log_total)`. One log-sum-exp would not do: beside
     logits of -1e9, float32 has no room for the logarithm of the total.
@@ -54,13 +57,13 @@ class QueryStatistics(NamedTuple):
 
     origin: jax.Array
     log_total: jax.Array  # +inf for an empty row, whose weights are then 0.
-    # The weighted mean of the weights' cotangents, less the cotangent of the log-sum-exp.
+    # This is the weighted mean of the weights' cotangents, less the log-sum-exp's cotangent.
     delta: jax.Array
-    # What the logits' cotangents should sum to, if this pass sees all the keys.
+    # A row's logit cotangents should sum to this. It is None unless the pass sees all the keys.
     expected_sum: jax.Array | None = None
-    # By how much they missed it, as `delta` came from a rounded output. dQ multiplies that, and
-    # their own rounding, by whatever the keys have in common. A pass that is given this computes
-    # what to add to make up for both.
+    # A first pass missed that sum by this much, because `delta` came from a rounded output. dQ
+    # multiplies this error, and the cotangents' own rounding, by whatever the keys have in common.
+    # A pass that is given the excess computes a correction for both.
     excess: jax.Array | None = None
     # (*B, Hkv, D). If it is given, dQ is computed from the keys less this: see `rounding.py`.
     key_centre: jax.Array | None = None
@@ -76,18 +79,18 @@ class Cotangents(NamedTuple):
     q: jax.Array
     k: jax.Array
     v: jax.Array
-    operands: list[jax.Array]  # Of those of the score's that were asked for.
+    operands: list[jax.Array]  # These are for the score's operands that were asked for.
     # Each row's sum of logit cotangents, (*B, H, T), if `PrecisionRules.corrected`.
     row_sums: jax.Array | None
 
     def corrected_by(self, other: "Cotangents") -> "Cotangents":
-        """`other` is from the pass that was given the excess. dV does not depend on that."""
+        """Adds the correction from the pass that was given the excess. dV needs none."""
         operands = [*map(jnp.add, self.operands, other.operands)]
         return Cotangents(self.q + other.q, self.k + other.k, self.v, operands, None)
 
 
 def output_gain(rules: Rules, online: OnlineSoftmax, sink: jax.Array | None) -> jax.Array:
-    """What turns a row's weighted sum of values into its output."""
+    """Returns the factor that turns a row's weighted sum of values into its output."""
     total = online.total
     if sink is not None:
         total += registers.exp2((sink - origin(online.maximum) * rules.factor) * LOG2_E)
@@ -99,7 +102,7 @@ def output_gain(rules: Rules, online: OnlineSoftmax, sink: jax.Array | None) -> 
 def log_total(
     rules: Rules, maximum: jax.Array, total: jax.Array, sinks: jax.Array | None
 ) -> jax.Array:
-    """The logarithm of each row's total, sink included, relative to `origin(maximum)`.
+    """Returns the logarithm of each row's total, sink included, relative to `origin(maximum)`.
 
     It is safe to differentiate.
     """
@@ -111,7 +114,7 @@ def log_total(
 
 
 def log_sum_exp(rules: Rules, maximum: jax.Array, log_total: jax.Array) -> jax.Array:
-    """As users get it: (*B, T, H)."""
+    """Returns the log-sum-exp in the shape that users get, (*B, T, H)."""
     return jnp.swapaxes(origin(maximum) * rules.factor + log_total, -1, -2)
 
 

@@ -181,7 +181,7 @@ def leading_shape(program: Program, operands: Sequence[jax.Array]) -> tuple[int,
 
 
 def _bounds(program: Program, operands: Sequence[jax.Array], lengths: Pair, tile: Pair) -> Interval:
-    """Whether each tile is surely full, and whether it may have a visible element.
+    """Returns an interval for each tile: whether it is surely full, and whether any may be visible.
 
     The answer is exact for small problems, whose whole mask is evaluated.
     """
@@ -249,7 +249,7 @@ def _refine(
 
     def kind_of(number: jax.Array) -> jax.Array:
         *leading, row, column = jnp.unravel_index(number, kinds.shape)
-        # Past an end, the last element stands in.
+        # An index past the end is clamped to the last element.
         queries, keys = (
             jnp.minimum(i * size + jnp.arange(size, dtype=jnp.int32), length - 1).astype(jnp.int32)
             for i, size, length in zip((row, column), tile, lengths, strict=True)

@@ -14,21 +14,22 @@ from tilemax.kernels.mosaic.sizes import ELEMENT_BYTES, PANEL_BYTES, PANEL_WIDTH
 if TYPE_CHECKING:
     from tilemax.kernels.mosaic.engines import Engine
 
-# The most columns of a sum that a warpgroup's registers hold, and the table's widest heads.
+# This is the most accumulator columns that a warpgroup's registers hold, and the widest head size
+# in the table of policies.
 WIDEST = 256
-# For barriers, and for aligning the buffers.
+# This much shared memory is set aside for barriers and for aligning the buffers.
 _OVERHEAD_BYTES = 1024
 
 
 class Footprint(NamedTuple):
-    """What a problem keeps in shared memory."""
+    """Describes the sizes of what a problem keeps in shared memory."""
 
     width: int
     value_width: int
     element_bytes: int = ELEMENT_BYTES
     is_narrow: bool = False  # Keys and values are stored in 8 bits.
     is_latent: bool = False  # The values are part of the keys.
-    bias_bytes: int = 0  # Of an element of a dense bias.
+    bias_bytes: int = 0  # The size of one element of a dense bias, if there is one.
 
     @classmethod
     def of(cls, problem: Problem) -> "Footprint":
@@ -50,10 +51,11 @@ class Footprint(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _Policy:
-    warpgroups: int  # Those that compute. An engine may add others that load.
+    warpgroups: int  # These compute. An engine may add others that load.
     stages: int
     engine_name: str  # In `mosaic.engines.ENGINES`.
-    # Whether float32 is multiplied as `mosaic.terms`, and not as TF32.
+    # Whether each float32 operand is split into two bfloat16 parts (`mosaic.terms`), and not
+    # rounded to TF32.
     in_terms: bool = dataclasses.field(default=False, kw_only=True, repr=False)
 
     @property
@@ -74,15 +76,16 @@ class _Policy:
 @dataclasses.dataclass(frozen=True)
 class ForwardPolicy(_Policy):
     keys: int
-    rows: int = 64  # Of each warpgroup.
+    rows: int = 64  # Each warpgroup takes this many queries.
     query_stages: int = 1
     ping_pong: bool = False
     parts: int = 1  # Taking a tile's keys in halves spares registers, if steps do not overlap.
-    polynomial: int = 0  # On tensor memory: of every 32 exponentials, those that FMAs compute.
+    polynomial: int = 0  # With tensor memory, FMAs compute this many of every 32 exponentials.
     # The rest are set by `options`. With split columns, the warpgroups compute the same logits, and
     # each sums its share of the values' columns.
     split_columns: bool = dataclasses.field(default=False, repr=False)
-    staged: bool = dataclasses.field(default=True, repr=False)  # The output, in shared memory.
+    # Whether the output passes through shared memory on its way out.
+    staged: bool = dataclasses.field(default=True, repr=False)
     narrow_stages: int = dataclasses.field(default=0, repr=False)
     bias_stages: int = dataclasses.field(default=0, repr=False)
 
@@ -111,7 +114,7 @@ class ForwardPolicy(_Policy):
         return footprint.element_bytes * rings + narrow + bias + staging + _OVERHEAD_BYTES
 
     def tile_registers(self, width: int, value_width: int) -> int:
-        # Overlapping steps keeps the weights of the one before.
+        # When steps overlap, the previous step's weights stay in registers.
         weights = self.keys * ELEMENT_BYTES // 4 if self.engine.matmuls.are_asynchronous else 0
         return self.rows * (padded(value_width) + self.keys // self.parts + weights) // 128
 

@@ -15,17 +15,21 @@ Array = jax.Array
 
 
 def transposed(matrices: Array) -> Array:
-    """By way of a copy with longer rows: those a power of two apart share a cache's sets."""
+    """Transposes matrices by way of a copy with longer rows.
+
+    Without the padding, rows that are a power of two apart would compete for the same sets of a
+    CPU's cache.
+    """
     spread = jnp.pad(matrices, [(0, 0)] * (matrices.ndim - 1) + [(0, 16)])
     return lax.optimization_barrier(spread)[..., : matrices.shape[-1]].mT
 
 
 @dataclasses.dataclass(frozen=True)
 class Block:
-    """One block of the logits, for every batch entry and head.
+    """Describes one block of the logits, for every batch entry and head.
 
-    A block that would hang over an end is moved back instead, so nothing is padded, and what it
-    repeats is hidden.
+    A `side` is 0 for queries and 1 for keys. A block that would hang over an end is moved back
+    instead, so nothing is padded, and the rows or columns that it repeats are hidden.
     """
 
     problem: Problem
@@ -46,9 +50,10 @@ class Block:
         return lax.dynamic_update_slice_in_dim(array, part, self.start(side), axis % array.ndim)
 
     def add(self, array: Array, part: Array, axes: Pair) -> Array:
-        """Adds to this block of an array with queries and keys along `axes`, or size 1 there.
+        """Adds `part` to this block of an array.
 
-        An axis of 0 means that there is none.
+        `axes` are the array's query and key axes, counted from the end, or 0 where it has no such
+        axis. Either may have size 1.
         """
         starts = {
             axis: self.start(side)
@@ -73,7 +78,7 @@ class Block:
         return callback.program.on_arrays([], index, self.operands(callback))[0]
 
     def keys(self, array: Array) -> Array:
-        """This block's part of `k` or `v`."""
+        """Returns this block's part of `k` or `v`, gathered from the pages if there is a cache."""
         if self.problem.cache is None:
             return self.cut(array, -3, 1)
         table = self.problem.cache.page_table
@@ -109,8 +114,10 @@ class Block:
         return jnp.where(self.cut(in_use, -1, side)[..., None, None], part, 0)
 
     def scores(self, products: Array, operands: Sequence[Array], *, masked: bool) -> Array:
-        """With -inf for what is hidden."""
-        score, scores, visible = self.problem.score, products, self.visible() if masked else None
+        """Applies the score to a block of q . k. If `masked`, hidden pairs get -inf."""
+        score = self.problem.score
+        scores = products
+        visible = self.visible() if masked else None
         if score is not None:
             index = score.index(self.index(0), self.index(1))
             (scores,) = score.program.on_arrays([products], index, operands, visible)
@@ -129,7 +136,7 @@ class Block:
     def scores_with_pullback(
         self, products: Array, wanted: Sequence[int], *, masked: bool
     ) -> tuple[Array, Callable[[Array], tuple[Array, list[Array]]]]:
-        """The pullback gives the cotangents of the products and of the `wanted` operands."""
+        """Returns the scores, and their pullback to the products and the `wanted` operands."""
         operands = self.operands(self.problem.score)
 
         def score(products: Array, moving: Sequence[Array]) -> Array:
@@ -151,19 +158,21 @@ class Block:
         return weights if dropout is None else jnp.where(self.test(dropout), weights, 0)
 
     def matrices(self, array: Array) -> Array:
-        """From (*B, rows, heads, columns), a matrix for each key head, with its group stacked."""
+        """Turns (*B, rows, heads, columns) into a matrix for each key head, stacking its group."""
         return self.stacked(jnp.swapaxes(array, -2, -3))
 
     def stacked(self, array: Array) -> Array:
-        (*batch, heads, rows, columns), groups = array.shape, self.problem.kv_heads
+        *batch, heads, rows, columns = array.shape
+        groups = self.problem.kv_heads
         return array.reshape(*batch, groups, heads // groups * rows, columns)
 
     def dot(self, a: Array, b: Array, *, transposed: bool = False, exactly: bool = False) -> Array:
-        """`a @ b` or `a @ b.mT`: the two forms that XLA multiplies on a CPU without a copy.
+        """Returns `a @ b` or `a @ b.mT`, the two forms that XLA multiplies on a CPU without a copy.
 
-        The factors are rounded to q's dtype, unless it is to be done `exactly`.
+        The operands are first rounded to q's dtype, unless `exactly` is set.
         """
-        problem, batch = self.problem, tuple(range(a.ndim - 2))
+        problem = self.problem
+        batch = tuple(range(a.ndim - 2))
         dtype = problem.dtype if exactly else problem.q.dtype
         return lax.dot_general(
             a.astype(dtype),
@@ -176,7 +185,7 @@ class Block:
     def for_heads(
         self, a: Array, b: Array, *, transposed: bool = False, exactly: bool = False
     ) -> Array:
-        """The `dot` of this block's queries' rows, as (*B, H, queries, columns)."""
+        """Returns the `dot` of rows that belong to this block's queries, as (*B, H, queries, N)."""
         product = self.dot(self.stacked(a), b, transposed=transposed, exactly=exactly)
         *batch, _, _, columns = product.shape
         return product.reshape(*batch, self.problem.heads, self.tile[0], columns)

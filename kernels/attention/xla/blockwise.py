@@ -27,7 +27,8 @@ from tilemax.kernels.mosaic.indices import Index
 from tilemax.kernels.tile.online import OnlineSoftmax, origin
 
 Array = jax.Array
-# With each row's weighted sum of values and, for a backward pass, its weights' sum as multiplied.
+# The loop over keys carries the online softmax and each row's weighted sum of values. If a backward
+# pass follows, it also carries the sum of the weights as they were rounded for the matmul.
 _Running = tuple[OnlineSoftmax, Array, Array | None]
 
 
@@ -38,7 +39,10 @@ def kinds_of_blocks(problem: Problem, tile: Pair) -> schedule.Table:
 
 
 def _from_last[Carry](count: int, step: Callable[[Index, Carry], Carry], carry: Carry) -> Carry:
-    """Backwards, so that the rows which the last block repeats are overwritten by their owner."""
+    """Loops from the last block to the first.
+
+    The last block may repeat rows of the one before it, which then overwrites them.
+    """
     if count == 1:
         return step(0, carry)
     return lax.fori_loop(0, count, lambda n, x: step(count - 1 - n, x), carry)
@@ -90,7 +94,7 @@ def _zeroed_cotangents(
 
 
 def forward(problem: Problem) -> Attended:
-    """The output, and each row's maximum and total."""
+    """Returns the output, and each row's maximum and total."""
     tile = sizes.blocks(problem)
 
     def attend(part: parts.Part, wholes: Attended) -> Attended:
@@ -120,7 +124,8 @@ def backward(
 def _forward(problem: Problem, tile: Pair) -> Attended:
     lists = schedule.Lists.of(kinds_of_blocks(problem, tile))
     keys_in_use = in_use_if_padded(problem, 1)
-    rules, rows = problem.rules, (*problem.batch_shape, problem.heads, tile[0])
+    rules = problem.rules
+    rows = (*problem.batch_shape, problem.heads, tile[0])
     rounds_weights = rules.is_differentiated and (
         rules.precision.is_16_bit or rules.precision.allows_tf32
     )
@@ -130,7 +135,8 @@ def _forward(problem: Problem, tile: Pair) -> Attended:
         q = strip.matrices(strip.cut(problem.q, -3, 0))
 
         def step(column: Index, carry: _Running, *, masked: bool) -> _Running:
-            block, (online, weighted, rounded) = Block(problem, tile, (row, column)), carry
+            block = Block(problem, tile, (row, column))
+            online, weighted, rounded = carry
             products = block.for_heads(q, block.matrices(block.k()), transposed=True)
             scores = block.scores(products, block.operands(problem.score), masked=masked)
             online, weights, correction = online.update(scores.reshape(-1, tile[1]))
@@ -166,7 +172,8 @@ def _forward(problem: Problem, tile: Pair) -> Attended:
 def _backward(
     problem: Problem, tile: Pair, rows: QueryStatistics, d_out: Array, wanted: Sequence[int]
 ) -> Cotangents:
-    rules, lists = problem.rules, schedule.Lists.of(kinds_of_blocks(problem, tile))
+    rules = problem.rules
+    lists = schedule.Lists.of(kinds_of_blocks(problem, tile))
     queries_in_use, keys_in_use = in_use_if_padded(problem, 0), in_use_if_padded(problem, 1)
     tables = rules.score.tables if rules.score else ()
     axes = [(-2 - tables[i], -1 - tables[i]) for i in wanted]
@@ -181,11 +188,13 @@ def _backward(
         )
         do = as_factor(problem, do)
         # dK and dV are summed transposed, so that nothing is transposed in the inner loop.
-        q_columns, do_columns = q.mT, do.mT
+        q_columns = q.mT
+        do_columns = do.mT
         own = jax.tree.map(lambda x: strip.cut(x, -1, 0)[..., None], by_query)
 
         def step(column: Index, sums: Cotangents, *, masked: bool) -> Cotangents:
-            block, in_use = Block(problem, tile, (row, column)), keys_in_use if masked else None
+            block = Block(problem, tile, (row, column))
+            in_use = keys_in_use if masked else None
             k = block.matrices(block.cleaned(block.keys(problem.k), in_use, 1))
             v = block.matrices(block.cleaned(block.keys(problem.v), in_use, 1))
             products = block.for_heads(q, k, transposed=True)
@@ -194,7 +203,8 @@ def _backward(
             d_weights = block.dropped(block.for_heads(do, v, transposed=True)) * rules.dropout_gain
             d_scores = weights * (d_weights - own.delta if own.excess is None else -own.excess)
             if own.expected_sum is not None and has_whole_rows and not rules.precision.corrected:
-                # What `delta` is off by is known now. Repeated rows have no weight.
+                # With whole rows in one block, the error in `delta` is known and can be removed.
+                # Rows that a block repeats have no weight, so they stay 0.
                 d_scores -= weights * (d_scores.sum(-1, keepdims=True) - own.expected_sum)
             d_products, d_operands = pull(d_scores * (rules.factor / rules.slope))
 
@@ -223,7 +233,10 @@ def _backward(
 
 
 def differentiable(problem: Problem, queries: int) -> tuple[Array, Array]:
-    """The output and the log-sum-exp, for this many queries at a time against all keys."""
+    """Returns the output and the log-sum-exp in a form that JAX can differentiate repeatedly.
+
+    It takes this many `queries` at a time against all the keys.
+    """
     rules, (length, key_length) = problem.rules, problem.lengths
     queries = min(queries, length) if isinstance(length, int) else length
     whole = Block(problem, problem.lengths, (0, 0))

@@ -1,4 +1,4 @@
-"""What XLA's products round their factors to."""
+"""Rounds an array as XLA's matmuls would round it."""
 
 import jax
 from jax import lax
@@ -9,7 +9,7 @@ from tilemax.kernels.mosaic import registers
 
 
 def as_factor(problem: Problem, x: jax.Array) -> jax.Array:
-    """Rounded beforehand, so that a product and a sum beside it see the same numbers."""
+    """Rounds `x` as a matmul would, so that the matmul and a sum beside it see the same numbers."""
     if problem.rules.precision.is_16_bit:
         return x if x.dtype == problem.q.dtype else rounded_to(x, problem.q.dtype)
     if not problem.rules.precision.allows_tf32:

@@ -26,10 +26,11 @@ def forward(problem: Problem) -> Attended:
 
 
 def pages_seen(problem: Problem) -> Array:
-    """Bool (*B, pages): those in which some query sees a key."""
+    """Returns bool (*B, pages), True for the pages in which some query sees a key."""
     if problem.q_offsets is None:
         return schedule.pages_seen(problem)
-    # The rest may be traced, while this is asked at once.
+    # The answer may be needed while tracing, so the arrays that it does not depend on, which may be
+    # traced, are left out.
     q = jnp.zeros((*problem.q.shape[:-1], 0))
     bare = dataclasses.replace(problem, q=q, sinks=None, score=None)
     batch, sequence = _in_pieces(bare)
@@ -49,7 +50,7 @@ def _is_broken(problem: Problem) -> Array:
 
 
 def _unless(is_broken: Array, results: Attended) -> Attended:
-    """For flags of shape (*B, T)."""
+    """Puts NaN in the results of the queries that `is_broken`, of shape (*B, T), flags."""
     out = jnp.where(is_broken[..., None, None], jnp.nan, results.out)
     return results._replace(
         out=out, total=jnp.where(is_broken[..., None, :], jnp.nan, results.total)
@@ -57,7 +58,7 @@ def _unless(is_broken: Array, results: Attended) -> Attended:
 
 
 def _height(problem: Problem) -> int:
-    """Of a piece. With the mean length, padding at most doubles the queries."""
+    """Returns the queries in a piece. At the mean length, padding at most doubles the queries."""
     if jax.export.is_symbolic_dim(problem.lengths[0]):
         return 16
     if jax.export.is_symbolic_dim(problem.batch):
@@ -66,7 +67,7 @@ def _height(problem: Problem) -> int:
 
 
 def _in_pieces(problem: Problem) -> tuple[Problem, Array]:
-    """A ragged batch as an ordinary one, and the sequence that each entry is a piece of."""
+    """Returns a ragged batch as an ordinary one, and the sequence that each entry is a piece of."""
     cache = problem.cache
     assert cache is not None and cache.q_offsets is not None and problem.rules.cache is not None
     height = _height(problem)
@@ -101,7 +102,9 @@ def _in_pieces(problem: Problem) -> tuple[Problem, Array]:
 
 def _ragged(problem: Problem) -> Attended:
     assert problem.q_offsets is not None
-    (batch, _), height, tokens = _in_pieces(problem), _height(problem), problem.lengths[0]
+    batch, _ = _in_pieces(problem)
+    height = _height(problem)
+    tokens = problem.lengths[0]
     edges = ragged.edges_of(problem.q_offsets, tokens)
     owner = ragged.last_at_most(edges, tokens)
     piece, row = jnp.divmod(jnp.arange(tokens, dtype=jnp.int32) - edges[owner], height)

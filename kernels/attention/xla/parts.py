@@ -15,8 +15,12 @@ Array = jax.Array
 
 
 def divisions(problem: Problem, heads: int) -> tuple[int, ...]:
-    """The equal runs in each batch axis and the key heads, for parts of `heads` heads or more."""
-    counts, wanted = [], -(-heads // problem.group)
+    """Returns how many equal runs to cut each batch axis, and then the key heads, into.
+
+    Each resulting part has at least `heads` query heads, unless the whole problem has fewer.
+    """
+    counts = []
+    wanted = -(-heads // problem.group)
     for length in (problem.kv_heads, *reversed(problem.batch_shape)):
         if jax.export.is_symbolic_dim(length):
             counts.append(1)
@@ -29,16 +33,18 @@ def divisions(problem: Problem, heads: int) -> tuple[int, ...]:
 
 @dataclasses.dataclass(frozen=True)
 class Part:
-    """Arrays start with the batch axes.
+    """Picks one run out of `counts` along each batch axis and along the heads.
 
-    Heads follow, or in those that are `by_token`, tokens and then heads.
+    The arrays that it cuts start with the batch axes. The heads come next, or after the tokens if
+    `by_token` is set.
     """
 
     counts: tuple[int, ...]
     numbers: Sequence[Index]
 
     def _window(self, array: Array, by_token: bool) -> tuple[list[Array], list[int]]:
-        corner, shape = [jnp.int32(0)] * array.ndim, list(array.shape)
+        corner = [jnp.int32(0)] * array.ndim
+        shape = list(array.shape)
         batch_rank = len(self.counts) - 1
         axes = *range(batch_rank), batch_rank + by_token
         for axis, count, number in zip(axes, self.counts, self.numbers, strict=True):
@@ -57,7 +63,7 @@ class Part:
         return jax.tree.map(one, wholes, parts)
 
     def add[Tree](self, wholes: Tree, parts: Tree) -> Tree:
-        """For arrays that may be broadcast, so that several parts share an element."""
+        """Adds to arrays that may be broadcast, in which several parts share an element."""
         return self.put(wholes, jax.tree.map(jnp.add, self.cut(wholes), parts))
 
     def of(self, problem: Problem) -> Problem:

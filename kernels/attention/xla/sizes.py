@@ -17,7 +17,7 @@ from tilemax.kernels.attention.plan.problem import Problem
 from tilemax.kernels.dispatch import selection
 from tilemax.kernels.mosaic.sizes import cdiv, padded
 
-# On a CPU, enough to pay for waking a thread, and few enough to stay in its cache.
+# On a CPU, this many logits pay for waking a thread, and still fit in its cache.
 _LOGITS_PER_CORE = 2**17
 _QUERIES = 128, 256, 512, 1024
 _KEYS = 128, 256, 512, 1024, 2048
@@ -42,7 +42,7 @@ class BlocksKey(PassKey):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Request(selection.Request[Blocks]):
-    """One pass of the XLA backend over one device's problem."""
+    """Asks for the block size of one pass of the XLA backend over one device's problem."""
 
     which: Pass
     problem: Problem
@@ -65,7 +65,10 @@ class Request(selection.Request[Blocks]):
         )
 
     def outcome(self, policy: Blocks) -> tuple[int, int]:
-        """Without a mask to line up with, blocks divide a length evenly, so few rows repeat."""
+        """Fits a policy to the lengths.
+
+        Without a mask to line up with, the blocks divide a length evenly, so that few rows repeat.
+        """
 
         def fitted(size: int, length: int) -> int:
             if jax.export.is_symbolic_dim(length):
@@ -89,7 +92,7 @@ def blocks(problem: Problem, *, backward: bool = False) -> tuple[int, int]:
 def _default(problem: Problem) -> Blocks:
     # A block of keys is copied, which is most of the work when decoding.
     size = 256 if problem.mask or forward_pass(problem) == "decode" else 1024
-    if jax.default_backend() != "cpu":  # Each step has launches to pay for, and takes all heads.
+    if jax.default_backend() != "cpu":  # Each step pays for kernel launches, and takes all heads.
         return Blocks(max(size, 512), 512)
     if size == 256 and _hardly_more_is_visited(problem, 256, 512):
         return Blocks(512, 512)
@@ -97,20 +100,26 @@ def _default(problem: Problem) -> Blocks:
 
 
 def _hardly_more_is_visited(problem: Problem, small: int, large: int) -> bool:
-    """With large square blocks than with small ones, as under a long causal mask."""
-    mask, lengths, tile = problem.mask, problem.lengths, (small, small)
+    """Returns whether large square blocks cover at most a tenth more logits than small ones.
+
+    That is so under a long causal mask, for example.
+    """
+    mask = problem.mask
+    lengths = problem.lengths
+    tile = (small, small)
     if not schedule.is_known(mask, lengths, tile) or min(lengths) < 4 * large:
         return False
-    kinds, ratio = schedule.classify(mask, lengths, tile), large // small
+    kinds = schedule.classify(mask, lengths, tile)
+    ratio = large // small
     rows, columns = np.nonzero(kinds != schedule.EMPTY)
     visited = np.unique([rows // ratio, columns // ratio], axis=1).shape[1]
     return visited * ratio**2 <= 1.1 * len(rows)
 
 
 def heads_at_once(problem: Problem, block: tuple[int, int]) -> int | None:
-    """How many of the batch's heads to take together, or None for all.
+    """Returns how many of the batch's heads to take together, or None for all.
 
-    Fewer need a copy of keys.
+    Taking fewer than all costs a copy of the keys.
     """
     if jax.default_backend() != "cpu" or forward_pass(problem) == "decode" or problem.rules.paged:
         return None
@@ -120,5 +129,5 @@ def heads_at_once(problem: Problem, block: tuple[int, int]) -> int | None:
 
 
 def _cores() -> int:
-    """Those that this process may use: XLA starts a thread for each, whatever the host has."""
+    """Counts the cores that this process may use, which is how many threads XLA starts."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

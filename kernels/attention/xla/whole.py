@@ -10,7 +10,7 @@ from tilemax.kernels.transforms.settings import relaxed_promotion
 
 @relaxed_promotion()
 def logits(problem: Problem) -> tuple[jax.Array, jax.Array]:
-    """What enters the softmax, `(*B, H, T, S)`, and which of it is visible."""
+    """Returns the logits, `(*B, H, T, S)`, and which of them are visible."""
     if 0 in problem.sizes:
         return jnp.zeros(problem.sizes, problem.dtype), jnp.zeros(problem.sizes, bool)
     block = Block(problem, problem.lengths, (0, 0))
