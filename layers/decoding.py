@@ -16,10 +16,10 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from tilemax import Indices, Mask, Score, Variant, masks
-from tilemax.kernels.attention import lookahead
 from tilemax.kernels.attention.arguments import Keywords
 from tilemax.kernels.attention.masking.formulas import integers
 from tilemax.kernels.attention.masking.reading import Order, Reading
+from tilemax.kernels.attention.serving import lookahead
 from tilemax.kernels.checks import is_known, saturated
 from tilemax.kernels.transforms.settings import relaxed_promotion
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from tilemax.kernels.attention.lookahead import at_slots
+from tilemax.kernels.attention.serving.lookahead import at_slots
 from tilemax.kernels.transforms.settings import relaxed_promotion
 from tilemax.layers import rotary
 from tilemax.layers.functions import Places, checked_positions

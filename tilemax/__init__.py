@@ -11,10 +11,10 @@ from tilemax.kernels.attention.masking.formulas import Indices
 from tilemax.kernels.attention.masking.masks import Mask
 from tilemax.kernels.attention.masking.scores import Score
 from tilemax.kernels.attention.masking.variants import Variant
-from tilemax.kernels.attention.merge import merge_attention
-from tilemax.kernels.attention.paged import paged_attention
-from tilemax.kernels.attention.pages import append_to_pages
-from tilemax.kernels.attention.ring import ring_attention
+from tilemax.kernels.attention.ring.api import ring_attention
+from tilemax.kernels.attention.ring.merge import merge_attention
+from tilemax.kernels.attention.serving.append import append_to_pages
+from tilemax.kernels.attention.serving.paged import paged_attention
 from tilemax.kernels.dispatch.backends import Backend, FallbackWarning, deterministic, use_backend
 from tilemax.kernels.dispatch.tuning import use_tuning
 from tilemax.kernels.losses.api import cross_entropy, linear_cross_entropy, linear_kl_divergence

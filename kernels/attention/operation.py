@@ -20,7 +20,7 @@ from tilemax.kernels.attention.plan.results import (
 )
 from tilemax.kernels.attention.plan.rules import Rules
 from tilemax.kernels.attention.shared_keys import SharedKeys
-from tilemax.kernels.attention.xla import blockwise, pages
+from tilemax.kernels.attention.xla import blockwise, paged_cache
 from tilemax.kernels.tile.online import origin
 from tilemax.kernels.transforms.operation import Arrays, Operation, Signature
 from tilemax.kernels.transforms.sharding import Split
@@ -179,7 +179,7 @@ class Attention(Operation):
 
     def attend(self, problem: Problem) -> Attended:
         if not self.choice.uses_kernel:
-            return pages.forward(problem) if self.rules.paged else blockwise.forward(problem)
+            return paged_cache.forward(problem) if self.rules.paged else blockwise.forward(problem)
         from tilemax.kernels.attention.gpu.forward.launch import forward  # It imports Pallas.
 
         tiles = policy.choose(policy.forward_pass(problem), problem, self.choice.gpu)

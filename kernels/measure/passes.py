@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tilemax.kernels.attention.operation import Attention
-from tilemax.kernels.attention.ring import RingAttention
+from tilemax.kernels.attention.ring.operation import RingAttention
 from tilemax.kernels.losses.linear import LinearLoss
 from tilemax.kernels.losses.one_pass import OnePass
 from tilemax.kernels.rows.for_each import ForEach

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tilemax.kernels.attention.ring import RingAttention
+from tilemax.kernels.attention.ring.operation import RingAttention
 from tilemax.kernels.dispatch import gpus
 from tilemax.kernels.dispatch.backends import Choice
 from tilemax.kernels.losses.linear import WEIGHT, LinearLoss

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from tilemax.kernels.attention import partials
-from tilemax.kernels.attention.partials import Partial
+from tilemax.kernels.attention.ring import partials
+from tilemax.kernels.attention.ring.partials import Partial
 from tilemax.kernels.transforms.debugging import opaque
 from tilemax.kernels.transforms.settings import relaxed_promotion
 

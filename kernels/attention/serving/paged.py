@@ -10,7 +10,7 @@ import numpy as np
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
-from tilemax.kernels.attention import api, arguments, lookahead, pages, positions
+from tilemax.kernels.attention import api, arguments, positions
 from tilemax.kernels.attention.arguments import Keywords
 from tilemax.kernels.attention.masking import masks
 from tilemax.kernels.attention.masking.formulas import Indices, Parameter, integers
@@ -19,7 +19,8 @@ from tilemax.kernels.attention.masking.reading import Order, Reading
 from tilemax.kernels.attention.masking.scores import ScoreLike
 from tilemax.kernels.attention.masking.variants import Variant
 from tilemax.kernels.attention.plan.problem import PagedCache, Problem, places_per_page
-from tilemax.kernels.attention.xla.pages import pages_seen
+from tilemax.kernels.attention.serving import append, lookahead
+from tilemax.kernels.attention.xla.paged_cache import pages_seen
 from tilemax.kernels.checks import is_known, typed_array
 from tilemax.kernels.dispatch.backends import Backend
 from tilemax.kernels.transforms.debugging import opaque
@@ -93,7 +94,7 @@ def paged_attention(
     keywords = dataclasses.replace(keywords, q_positions=q_positions, ends=lengths)
     cache = PagedCache(table, lengths, None, *scales)
     if q_offsets is not None:
-        offsets = pages.checked_offsets(q_offsets, "q_offsets", table.shape[0], q.shape[0])
+        offsets = append.checked_offsets(q_offsets, "q_offsets", table.shape[0], q.shape[0])
         keywords, cache = _made_ragged(keywords, cache, offsets, q.shape[0], k.shape[1])
     queries = q if q_offsets is None else q[None]
 
@@ -129,7 +130,7 @@ def _checked_pages(
     k = typed_array(k_pages, "k_pages", jnp.generic)
     v = k if v_pages is None else typed_array(v_pages, "v_pages", jnp.generic)
     for name, x in (("k_pages", k), ("v_pages", v)):
-        if x.dtype not in (*arguments.dtypes_beside(q), *pages.EIGHT_BITS):
+        if x.dtype not in (*arguments.dtypes_beside(q), *append.EIGHT_BITS):
             raise ValueError(
                 f"{name} must have q's dtype, {q.dtype}, or be float8_e4m3fn, float8_e5m2 or int8, "
                 f"got {x.dtype}"
@@ -155,8 +156,8 @@ def _checked_scales(
     """Checks and returns the scales of the keys and the values, as (1, Hkv), (1, 1) or None."""
     if v is None and v_scale is not None:
         raise ValueError("v_scale must be None if v_pages is: the values take k_scale")
-    of_keys = pages.checked_scale(k_scale, k, "k")
-    scales = of_keys, of_keys if v is None else pages.checked_scale(v_scale, v, "v")
+    of_keys = append.checked_scale(k_scale, k, "k")
+    scales = of_keys, of_keys if v is None else append.checked_scale(v_scale, v, "v")
     return [None if x is None else x.reshape(1, -1) for x in scales]
 
 

@@ -1,0 +1,1 @@
+"""Serving: attention over a paged cache, and appending to that cache."""
