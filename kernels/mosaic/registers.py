@@ -68,13 +68,12 @@ def as_factor(tile: Array, dtype: DTypeLike) -> Array:
     return (bfloat16_p if dtype == jnp.bfloat16 else tf32_p).bind(tile)
 
 
-def all_in_warp(flags: Array) -> Array:
-    """Returns whether `flags`, a vector along an accumulator's rows, holds in this warp's rows.
+def all_in_warpgroup(flags: Array) -> Array:
+    """Returns whether `flags`, a vector along an accumulator's rows, holds in every row.
 
-    Each warp has its own rows, and so its own answer. This is for skipping work that would change
-    nothing, so the answer False must always be safe.
+    The whole warpgroup gets one answer, as PTX requires of a condition around a wgmma.
     """
-    return all_in_warp_p.bind(flags)
+    return all_in_warpgroup_p.bind(flags)
 
 
 def as_tf32(x: Array, *, ties_away: bool = False) -> Array:
@@ -172,7 +171,7 @@ count_from_p = pure("count_from", lambda start, like: start + _iota(like, axis=0
 aligned_count_p = pure("aligned_count", count_from_p.impl)
 narrow_p = pure("narrow", lambda tile, dtype: tile.astype(dtype))
 widen_p = pure("widen_pairs", lambda x: x.astype(jnp.float32))
-all_in_warp_p = pure("all_in_warp", jnp.all)
+all_in_warpgroup_p = pure("all_in_warpgroup", jnp.all)
 bfloat16_p = pure("bfloat16", lambda x: lax.reduce_precision(x, 8, 7))
 tf32_p = pure("tf32", as_tf32)
 add_rows_p = pure("add_rows", lambda sums, factors, tile: sums * factors + tile.sum(1))

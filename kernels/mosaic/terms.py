@@ -4,8 +4,11 @@ The two terms have float32's range, and 16 significant bits between them. A matm
 operands becomes three bfloat16 matmuls, as the product of the two low terms is left out.
 """
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +16,9 @@ import numpy as np
 from jax import lax
 
 from tilemax.kernels.mosaic import registers
-from tilemax.kernels.mosaic.memory import Ref
+
+if TYPE_CHECKING:  # It imports Pallas, which `split_array`'s callers may not need.
+    from tilemax.kernels.mosaic.memory import Ref
 
 Array = jax.Array
 

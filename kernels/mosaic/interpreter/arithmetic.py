@@ -165,7 +165,7 @@ RULES: dict[str, Callable[..., ArrayLike]] = {
     "tilemax_count_from": _count_from,
     "tilemax_aligned_count": _aligned_count,
     "tilemax_widen_pairs": lambda x: x.astype(np.float32),
-    "tilemax_all_in_warp": lambda flags: flags.all(),
+    "tilemax_all_in_warpgroup": lambda flags: flags.all(),
     "tilemax_bfloat16": lambda x: x.astype(jnp.bfloat16),
     "tilemax_tf32": as_tf32,
     "tilemax_narrow": lambda tile, *, dtype: tile.astype(dtype),

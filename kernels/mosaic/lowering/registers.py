@@ -30,6 +30,7 @@ from tilemax.kernels.mosaic.lowering.intrinsics import (
     ptx,
     scalarwise,
 )
+from tilemax.kernels.mosaic.sizes import WARPGROUP
 
 _LIBRARY_NAMES = {"clz": "ctlz", "population_count": "ctpop", "pow": "powf"}
 
@@ -162,9 +163,11 @@ def _add_rows(ctx: Context, sums: Fragments, factors: Fragments, tile: Fragments
     return intrinsics.build(sums, jnp.float32, lambda at: intrinsics.pack([totals[at, 0]]))
 
 
-def _all_in_warp(ctx: Context, flags: Fragments) -> Fragments:
+def _all_in_warpgroup(ctx: Context, flags: Fragments) -> Fragments:
     own = functools.reduce(arith.andi, (intrinsics.extract(x, 0) for x in flags.registers.flat))
-    (vote,) = ptx("vote.sync.all.pred $0, $1, 0xffffffff;", "=b,b", [own], [own.type])
+    barrier = mgpu.utils.warpgroup_barrier_idx(sync=False)
+    code = f"barrier.red.and.aligned.pred $0, $1, {WARPGROUP}, $2;"
+    (vote,) = ptx(code, "=b,r,b", [barrier, own], [own.type])
     return Fragments.splat(vote, (), is_signed=False)
 
 
@@ -267,7 +270,7 @@ lower(registers.divide_p, _instruction("div.full.f32"), portable=True)
 lower(registers.count_from_p, lambda ctx, start, like: iota(ctx, like, axis=0, start=start))
 lower(registers.aligned_count_p, _aligned_count)
 lower(registers.widen_p, _widen)
-lower(registers.all_in_warp_p, _all_in_warp)
+lower(registers.all_in_warpgroup_p, _all_in_warpgroup)
 lower(registers.bfloat16_p, _each(_bfloat16))
 lower(registers.tf32_p, _each(_tf32))
 lower(registers.add_rows_p, _add_rows)

@@ -1,6 +1,7 @@
 """Barriers, fences, and the groups in which asynchronous work is waited for."""
 
 import collections
+import dataclasses
 
 import numpy as np
 
@@ -64,6 +65,20 @@ def _named_barrier(instruction: Instruction, action: str) -> Step:
                 group, warp, group.block.barriers, name, threads, group.publish(warp)
             )
         return _until_complete(group, phases) if action == "sync" else None
+
+    return step
+
+
+@meaning(r"barrier\.red\.and\.aligned\.pred", together=WARPGROUP)
+def _vote_at_a_barrier(instruction: Instruction) -> Step:
+    target, name, threads, flag = instruction.operands
+    require(int(threads) == WARPGROUP, "unknown vote among other threads than a warpgroup's")
+    meet = _named_barrier(dataclasses.replace(instruction, operands=[name, threads]), "sync")
+    write, read = writer(instruction, target), reader(flag, "pred")
+
+    def step(group: Warpgroup) -> Condition | None:
+        write(group.registers, np.full(WARPGROUP, read(group.registers).all()))
+        return meet(group)
 
     return step
 

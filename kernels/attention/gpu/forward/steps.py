@@ -111,11 +111,11 @@ class Overlapped(ForwardKernel):
     def repeat(self, step: Callable[[_State], _State], state: _State, steps: Array) -> _State:
         """Runs the remaining steps, and rescales the accumulator between them.
 
-        If the shift lags, a warp stays in the inner loop until one of its rows needs rescaling.
+        If the shift lags, the inner loop goes on until one of the warpgroup's rows needs rescaling.
         """
 
         def needs_no_correction(state: _State) -> Array:
-            return (state.step < steps) & registers.all_in_warp(state.correction == 1)
+            return (state.step < steps) & registers.all_in_warpgroup(state.correction == 1)
 
         def run(state: _State) -> _State:
             state = lax.while_loop(needs_no_correction, step, state) if self.lags else step(state)
