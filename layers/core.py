@@ -124,7 +124,7 @@ def attend(
         check_for_cache(variant, q.ndim - 3, count, cache.capacity)
         array = options["mask"]
         array = None if array is None else masks.dense(jnp.array(array, bool, ndmin=q.ndim))
-        step = decoding.Step(q, k, slots, live_kv, live_q, array)
+        step = decoding.DecodingStep(q, k, slots, live_kv, live_q, array)
         # Flax's `is_causal` compares indices, and so would put the queries at the first slots. The
         # variant applies causality by position instead.
         is_causal = options.get("is_causal", False)

@@ -54,7 +54,7 @@ class Padding(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Step:
+class DecodingStep:
     """Describes one call over a cache, which already holds this call's keys."""
 
     q: Array
@@ -95,7 +95,7 @@ class Step:
 
 @relaxed_promotion()
 def in_module(
-    step: Step,
+    step: DecodingStep,
     variant: Variant,
     positions: Array | None,
     key_positions: Array | None,
@@ -156,7 +156,7 @@ def in_flax(
     """
     shown = jnp.broadcast_to(array.any((-3, -2)), k.shape[:-2])
     slots = jnp.where(shown, _slots_like(shown), 0).max(-1, keepdims=True)
-    step = Step(q, k, slots, _slots_like(shown) <= slots, None, masks.dense(array))
+    step = DecodingStep(q, k, slots, _slots_like(shown) <= slots, None, masks.dense(array))
     mask = variant.logits_mask
     padding = step.padding(mask)
     counted, is_unknown = _key_positions(step, positions, padding)
@@ -174,14 +174,14 @@ def reads_key_positions(variant: Variant, batch_rank: int) -> bool:
     return any(Reading.of(x, batch_rank).reads_key_positions for x in hooks)
 
 
-def _measures_distance(step: Step, variant: Variant) -> bool:
+def _measures_distance(step: DecodingStep, variant: Variant) -> bool:
     """Returns whether any part of the variant other than `masks.causal()` reads positions."""
     mask, score = variant.logits_mask, variant.logits_transform
     parts = [] if mask is None else [x for x in mask.conjuncts() if not x.is_plain_causal]
     return any(step.read(x).reads_positions for x in (*parts, score) if x is not None)
 
 
-def _key_positions(step: Step, positions: Array, padding: Padding) -> tuple[Array, Array]:
+def _key_positions(step: DecodingStep, positions: Array, padding: Padding) -> tuple[Array, Array]:
     """Returns the cached keys' positions, and `(*B, 1)` flags for sequences where they are unknown.
 
     Positions are assumed to count the slots of one of `padding.keys`, from 0. If each query's
@@ -201,14 +201,14 @@ def _key_positions(step: Step, positions: Array, padding: Padding) -> tuple[Arra
     return found, is_unknown
 
 
-def _continued(step: Step, key_positions: Array, padding: Padding) -> Array:
+def _continued(step: DecodingStep, key_positions: Array, padding: Padding) -> Array:
     """Returns the key positions, with the empty slots placed after all the cached keys."""
     key_positions = saturated(key_positions)
     last = jnp.where(padding.keys[-1], key_positions, -1).max(-1, keepdims=True)
     return jnp.where(step.written, key_positions, last + 1)
 
 
-def _order_in_table(step: Step, mask: Mask, queries: Array) -> tuple[Array, Array]:
+def _order_in_table(step: DecodingStep, mask: Mask, queries: Array) -> tuple[Array, Array]:
     """Returns two `(*B, 1)` flags for how a looked-up mask orders this call's own tokens.
 
     The first says that the mask is causal, except for some pairs that see each other. The second

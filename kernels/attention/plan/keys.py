@@ -13,7 +13,7 @@ from tilemax.kernels.dispatch import tuning
 from tilemax.kernels.mosaic.sizes import ELEMENT_BYTES
 
 ForwardPass = Literal["forward", "decode"]
-Pass = Literal[ForwardPass, "backward"]
+PassName = Literal[ForwardPass, "backward"]
 # A call's load is its heaviest feature. In order, those are: dropout, a bias or a score; a cap or
 # ALiBi alone; a mask that pads; any other mask; nothing.
 LOADS = ("heavy", "capped", "padded", "masked", "plain")
@@ -24,7 +24,7 @@ _TILE = 128, 128
 class Entry(NamedTuple):
     """Names one entry of a GPU's table in `policies.json`, whose own keys are its `str`."""
 
-    which: Pass
+    which: PassName
     width: int  # 64, 128 or 256: the least of them that holds the heads, counted in 16 bits.
     load: str
 
@@ -32,7 +32,7 @@ class Entry(NamedTuple):
         return f"{self.which} {self.width} {self.load}"
 
     @classmethod
-    def of(cls, which: Pass, problem: Problem, *, on_wgmma: bool = False) -> Self:
+    def of(cls, which: PassName, problem: Problem, *, on_wgmma: bool = False) -> Self:
         """Returns the entry that serves one pass of a problem.
 
         On wgmma, a bias that is copied, or dropout alone in the forward pass, weighs no more than
@@ -55,7 +55,7 @@ class Entry(NamedTuple):
 class PassKey(tuning.Key):
     """Describes one pass over one device's arrays. The last four sizes are `tuning.bucket`s."""
 
-    which: Pass
+    which: PassName
     features: str
     dtype: str
     kv_dtype: str
@@ -70,7 +70,7 @@ class PassKey(tuning.Key):
     reach: int
 
     @classmethod
-    def of(cls, which: Pass, problem: Problem, **others: str) -> Self:
+    def of(cls, which: PassName, problem: Problem, **others: str) -> Self:
         return cls(
             which=which,
             features=features(problem),

@@ -1,9 +1,10 @@
 """Which policy a pass of attention gets on a GPU.
 
-A `Request` lists a pass's candidates, and `dispatch.selection.select` picks among them. The first
-is the default. It comes from `tcgen05` if those kernels take the call, and otherwise from the GPU's
-table in `policies.json`. The table is for 16-bit heads up to 256, so any other call takes the first
-of its entry's `options` that fits in shared memory. The remaining candidates are `variations`.
+A `KernelRequest` lists a pass's candidates, and `dispatch.selection.select` picks among them. The
+first is the default. It comes from `tcgen05` if those kernels take the call, and otherwise from the
+GPU's table in `policies.json`. The table is for 16-bit heads up to 256, so any other call takes the
+first of its entry's `options` that fits in shared memory. The remaining candidates are
+`variations`.
 """
 
 import contextlib
@@ -19,7 +20,7 @@ import jax.numpy as jnp
 
 from tilemax.kernels import jax_internals
 from tilemax.kernels.attention.plan import tcgen05, variations
-from tilemax.kernels.attention.plan.keys import Entry, ForwardPass, KernelKey, Pass
+from tilemax.kernels.attention.plan.keys import Entry, ForwardPass, KernelKey, PassName
 from tilemax.kernels.attention.plan.problem import DECODE_QUERIES, Problem
 from tilemax.kernels.attention.plan.tiles import WIDEST, BackwardPolicy, Footprint, ForwardPolicy
 from tilemax.kernels.dispatch import backends, selection
@@ -37,7 +38,7 @@ _TMA_ROW_BYTES = 16  # The rows of an array that TMA reads are a multiple of thi
 Policy = ForwardPolicy | BackwardPolicy
 
 
-def force(which: Pass, policy: Policy) -> contextlib.AbstractContextManager[None]:
+def force(which: PassName, policy: Policy) -> contextlib.AbstractContextManager[None]:
     """Has the calls made in a `with` block use this policy for one pass, whatever their sizes."""
     return selection.forcing(policy, KernelKey, which=which)
 
@@ -71,15 +72,15 @@ def entries(gpu: Gpu) -> dict[str, dict[str, Any]]:
     return table()[name] if name else {}
 
 
-def from_entry(which: Pass, fields: dict[str, Any]) -> Policy:
+def from_entry(which: PassName, fields: dict[str, Any]) -> Policy:
     return (BackwardPolicy if which == "backward" else ForwardPolicy)(**fields)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Request(selection.Request[Policy]):
+class KernelRequest(selection.Request[Policy]):
     """One pass of a kernel over one device's problem."""
 
-    which: Pass
+    which: PassName
     problem: Problem
     gpu: Gpu
 
@@ -180,9 +181,9 @@ class Request(selection.Request[Policy]):
 def choose(which: Literal["backward"], problem: Problem, gpu: Gpu) -> BackwardPolicy: ...
 @overload
 def choose(which: ForwardPass, problem: Problem, gpu: Gpu) -> ForwardPolicy: ...
-def choose(which: Pass, problem: Problem, gpu: Gpu) -> Policy:
+def choose(which: PassName, problem: Problem, gpu: Gpu) -> Policy:
     """Returns the policy of one pass, or raises `NoKernelError` with the reason why it has none."""
-    request = Request(which, problem, gpu)
+    request = KernelRequest(which, problem, gpu)
     policy = selection.select(request)
     if policy is None:
         raise backends.NoKernelError(request.why_none_fits())
@@ -216,7 +217,7 @@ def obstacle(problem: Problem, gpu: Gpu) -> str | None:
         return f"the kernels need {needed}, and this GPU is {found}; use a later one"
     if cause := jax_internals.obstacle("mosaic"):
         return cause
-    request = Request(forward_pass(problem), problem, gpu)
+    request = KernelRequest(forward_pass(problem), problem, gpu)
     if request.default() is None:
         return request.why_none_fits()
     return next((x.obstacle for x in problem.rules.programs if x and x.obstacle), None)

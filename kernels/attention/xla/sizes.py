@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from tilemax.kernels.attention.plan import schedule
-from tilemax.kernels.attention.plan.keys import Pass, PassKey
+from tilemax.kernels.attention.plan.keys import PassKey, PassName
 from tilemax.kernels.attention.plan.policy import forward_pass
 from tilemax.kernels.attention.plan.problem import Problem
 from tilemax.kernels.dispatch import selection
@@ -41,10 +41,10 @@ class BlocksKey(PassKey):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Request(selection.Request[Blocks]):
+class BlocksRequest(selection.Request[Blocks]):
     """Asks for the block size of one pass of the XLA backend over one device's problem."""
 
-    which: Pass
+    which: PassName
     problem: Problem
 
     @functools.cached_property
@@ -83,7 +83,7 @@ class Request(selection.Request[Blocks]):
 
 def blocks(problem: Problem, *, backward: bool = False) -> tuple[int, int]:
     """Returns how many queries and keys a block of one pass has."""
-    request = Request("backward" if backward else forward_pass(problem), problem)
+    request = BlocksRequest("backward" if backward else forward_pass(problem), problem)
     policy = selection.select(request)
     assert policy is not None
     return request.outcome(policy)

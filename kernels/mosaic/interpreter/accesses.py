@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tilemax.kernels.mosaic.interpreter.machine import Buffer, Rules, Warpgroup, require
+from tilemax.kernels.mosaic.interpreter.machine import Buffer, InterpreterRules, Warpgroup, require
 from tilemax.kernels.mosaic.lowering.memory import Vector
 
 MatrixShape = tuple[int, int]
@@ -113,7 +113,7 @@ def _take_ticket(warpgroup: Warpgroup, counter: Buffer, slots: Buffer, slot: np.
     counter.array[0] += 1
 
 
-RULES: Rules = {
+RULES: InterpreterRules = {
     "tilemax_gather": _gather,
     "tilemax_scatter": _scatter,
     "tilemax_scatter_add": _scatter_add,

@@ -19,8 +19,8 @@ from tilemax.kernels.mosaic.interpreter import (
 from tilemax.kernels.mosaic.interpreter.machine import (
     Buffer,
     Cluster,
+    InterpreterRules,
     KernelFault,
-    Rules,
     Value,
     Warpgroup,
     type_of,
@@ -155,7 +155,7 @@ def _call(parameter: str) -> Callable[..., Coroutine]:
     return lambda warpgroup, *args, **params: _evaluate(warpgroup, params[parameter], args)
 
 
-_STRUCTURES: Rules = {
+_STRUCTURES: InterpreterRules = {
     "mpmd_map": _launch,
     "run_scoped": _run_scoped,
     "cond": _cond,

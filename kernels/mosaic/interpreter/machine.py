@@ -53,7 +53,7 @@ class Barrier:
 Scratch = Buffer | Sequence[Barrier]
 Value = np.ndarray | Scratch
 # Maps a primitive's name to its rule. A rule that may block yields for as long as it is blocked.
-Rules = dict[str, Callable[..., Iterable[Value | None] | None]]
+InterpreterRules = dict[str, Callable[..., Iterable[Value | None] | None]]
 
 
 class Cluster:

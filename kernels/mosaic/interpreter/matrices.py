@@ -7,7 +7,13 @@ import numpy as np
 
 from tilemax.kernels.mosaic.interpreter.accesses import addresses
 from tilemax.kernels.mosaic.interpreter.arithmetic import as_tf32
-from tilemax.kernels.mosaic.interpreter.machine import Barrier, Buffer, Rules, Warpgroup, require
+from tilemax.kernels.mosaic.interpreter.machine import (
+    Barrier,
+    Buffer,
+    InterpreterRules,
+    Warpgroup,
+    require,
+)
 from tilemax.kernels.mosaic.panels import SWIZZLE_ROWS, Form
 from tilemax.kernels.mosaic.sizes import PANEL_BYTES
 
@@ -130,7 +136,7 @@ def _widen(warpgroup: Warpgroup, *operands: np.ndarray, form: Form, warpgroups: 
     target[own] = source[own].astype(np.float32)
 
 
-RULES: Rules = {
+RULES: InterpreterRules = {
     "tilemax_clear_rows": _clear_rows,
     "tilemax_widen": _widen,
     "tilemax_tma_load": _copy_in,

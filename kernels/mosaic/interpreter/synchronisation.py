@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import jax
 import numpy as np
 
-from tilemax.kernels.mosaic.interpreter.machine import Barrier, Rules, Warpgroup, require
+from tilemax.kernels.mosaic.interpreter.machine import Barrier, InterpreterRules, Warpgroup, require
 
 
 def _pallas_arrive(
@@ -57,7 +57,7 @@ def _nothing(warpgroup: Warpgroup, *operands: object, **params: object) -> None:
     return None
 
 
-RULES: Rules = {
+RULES: InterpreterRules = {
     "tilemax_wait_for_phase": _wait_for_phase,
     "tilemax_meet": _meet,
     "tilemax_cluster_arrive": _cluster_arrive,

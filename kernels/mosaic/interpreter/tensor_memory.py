@@ -6,7 +6,13 @@ from typing import cast
 import numpy as np
 
 from tilemax.kernels.mosaic.interpreter import matrices
-from tilemax.kernels.mosaic.interpreter.machine import Barrier, Buffer, Rules, Warpgroup, require
+from tilemax.kernels.mosaic.interpreter.machine import (
+    Barrier,
+    Buffer,
+    InterpreterRules,
+    Warpgroup,
+    require,
+)
 from tilemax.kernels.mosaic.lowering.tcgen05 import BAND, HALF, LANES
 from tilemax.kernels.mosaic.panels import Form
 
@@ -87,7 +93,7 @@ def _nothing(warpgroup: Warpgroup, **params: object) -> None:
     return None
 
 
-RULES: Rules = {
+RULES: InterpreterRules = {
     "tilemax_tensor_load": _load,
     "tilemax_tensor_store": _store,
     "tilemax_tensor_scale": _scale_rows,

@@ -125,7 +125,7 @@ def test_the_manual_s_widest_heads(gpu, widest):
     def fits(dtype, which, size):
         q = jax.ShapeDtypeStruct((1, 256, 1, size), dtype)
         problem = Problem.of(Rules(1.0), [q, q, q])
-        return policy.Request(which, problem, gpus.named(gpu)).default() is not None
+        return policy.KernelRequest(which, problem, gpus.named(gpu)).default() is not None
 
     kinds = itertools.product((bf16, np.float32), ("forward", "backward"))
     assert [max(n for n in range(64, 513, 64) if fits(*kind, n)) for kind in kinds] == widest

@@ -21,7 +21,7 @@ from tilemax.kernels.dispatch import gpus, selection
 def request_for(which, size, gpu, dtype=bf16):
     keys = jax.ShapeDtypeStruct((1, 2048, 2, size), dtype)
     q = keys.update(shape=(1, 1, 2, size)) if which == "decode" else keys
-    return policy.Request(which, Problem.of(Rules(1.0), [q, keys, keys]), gpus.named(gpu))
+    return policy.KernelRequest(which, Problem.of(Rules(1.0), [q, keys, keys]), gpus.named(gpu))
 
 
 @pytest.mark.parametrize("which", ["forward", "decode", "backward"])
