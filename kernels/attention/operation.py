@@ -162,20 +162,28 @@ class Attention(Operation):
         self, problem: Problem, saved: Attended, d_out: jax.Array, d_lse: jax.Array | int
     ) -> QueryStatistics:
         """Returns what the backward pass needs to know of each query."""
-        rules, choice = self.rules, self.choice
-        tiles = policy.choose("backward", problem, choice.gpu) if choice.uses_kernel else None
+        rules = self.rules
+        choice = self.choice
+        launched = self.first_launch(problem)
+        tiles = policy.choose("backward", launched, choice.gpu) if choice.uses_kernel else None
         empty = saved.total == 0
         logarithm = log_total(rules, saved.maximum, saved.total, problem.sinks)
         delta = rounding.mean_d_weight(problem, saved, d_out, choice, tiles) - d_lse
         to_sink = _weight_of_sink(problem, saved.maximum, logarithm)
-        centres = rules.may_centre_keys and (tiles is None or tiles.can_centre(problem, choice.gpu))
+        centres = rules.may_centre_keys and (
+            tiles is None or tiles.can_centre(launched, choice.gpu)
+        )
         return QueryStatistics(
             origin=saved.maximum,
             log_total=jnp.where(empty, jnp.inf, logarithm),
             delta=jnp.where(empty, 0, delta),
             expected_sum=jnp.where(empty, 0, delta * to_sink + d_lse),
-            key_centre=rounding.key_centre(problem) if centres else None,
+            key_centre=rounding.key_centre(launched) if centres else None,
         )
+
+    def first_launch(self, problem: Problem) -> Problem:
+        """Returns the problem that a backend gets first. Any later one has the same shapes."""
+        return problem
 
     def attend(self, problem: Problem) -> Attended:
         if not self.choice.uses_kernel:

@@ -285,13 +285,32 @@ def test_refusals(length, options, message):
 
 @pytest.mark.behaviour
 def test_gradients_on_trained_heads(backend):
-    arrays, causal = trained_heads(jnp.bfloat16, T), dict(mask=masks.causal())
-    ring = on_ring(lambda: dict(causal, backend=backend), tilemax, [SPLIT] * 3)
+    """One part of the mask travels with the keys, and the other spans them all."""
+    arrays = trained_heads(jnp.bfloat16, T)
+    visible = np.tri(T, dtype=bool)[None, None]
+    is_real = np.arange(T)[None] < T - 1
+    causal = dict(mask=masks.valid(kv=is_real) & visible)
+
+    def options(visible, is_real):
+        return dict(mask=masks.valid(kv=is_real) & visible, backend=backend)
+
+    ring = on_ring(options, tilemax, [SPLIT] * 3 + [P(None, None, "seq"), SPLIT])
     with jax.set_mesh(mesh("auto", **RING)):
-        ours = quick_jit(lambda *x: pull_back(lambda *x: ring(*x)[0], *x))(*arrays)[1]
+        ours = quick_jit(lambda *x: pull_back(lambda *x: ring(*x, visible, is_real)[0], *x))(
+            *arrays
+        )[1]
     exact = pull_back(functools.partial(reference.attention, **causal), *map(np.float32, arrays))[1]
     for pair in zip(ours, exact, strict=True):
         assert errors_by_head(*pair).max() < 0.005
+
+
+@pytest.mark.behaviour
+def test_a_dense_bias_takes_the_room_of_the_centred_keys(kernel_backend):
+    """Only a step's part of the bias has the shape that the kernel copies to shared memory."""
+    arrays = *qkv(np.float16, 288, 288, heads=1, size=128), normal(np.float16, 1, 1, 288, 288)
+    check(
+        lambda bias: dict(bias=bias), kernel_backend, arrays, [SPLIT] * 3 + [P(None, None, "seq")]
+    )
 
 
 def test_the_highest_precision_corrects_dq_over_all_the_shards():

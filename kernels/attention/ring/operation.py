@@ -40,6 +40,10 @@ class RingAttention(Attention):
     def splittable(self) -> frozenset[str]:
         return frozenset({"head"})
 
+    def first_launch(self, problem: Problem) -> Problem:
+        route = Route.of(problem, self.axes)
+        return route.at_keys({}, lax.axis_index(self.axes) * problem.lengths[1])
+
     def attend(self, problem: Problem) -> Attended:
         def add(step: Problem, so_far: Partial) -> Partial:
             found = Attention.attend(self, step)

@@ -56,6 +56,14 @@ class Route:
             rules, [self.problem.q, *(replaced.get(i, x) for i, x in enumerate(self.arrays))]
         )
 
+    def at_keys(self, block: Numbered, first: Array) -> Problem:
+        """Returns one step's problem, given the travelling arrays of the keys from `first` on."""
+        cut = {
+            i: lax.dynamic_slice_in_dim(self.arrays[i], first, self.problem.lengths[1], axis)
+            for i, axis in self.spanning.items()
+        }
+        return self.with_arrays(block | cut)
+
     def pass_on(self, tree: Any) -> Any:
         """Sends arrays to the next device in one message, as XLA overlaps only one at a time."""
         arrays, structure = jax.tree.flatten(tree)
@@ -84,11 +92,7 @@ class Route:
         @jax.jit  # The last step, which sends no block, shares its trace with the loop.
         def visit(turns: Array, block: Numbered, state: Any) -> Any:
             first = (lax.axis_index(self.axes) - turns) % devices * length
-            cut = {
-                i: lax.dynamic_slice_in_dim(self.arrays[i], first, length, x)
-                for i, x in self.spanning.items()
-            }
-            return step(self.with_arrays(block | cut), first, state)
+            return step(self.at_keys(block, first), first, state)
 
         def turn(
             turns: Array, block: Numbered, state: Any, sums: Numbered, *, is_last: bool = False

@@ -38,6 +38,7 @@ def backward(
     rules = problem.rules
     tile = policy.queries, policy.keys
     gpu = choice.gpu
+    assert rows.key_centre is None or policy.can_centre(problem, gpu)
     q, k, v, d_out = map(operands.flat, (problem.q, problem.k, problem.v, d_out))
     tiling = Tiling(problem.sizes, tile, transposed=True)
     key_heads = len(k) * problem.kv_heads
