@@ -21,6 +21,8 @@ from tilemax.kernels.mosaic import registers
 
 Array = jax.Array
 _SAMPLED_KEYS = 64
+# Where padding leaves fewer of them than this, one unusual key could become the centre.
+_FEWEST_SAMPLES = 8
 
 
 def mean_d_weight(
@@ -70,7 +72,7 @@ def key_centre(problem: Problem) -> Array:
     least, greatest, total, count = lax.reduce(columns, starts, _combine, [counts.ndim - 3])
     mean = jnp.nan_to_num(total / jnp.maximum(count, 1))
     centre = jnp.clip(mean, 2 * jnp.minimum(greatest, 0), 2 * jnp.maximum(least, 0))
-    return rounded_to(centre, problem.q.dtype)
+    return rounded_to(jnp.where(count < _FEWEST_SAMPLES, 0, centre), problem.q.dtype)
 
 
 def _combine(some: Sequence[Array], others: Sequence[Array]) -> tuple[Array, ...]:

@@ -199,6 +199,18 @@ def test_padding_has_no_part_in_the_centre_of_the_keys(filling, backend):
     assert_exact_on_trained_heads(padded, (q, k, v), backend)
 
 
+def test_one_unusual_key_among_much_padding_is_not_the_centre():
+    q, k, v = trained_heads(bf16, 1024)
+    q, k, v = (np.tile(x[:, :, :1], (1, 1, len(HEADS), 1)) for x in (q[:, :64], k, v))
+    q[..., :16] += 1
+    k[:, 1, :, :16] = -30
+
+    def padded(attention, *arrays):
+        return attention(*arrays, mask=masks.valid(kv=np.arange(1024) < 15))
+
+    assert_exact_on_trained_heads(padded, (q, k, v), "xla")
+
+
 @pytest.mark.slow
 @pytest.mark.other_gpus
 @pytest.mark.parametrize(
