@@ -17,7 +17,7 @@ from tilemax.kernels.attention.plan.results import Attended, rounded_to
 from tilemax.kernels.attention.plan.tiles import BackwardPolicy
 from tilemax.kernels.attention.xla import factors
 from tilemax.kernels.dispatch.backends import Choice
-from tilemax.kernels.mosaic import registers
+from tilemax.kernels.mosaic import registers, terms
 
 Array = jax.Array
 _SAMPLED_KEYS = 64
@@ -38,8 +38,6 @@ def mean_d_weight(
     elif problem.rules.precision.is_16_bit:
         products = out * d_out
     elif tiles.in_terms:
-        from tilemax.kernels.mosaic import terms  # It imports Pallas.
-
         # The kernel leaves out the product of the two low parts. That matters where one key has
         # nearly all of a row's weight, and that key's value is then the output times the total.
         total = jnp.maximum(saved.total, 1).mT[..., None]
