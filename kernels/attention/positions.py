@@ -63,7 +63,11 @@ def faults(keywords: Keywords, q: Array, k: Array) -> list[Array]:
 def check_for_cache(
     hooks: Variant, batch_rank: int, rows: int, keys: int, *, is_ragged: bool = False
 ) -> None:
-    """Raises if a mask or score cannot be right for queries that come at the end of a cache."""
+    """Raises if a mask or score assumes that the call's queries are the whole sequence.
+
+    Queries at the end of a cache are not. So this refuses a user's function that takes `ix.q` for a
+    position and, when `rows == keys`, `masks.segments` without `kv_ids`.
+    """
     if (message := _needs_whole(hooks, batch_rank, rows, keys, is_ragged=is_ragged)) is not None:
         raise ValueError(message)
 

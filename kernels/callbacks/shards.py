@@ -17,9 +17,10 @@ from tilemax.kernels.transforms import sharding
 
 
 def lookups_on_a_mesh(roots: Sequence[Node], elements: Collection[Node]) -> list[Node]:
-    """Returns the nodes that slice a captured array which may be sharded.
+    """Returns the `dynamic_slice` nodes that read a constant array on a mesh of devices.
 
-    Each such node is changed in place, to read from a leaf that holds the array.
+    Each such array is evaluated, and its slice is changed in place to read a leaf that holds it.
+    The nodes in `elements`, and whatever is computed from them, do not count as constant.
     """
     constants: set[Node] = set()
     found = []

@@ -167,9 +167,11 @@ class Block:
         return array.reshape(*batch, groups, heads // groups * rows, columns)
 
     def dot(self, a: Array, b: Array, *, transposed: bool = False, exactly: bool = False) -> Array:
-        """Returns `a @ b` or `a @ b.mT`, the two forms that XLA multiplies on a CPU without a copy.
+        """Returns `a @ b`, or `a @ b.mT` if `transposed`, in the arithmetic's dtype.
 
-        The operands are first rounded to q's dtype, unless `exactly` is set.
+        The operands are rounded to q's dtype and multiplied at the call's precision or, with
+        `exactly`, widened and multiplied at the highest. XLA multiplies these two forms on a CPU
+        without a copy.
         """
         problem = self.problem
         batch = tuple(range(a.ndim - 2))

@@ -94,7 +94,10 @@ def _zeroed_cotangents(
 
 
 def forward(problem: Problem) -> Attended:
-    """Returns the output, and each row's maximum and total."""
+    """Computes attention block by block. Returns the output and each row's softmax statistics.
+
+    With `Rules.keeps_remainder`, the result also holds what rounding took from the output.
+    """
     tile = sizes.blocks(problem)
 
     def attend(part: parts.Part, wholes: Attended) -> Attended:

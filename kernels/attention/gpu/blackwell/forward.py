@@ -62,7 +62,10 @@ class ForwardTensors(NamedTuple):
 def program(
     plan: ForwardPlan, scratch: ForwardScratch
 ) -> tuple[Callable[..., None], tuple[ForwardScratch, ForwardTensors]]:
-    """Returns the body and the scratch for `launch`."""
+    """Returns the Blackwell forward kernel's body and its scratch, for `launch`.
+
+    The scratch is the given one, with tensor memory and the signals between the kernel's roles.
+    """
     tiles = plan.policy.queries // LANES
     answer = FromThreads.of(tiles, senders=plan.policy.warpgroups // tiles)
     news = FromProducts.of(tiles)
