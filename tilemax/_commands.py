@@ -21,7 +21,7 @@ from tilemax.kernels.measure import errors, samples
 from tilemax.kernels.measure.benchmark import time_samples
 from tilemax.kernels.measure.check import Checked, Checker
 from tilemax.kernels.measure.functions import Function
-from tilemax.kernels.measure.report import Progress, Record, Report, describe
+from tilemax.kernels.measure.report import Finding, Progress, Report, describe
 from tilemax.kernels.measure.samples import Sample
 from tilemax.kernels.measure.tune import tune_samples, untuned_samples
 
@@ -152,7 +152,7 @@ def _steps(args: argparse.Namespace, scale: _models.Scale) -> dict[str, _models.
     return {"yours": call}
 
 
-def _titled[Row: Record](name: str, record: Row) -> Row:
+def _titled[Row: Finding](name: str, record: Row) -> Row:
     return dataclasses.replace(record, call=f"{name}: {record.call}")
 
 
@@ -210,7 +210,7 @@ def _check(
     )
 
 
-def _timed[Row: Record](
+def _timed[Row: Finding](
     functions: Mapping[str, Function],
     deadline: float,
     find: Callable[[Function], list[Sample]],

@@ -83,7 +83,7 @@ class _Forced:
 
 
 @dataclasses.dataclass(eq=False)
-class _Listener:
+class _SelectionListener:
     heard: dict[Key, Selection]
 
 
@@ -102,7 +102,7 @@ def select[Chosen: Policy](request: Request[Chosen]) -> Chosen | None:
 @contextlib.contextmanager
 def listening() -> Iterator[dict[Key, Selection]]:
     """Yields a dict that gains the first selection made under each key in the `with` block."""
-    listener = _Listener({})
+    listener = _SelectionListener({})
     with _listener(listener):
         yield listener.heard
 

@@ -12,7 +12,7 @@ from tilemax.kernels.measure import peers, samples
 from tilemax.kernels.measure.functions import Function
 from tilemax.kernels.measure.passes import Pass
 from tilemax.kernels.measure.peers import Cost, Peer
-from tilemax.kernels.measure.report import OURS, Progress, Record, Report, describe, duration
+from tilemax.kernels.measure.report import OURS, Finding, Progress, Report, describe, duration
 from tilemax.kernels.measure.running import races
 from tilemax.kernels.measure.running.races import Entrant, Outcome, Race
 from tilemax.kernels.measure.running.worker import OutOfTime, Step, Worker
@@ -27,7 +27,7 @@ _NOT_REACHED = "The run ended before its turn."
 
 
 @dataclasses.dataclass(frozen=True)
-class Timed(Record):
+class Timed(Finding):
     seconds: Mapping[str, float]
     spread: float = 0.0  # The range of our samples over their median.
     cost: Cost | None = None

@@ -15,13 +15,13 @@ from jax import lax
 from tilemax.kernels.measure import errors
 from tilemax.kernels.measure.functions import Function
 from tilemax.kernels.measure.passes import NO_OPERATION, Direction, Pass
-from tilemax.kernels.measure.report import Progress, Record, Report
+from tilemax.kernels.measure.report import Finding, Progress, Report
 from tilemax.kernels.transforms.operation import Arrays, Call, watching
 from tilemax.kernels.transforms.sharding import Split
 
 
 @dataclasses.dataclass(frozen=True)
-class Checked(Record):
+class Checked(Finding):
     error: float
     allowed: float
     worst: str  # Which output, which part of it, and which of the call's runs.

@@ -19,7 +19,7 @@ _QUIET_SECONDS = 5
 
 
 @dataclasses.dataclass(frozen=True)
-class Record(abc.ABC):
+class Finding(abc.ABC):
     op: str
     direction: str
     backend: str
@@ -36,7 +36,7 @@ class Record(abc.ABC):
         """Returns its own columns of the table, by their headings."""
 
 
-class Report[Row: Record](Sequence[Row]):
+class Report[Row: Finding](Sequence[Row]):
     """A record for each distinct call and direction, which prints as a Markdown table."""
 
     def __init__(

@@ -10,13 +10,13 @@ from typing import Any
 from tilemax.kernels.dispatch import gpus, tuning
 from tilemax.kernels.measure import samples
 from tilemax.kernels.measure.functions import Function
-from tilemax.kernels.measure.report import Progress, Record, Report, duration
+from tilemax.kernels.measure.report import Finding, Progress, Report, duration
 from tilemax.kernels.measure.samples import Sample
 from tilemax.kernels.measure.sweep import BUILT_IN, ON_XLA, Search, Sweep
 
 
 @dataclasses.dataclass(frozen=True)
-class Tuned(Record):
+class Tuned(Finding):
     before: float | None
     after: float | None
     policy: str

@@ -50,7 +50,7 @@ class OutOfTime(Exception):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Program:
+class ChildProgram:
     code: child.Code
     results: Types
     options: Mapping[str, Any]  # For the compiler.
@@ -61,7 +61,7 @@ class Program:
 class Step:
     """A program applied to all the results of its sources. With no program, it is constants."""
 
-    program: Program | None
+    program: ChildProgram | None
     sources: tuple["Step", ...] = ()
     constants: Sequence[np.ndarray] = ()
     number: int = dataclasses.field(default_factory=_numbers.__next__)
@@ -73,7 +73,7 @@ class Step:
     def applied_to(self, *sources: "Step") -> "Step":
         return Step(self.program, sources)
 
-    def programs(self) -> Iterator[Program]:
+    def programs(self) -> Iterator[ChildProgram]:
         """Yields those that it takes to run this step."""
         for source in self.sources:
             yield from source.programs()
@@ -88,9 +88,9 @@ class Worker:
         self.isolated = isolated
         self.seconds = math.inf if seconds is None else seconds
         self.deadline = time.monotonic() + self.seconds
-        self.failures: dict[Program, Failure] = {}
+        self.failures: dict[ChildProgram, Failure] = {}
         self._process: subprocess.Popen[bytes] | None = None
-        self._unsent: list[Program] = []
+        self._unsent: list[ChildProgram] = []
         self._begin()
 
     @property
@@ -107,10 +107,10 @@ class Worker:
         with relaxed_promotion(), jax.set_mesh(None):
             if self.isolated:
                 exported = _exported(jitted, arguments)
-                program = Program(exported, types_of(exported.out_avals), options)
+                program = ChildProgram(exported, types_of(exported.out_avals), options)
             else:
                 lowered = jitted.lower(*arguments)
-                program = Program(lowered, types_of(lowered.out_info), options)
+                program = ChildProgram(lowered, types_of(lowered.out_info), options)
         # While a child starts, which takes seconds, this process has more to lower.
         self._unsent.append(program)
         if self._is_started or not self._replies.empty():
@@ -194,8 +194,8 @@ class Worker:
 
     def _begin(self) -> None:
         self._unsent = []
-        self._sent: set[Program] = set()
-        self._compiled: set[Program] = set()
+        self._sent: set[ChildProgram] = set()
+        self._compiled: set[ChildProgram] = set()
         self._held: set[Step] = set()
         self._replies: queue.SimpleQueue[child.Reply | None] = queue.SimpleQueue()
         self._is_started = not self.isolated
@@ -223,7 +223,7 @@ class Worker:
                 self._compiling(program, "submit", program.number, program.code, program.options)
                 self._sent.add(program)
 
-    def _wait(self, program: Program, reserve: float) -> None:
+    def _wait(self, program: ChildProgram, reserve: float) -> None:
         if program in self.failures:
             return
         seconds = min(COMPILE_SECONDS, self.seconds_left - reserve)
@@ -232,7 +232,7 @@ class Worker:
         elif seconds == COMPILE_SECONDS:
             self.failures[program] = Failure(f"was not compiled within {seconds:g} s")
 
-    def _compiling(self, program: Program, *request: object) -> bool:
+    def _compiling(self, program: ChildProgram, *request: object) -> bool:
         reply = self._exchange(COMPILE_SECONDS + START_SECONDS, request)
         if reply.failure:
             self.failures[program] = Refusal(reply.failure)
