@@ -5,11 +5,8 @@ On trained heads both of those cancel nearly all that went into them, so a round
 one side alone can outgrow the result.
 """
 
-from collections.abc import Sequence
-
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from tilemax.kernels.attention.plan import schedule
 from tilemax.kernels.attention.plan.problem import Problem
@@ -20,8 +17,8 @@ from tilemax.kernels.dispatch.backends import Choice
 from tilemax.kernels.mosaic import registers, terms
 
 Array = jax.Array
-_SAMPLED_KEYS = 64
-# Where padding leaves fewer of them than this, one unusual key could become the centre.
+_SAMPLED_KEYS = 32
+# Among fewer keys than this, as padding may leave, one unusual key could become the centre.
 _FEWEST_SAMPLES = 8
 
 
@@ -50,32 +47,28 @@ def mean_d_weight(
 
 
 def key_centre(problem: Problem) -> Array:
-    """Returns what a head's keys have in common, as (*B, Hkv, D), for dQ's product to leave out.
+    """Returns what a head's keys have in common, as (*B, Hkv, D), for dQ's matmul to leave out.
 
     dQ multiplies the rounding of the logits' cotangents by the keys, offset and all. Any centre
-    gives the same exact dQ, so it is taken from a sample. A feature's centre is its mean, but at
-    most twice its least magnitude: no sampled key grows, and keys with no offset stay as they are.
+    gives the same exact dQ, so it is taken from a sample. A feature's centre is the middle of its
+    range, but at most twice its least magnitude. So no sampled key grows, and a feature that takes
+    both signs stays as it is.
     """
-    # The first key is often a sink token, which is unlike the rest.
-    last = jnp.asarray(problem.lengths[1] - 1, jnp.int32)
-    places = jnp.linspace(jnp.minimum(last, 1), last, _SAMPLED_KEYS).astype(jnp.int32)
-    keys = jnp.take(problem.k, places, axis=-3, mode="clip").astype(problem.dtype)
-    counts = jnp.isfinite(keys)
-    if (in_use := schedule.in_use_if_padded(problem, 1)) is not None:
-        counts &= jnp.take(in_use, places, axis=-1, mode="clip")[..., None, None]
-    # These four statistics share one reduction, so that they take one launch.
-    starts = tuple(keys.dtype.type(x) for x in (jnp.inf, -jnp.inf, 0, 0))
-    folded: tuple[Array | int, ...] = keys, keys, keys, 1
-    columns = tuple(jnp.where(counts, x, y) for x, y in zip(folded, starts, strict=True))
-    least, greatest, total, count = lax.reduce(columns, starts, _combine, [counts.ndim - 3])
-    mean = jnp.nan_to_num(total / jnp.maximum(count, 1))
-    centre = jnp.clip(mean, 2 * jnp.minimum(greatest, 0), 2 * jnp.maximum(least, 0))
-    return rounded_to(jnp.where(count < _FEWEST_SAMPLES, 0, centre), problem.q.dtype)
-
-
-def _combine(some: Sequence[Array], others: Sequence[Array]) -> tuple[Array, ...]:
-    folds = lax.min, lax.max, lax.add, lax.add
-    return tuple(fold(x, y) for fold, x, y in zip(folds, some, others, strict=True))
+    length = problem.lengths[1]
+    count = _SAMPLED_KEYS if jax.export.is_symbolic_dim(length) else min(length, _SAMPLED_KEYS)
+    last = jnp.asarray(length - 1, jnp.int32)
+    # The first key is left out, as it is often a sink token and unlike the rest.
+    places = jnp.linspace(jnp.minimum(last, 1), last, count).astype(jnp.int32)
+    keys = jnp.take(problem.k, places, axis=-3, mode="clip")
+    in_use = schedule.in_use_if_padded(problem, 1)
+    counts = jnp.ones(count, bool) if in_use is None else jnp.take(in_use, places, -1, mode="clip")
+    counts = jnp.array(counts[..., None, None], ndmin=keys.ndim)
+    least = jnp.where(counts, keys, jnp.inf).min(-3).astype(problem.dtype)
+    greatest = jnp.where(counts, keys, -jnp.inf).max(-3).astype(problem.dtype)
+    middle = least / 2 + greatest / 2
+    centre = jnp.clip(middle, 2 * jnp.minimum(greatest, 0), 2 * jnp.maximum(least, 0))
+    is_sound = jnp.isfinite(middle) & (counts.sum(-3) >= _FEWEST_SAMPLES)
+    return rounded_to(jnp.where(is_sound, centre, 0), problem.q.dtype)
 
 
 def with_centre_restored(problem: Problem, dq: Array, centre: Array, row_sums: Array) -> Array:
