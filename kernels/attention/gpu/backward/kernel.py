@@ -174,7 +174,10 @@ class BackwardKernel(BackwardBase):
         buffer = self.scratch.centred_keys
         if centre is None or buffer is None:
             return
-        for column in range(0, k.shape[1], PANEL_WIDTH):
+
+        # Unrolled, it would hold every panel in registers at once, and spill.
+        @pl.loop(0, k.shape[1], step=PANEL_WIDTH, unroll=False)
+        def _(column: Array) -> None:
             keys = registers.widen(panels.read(k.columns(column, PANEL_WIDTH)))
             columns = layouts.count_along(1, PANEL_WIDTH, column)
             address = memory.address(centre, (item.batch, item.kv_head, columns))
