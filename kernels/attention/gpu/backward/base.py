@@ -60,7 +60,7 @@ class BackwardBase(abc.ABC):
         copies = self.plan.policy.engine.copies
         rules = self.plan.rules
         is_crowded = rules.dropout or any(rules.pads) or (rules.mask and any(rules.mask.tables))
-        return copies.sparing_registers() if is_crowded else copies
+        return copies.sparing_registers() if is_crowded or self.plan.splits > 1 else copies
 
     @property
     def loader(self) -> BackwardLoader:

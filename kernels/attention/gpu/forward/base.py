@@ -74,15 +74,21 @@ class ForwardBase:
         self.items.for_each(handle, draws=draws)
 
     def as_needed(self, start: FusedOnlineSoftmax) -> FusedOnlineSoftmax:
-        """Makes the softmax sum its weights after rounding, if a backward pass will follow.
+        """Returns the softmax's first state, set to sum rounded weights if it should."""
+        if not self.sums_rounded_weights:
+            return start
+        returns_lse = self.plan.rules.returns_lse
+        return start.summing_rounded(self.inputs.q.dtype, keeps_unrounded=returns_lse)
 
-        That pass needs the output to be a true weighted mean of the values. Weights in two bfloat16
-        terms come close enough without this.
+    @property
+    def sums_rounded_weights(self) -> bool:
+        """Whether the output is made a true weighted mean of the values, for a backward pass.
+
+        Weights in two bfloat16 terms come close enough as they are. With dropout the output is no
+        such mean in any case, and there are no registers to spare.
         """
         rules = self.plan.rules
-        if not rules.is_differentiated or self.plan.policy.in_terms:
-            return start
-        return start.summing_rounded(self.inputs.q.dtype, keeps_unrounded=rules.returns_lse)
+        return rules.is_differentiated and not (self.plan.policy.in_terms or rules.dropout)
 
     def finish(self, item: ForwardItem, online: OnlineSoftmax) -> tuple[OnlineSoftmax, Array]:
         """Returns the rows' final statistics, and a factor still to be applied to their output."""

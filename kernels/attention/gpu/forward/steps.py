@@ -58,7 +58,7 @@ class Overlapped(ForwardKernel):
     @property
     def lags(self) -> bool:
         """The shift lags in training, where skipped corrections pay for summing rounded weights."""
-        return self.plan.rules.is_differentiated
+        return self.sums_rounded_weights
 
     def over_keys(self, item: ForwardItem, sums: RunningSums) -> RunningSums:
         if not (self.inputs.scheduler.has_empty_rows or self.plan.streams):
