@@ -58,7 +58,9 @@ def _causal_from(positions: jax.Array, keys: int) -> dict[str, Any]:
 
 def _prefill(label: str, shape: Shape) -> Case:
     def call(ops: Any, q: jax.Array, k: jax.Array, v: jax.Array, places: jax.Array) -> jax.Array:
-        return ops.attention(q, k, v, mask=masks.causal(), q_positions=places)
+        # At the smallest scale the lengths are equal, and the keys' positions are then required.
+        slots = np.arange(shape.keys) if shape.queries == shape.keys else None
+        return ops.attention(q, k, v, mask=masks.causal(), q_positions=places, kv_positions=slots)
 
     return Case(
         "serving",
